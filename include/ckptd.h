@@ -1,0 +1,418 @@
+/* libckptd: asynchronous checkpoints for model training.
+ *
+ * Read this first
+ *
+ * - A save is "accepted" when ckptd_save returns, "staged" once the daemon has been handed the
+ *   copy, and "durable" once it is synced and committed. Only durable saves survive power loss.
+ *   Call ckptd_wait or ckptd_close, and check the result, before you exit.
+ * - One thread at a time may use a handle or reader. ckptd_save_state and ckptd_get_stats are the
+ *   exceptions: any thread may call them while the handle is open.
+ * - A handle belongs to the process that opened it. In a forked child every call on it fails with
+ *   CKPTD_ERR_CLOSED, except ckptd_close, which does nothing.
+ * - Every struct that you fill starts with its own size, so that later releases can add fields.
+ *   Start from its *_INIT value. Zero in any field means the default.
+ * - Nothing that you pass is used after the call returns, except device memory (see ckptd_save)
+ *   and the hooks.
+ * - Functions that can fail return a ckptd_code and describe the failure in `error`, which may be
+ *   NULL. The library installs no signal handler and touches CUDA only for CUDA tensors.
+ */
+#ifndef CKPTD_H
+#define CKPTD_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define CKPTD_API __attribute__((visibility("default")))
+
+#define CKPTD_VERSION "0.1.0"
+
+/* The version of the library that is loaded. */
+CKPTD_API const char *ckptd_version(void);
+
+/* ---- Errors ---------------------------------------------------------------------------------- */
+
+/* The numbers are never reused. */
+typedef enum ckptd_code {
+    CKPTD_OK = 0,
+    CKPTD_ERR_INVALID = 1,      /* a bad argument; nothing was done */
+    CKPTD_ERR_LIMIT = 2,        /* past one of the CKPTD_MAX_* limits */
+    CKPTD_ERR_IO = 3,           /* the operating system reported a failure */
+    CKPTD_ERR_NO_SPACE = 4,     /* the disk or the quota is full */
+    CKPTD_ERR_NO_MEMORY = 5,    /* an allocation failed, or the memory budget is used up */
+    CKPTD_ERR_DENIED = 6,       /* no permission */
+    CKPTD_ERR_EMPTY = 7,        /* nothing was saved yet */
+    CKPTD_ERR_NOT_FOUND = 8,    /* no such path or step, or it was removed while being read */
+    CKPTD_ERR_DAMAGED = 9,      /* stored bytes are proven wrong */
+    CKPTD_ERR_UNSUPPORTED = 10, /* needs a newer release, or something that is not offered */
+    CKPTD_ERR_MISMATCH = 11,    /* the checkpoint's tensors are not the ones asked for */
+    CKPTD_ERR_LOCKED = 12,      /* another live job writes this run */
+    CKPTD_ERR_FENCED = 13,      /* a newer job took the run over, or its directory is gone */
+    CKPTD_ERR_DAEMON = 14,      /* the daemon cannot be reached or started */
+    CKPTD_ERR_PROTOCOL = 15,    /* a malformed message or slot */
+    CKPTD_ERR_TIMEOUT = 16,     /* no progress for the timeout */
+    CKPTD_ERR_INTERRUPTED = 17, /* the `interrupted` hook ended a wait */
+    CKPTD_ERR_CUDA = 18,        /* the CUDA runtime is missing or reported a failure */
+    CKPTD_ERR_CLOSED = 19       /* the handle cannot be used any more, or not in this process */
+} ckptd_code;
+
+#define CKPTD_MESSAGE_BYTES 2048
+
+typedef struct ckptd_error {
+    ckptd_code code;
+    char message[CKPTD_MESSAGE_BYTES]; /* UTF-8; names the thing and the cause */
+} ckptd_error;
+
+/* The code's stable name, such as "no_space". The socket uses the same names. */
+CKPTD_API const char *ckptd_code_name(ckptd_code code);
+
+/* Callbacks, each optional. They run only on the thread that is inside a library call, and must
+ * not call the library on the same handle or reader. This struct never grows. */
+typedef struct ckptd_hooks {
+    void (*warn)(void *user, const char *message); /* default: a line on standard error */
+    int (*interrupted)(void *user); /* polled in waits and reads; non-zero ends the call */
+    void (*progress)(void *user, uint64_t done_bytes, uint64_t total_bytes); /* during reads */
+    void *user;
+} ckptd_hooks;
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+#define CKPTD_MAX_TENSORS 500000            /* per rank and save */
+#define CKPTD_MAX_NAME_BYTES 4096           /* of a tensor's name */
+#define CKPTD_MAX_DIMS 64                   /* of a shape */
+#define CKPTD_MAX_TENSOR_BYTES (1ULL << 38) /* that one rank holds of one tensor */
+#define CKPTD_MAX_STEP 999999999999999LL    /* steps start at 0 */
+#define CKPTD_MAX_METRICS 256               /* per save */
+#define CKPTD_MAX_KEY_BYTES 200             /* of a metric's, label's or side file's name */
+
+/* Elements are little-endian. The numbers are never reused. */
+typedef enum ckptd_dtype {
+    CKPTD_BYTES = 0, /* an opaque entry: one byte per element, and no tensor to any tool */
+    CKPTD_BOOL = 1,
+    CKPTD_UINT8 = 2,
+    CKPTD_INT8 = 3,
+    CKPTD_UINT16 = 4,
+    CKPTD_INT16 = 5,
+    CKPTD_UINT32 = 6,
+    CKPTD_INT32 = 7,
+    CKPTD_UINT64 = 8,
+    CKPTD_INT64 = 9,
+    CKPTD_FLOAT16 = 10,
+    CKPTD_BFLOAT16 = 11,
+    CKPTD_FLOAT32 = 12,
+    CKPTD_FLOAT64 = 13,
+    CKPTD_COMPLEX32 = 14,
+    CKPTD_COMPLEX64 = 15,
+    CKPTD_COMPLEX128 = 16,
+    CKPTD_FLOAT8_E4M3FN = 17,
+    CKPTD_FLOAT8_E4M3FNUZ = 18,
+    CKPTD_FLOAT8_E5M2 = 19,
+    CKPTD_FLOAT8_E5M2FNUZ = 20,
+    CKPTD_FLOAT8_E8M0FNU = 21,
+    CKPTD_FLOAT4_E2M1FN_X2 = 22
+} ckptd_dtype;
+
+/* The name as torch spells it, such as "bfloat16"; NULL for a number that is no dtype. */
+CKPTD_API const char *ckptd_dtype_name(ckptd_dtype dtype);
+
+/* Bytes per element; 0 for a number that is no dtype. */
+CKPTD_API size_t ckptd_dtype_size(ckptd_dtype dtype);
+
+typedef enum ckptd_memory { CKPTD_HOST = 0, CKPTD_CUDA = 1 } ckptd_memory;
+
+/* Which elements of a tensor `data` holds. */
+typedef enum ckptd_part {
+    CKPTD_WHOLE = 0,
+    CKPTD_BOX = 1,  /* part_offset and part_extent have `ndim` elements each */
+    CKPTD_RANGE = 2 /* of the flattened tensor: one element each, the start and the count */
+} ckptd_part;
+
+/* A named, typed, contiguous, row-major run of bytes. In an array of these, every element has the
+ * same struct_size. */
+typedef struct ckptd_tensor {
+    size_t struct_size;
+    const char *name; /* UTF-8 and unique in a save; "/" separates the levels of a key path */
+    ckptd_dtype dtype;
+    uint32_t ndim;
+    const uint64_t *shape; /* of the whole tensor, whatever the part */
+    void *data;            /* may be NULL when size_bytes is 0 */
+    uint64_t size_bytes;   /* of `data`; must be what dtype, shape and part imply */
+    ckptd_memory memory;
+    int32_t device; /* CKPTD_CUDA: the device's ordinal */
+    void *stream;   /* CKPTD_CUDA: the cudaStream_t on which you use the tensor */
+    /* Saving: this is a second name for the tensor called alias_of, which is in the same save and
+     * is no alias itself. It is stored once. Only `name` is read beside it. */
+    const char *alias_of;
+    /* Saving: the parts of a run's ranks must together cover the tensor, so a sole rank's part
+     * must be all of it. Reading: any CKPTD_RANGE may be asked for. */
+    ckptd_part part;
+    uint32_t flags; /* none is defined; must be 0 */
+    const uint64_t *part_offset;
+    const uint64_t *part_extent;
+} ckptd_tensor;
+
+/* A number kept in the manifest, such as the loss. This struct never grows. */
+typedef struct ckptd_metric {
+    const char *name;
+    double value;
+} ckptd_metric;
+
+#ifdef __cplusplus
+#define CKPTD_SIZED_(type)                 \
+    ([] {                                  \
+        type value_{};                     \
+        value_.struct_size = sizeof(type); \
+        return value_;                     \
+    }())
+#else
+#define CKPTD_SIZED_(type) ((type){.struct_size = sizeof(type)})
+#endif
+
+#define CKPTD_TENSOR_INIT CKPTD_SIZED_(ckptd_tensor)
+
+/* ---- Writing a run --------------------------------------------------------------------------- */
+
+typedef struct ckptd ckptd;
+
+typedef enum ckptd_codec {
+    CKPTD_CODEC_AUTO = 0, /* byte planes, each raw, LZ4 or entropy-coded */
+    CKPTD_CODEC_LZ4 = 1,  /* byte planes, each raw or LZ4 */
+    CKPTD_CODEC_NONE = 2
+} ckptd_codec;
+
+typedef struct ckptd_options {
+    size_t struct_size;
+    ckptd_hooks hooks;
+    /* Default: $CKPTD_SOCKET, else the service's socket, else a private one for this user. */
+    const char *socket_path;
+    /* The program to start when nothing listens. Default: $CKPTD_DAEMON, else the `ckptd` beside
+     * this library or program, else the one on $PATH. CKPTD_AUTOSTART=0 forbids starting it. */
+    const char *daemon_path;
+    uint64_t timeout_ms; /* a wait fails after this long without progress; default 300 s */
+    uint64_t keep_last;  /* prune all but the newest so many checkpoints; default: keep all */
+    ckptd_codec codec;
+    uint32_t threads; /* that copy and restore; default: from the CPUs that this process may use */
+    /* This process's place among those that write the run, and the epoch that rank 0 took. A
+     * world_size above 1 is refused with CKPTD_ERR_UNSUPPORTED. */
+    uint32_t rank;
+    uint32_t world_size;
+    uint64_t epoch;
+} ckptd_options;
+
+#define CKPTD_OPTIONS_INIT CKPTD_SIZED_(ckptd_options)
+
+/* Opens the run in `directory` for writing, and creates it if need be. It lets the saves of an
+ * earlier, dead job finish first, then finds or starts the daemon. If there is no daemon to be
+ * had, it warns and succeeds, since restoring needs none; ckptd_prepare and ckptd_save then try
+ * again and fail. `options` may be NULL. */
+CKPTD_API ckptd_code ckptd_open(const char *directory, const ckptd_options *options, ckptd **handle,
+                                ckptd_error *error);
+
+/* Checks `tensors` as ckptd_save would, and makes the slots ready for them and for `extra_bytes`
+ * of state that does not exist yet: faulted in and, for CUDA tensors, pinned. It reads no data.
+ * Without it, the first save does this work. */
+CKPTD_API ckptd_code ckptd_prepare(ckptd *handle, const ckptd_tensor *tensors, size_t count,
+                                   uint64_t extra_bytes, ckptd_error *error);
+
+typedef struct ckptd_save_options {
+    size_t struct_size;
+    const ckptd_metric *metrics;
+    size_t metric_count;
+} ckptd_save_options;
+
+#define CKPTD_SAVE_OPTIONS_INIT CKPTD_SIZED_(ckptd_save_options)
+
+/* Names one save of one handle. Tickets count from 1; 0 means that nothing was accepted. */
+typedef uint64_t ckptd_ticket;
+
+/* Copies `tensors` into a slot and hands it to the daemon. It does no disk I/O, and waits for the
+ * disk only when every slot is busy, which is warned about and counted.
+ *
+ * Host tensors are copied before the call returns. CUDA tensors are copied on a side stream,
+ * after the work already queued on their `stream`, and later work on that stream waits for the
+ * copy; the calling thread does not. Call ckptd_fence before you free such a tensor or write to
+ * it from anywhere else.
+ *
+ * If an earlier save failed and no call has reported that yet, this one accepts its own tensors
+ * and then returns that failure: *ticket tells the two cases apart. `options` and `ticket` may be
+ * NULL. */
+CKPTD_API ckptd_code ckptd_save(ckptd *handle, int64_t step, const ckptd_tensor *tensors,
+                                size_t count, const ckptd_save_options *options,
+                                ckptd_ticket *ticket, ckptd_error *error);
+
+/* Returns once every accepted save is staged or has failed, so that the library no longer reads
+ * your tensors. It does not wait for the disk, and leaves failures for ckptd_wait to report. */
+CKPTD_API ckptd_code ckptd_fence(ckptd *handle, ckptd_error *error);
+
+#define CKPTD_ALL_SAVES ((ckptd_ticket)0)
+
+/* Waits until the ticket's save is durable, and returns its failure if it failed. With
+ * CKPTD_ALL_SAVES it waits for all, and returns any failure that was not reported before. After a
+ * timeout or an interruption the saves go on, and you may wait again. */
+CKPTD_API ckptd_code ckptd_wait(ckptd *handle, ckptd_ticket ticket, ckptd_error *error);
+
+typedef enum ckptd_state {
+    CKPTD_UNKNOWN = 0, /* no such ticket */
+    CKPTD_ACCEPTED = 1,
+    CKPTD_STAGED = 2,
+    CKPTD_DURABLE = 3,
+    CKPTD_FAILED = 4
+} ckptd_state;
+
+/* Where a save stands now. It never blocks. */
+CKPTD_API ckptd_state ckptd_save_state(ckptd *handle, ckptd_ticket ticket);
+
+typedef struct ckptd_stats {
+    size_t struct_size;
+    uint64_t epoch;
+    uint64_t saves_accepted;
+    uint64_t saves_durable;
+    uint64_t saves_failed;
+    uint64_t busy_waits;    /* saves that found every slot busy */
+    uint64_t busy_wait_ns;  /* the time that they waited */
+    uint64_t last_stall_ns; /* the time spent in the last ckptd_save */
+    uint64_t total_stall_ns;
+    uint64_t last_raw_bytes; /* of the last durable save */
+    uint64_t last_stored_bytes;
+    uint64_t slot_bytes; /* the size of each slot */
+    uint32_t slots;      /* how many the daemon granted */
+    uint32_t pinned;     /* how many of them are pinned for CUDA */
+    int64_t daemon_pid;  /* 0 while not connected */
+} ckptd_stats;
+
+#define CKPTD_STATS_INIT CKPTD_SIZED_(ckptd_stats)
+
+CKPTD_API void ckptd_get_stats(ckptd *handle, ckptd_stats *stats);
+
+/* Waits like ckptd_wait(CKPTD_ALL_SAVES), then frees the handle, whatever the result. Saves that
+ * are staged by then go on in the daemon. NULL is fine. */
+CKPTD_API ckptd_code ckptd_close(ckptd *handle, ckptd_error *error);
+
+/* ---- Listing --------------------------------------------------------------------------------- */
+
+/* One checkpoint. The library owns it, and later releases may add fields at the end. */
+typedef struct ckptd_info {
+    const char *path; /* of its folder */
+    uint64_t commit;  /* its place in commit order; 0 for a folder with another kind of name */
+    int64_t step;
+    /* CKPTD_OK if the manifest was read. Otherwise `problem` says why, and the rest is zero. */
+    ckptd_code status;
+    const char *problem;
+    uint32_t format_version;
+    uint32_t ranks;
+    uint64_t epoch;
+    uint64_t sequence;
+    uint64_t lineage;
+    int64_t time_ms; /* of the save call, since 1970 */
+    uint64_t tensor_count;
+    uint64_t raw_bytes;
+    uint64_t stored_bytes; /* packs and indexes */
+    const ckptd_metric *metrics;
+    size_t metric_count;
+} ckptd_info;
+
+typedef struct ckptd_listing ckptd_listing;
+
+/* Lists the checkpoints of the run at `path` in commit order, oldest first. A checkpoint's own
+ * folder lists as that one checkpoint. It needs no daemon and changes nothing. A path that does
+ * not exist is CKPTD_ERR_NOT_FOUND. */
+CKPTD_API ckptd_code ckptd_list(const char *path, ckptd_listing **listing, ckptd_error *error);
+CKPTD_API size_t ckptd_listing_count(const ckptd_listing *listing);
+CKPTD_API const ckptd_info *ckptd_listing_get(const ckptd_listing *listing, size_t index);
+CKPTD_API void ckptd_listing_free(ckptd_listing *listing);
+
+/* ---- Restoring ------------------------------------------------------------------------------- */
+
+typedef struct ckptd_read_options {
+    size_t struct_size;
+    ckptd_hooks hooks; /* for ckptd_reader_open; a handle's reads use the handle's */
+    int64_t step;      /* read only if has_step is set; a step saved twice means its later commit */
+    uint32_t has_step; /* default: the latest checkpoint that is not damaged */
+    uint32_t threads;
+    uint64_t timeout_ms; /* for device copies; default 300 s */
+} ckptd_read_options;
+
+#define CKPTD_READ_OPTIONS_INIT CKPTD_SIZED_(ckptd_read_options)
+
+/* Waits for this handle's saves, then fills `tensors` from a checkpoint and stores its step.
+ *
+ * Names, dtypes and shapes are checked before anything is written; CKPTD_ERR_MISMATCH lists what
+ * differs. The checkpoint may hold more tensors than you ask for. Every chunk is checked as it is
+ * decoded. If the latest checkpoint is damaged, the call warns and takes the next older one. A
+ * run with no checkpoint is CKPTD_ERR_EMPTY, and one with only damaged ones CKPTD_ERR_DAMAGED. If
+ * a failure leaves your tensors partly overwritten, the message says so.
+ *
+ * CUDA tensors are written after the work already queued on their stream, and are complete when
+ * the call returns. `options` and `step` may be NULL. */
+CKPTD_API ckptd_code ckptd_restore(ckptd *handle, const ckptd_tensor *tensors, size_t count,
+                                   const ckptd_read_options *options, int64_t *step,
+                                   ckptd_error *error);
+
+/* A reader is for callers who must see what a checkpoint holds before they can say where it
+ * goes, and for those who only read: it needs no handle, takes no lock and changes nothing. */
+typedef struct ckptd_reader ckptd_reader;
+
+/* Opens one checkpoint of the run at `path`, or the checkpoint whose folder or label `path` is.
+ * It first waits for saves to that run that this process has under way. */
+CKPTD_API ckptd_code ckptd_reader_open(const char *path, const ckptd_read_options *options,
+                                       ckptd_reader **reader, ckptd_error *error);
+
+/* ckptd_restore in steps: `begin` waits for the handle's saves and opens a reader on its run.
+ * Once you have read all that you need, `end` records that the job continues this checkpoint and
+ * starts warming the slots. You still close the reader. */
+CKPTD_API ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options *options,
+                                         ckptd_reader **reader, ckptd_error *error);
+CKPTD_API void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader);
+
+/* One stored tensor. The library owns it, and later releases may add fields at the end. An alias
+ * has its target's dtype, shape and size_bytes, and no stored bytes. */
+typedef struct ckptd_entry {
+    const char *name;
+    const char *alias_of;
+    ckptd_dtype dtype;
+    uint32_t ndim;
+    const uint64_t *shape;
+    uint64_t size_bytes;
+    uint64_t stored_bytes;
+} ckptd_entry;
+
+/* These results last until the reader is closed or falls back. Entries are in the order saved;
+ * an index or name that is not there gives NULL. */
+CKPTD_API const ckptd_info *ckptd_reader_info(const ckptd_reader *reader);
+CKPTD_API size_t ckptd_reader_count(const ckptd_reader *reader);
+CKPTD_API const ckptd_entry *ckptd_reader_entry(const ckptd_reader *reader, size_t index);
+CKPTD_API const ckptd_entry *ckptd_reader_find(const ckptd_reader *reader, const char *name);
+
+/* Fills `tensors` with the checks of ckptd_restore, reading only the chunks that they need. It
+ * does not fall back. Targets must not overlap, unless they are the very same memory asked for
+ * under tied names. */
+CKPTD_API ckptd_code ckptd_reader_read(ckptd_reader *reader, const ckptd_tensor *tensors,
+                                       size_t count, ckptd_error *error);
+
+/* Call this with the `error` of a failed read. If the reader was opened on "the latest" and the
+ * checkpoint proved damaged or was pruned meanwhile, it moves to the next one to try, warns, and
+ * returns CKPTD_OK: read everything again. Otherwise it returns the final failure, and the reader
+ * can only be closed. */
+CKPTD_API ckptd_code ckptd_reader_fall_back(ckptd_reader *reader, ckptd_error *error);
+
+/* Checks every stored byte of the checkpoint, and that every chunk decodes to what was saved. */
+CKPTD_API ckptd_code ckptd_reader_verify(ckptd_reader *reader, ckptd_error *error);
+
+CKPTD_API void ckptd_reader_close(ckptd_reader *reader);
+
+/* ---- Asking the daemon ----------------------------------------------------------------------- */
+
+/* Sends one JSON request, such as {"op":"status"}, and stores the reply's text, which you free().
+ * A reply with "ok":false is returned as its error. It never starts a daemon. `socket_path` may
+ * be NULL and `timeout_ms` 0, for the defaults of ckptd_options. */
+CKPTD_API ckptd_code ckptd_query(const char *socket_path, const char *request, uint64_t timeout_ms,
+                                 char **reply, ckptd_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,17 @@
+# ckptd_add_test(<name> SOURCES ... [LIBRARIES ...] [LABELS ...]) builds one Criterion program.
+# The label "threads" also runs it under ThreadSanitizer.
+function(ckptd_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LABELS")
+  add_executable(${name} ${arg_SOURCES})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin)
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} PkgConfig::criterion)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES LABELS "${arg_LABELS}" TIMEOUT 600)
+endfunction()
+
+add_subdirectory(support)
+add_subdirectory(codec)
+add_subdirectory(unit)
+add_subdirectory(integration)
+add_subdirectory(cuda)
+add_subdirectory(gpu)
