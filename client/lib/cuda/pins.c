@@ -1,0 +1,74 @@
+#include "client/lib/cuda/pins.h"
+
+#include <stdlib.h>
+
+#include "client/lib/cuda/scope.h"
+#include "proto/base/error.h"
+#include "proto/base/text.h"
+
+struct cuda_pins {
+    char *base;
+    uint64_t pinned_bytes;
+    int device; /* whose context owns the registrations; every device can use them */
+};
+
+static ckptd_code pin_windows(cuda_pins *pins, uint64_t size_bytes, ckptd_error *error)
+{
+    cuda_scope scope;
+    TRY(cuda_scope_enter(&scope, pins->device, error));
+    ckptd_code code = CKPTD_OK;
+    while (code == CKPTD_OK && pins->pinned_bytes < size_bytes) {
+        const uint64_t window_bytes = size_min(size_bytes - pins->pinned_bytes, CUDA_WINDOW_BYTES);
+        code = CUDA_CALL(scope.api, error, cudaHostRegister, pins->base + pins->pinned_bytes,
+                         window_bytes, CUDA_REGISTER_PORTABLE);
+        if (code == CKPTD_OK) {
+            pins->pinned_bytes += window_bytes;
+        }
+    }
+    cuda_scope_leave(&scope);
+    return code;
+}
+
+ckptd_code cuda_pin(void *base, uint64_t size_bytes, int device, cuda_pins **pins,
+                    ckptd_error *error)
+{
+    *pins = NULL;
+    cuda_pins *made = malloc(sizeof *made);
+    if (made == NULL) {
+        return error_no_memory(error);
+    }
+    *made = (cuda_pins){.base = base, .device = device};
+    if (pin_windows(made, size_bytes, error) != CKPTD_OK) {
+        cuda_unpin(made);
+        return error_prefix(error, "pinning %s for CUDA device %d", text_size(size_bytes).text,
+                            device);
+    }
+    *pins = made;
+    return CKPTD_OK;
+}
+
+void cuda_unpin(cuda_pins *pins)
+{
+    cuda_scope scope;
+    if (pins != NULL && pins->pinned_bytes > 0 && cuda_scope_try(&scope, pins->device)) {
+        for (uint64_t offset = 0; offset < pins->pinned_bytes; offset += CUDA_WINDOW_BYTES) {
+            cuda_forget(scope.api, scope.api->cudaHostUnregister(pins->base + offset));
+        }
+        cuda_scope_leave(&scope);
+    }
+    free(pins);
+}
+
+uint64_t cuda_pins_span(const cuda_pins *pins, const void *host, uint64_t size_bytes)
+{
+    if (pins == NULL) {
+        return size_bytes;
+    }
+    const uint64_t offset = (uintptr_t)host - (uintptr_t)pins->base;
+    return size_min(size_bytes, CUDA_WINDOW_BYTES - offset % CUDA_WINDOW_BYTES);
+}
+
+void cuda_pins_abandon(cuda_pins *pins)
+{
+    free(pins);
+}

@@ -1,0 +1,175 @@
+#include "client/lib/cuda/runtime.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "proto/base/error.h"
+#include "proto/base/size.h"
+
+static const char *const sonames[] = {"libcudart.so.13", "libcudart.so.12"};
+
+/* nvcc links the runtime statically by default, so a CUDA program's loader path may lack it. */
+static const char *const toolkit_paths[] = {"/usr/local/cuda/lib64/libcudart.so.13",
+                                            "/usr/local/cuda/lib64/libcudart.so.12"};
+
+static pthread_mutex_t load_lock = PTHREAD_MUTEX_INITIALIZER;
+static cuda_api table;
+static atomic_bool loaded;
+static _Atomic pid_t owner_pid;
+
+static const char *advice(cuda_status status)
+{
+    if (status == CUDA_ILLEGAL_ADDRESS || status == CUDA_LAUNCH_TIMEOUT || status == CUDA_ASSERT ||
+        (status >= CUDA_HARDWARE_STACK && status <= CUDA_LAUNCH_FAILURE)) {
+        return "; this can come from any earlier kernel, and lasts until the process exits";
+    }
+    switch (status) {
+    case CUDA_NOT_INITIALIZED:
+        return "; a process that was forked after CUDA was used cannot use it";
+    case CUDA_UNLOADING:
+        return "; the process is exiting, so close the handle before that";
+    case CUDA_STUB_DRIVER:
+    case CUDA_OLD_DRIVER:
+        return "; no NVIDIA driver is installed, or it is older than this runtime needs";
+    case CUDA_NO_DEVICE:
+        return "; check CUDA_VISIBLE_DEVICES";
+    case CUDA_BAD_HANDLE:
+        return "; a tensor's stream must be a live stream of the tensor's device";
+    default:
+        return "";
+    }
+}
+
+cuda_status cuda_forget(const cuda_api *api, cuda_status status)
+{
+    if (status != CUDA_OK) {
+        (void)api->cudaGetLastError();
+    }
+    return status;
+}
+
+ckptd_code cuda_check(const cuda_api *api, cuda_status status, const char *call, ckptd_error *error)
+{
+    if (cuda_forget(api, status) == CUDA_OK) {
+        return CKPTD_OK;
+    }
+    return error_set(error, CKPTD_ERR_CUDA, "%s: %s (CUDA error %u)%s", call,
+                     api->cudaGetErrorString(status), status, advice(status));
+}
+
+typedef struct binding {
+    const char *symbol;
+    size_t offset;
+} binding;
+
+#define BINDING(result, symbol, ...) {#symbol, offsetof(cuda_api, symbol)},
+static const binding runtime_calls[] = {CUDA_RUNTIME_CALLS(BINDING)};
+static const binding driver_calls[] = {CUDA_DRIVER_CALLS(BINDING)};
+
+static ckptd_code bind_calls(void *library, const binding *calls, size_t count, ckptd_error *error)
+{
+    for (size_t i = 0; i < count; i++) {
+        void *address = dlsym(library, calls[i].symbol);
+        if (address == NULL) {
+            return error_set(error, CKPTD_ERR_CUDA, "%s is missing; CUDA 12 or 13 is needed",
+                             calls[i].symbol);
+        }
+        memcpy((char *)&table + calls[i].offset, &address, sizeof address);
+    }
+    return CKPTD_OK;
+}
+
+/* The driver is the one that the runtime links, if any, else the one that it has just opened. */
+static ckptd_code bind_driver(ckptd_error *error)
+{
+    table.driver = dlsym(table.runtime, driver_calls[0].symbol) != NULL
+                       ? table.runtime
+                       : dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (table.driver == NULL) {
+        return error_set(error, CKPTD_ERR_CUDA, "%s", dlerror());
+    }
+    return bind_calls(table.driver, driver_calls, COUNT_OF(driver_calls), error);
+}
+
+static ckptd_code bind_all(ckptd_error *error)
+{
+    TRY(bind_calls(table.runtime, runtime_calls, COUNT_OF(runtime_calls), error));
+    TRY(CUDA_CALL(&table, error, cudaGetDeviceCount, &table.device_count));
+    if (table.device_count > CUDA_MAX_DEVICES) {
+        table.device_count = CUDA_MAX_DEVICES;
+    }
+    return bind_driver(error);
+}
+
+static ckptd_code adopt(void *runtime, const char *name, ckptd_error *error)
+{
+    table.runtime = runtime;
+    return bind_all(error) == CKPTD_OK ? CKPTD_OK : error_prefix(error, "%s", name);
+}
+
+/* Takes the first that works: a driver that is too old for 13 may still run 12. */
+static ckptd_code load_installed(ckptd_error *error)
+{
+    ckptd_code code = error_set(error, CKPTD_ERR_CUDA,
+                                "neither %s nor %s was found; put one on LD_LIBRARY_PATH or name "
+                                "it in CKPTD_CUDART",
+                                sonames[0], sonames[1]);
+    for (size_t i = 0; i < COUNT_OF(sonames) && code != CKPTD_OK; i++) {
+        void *runtime = dlopen(sonames[i], RTLD_NOW | RTLD_LOCAL);
+        if (runtime == NULL) {
+            runtime = dlopen(toolkit_paths[i], RTLD_NOW | RTLD_LOCAL);
+        }
+        if (runtime != NULL) {
+            code = adopt(runtime, sonames[i], error);
+        }
+    }
+    return code;
+}
+
+static ckptd_code load(ckptd_error *error)
+{
+    const char *path = secure_getenv("CKPTD_CUDART");
+    if (path != NULL && path[0] != '\0') {
+        void *runtime = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+        if (runtime == NULL) {
+            return error_set(error, CKPTD_ERR_CUDA, "CKPTD_CUDART: %s", dlerror());
+        }
+        return adopt(runtime, path, error);
+    }
+    for (size_t i = 0; i < COUNT_OF(sonames); i++) {
+        void *runtime = dlopen(sonames[i], RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
+        if (runtime != NULL) {
+            return adopt(runtime, sonames[i], error);
+        }
+    }
+    return load_installed(error);
+}
+
+ckptd_code cuda_runtime_get(const cuda_api **api, ckptd_error *error)
+{
+    /* This comes before the lock, which a child may have inherited locked. */
+    const pid_t pid = getpid();
+    pid_t owner = 0;
+    if (!atomic_compare_exchange_strong(&owner_pid, &owner, pid) && owner != pid) {
+        return error_set(error, CKPTD_ERR_CUDA,
+                         "CUDA cannot be used: this process was forked from process %d, which "
+                         "had used it; start workers with spawn or exec",
+                         (int)owner);
+    }
+    ckptd_code code = CKPTD_OK;
+    if (!loaded) {
+        ckptd_error cause;
+        pthread_mutex_lock(&load_lock);
+        if (!loaded && load(&cause) != CKPTD_OK) {
+            code = error_set(error, CKPTD_ERR_CUDA, "CUDA cannot be used: %s", cause.message);
+        }
+        loaded = code == CKPTD_OK;
+        pthread_mutex_unlock(&load_lock);
+    }
+    *api = &table;
+    return code;
+}

@@ -1,0 +1,226 @@
+/* On each device:
+ *
+ *   caller's streams   ... work ... record(ready)                      wait(done) ... work ...
+ *   side stream                     wait(ready)  copies  record(done)
+ *   library's thread                                                   synchronize(done)
+ */
+#include "client/lib/cuda/staging.h"
+
+#include <stdlib.h>
+
+#include "client/lib/cuda/pins.h"
+#include "client/lib/cuda/scope.h"
+#include "client/lib/cuda/users.h"
+#include "proto/base/error.h"
+
+typedef struct side {
+    cuda_stream stream;
+    cuda_event ready; /* reusable at once: a wait takes the recording that it finds */
+} side;
+
+struct cuda_stager {
+    const cuda_api *api;
+    side sides[CUDA_MAX_DEVICES];
+};
+
+/* It owns all that finishing needs, so the stager may be in use or freed meanwhile. */
+struct cuda_batch {
+    cuda_event done[CUDA_MAX_DEVICES];
+};
+
+/* What one call of cuda_stage_start works from. */
+typedef struct plan {
+    const cuda_api *api;
+    const cuda_pins *pins;
+    const cuda_copy *copies;
+    size_t count;
+    cuda_users users;
+} plan;
+
+ckptd_code cuda_stager_create(cuda_stager **stager, ckptd_error *error)
+{
+    const cuda_api *api = NULL;
+    *stager = NULL;
+    TRY(cuda_runtime_get(&api, error));
+    *stager = calloc(1, sizeof **stager);
+    if (*stager == NULL) {
+        return error_no_memory(error);
+    }
+    (*stager)->api = api;
+    return CKPTD_OK;
+}
+
+void cuda_stager_free(cuda_stager *stager)
+{
+    for (int device = 0; stager != NULL && device < CUDA_MAX_DEVICES; device++) {
+        cuda_release_event(device, stager->sides[device].ready);
+        cuda_release_stream(device, stager->sides[device].stream);
+    }
+    free(stager);
+}
+
+static ckptd_code find_users(const cuda_copy *copies, size_t count, cuda_users *users,
+                             ckptd_error *error)
+{
+    for (size_t i = 0; i < count; i++) {
+        TRY(cuda_users_add(users, copies[i].name, copies[i].device, copies[i].stream, error));
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code cuda_stage_check(cuda_stager *stager, const cuda_copy *copies, size_t count,
+                            ckptd_error *error)
+{
+    cuda_users users = {0};
+    ckptd_code code = find_users(copies, count, &users, error);
+    cuda_users_free(&users);
+    for (size_t i = 0; i < count && code == CKPTD_OK; i++) {
+        if (copies[i].size_bytes > 0 && copies[i].source != NULL) {
+            code = cuda_check_memory(stager->api, copies[i].name, copies[i].device,
+                                     copies[i].source, error);
+        }
+    }
+    return code;
+}
+
+static ckptd_code side_open(const cuda_api *api, side *own, ckptd_error *error)
+{
+    if (own->stream == NULL) {
+        cuda_stream stream = NULL;
+        TRY(CUDA_CALL(api, error, cudaStreamCreateWithFlags, &stream, CUDA_STREAM_NON_BLOCKING));
+        own->stream = stream;
+    }
+    if (own->ready == NULL) {
+        cuda_event event = NULL;
+        TRY(CUDA_CALL(api, error, cudaEventCreateWithFlags, &event, CUDA_EVENT_NO_TIMING));
+        own->ready = event;
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code follow_users(const plan *work, int device, const side *own, ckptd_error *error)
+{
+    const cuda_api *api = work->api;
+    for (size_t i = 0; i < work->users.count; i++) {
+        const cuda_user *user = &work->users.items[i];
+        if (user->device == device &&
+            (CUDA_CALL(api, error, cudaEventRecord, own->ready, user->stream) != CKPTD_OK ||
+             CUDA_CALL(api, error, cudaStreamWaitEvent, own->stream, own->ready, 0) != CKPTD_OK)) {
+            return error_prefix(error, "tensor \"%s\"", user->name);
+        }
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code queue_copy(const plan *work, const cuda_copy *copy, cuda_stream stream,
+                             ckptd_error *error)
+{
+    for (uint64_t offset = 0; offset < copy->size_bytes;) {
+        char *target = (char *)copy->target + offset;
+        const uint64_t piece_bytes = cuda_pins_span(work->pins, target, copy->size_bytes - offset);
+        if (CUDA_CALL(work->api, error, cudaMemcpyAsync, target,
+                      (const char *)copy->source + offset, piece_bytes, CUDA_COPY_TO_HOST,
+                      stream) != CKPTD_OK) {
+            return error_prefix(error, "tensor \"%s\"", copy->name);
+        }
+        offset += piece_bytes;
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code hold_users(const plan *work, int device, cuda_event done, ckptd_error *error)
+{
+    for (size_t i = 0; i < work->users.count; i++) {
+        const cuda_user *user = &work->users.items[i];
+        if (user->device == device) {
+            TRY(CUDA_CALL(work->api, error, cudaStreamWaitEvent, user->stream, done, 0));
+        }
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code queue_device(const plan *work, int device, side *own, cuda_batch *batch,
+                               ckptd_error *error)
+{
+    cuda_event done = NULL;
+    TRY(side_open(work->api, own, error));
+    TRY(CUDA_CALL(work->api, error, cudaEventCreateWithFlags, &done,
+                  CUDA_EVENT_BLOCKING_SYNC | CUDA_EVENT_NO_TIMING));
+    batch->done[device] = done;
+    TRY(follow_users(work, device, own, error));
+    for (size_t i = 0; i < work->count; i++) {
+        if (work->copies[i].device == device) {
+            TRY(queue_copy(work, &work->copies[i], own->stream, error));
+        }
+    }
+    TRY(CUDA_CALL(work->api, error, cudaEventRecord, done, own->stream));
+    return hold_users(work, device, done, error);
+}
+
+static ckptd_code start_device(const plan *work, int device, side *own, cuda_batch *batch,
+                               ckptd_error *error)
+{
+    cuda_scope scope;
+    ckptd_code code = cuda_scope_enter(&scope, device, error);
+    if (code == CKPTD_OK) {
+        code = queue_device(work, device, own, batch, error);
+        if (code != CKPTD_OK && own->stream != NULL) {
+            /* `done` may be unrecorded, and would then count as complete. */
+            cuda_forget(work->api, work->api->cudaStreamSynchronize(own->stream));
+        }
+        cuda_scope_leave(&scope);
+    }
+    return code == CKPTD_OK ? code : error_prefix(error, "copying from CUDA device %d", device);
+}
+
+ckptd_code cuda_stage_start(cuda_stager *stager, const cuda_pins *pins, const cuda_copy *copies,
+                            size_t count, cuda_batch **batch, ckptd_error *error)
+{
+    *batch = NULL;
+    cuda_batch *made = calloc(1, sizeof *made);
+    if (made == NULL) {
+        return error_no_memory(error);
+    }
+    plan work = {.api = stager->api, .pins = pins, .copies = copies, .count = count};
+    ckptd_code code = find_users(copies, count, &work.users, error);
+    for (size_t i = 0; code == CKPTD_OK && i < work.users.count; i++) {
+        const int device = work.users.items[i].device;
+        if (made->done[device] == NULL) {
+            code = start_device(&work, device, &stager->sides[device], made, error);
+        }
+    }
+    cuda_users_free(&work.users);
+    if (code != CKPTD_OK) {
+        ckptd_error ignored;
+        (void)cuda_stage_finish(made, &ignored);
+        return code;
+    }
+    *batch = made;
+    return CKPTD_OK;
+}
+
+static ckptd_code finish_device(int device, cuda_event done, ckptd_error *error)
+{
+    cuda_scope scope;
+    TRY(cuda_scope_enter(&scope, device, error));
+    const ckptd_code code = CUDA_CALL(scope.api, error, cudaEventSynchronize, done);
+    cuda_forget(scope.api, scope.api->cudaEventDestroy(done));
+    cuda_scope_leave(&scope);
+    return code;
+}
+
+ckptd_code cuda_stage_finish(cuda_batch *batch, ckptd_error *error)
+{
+    /* After one device has failed, the others still write to the slot. */
+    ckptd_code code = CKPTD_OK;
+    for (int device = 0; device < CUDA_MAX_DEVICES; device++) {
+        ckptd_error cause;
+        if (batch->done[device] != NULL &&
+            finish_device(device, batch->done[device], &cause) != CKPTD_OK && code == CKPTD_OK) {
+            code = error_set(error, cause.code, "copying from CUDA device %d: %s", device,
+                             cause.message);
+        }
+    }
+    free(batch);
+    return code;
+}
