@@ -1,0 +1,183 @@
+#include <inttypes.h>
+#include <lz4.h>
+#include <stdlib.h>
+#include <string.h>
+#include <zstd.h>
+
+#include "proto/base/error.h"
+#include "proto/codec/block.h"
+#include "proto/codec/kernels.h"
+
+#define damaged(error, ...) error_set(error, CKPTD_ERR_DAMAGED, __VA_ARGS__)
+
+struct chunk_decoder {
+    plane_buffer planes;
+    hash_stream hash;
+    const kernels *kernels;
+    ZSTD_DCtx *zstd;
+};
+
+/* The stored bytes that have not been read yet. */
+typedef struct input {
+    const uint8_t *next;
+    size_t left;
+} input;
+
+chunk_decoder *chunk_decoder_create(void)
+{
+    chunk_decoder *decoder = aligned_alloc(_Alignof(chunk_decoder), sizeof(*decoder));
+    if (decoder == NULL) {
+        return NULL;
+    }
+    decoder->kernels = kernels_best();
+    decoder->zstd = ZSTD_createDCtx();
+    if (decoder->zstd == NULL) {
+        free(decoder);
+        return NULL;
+    }
+    return decoder;
+}
+
+void chunk_decoder_free(chunk_decoder *decoder)
+{
+    if (decoder != NULL) {
+        ZSTD_freeDCtx(decoder->zstd);
+        free(decoder);
+    }
+}
+
+static ckptd_code take(input *in, size_t size, const uint8_t **bytes, ckptd_error *error)
+{
+    if (size > in->left) {
+        return damaged(error, "the stored bytes end early");
+    }
+    *bytes = in->next;
+    in->next += size;
+    in->left -= size;
+    return CKPTD_OK;
+}
+
+static size_t little_endian(const uint8_t *bytes, size_t size)
+{
+    size_t value = 0;
+    for (size_t i = 0; i < size; i++) {
+        value |= (size_t)bytes[i] << (8 * i);
+    }
+    return value;
+}
+
+static bool expand_lz4(const uint8_t *coded, size_t size, uint8_t *plane, size_t count)
+{
+    return LZ4_decompress_safe((const char *)coded, (char *)plane, (int)size, (int)count) ==
+           (int)count;
+}
+
+/* Left to itself, libzstd would also take several frames, skippable ones and retired formats. */
+static bool expand_zstd(ZSTD_DCtx *zstd, const uint8_t *coded, size_t size, uint8_t *plane,
+                        size_t count)
+{
+    return size >= sizeof(uint32_t) && little_endian(coded, sizeof(uint32_t)) == ZSTD_MAGICNUMBER &&
+           ZSTD_findFrameCompressedSize(coded, size) == size &&
+           ZSTD_decompressDCtx(zstd, plane, count, coded, size) == count;
+}
+
+static ckptd_code expand_plane(chunk_decoder *decoder, input *in, plane_method method,
+                               uint8_t *plane, size_t count, ckptd_error *error)
+{
+    const uint8_t *bytes = NULL;
+    TRY(take(in, PLANE_LENGTH_BYTES, &bytes, error));
+    const size_t size = little_endian(bytes, PLANE_LENGTH_BYTES);
+    TRY(take(in, size, &bytes, error));
+    if (method == PLANE_LZ4 ? expand_lz4(bytes, size, plane, count)
+                            : expand_zstd(decoder->zstd, bytes, size, plane, count)) {
+        return CKPTD_OK;
+    }
+    return damaged(error, "a plane's %s data does not decode to %zu bytes",
+                   method == PLANE_LZ4 ? "LZ4" : "zstd", count);
+}
+
+/* Points `plane` at the next plane's bytes: in the input if they are raw, else in `scratch`. */
+static ckptd_code read_plane(chunk_decoder *decoder, input *in, size_t count, uint8_t *scratch,
+                             const uint8_t **plane, ckptd_error *error)
+{
+    const uint8_t *byte = NULL;
+    TRY(take(in, 1, &byte, error));
+    const plane_method method = *byte;
+    *plane = scratch;
+    switch (method) {
+    case PLANE_RAW:
+        return take(in, count, plane, error);
+    case PLANE_CONSTANT:
+        TRY(take(in, 1, &byte, error));
+        memset(scratch, *byte, count);
+        return CKPTD_OK;
+    case PLANE_LZ4:
+    case PLANE_ZSTD:
+        return expand_plane(decoder, in, method, scratch, count, error);
+    }
+    return damaged(error, "a plane has the unknown method %u", (unsigned)method);
+}
+
+static ckptd_code parse_tag(uint8_t tag, size_t size, planes_layout *layout, ckptd_error *error)
+{
+    const size_t width = tag & ~(unsigned)BLOCK_ROTATED;
+    const bool rotated = (tag & BLOCK_ROTATED) != 0;
+    if (width != 2 && width != 4 && width != 8 && (width != 1 || rotated)) {
+        return damaged(error, "the tag 0x%02x is unknown", tag);
+    }
+    if (size % width != 0) {
+        return damaged(error, "%zu bytes cannot be split into %zu planes", size, width);
+    }
+    *layout = (planes_layout){width, rotated};
+    return CKPTD_OK;
+}
+
+static ckptd_code decode_block(chunk_decoder *decoder, input *in, uint8_t *raw, size_t size,
+                               ckptd_error *error)
+{
+    const uint8_t *tag = NULL;
+    const uint8_t *planes[PLANES_MAX];
+    planes_layout layout = {.width = 1};
+    TRY(take(in, 1, &tag, error));
+    if (*tag == BLOCK_VERBATIM) {
+        TRY(take(in, size, &planes[0], error));
+    } else {
+        TRY(parse_tag(*tag, size, &layout, error));
+        for (size_t p = 0; p < layout.width; p++) {
+            uint8_t *scratch = plane_buffer_at(&decoder->planes, layout.width, p);
+            TRY(read_plane(decoder, in, size / layout.width, scratch, &planes[p], error));
+        }
+    }
+    for (size_t at = 0; at < size; at += TILE_BYTES) {
+        const size_t end = size_min(size, at + TILE_BYTES);
+        decoder->kernels->merge(layout, planes, raw, at / layout.width, end / layout.width);
+        decoder->kernels->hash_update(&decoder->hash, raw + at, end - at);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code chunk_decode(chunk_decoder *decoder, const void *stored, size_t stored_size, void *raw,
+                        size_t raw_size, hash128 hash, ckptd_error *error)
+{
+    if (raw_size == 0 || raw_size > CHUNK_BYTES) {
+        return damaged(error, "a chunk holds 1 to %" PRIu64 " bytes, not %zu", CHUNK_BYTES,
+                       raw_size);
+    }
+    input in = {stored, stored_size};
+    hash_start(&decoder->hash);
+    for (size_t at = 0; at < raw_size; at += BLOCK_BYTES) {
+        const size_t size = size_min(BLOCK_BYTES, raw_size - at);
+        if (decode_block(decoder, &in, (uint8_t *)raw + at, size, error) != CKPTD_OK) {
+            return error_prefix(error, "block %zu", (size_t)(at / BLOCK_BYTES));
+        }
+    }
+    if (in.left != 0) {
+        return damaged(error, "%zu stored bytes follow the last block", in.left);
+    }
+    const hash128 found = hash_digest(&decoder->hash);
+    if (!hash_equal(found, hash)) {
+        return damaged(error, "the checksum is %s, but %s was recorded", hash_to_text(found).text,
+                       hash_to_text(hash).text);
+    }
+    return CKPTD_OK;
+}

@@ -1,0 +1,35 @@
+#include "proto/codec/kernels.h"
+
+#include "proto/base/size.h"
+
+#ifdef CKPTD_X86_KERNELS
+static bool has_avx2(void)
+{
+    return __builtin_cpu_supports("avx2");
+}
+#endif
+
+static bool always(void)
+{
+    return true;
+}
+
+const kernels kernels_all[] = {
+#ifdef CKPTD_X86_KERNELS
+    {"avx2", has_avx2, hash_bytes_avx2, hash_update_avx2, planes_split_avx2, planes_merge_avx2,
+     copy_streaming_avx2},
+#endif
+    {"portable", always, hash_bytes_portable, hash_update_portable, planes_split_portable,
+     planes_merge_portable, copy_streaming_portable},
+};
+
+const size_t kernels_count = COUNT_OF(kernels_all);
+
+const kernels *kernels_best(void)
+{
+    const kernels *set = kernels_all;
+    while (!set->is_supported()) {
+        set++;
+    }
+    return set;
+}

@@ -1,0 +1,33 @@
+/* The inner loops, once per instruction set. Every set gives the same results. */
+#ifndef CKPTD_CODEC_KERNELS_H
+#define CKPTD_CODEC_KERNELS_H
+
+#include "proto/codec/hash.h"
+#include "proto/codec/planes.h"
+
+typedef hash128 hash_bytes_fn(const void *data, size_t size);
+typedef void hash_update_fn(hash_stream *stream, const void *data, size_t size);
+typedef void copy_fn(void *target, const void *source, size_t size);
+
+hash_bytes_fn hash_bytes_portable, hash_bytes_avx2;
+hash_update_fn hash_update_portable, hash_update_avx2;
+copy_fn copy_streaming_portable, copy_streaming_avx2;
+
+typedef struct kernels {
+    const char *name;
+    bool (*is_supported)(void); /* by this CPU */
+    hash_bytes_fn *hash_bytes;
+    hash_update_fn *hash_update;
+    planes_split_fn *split;
+    planes_merge_fn *merge;
+    copy_fn *copy_streaming;
+} kernels;
+
+/* Every set in this build, fastest first. The last is the portable one. */
+extern const kernels kernels_all[];
+extern const size_t kernels_count;
+
+/* The fastest set that this CPU supports. */
+const kernels *kernels_best(void);
+
+#endif
