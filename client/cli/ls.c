@@ -1,0 +1,97 @@
+/* ckptctl ls */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "client/cli/checkpoints.h"
+#include "client/cli/output.h"
+#include "client/cli/table.h"
+
+static void add_metrics(table *rows, const ckptd_info *info)
+{
+    char *text = NULL;
+    size_t length = 0;
+    FILE *stream = output_allocated(open_memstream(&text, &length));
+    for (size_t i = 0; i < info->metric_count; i++) {
+        fprintf(stream, "%s%s=%g", i > 0 ? " " : "", info->metrics[i].name, info->metrics[i].value);
+    }
+    fclose(stream);
+    table_add(rows, "%s", (char *)output_allocated(text));
+    free(text);
+}
+
+static void add_row(table *rows, const ckptd_info *info)
+{
+    table_add(rows, "%s", checkpoint_name(info));
+    table_add(rows, "%" PRId64, info->step);
+    if (info->status != CKPTD_OK) {
+        table_add_words(rows, "- - - - -");
+        table_add(rows, "%s: %s", checkpoint_verdict(info->status), info->problem);
+        return;
+    }
+    table_add(rows, "%s", checkpoint_time(info).text);
+    table_add(rows, "%" PRIu64, info->tensor_count);
+    table_add(rows, "%s", text_size(info->raw_bytes).text);
+    table_add(rows, "%s", text_size(info->stored_bytes).text);
+    table_add(rows, "%s", checkpoint_ratio(info->stored_bytes, info->raw_bytes).text);
+    add_metrics(rows, info);
+}
+
+static void print_text(const char *path, const selection *chosen)
+{
+    if (chosen->first == chosen->end) {
+        fputs("no checkpoints in ", stdout);
+        output_text(stdout, path);
+        putchar('\n');
+        return;
+    }
+    table rows = {.alignment = "lrlrrrrl"};
+    table_add_words(&rows, "CHECKPOINT STEP SAVED TENSORS RAW STORED RATIO METRICS");
+    for (size_t i = chosen->first; i < chosen->end; i++) {
+        add_row(&rows, ckptd_listing_get(chosen->listing, i));
+    }
+    table_print(&rows);
+}
+
+static void print_json(const selection *chosen, bool all_read)
+{
+    cJSON *reply = cJSON_CreateObject();
+    cJSON_AddBoolToObject(reply, "ok", all_read);
+    cJSON *list = cJSON_AddArrayToObject(reply, "checkpoints");
+    for (size_t i = chosen->first; i < chosen->end; i++) {
+        const ckptd_info *info = ckptd_listing_get(chosen->listing, i);
+        cJSON_AddItemToArray(list, checkpoint_json(info, info->status, info->problem));
+    }
+    output_json(reply);
+}
+
+static exit_status run_ls(const arguments *given)
+{
+    selection chosen;
+    ckptd_error error;
+    if (checkpoints_select(given, &chosen, &error) != CKPTD_OK) {
+        return output_failure(given, &error);
+    }
+    bool all_read = true;
+    for (size_t i = chosen.first; i < chosen.end; i++) {
+        all_read &= ckptd_listing_get(chosen.listing, i)->status == CKPTD_OK;
+    }
+    if (given->json) {
+        print_json(&chosen, all_read);
+    } else {
+        print_text(given->path, &chosen);
+    }
+    ckptd_listing_free(chosen.listing);
+    return all_read ? EXIT_FINE : EXIT_FAILED;
+}
+
+const command command_ls = {
+    .name = "ls",
+    .summary = "List a run's checkpoints, oldest first",
+    .details = "PATH is a run or one checkpoint's folder. Only manifests are read. A checkpoint\n"
+               "whose manifest cannot be read is listed with the cause, and the exit status is 1.\n"
+               "\nExamples:\n"
+               "  ckptctl ls runs/gpt2\n"
+               "  ckptctl ls runs/gpt2 --json | jq '.checkpoints[-1].step'\n",
+    .takes = TAKES_PATH | TAKES_STEP | TAKES_JSON,
+    .run = run_ls,
+};

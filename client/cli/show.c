@@ -1,0 +1,134 @@
+/* ckptctl show */
+#include <inttypes.h>
+
+#include "client/cli/checkpoints.h"
+#include "client/cli/output.h"
+#include "client/cli/table.h"
+
+static void print_summary(const ckptd_info *info)
+{
+    table rows = {.alignment = "ll"};
+    table_add(&rows, "checkpoint");
+    table_add(&rows, "%s", info->path);
+    table_add(&rows, "step");
+    table_add(&rows, "%" PRId64, info->step);
+    table_add(&rows, "saved");
+    table_add(&rows, "%s by %" PRIu32 " rank%s", checkpoint_time(info).text, info->ranks,
+              output_plural(info->ranks));
+    table_add(&rows, "identity");
+    table_add(&rows,
+              "epoch %" PRIu64 ", sequence %" PRIu64 ", lineage %" PRIu64 ", format %" PRIu32,
+              info->epoch, info->sequence, info->lineage, info->format_version);
+    table_add(&rows, "size");
+    table_add(&rows, "%s in %" PRIu64 " tensor%s, stored in %s", text_size(info->raw_bytes).text,
+              info->tensor_count, output_plural(info->tensor_count),
+              text_size(info->stored_bytes).text);
+    for (size_t i = 0; i < info->metric_count; i++) {
+        table_add(&rows, "%s", i == 0 ? "metrics" : "");
+        table_add(&rows, "%s = %s", info->metrics[i].name,
+                  text_double(info->metrics[i].value).text);
+    }
+    table_print(&rows);
+}
+
+static void add_shape(table *rows, const ckptd_entry *entry)
+{
+    char text[CKPTD_MAX_DIMS * sizeof ", 18446744073709551615"] = "";
+    size_t length = 0;
+    for (uint32_t i = 0; i < entry->ndim && i < CKPTD_MAX_DIMS; i++) {
+        length += (size_t)snprintf(text + length, sizeof text - length, "%s%" PRIu64,
+                                   i > 0 ? ", " : "", entry->shape[i]);
+    }
+    table_add(rows, "[%s]", text);
+}
+
+static void print_text(const ckptd_reader *reader)
+{
+    print_summary(ckptd_reader_info(reader));
+    putchar('\n');
+    table rows = {.alignment = "lllrrl"};
+    table_add_words(&rows, "NAME DTYPE SHAPE RAW STORED RATIO");
+    for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
+        const ckptd_entry *entry = ckptd_reader_entry(reader, i);
+        table_add(&rows, "%s", entry->name);
+        table_add(&rows, "%s", ckptd_dtype_name(entry->dtype));
+        add_shape(&rows, entry);
+        table_add(&rows, "%s", text_size(entry->size_bytes).text);
+        if (entry->alias_of != NULL) {
+            table_add(&rows, "-");
+            table_add(&rows, "alias of %s", entry->alias_of);
+        } else {
+            table_add(&rows, "%s", text_size(entry->stored_bytes).text);
+            table_add(&rows, "%s", checkpoint_ratio(entry->stored_bytes, entry->size_bytes).text);
+        }
+    }
+    table_print(&rows);
+}
+
+static cJSON *entry_json(const ckptd_entry *entry)
+{
+    cJSON *object = cJSON_CreateObject();
+    cJSON_AddStringToObject(object, "name", entry->name);
+    cJSON_AddStringToObject(object, "dtype", ckptd_dtype_name(entry->dtype));
+    cJSON *shape = cJSON_AddArrayToObject(object, "shape");
+    for (uint32_t i = 0; i < entry->ndim; i++) {
+        output_add_count(shape, NULL, entry->shape[i]);
+    }
+    output_add_count(object, "raw_bytes", entry->size_bytes);
+    output_add_count(object, "stored_bytes", entry->stored_bytes);
+    if (entry->alias_of != NULL) {
+        cJSON_AddStringToObject(object, "alias_of", entry->alias_of);
+    }
+    return object;
+}
+
+static void print_json(const ckptd_reader *reader)
+{
+    cJSON *reply = checkpoint_json(ckptd_reader_info(reader), CKPTD_OK, NULL);
+    cJSON *tensors = cJSON_AddArrayToObject(reply, "tensors");
+    for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
+        cJSON_AddItemToArray(tensors, entry_json(ckptd_reader_entry(reader, i)));
+    }
+    output_json(reply);
+}
+
+/* A reader warns when it passes over a newer checkpoint. */
+static void note_warning(void *status, const char *message)
+{
+    output_complain(message);
+    *(exit_status *)status = EXIT_FAILED;
+}
+
+static exit_status run_show(const arguments *given)
+{
+    exit_status status = EXIT_FINE;
+    ckptd_read_options options = CKPTD_READ_OPTIONS_INIT;
+    options.hooks = (ckptd_hooks){.warn = note_warning, .user = &status};
+    options.step = given->step;
+    options.has_step = given->has_step;
+    ckptd_reader *reader = NULL;
+    ckptd_error error;
+    if (ckptd_reader_open(given->path, &options, &reader, &error) != CKPTD_OK) {
+        return output_failure(given, &error);
+    }
+    if (given->json) {
+        print_json(reader);
+    } else {
+        print_text(reader);
+    }
+    ckptd_reader_close(reader);
+    return status;
+}
+
+const command command_show = {
+    .name = "show",
+    .summary = "Describe one checkpoint and its tensors",
+    .details = "PATH is one checkpoint's folder, or a run, which stands for its latest. If that\n"
+               "one's manifest or index is damaged, the next older is shown, with a warning, and\n"
+               "the exit status is 1. No tensor data is read.\n"
+               "\nExamples:\n"
+               "  ckptctl show runs/gpt2\n"
+               "  ckptctl show runs/gpt2 --step 1000 --json | jq -r '.tensors[].name'\n",
+    .takes = TAKES_PATH | TAKES_STEP | TAKES_JSON,
+    .run = run_show,
+};
