@@ -1,0 +1,70 @@
+# Part of ./run: formats, lints and types.
+
+# Releases of the clang tools disagree, so this one is used wherever it can be had.
+clang_release=14
+
+# sources EXTENSION...
+sources() {
+    local extension
+    for extension; do
+        find include proto daemon client tests scripts -name "*.$extension" -type f
+    done | sort
+}
+
+need_clang_tools() {
+    local tool
+    for tool in clang-format clang-tidy; do
+        if have apt-cache && [[ -n $(apt-cache pkgnames "$tool-$clang_release") ]]; then
+            want "$tool-$clang_release" have "$tool-$clang_release"
+        else
+            want "$tool" have "$tool"
+        fi
+    done
+    need_test_tools
+    clang_format=$(command -v "clang-format-$clang_release" || command -v clang-format)
+    clang_tidy=$(command -v "clang-tidy-$clang_release" || command -v clang-tidy)
+}
+
+# Checks each file named on standard input, in parallel; prints a file's findings in one piece.
+tidy_each() {
+    xargs -r -d '\n' -P "$(nproc)" -I '{}' \
+        bash -c 'found=$("$@" 2>&1) || { echo "$found"; exit 1; }' tidy "$clang_tidy" --quiet '{}' "$@"
+}
+
+# The files that can be parsed here: without the CUDA Toolkit, not those that include its headers.
+tidy_sources() {
+    local file
+    while read -r file; do
+        if ! have nvcc && grep -q '^#include <cuda' "$file"; then
+            skip "clang-tidy on $file: the CUDA Toolkit is not installed"
+        else
+            echo "$file"
+        fi
+    done < <(sources "$1")
+}
+
+lint_c() {
+    say "clang-format"
+    sources c h cc cpp cu cuh | xargs -d '\n' "$clang_format" --dry-run --Werror
+    say "clang-tidy"
+    cmake --preset default -B build/lint --log-level=WARNING -DCKPTD_PYTHON=ON \
+        -DPython_EXECUTABLE="$venv/bin/python" >/dev/null
+    tidy_sources c | tidy_each -p build/lint
+}
+
+lint_python() {
+    say "ruff"
+    "$venv/bin/ruff" check .
+    "$venv/bin/ruff" format --check .
+    say "mypy"
+    "$venv/bin/mypy" --strict client/python/ckptd tests/bench --exclude '/test_[^/]*\.py$' \
+        $(find client/examples -name '*.py')
+}
+
+run_format() {
+    need_clang_tools
+    [[ -x $venv/bin/ruff ]] || need_python
+    sources c h cc cpp cu cuh | xargs -d '\n' "$clang_format" -i
+    "$venv/bin/ruff" check --quiet --select I --fix .
+    "$venv/bin/ruff" format .
+}
