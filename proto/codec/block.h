@@ -30,7 +30,7 @@ static inline bool plane_has_length(plane_method method)
 }
 
 /* Not part of the format: blocks pass through the first-level cache in tiles of this size. */
-#define TILE_BYTES (8 * KIB)
+#define TILE_BYTES (4 * KIB)
 
 /* Scratch memory for a block's planes. The gaps keep them out of each other's cache sets. */
 #define PLANE_GAP_BYTES 320

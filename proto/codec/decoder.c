@@ -151,6 +151,7 @@ static ckptd_code decode_block(chunk_decoder *decoder, input *in, uint8_t *raw, 
     for (size_t at = 0; at < size; at += TILE_BYTES) {
         const size_t end = size_min(size, at + TILE_BYTES);
         decoder->kernels->merge(layout, planes, raw, at / layout.width, end / layout.width);
+        prefetch_range(raw + end, size_min(TILE_BYTES, size - end));
         decoder->kernels->hash_update(&decoder->hash, raw + at, end - at);
     }
     return CKPTD_OK;

@@ -172,13 +172,15 @@ static uint8_t *put_plane(uint8_t *out, const coded_plane *plane)
     return put_bytes(out, plane->bytes, plane->size);
 }
 
-/* Takes the private copy and hashes it. Nothing else reads `raw`. */
+/* Takes the private copy and hashes it, while the next tile arrives from memory. Nothing else
+ * reads `raw`. */
 static void load_block(chunk_encoder *encoder, const uint8_t *raw, size_t size)
 {
     for (size_t at = 0; at < size; at += TILE_BYTES) {
-        const size_t tile = size_min(TILE_BYTES, size - at);
-        memcpy(encoder->block + at, raw + at, tile);
-        encoder->kernels->hash_update(&encoder->hash, encoder->block + at, tile);
+        const size_t end = size_min(size, at + TILE_BYTES);
+        memcpy(encoder->block + at, raw + at, end - at);
+        prefetch_range(raw + end, size_min(TILE_BYTES, size - end));
+        encoder->kernels->hash_update(&encoder->hash, encoder->block + at, end - at);
     }
 }
 

@@ -5,6 +5,15 @@
 #include "proto/codec/hash.h"
 #include "proto/codec/planes.h"
 
+#define CACHE_LINE_BYTES 64
+
+static inline void prefetch_range(const uint8_t *bytes, size_t size)
+{
+    for (size_t at = 0; at < size; at += CACHE_LINE_BYTES) {
+        __builtin_prefetch(bytes + at);
+    }
+}
+
 typedef hash128 hash_bytes_fn(const void *data, size_t size);
 typedef void hash_update_fn(hash_stream *stream, const void *data, size_t size);
 typedef void copy_fn(void *target, const void *source, size_t size);
