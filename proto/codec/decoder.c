@@ -48,10 +48,10 @@ void chunk_decoder_free(chunk_decoder *decoder)
 
 static ckptd_code take(input *in, size_t size, const uint8_t **bytes, ckptd_error *error)
 {
+    *bytes = in->next;
     if (size > in->left) {
         return damaged(error, "the stored bytes end early");
     }
-    *bytes = in->next;
     in->next += size;
     in->left -= size;
     return CKPTD_OK;

@@ -11,8 +11,9 @@
 /* A smaller block is stored verbatim, unexamined. */
 #define SPLIT_MIN_BYTES 256
 
-/* Entropy coding is slow enough that it must promise this share of the plane's size, or less. */
+/* What a method must promise, to be worth its time. A share is of the plane's raw size. */
 #define ENTROPY_SHARE_MAX 0.89F
+#define ENTROPY_SAVING_MIN_BYTES 128
 #define LZ4_SHARE_MAX 0.95F
 
 /* How much of a plane of integers LZ4 is tried on. */
@@ -116,7 +117,9 @@ static plane_method choose_method(chunk_encoder *encoder, const recipe *how, con
         const float tried = try_lz4(encoder, plane, count);
         lz4_share = tried < lz4_share ? tried : lz4_share;
     }
-    if (forecast.entropy_share <= ENTROPY_SHARE_MAX && forecast.entropy_share < lz4_share) {
+    const float share = forecast.entropy_share;
+    if (share <= ENTROPY_SHARE_MAX && share < lz4_share &&
+        (1 - share) * (float)count >= ENTROPY_SAVING_MIN_BYTES) {
         return how->codec == CKPTD_CODEC_LZ4 ? PLANE_LZ4 : PLANE_ZSTD;
     }
     return lz4_share <= LZ4_SHARE_MAX ? PLANE_LZ4 : PLANE_RAW;
