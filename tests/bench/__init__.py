@@ -1,0 +1,1 @@
+"""Compares ckptd with the other ways to checkpoint PyTorch state. Run it with `./run bench`."""

@@ -1,0 +1,88 @@
+"""What the benchmark asks of Linux: processes' CPU and memory, and control of the page cache."""
+
+import os
+import platform
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+CPUS = len(os.sched_getaffinity(0))
+
+
+def _stat_fields(pid: int) -> list[str]:
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def cpu_seconds(pids: Iterable[int]) -> float:
+    ticks = sum(int(field) for pid in pids for field in _stat_fields(pid)[11:13])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return _stat_fields(pid)[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def resident_bytes(pids: Iterable[int], kinds: tuple[str, ...]) -> int:
+    """Sums the lines of /proc/PID/status called `kinds`, such as "RssAnon"."""
+    lines = [line for pid in pids for line in Path(f"/proc/{pid}/status").read_text().split("\n")]
+    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(kinds))
+
+
+def wait_until_idle(pids: list[int], timeout_s: float = 30) -> None:
+    """Keeps one contender's background work out of the next one's time."""
+    deadline = time.monotonic() + timeout_s
+    before = -1.0
+    while (now := cpu_seconds(pids)) != before:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"processes {pids} are still busy after {timeout_s} s")
+        before = now
+        time.sleep(0.1)
+
+
+def files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def drop_from_cache(folder: Path) -> None:
+    for path in files_in(folder):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_into_cache(folder: Path) -> None:
+    buffer = bytearray(1 << 20)
+    for path in files_in(folder):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def filesystem_of(folder: Path) -> str:
+    mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
+    kinds = {Path(fields[1]): fields[2] for fields in mounts}
+    folder = folder.resolve()
+    return next((kinds[path] for path in (folder, *folder.parents) if path in kinds), "unknown")
+
+
+def describe_machine(folder: Path) -> dict[str, str | int]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": models[0] if models else platform.machine(),
+        "cpus": CPUS,
+        "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "kernel": platform.release(),
+        "filesystem": filesystem_of(folder),
+    }
