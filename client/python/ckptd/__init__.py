@@ -1,0 +1,72 @@
+"""Asynchronous checkpoints for model training.
+
+with ckptd.Checkpointer("runs/gpt2", keep_last=3) as ckpt:
+    last = ckpt.restore(state)
+    for step in range((last or 0) + 1, steps + 1):
+        train_step()
+        ckpt.save(step, state)
+"""
+
+from ckptd import _native
+from ckptd.checkpointer import Checkpointer, Preparation, Ticket
+from ckptd.errors import (
+    CheckpointWarning,
+    ClosedError,
+    CudaError,
+    DaemonError,
+    DamagedError,
+    DeniedError,
+    EmptyError,
+    Error,
+    FencedError,
+    InvalidError,
+    LimitError,
+    LockedError,
+    MismatchError,
+    NoMemoryError,
+    NoSpaceError,
+    NotFoundError,
+    ProtocolError,
+    ReentryError,
+    StorageError,
+    UnsavableError,
+    UnsupportedError,
+    WaitTimeoutError,
+)
+from ckptd.loading import load, steps
+from ckptd.rng import RngState
+from ckptd.run import Stats
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "CheckpointWarning",
+    "Checkpointer",
+    "ClosedError",
+    "CudaError",
+    "DaemonError",
+    "DamagedError",
+    "DeniedError",
+    "EmptyError",
+    "Error",
+    "FencedError",
+    "InvalidError",
+    "LimitError",
+    "LockedError",
+    "MismatchError",
+    "NoMemoryError",
+    "NoSpaceError",
+    "NotFoundError",
+    "Preparation",
+    "ProtocolError",
+    "ReentryError",
+    "RngState",
+    "Stats",
+    "StorageError",
+    "Ticket",
+    "UnsavableError",
+    "UnsupportedError",
+    "WaitTimeoutError",
+    "load",
+    "steps",
+]

@@ -1,0 +1,110 @@
+"""torch's modules and optimizers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ckptd.objects import Handler
+
+# A slot also holds each tensor's name, shape and padding, and the structure grows by a node.
+_BYTES_PER_ENTRY = 512
+
+# Parameter-sized tensors that an optimizer keeps per parameter, whatever its options.
+_BASE_MOMENTS = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "RMSprop": 1, "Muon": 0}
+_DEFAULT_MOMENTS = 2
+_OPTIONS_THAT_ADD_A_MOMENT = ("momentum", "amsgrad", "centered")
+
+
+class ModuleHandler(Handler):
+    order = 0
+    fixed = True
+
+    def template(self, target: Any) -> Any:
+        return self.state(target)
+
+
+def _innermost(optimizer: Optimizer) -> Optimizer:
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        if inner is optimizer:
+            break
+        optimizer = inner
+    return optimizer
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    """In the order by which a state dict numbers them."""
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def _as_saved(loaded: torch.Tensor, saved: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """Undo the cast to the parameter's dtype, and take the strides that fused kernels assume."""
+    exact = loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if exact.shape == parameter.shape and exact.is_contiguous() and not parameter.is_contiguous():
+        return torch.empty_like(parameter, dtype=exact.dtype, device=exact.device).copy_(exact)
+    return exact
+
+
+class OptimizerHandler(Handler):
+    order = 1
+
+    def facts(self, target: Any) -> dict[str, Any]:
+        return {
+            "optimizer": type(_innermost(target)).__name__,
+            "groups": [[p.shape for p in group["params"]] for group in target.param_groups],
+        }
+
+    def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
+        live = self.facts(target)
+        name, groups = facts.get("optimizer", live["optimizer"]), facts.get("groups")
+        if name != live["optimizer"]:
+            return [f"saved from {name}, but the live optimizer is {live['optimizer']}"]
+        if groups is None:
+            return []
+        saved_sizes, live_sizes = list(map(len, groups)), list(map(len, live["groups"]))
+        if saved_sizes != live_sizes:
+            return [f"saved with groups of {saved_sizes} parameters, but live with {live_sizes}"]
+        saved_shapes = (shape for group in groups for shape in group)
+        return [
+            f"parameter {index} was saved with shape {shape}, but is {list(parameter.shape)}"
+            for index, (shape, parameter) in enumerate(
+                zip(saved_shapes, _parameters(target), strict=True)
+            )
+            if shape != list(parameter.shape)
+        ]
+
+    def homes(self, target: Any) -> dict[str, Any]:
+        return {f"state/{i}": p.device for i, p in enumerate(_parameters(target)) if p.is_cuda}
+
+    def future_bytes(self, target: Any) -> int:
+        kinds = (kind.__name__ for kind in type(_innermost(target)).__mro__)
+        base = next((_BASE_MOMENTS[k] for k in kinds if k in _BASE_MOMENTS), _DEFAULT_MOMENTS)
+        total = 0
+        for group in target.param_groups:
+            moments = base + sum(bool(group.get(key)) for key in _OPTIONS_THAT_ADD_A_MOMENT)
+            for parameter in group["params"]:
+                if parameter.requires_grad and not target.state.get(parameter):
+                    size_bytes = parameter.numel() * parameter.element_size()
+                    total += moments * size_bytes + (moments + 1) * _BYTES_PER_ENTRY
+        return total
+
+    def load(self, target: Any, state: Any) -> None:
+        target.load_state_dict(state)
+        if not (isinstance(state, dict) and {"state", "param_groups"} <= state.keys()):
+            return
+        numbers = (number for group in state["param_groups"] for number in group["params"])
+        for number, parameter in zip(numbers, _parameters(target), strict=False):
+            loaded = target.state.get(parameter, {})
+            for key, saved in state["state"].get(number, {}).items():
+                if torch.is_tensor(saved) and torch.is_tensor(loaded.get(key)):
+                    loaded[key] = _as_saved(loaded[key], saved, parameter)
+
+
+def handler_for(value: object) -> Handler | None:
+    if isinstance(value, torch.nn.Module):
+        return ModuleHandler()
+    if isinstance(value, Optimizer):
+        return OptimizerHandler()
+    return None

@@ -1,0 +1,48 @@
+"""Key paths, which are also the names of stored tensors. docs/state.md specifies them."""
+
+import re
+
+STRUCTURE = "%structure"
+ROOT = "%root"  # for an entry whose key path is empty
+
+_SPECIAL = re.compile("[%/\x00-\x1f\x7f\ud800-\udfff]")
+_INTEGER = re.compile(r"-?[0-9]+")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LARGEST_SPELLED_KEY = 2**63
+
+
+def is_unicode(text: str) -> bool:
+    """Whether UTF-8 can hold the text, which it cannot if there is a surrogate."""
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+def _percent(text: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in text.encode("utf-8", "surrogatepass"))
+
+
+def component(key: object, position: int) -> str:
+    """The level for the key at `position` of a dict. No two keys of a dict share one."""
+    if type(key) is str:
+        if _SPECIAL.search(key):
+            return _SPECIAL.sub(lambda match: _percent(match[0]), key)
+        if _INTEGER.fullmatch(key):
+            return _percent(key[0]) + key[1:]
+        return key or "%"
+    if type(key) is int and abs(key) < _LARGEST_SPELLED_KEY:
+        return str(key)
+    return f"%#{position}"
+
+
+def join(path: str, level: str | int) -> str:
+    return f"{path}/{level}" if path else str(level)
+
+
+def show(path: str) -> str:
+    """The path as a message gives it."""
+    return f"'{path}'" if path else "the state"
+
+
+def of_type(value: object) -> str:
+    kind = type(value)
+    prefix = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
+    return prefix + kind.__qualname__

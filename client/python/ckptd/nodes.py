@@ -1,0 +1,189 @@
+"""A stored structure as a checked tree. docs/state.md specifies the encoding."""
+
+import base64
+import json
+import struct
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from ckptd.arrays import OPAQUE
+from ckptd.errors import DamagedError, UnsupportedError
+
+VERSION = 1
+MAX_DEPTH = 100
+
+SEQUENCE_TYPES: dict[str, type] = {"list": list, "tuple": tuple}
+MAPPING_TYPES: dict[str, type] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
+_ARRAY_TAGS = ("tensor",)
+_SCALARS: dict[str, Callable[[str], Any]] = {
+    "int": lambda text: int(text, 16),
+    "float": lambda text: struct.unpack(">d", bytes.fromhex(text))[0],
+    "bytes": lambda text: base64.b64decode(text, validate=True),
+    "str": lambda text: base64.b64decode(text, validate=True).decode("utf-8", "surrogatepass"),
+}
+
+
+class Entry(NamedTuple):
+    """One stored tensor or opaque entry."""
+
+    name: str
+    alias_of: str | None
+    dtype: str
+    shape: tuple[int, ...]
+    size_bytes: int
+
+    @property
+    def source(self) -> str:
+        """The name under which its bytes are stored."""
+        return self.alias_of or self.name
+
+
+@dataclass(slots=True)
+class Value:
+    value: Any
+
+
+@dataclass(slots=True)
+class Blob:
+    entry: Entry
+
+
+@dataclass(slots=True)
+class Array:
+    tag: str
+    entry: Entry
+    attributes: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Sequence:
+    kind: type
+    items: list["Node"]
+
+
+@dataclass(slots=True)
+class Mapping:
+    kind: type
+    keys: list[Any]
+    items: list["Node"]
+    metadata: "Node | None" = None
+
+
+@dataclass(slots=True)
+class Object:
+    class_name: str
+    state: "Node"
+    facts: dict[str, Any]
+
+
+Node: TypeAlias = Value | Blob | Array | Sequence | Mapping | Object
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """The node and all below it."""
+    stack = [node]
+    while stack:
+        yield (node := stack.pop())
+        if isinstance(node, Sequence | Mapping):
+            stack.extend(node.items)
+        elif isinstance(node, Object):
+            stack.append(node.state)
+
+
+class _Parser:
+    def __init__(self, entries: dict[str, Entry], where: str) -> None:
+        self._entries = entries
+        self._where = where
+
+    def node(self, raw: Any, depth: int) -> Node:
+        if not isinstance(raw, list | dict):
+            return Value(raw)
+        if depth > 2 * MAX_DEPTH + 1:  # a key at the deepest level may itself be nested
+            raise ValueError("it is nested too deeply")
+        match raw:
+            case [str(tag), str(name)] if tag in _ARRAY_TAGS:
+                return Array(tag, self._entry(name, opaque=False), {})
+            case [str(tag), str(name), dict(attributes)] if tag in _ARRAY_TAGS:
+                return Array(tag, self._entry(name, opaque=False), attributes)
+            case [str(tag), str(text)] if tag in _SCALARS:
+                return Value(_SCALARS[tag](text))
+            case ["blob", str(name)]:
+                return Blob(self._entry(name, opaque=True))
+            case [str(tag), list(items)] if tag in SEQUENCE_TYPES:
+                return Sequence(SEQUENCE_TYPES[tag], [self.node(i, depth + 1) for i in items])
+            case [str(tag), list(keys), list(items), *rest] if tag in MAPPING_TYPES:
+                return self._mapping(MAPPING_TYPES[tag], keys, items, rest, depth + 1)
+            case ["object", str(class_name), state, dict(facts)]:
+                return Object(class_name, self.node(state, depth + 1), facts)
+            case [str(tag), *_] if not _is_known(tag):
+                raise UnsupportedError(
+                    f"{self._where} holds a value of kind {tag!r}, which needs a newer ckptd"
+                )
+        raise ValueError(f"{raw!r:.80} is not a node")
+
+    def _entry(self, name: str, opaque: bool) -> Entry:
+        entry = self._entries.get(name)
+        if entry is None or (entry.dtype == OPAQUE) != opaque:
+            raise ValueError(f"it refers to {name!r}, which is missing or of another kind")
+        return entry
+
+    def _mapping(
+        self, kind: type, keys: list[Any], items: list[Any], rest: list[Any], depth: int
+    ) -> Mapping:
+        decoded = [_key(self.node(key, depth)) for key in keys]
+        if len(set(decoded)) != len(items) or len(keys) != len(items):
+            raise ValueError("a dict's keys do not pair with its values")
+        if len(rest) > (kind is not dict):
+            raise ValueError("a dict has surplus fields")
+        metadata = self.node(rest[0], depth) if rest else None
+        return Mapping(kind, decoded, [self.node(item, depth) for item in items], metadata)
+
+
+def _is_known(tag: str) -> bool:
+    return tag in (*_ARRAY_TAGS, *_SCALARS, *SEQUENCE_TYPES, *MAPPING_TYPES, "blob", "object")
+
+
+def _key(node: Node) -> Any:
+    if isinstance(node, Value):
+        return node.value
+    if isinstance(node, Sequence) and node.kind is tuple:
+        return tuple(map(_key, node.items))
+    raise ValueError("a dict's key is not a plain value")
+
+
+def parse(data: bytes | bytearray, entries: dict[str, Entry], where: str) -> Node:
+    """The tree of a structure entry. `where` names the checkpoint in errors."""
+    try:
+        document = json.loads(data)
+        if (version := document["version"]) != VERSION:
+            raise UnsupportedError(
+                f"{where} has a structure of version {version!r}, which needs a newer ckptd"
+            )
+        return _Parser(entries, where).node(document["root"], 0)
+    except (ValueError, KeyError, TypeError, RecursionError, struct.error) as error:
+        raise DamagedError(f"{where}: the state's structure is malformed: {error}") from error
+
+
+def from_names(entries: dict[str, Entry]) -> Node:
+    """Nested dicts, for a checkpoint that has no structure.
+
+    Where a name continues another entry's name, as "a/b" does "a", the rest stays in one key.
+    """
+    root = Mapping(dict, [], [])
+    branches: dict[str, Mapping] = {}
+    for name, entry in entries.items():
+        parent, start = root, 0
+        for _ in range(MAX_DEPTH - 1):
+            end = name.find("/", start)
+            if end < 0 or name[:end] in entries:
+                break
+            if name[:end] not in branches:
+                branches[name[:end]] = Mapping(dict, [], [])
+                parent.keys.append(name[start:end])
+                parent.items.append(branches[name[:end]])
+            parent, start = branches[name[:end]], end + 1
+        parent.keys.append(name[start:])
+        parent.items.append(Blob(entry) if entry.dtype == OPAQUE else Array("tensor", entry, {}))
+    return root

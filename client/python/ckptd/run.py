@@ -1,0 +1,168 @@
+"""The life of a run that is open for writing: its lock, its tickets and its end."""
+
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from ckptd import _native
+from ckptd.arrays import Table
+from ckptd.errors import ClosedError, Error, ReentryError
+
+_T = TypeVar("_T")
+
+State: TypeAlias = Literal["accepted", "staged", "durable", "failed"]
+
+ALL_SAVES = 0
+_STATES: dict[int, State] = {1: "accepted", 2: "staged", 3: "durable", 4: "failed"}
+_HOLD_POLL_S = 0.005
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A Checkpointer's counters at one moment."""
+
+    epoch: int
+    saves_accepted: int
+    saves_durable: int
+    saves_failed: int
+    busy_waits: int  # saves that found every slot busy
+    busy_wait_ns: int  # the time that they waited
+    last_stall_ns: int  # the library's share of the last save
+    total_stall_ns: int
+    last_raw_bytes: int  # of the last durable save
+    last_stored_bytes: int
+    slot_bytes: int  # the size of each slot
+    slots: int
+    pinned: int  # slots that are pinned for CUDA
+    daemon_pid: int  # 0 while not connected
+
+
+@dataclass(eq=False)
+class Save:
+    """One accepted save. Its outcome is written here when the run closes."""
+
+    number: int
+    final_state: State = "accepted"
+    failure: Error | None = None
+
+
+class Run:
+    """One thread at a time works on the handle; others wait their turn."""
+
+    def __init__(self, handle: _native.Handle, directory: str) -> None:
+        self.handle = handle
+        self.directory = directory
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._busy = False
+        self._saves: weakref.WeakSet[Save] = weakref.WeakSet()
+        self._final_stats: Stats | None = None
+        self._freed = threading.Event()
+
+    def exclusive(self, work: Callable[[], _T], if_closed: Callable[[], _T] | None = None) -> _T:
+        """Do `work` under the lock. Re-entry by the thread that holds it is refused."""
+        self._check_process()
+        with self._lock:
+            if self._busy:
+                raise ReentryError(
+                    f"the Checkpointer of {self.directory} was called from inside one of its own "
+                    "calls; in a signal handler, set a flag and act on it in the training loop"
+                )
+            if self._final_stats is not None:
+                if if_closed is None:
+                    raise ClosedError(f"the Checkpointer of {self.directory} is closed")
+                return if_closed()
+            try:
+                self._busy = True
+                return work()
+            finally:
+                self._busy = False
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise ClosedError(
+                f"the Checkpointer of {self.directory} belongs to process {self._pid}, and cannot "
+                "be used in a forked child"
+            )
+
+    def save(self, step: int, table: Table, metrics: tuple[tuple[str, float], ...]) -> Save:
+        """Call this under the lock."""
+        try:
+            self.handle.save(step, table.rows, metrics)
+        finally:  # a save that raises an earlier one's failure has still been accepted
+            number = self.handle.last_ticket()
+            if number and table.device_arrays:
+                holder = (number, table.device_arrays)
+                threading.Thread(target=self._hold, args=holder, daemon=True).start()
+        save = Save(number)
+        self._saves.add(save)
+        return save
+
+    def _hold(self, number: int, device_arrays: list[Any]) -> None:
+        """Keep CUDA tensors from the allocator while they are being copied, and no longer."""
+        try:
+            while _STATES[self.handle.save_state(number)] == "accepted":
+                time.sleep(_HOLD_POLL_S)
+        except ClosedError:
+            self._freed.wait()
+        device_arrays.clear()
+
+    def state(self, save: Save) -> State:
+        self._check_process()
+        try:
+            return _STATES[self.handle.save_state(save.number)]
+        except ClosedError:
+            return save.final_state
+
+    def wait(self, save: Save) -> None:
+        def recall() -> None:
+            if save.final_state != "durable":
+                raise save.failure or ClosedError(
+                    f"the Checkpointer of {self.directory} was closed before this save was durable"
+                )
+
+        self.exclusive(lambda: self.handle.wait(save.number), if_closed=recall)
+
+    def stats(self) -> Stats:
+        self._check_process()
+        try:
+            return Stats(**self.handle.stats())
+        except ClosedError:
+            assert self._final_stats is not None
+            return self._final_stats
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self.exclusive(self._close, if_closed=lambda: None)
+
+    def close_and_log(self) -> None:
+        """For where raising would hide another exception, or reach nobody."""
+        try:
+            self.close()
+        except Exception as error:
+            logging.getLogger("ckptd").error("closing %s: %s", self.directory, error)
+
+    def _close(self) -> None:
+        try:
+            self.handle.wait(ALL_SAVES)
+        finally:
+            self._record_outcomes()
+            self._final_stats = self.stats()
+            try:
+                self.handle.close()
+            finally:
+                self._freed.set()
+
+    def _record_outcomes(self) -> None:
+        for save in list(self._saves):
+            save.final_state = self.state(save)
+            if save.final_state == "failed":
+                try:
+                    self.handle.wait(save.number)
+                except Error as error:
+                    save.failure = error.with_traceback(None)

@@ -1,0 +1,284 @@
+#include "client/python/native/handle.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include "client/python/native/call.h"
+#include "client/python/native/reader.h"
+#include "client/python/native/table.h"
+
+struct handle_object {
+    PyObject ob_base;
+    ckptd *handle; /* NULL once closed */
+    /* Keeps `handle` open under save_state and stats, which any thread may call at any time. It
+     * is only taken without the GIL. */
+    pthread_mutex_t peek_lock;
+    pid_t pid;
+    ckptd_ticket last_ticket;
+    struct call call;
+};
+
+static PyTypeObject *handle_type;
+
+static PyObject *raise_closed(void)
+{
+    return call_raise(CKPTD_ERR_CLOSED, "the run is closed, or was opened by another process");
+}
+
+static bool begin(struct handle_object *self)
+{
+    if (!self->call.active && self->handle == NULL) {
+        raise_closed();
+        return false;
+    }
+    return call_begin(&self->call);
+}
+
+static PyObject *none_if(bool ok)
+{
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+PyObject *handle_object_open(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    ckptd_options options = CKPTD_OPTIONS_INIT;
+    const char *directory = NULL;
+    const char *daemon_path = NULL;
+    unsigned long long timeout_ms = 0;
+    unsigned long long keep_last = 0;
+    int codec = 0;
+    if (!PyArg_ParseTuple(args, "yyKKi", &directory, &daemon_path, &timeout_ms, &keep_last,
+                          &codec)) {
+        return NULL;
+    }
+    struct handle_object *self = (struct handle_object *)PyType_GenericAlloc(handle_type, 0);
+    if (self == NULL) {
+        return NULL;
+    }
+    pthread_mutex_init(&self->peek_lock, NULL);
+    self->pid = getpid();
+    options.hooks = call_hooks(&self->call);
+    options.daemon_path = daemon_path[0] != '\0' ? daemon_path : NULL;
+    options.timeout_ms = timeout_ms;
+    options.keep_last = keep_last;
+    options.codec = (ckptd_codec)codec;
+    if (!call_begin(&self->call) ||
+        !call_end(&self->call, ckptd_open(directory, &options, &self->handle, &self->call.error))) {
+        Py_CLEAR(self);
+    }
+    return (PyObject *)self;
+}
+
+static PyObject *handle_prepare(PyObject *object, PyObject *args)
+{
+    struct handle_object *self = (struct handle_object *)object;
+    PyObject *rows = NULL;
+    unsigned long long extra_bytes = 0;
+    struct table table;
+    if (!PyArg_ParseTuple(args, "OK", &rows, &extra_bytes) || !table_parse(&table, rows)) {
+        return NULL;
+    }
+    const bool ok =
+        begin(self) && call_end(&self->call, ckptd_prepare(self->handle, table.tensors, table.count,
+                                                           extra_bytes, &self->call.error));
+    table_free(&table);
+    return none_if(ok);
+}
+
+static bool save(struct handle_object *self, int64_t step, const struct table *table,
+                 PyObject *pairs)
+{
+    ckptd_metric *metrics = table_parse_metrics(pairs);
+    bool ok = metrics != NULL && begin(self);
+    if (ok) {
+        ckptd_save_options options = CKPTD_SAVE_OPTIONS_INIT;
+        options.metrics = metrics;
+        options.metric_count = (size_t)Py_SIZE(pairs);
+        self->last_ticket = 0;
+        ok = call_end(&self->call, ckptd_save(self->handle, step, table->tensors, table->count,
+                                              &options, &self->last_ticket, &self->call.error));
+    }
+    PyMem_Free(metrics);
+    return ok;
+}
+
+static PyObject *handle_save(PyObject *object, PyObject *args)
+{
+    long long step = 0;
+    PyObject *rows = NULL;
+    PyObject *pairs = NULL;
+    struct table table;
+    if (!PyArg_ParseTuple(args, "LOO!", &step, &rows, &PyTuple_Type, &pairs) ||
+        !table_parse(&table, rows)) {
+        return NULL;
+    }
+    const bool ok = save((struct handle_object *)object, step, &table, pairs);
+    table_free(&table);
+    return none_if(ok);
+}
+
+static PyObject *handle_last_ticket(PyObject *object, PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromUnsignedLongLong(((struct handle_object *)object)->last_ticket);
+}
+
+static PyObject *handle_fence(PyObject *object, PyObject *Py_UNUSED(args))
+{
+    struct handle_object *self = (struct handle_object *)object;
+    return none_if(begin(self) &&
+                   call_end(&self->call, ckptd_fence(self->handle, &self->call.error)));
+}
+
+static PyObject *handle_wait(PyObject *object, PyObject *args)
+{
+    struct handle_object *self = (struct handle_object *)object;
+    unsigned long long ticket = 0;
+    return none_if(PyArg_ParseTuple(args, "K", &ticket) && begin(self) &&
+                   call_end(&self->call, ckptd_wait(self->handle, ticket, &self->call.error)));
+}
+
+static PyObject *handle_restore_begin(PyObject *object, PyObject *step)
+{
+    struct handle_object *self = (struct handle_object *)object;
+    ckptd_read_options options;
+    if (!reader_object_options(step, &options)) {
+        return NULL;
+    }
+    struct reader_object *reader = reader_object_new(object, &self->call);
+    if (reader == NULL) {
+        return NULL;
+    }
+    if (!begin(self) ||
+        !call_end(&self->call, ckptd_restore_begin(self->handle, &options, &reader->reader,
+                                                   &self->call.error))) {
+        Py_CLEAR(reader);
+    }
+    return (PyObject *)reader;
+}
+
+static PyObject *handle_restore_end(PyObject *object, PyObject *argument)
+{
+    struct handle_object *self = (struct handle_object *)object;
+    const struct reader_object *reader = reader_object_check(argument);
+    if (reader == NULL || !begin(self)) {
+        return NULL;
+    }
+    ckptd_restore_end(self->handle, reader->reader);
+    return none_if(call_end(&self->call, CKPTD_OK));
+}
+
+/* Reads the ticket's state, or else the stats. False if the handle is closed. */
+static bool peek(struct handle_object *self, ckptd_ticket ticket, ckptd_state *state,
+                 ckptd_stats *stats)
+{
+    if (self->pid != getpid()) {
+        return false;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    pthread_mutex_lock(&self->peek_lock);
+    const bool is_open = self->handle != NULL;
+    if (is_open && state != NULL) {
+        *state = ckptd_save_state(self->handle, ticket);
+    } else if (is_open) {
+        ckptd_get_stats(self->handle, stats);
+    }
+    pthread_mutex_unlock(&self->peek_lock);
+    PyEval_RestoreThread(thread);
+    return is_open;
+}
+
+static PyObject *handle_save_state(PyObject *object, PyObject *args)
+{
+    unsigned long long ticket = 0;
+    ckptd_state state = CKPTD_UNKNOWN;
+    if (!PyArg_ParseTuple(args, "K", &ticket)) {
+        return NULL;
+    }
+    if (!peek((struct handle_object *)object, ticket, &state, NULL)) {
+        return raise_closed();
+    }
+    return PyLong_FromLong(state);
+}
+
+#define STAT(name) #name, (unsigned long long)stats.name
+
+static PyObject *handle_stats(PyObject *object, PyObject *Py_UNUSED(args))
+{
+    ckptd_stats stats = CKPTD_STATS_INIT;
+    if (!peek((struct handle_object *)object, 0, NULL, &stats)) {
+        return raise_closed();
+    }
+    return Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK}", STAT(epoch),
+                         STAT(saves_accepted), STAT(saves_durable), STAT(saves_failed),
+                         STAT(busy_waits), STAT(busy_wait_ns), STAT(last_stall_ns),
+                         STAT(total_stall_ns), STAT(last_raw_bytes), STAT(last_stored_bytes),
+                         STAT(slot_bytes), STAT(slots), STAT(pinned), STAT(daemon_pid));
+}
+
+/* Frees the library's handle without waiting: the caller has waited, or has given up. */
+static bool release(struct handle_object *self)
+{
+    if (self->handle == NULL || self->pid != getpid()) {
+        return true;
+    }
+    if (!call_begin(&self->call)) {
+        return false;
+    }
+    pthread_mutex_lock(&self->peek_lock);
+    ckptd *handle = self->handle;
+    self->handle = NULL;
+    pthread_mutex_unlock(&self->peek_lock);
+    self->call.stop = true;
+    const ckptd_code code = ckptd_close(handle, &self->call.error);
+    return call_end(&self->call, code == CKPTD_ERR_INTERRUPTED ? CKPTD_OK : code);
+}
+
+static PyObject *handle_close(PyObject *object, PyObject *Py_UNUSED(args))
+{
+    return none_if(release((struct handle_object *)object));
+}
+
+static void handle_dealloc(PyObject *object)
+{
+    PyObject *type = NULL;
+    PyObject *value = NULL;
+    PyObject *traceback = NULL;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (!release((struct handle_object *)object)) {
+        PyErr_WriteUnraisable(NULL);
+    }
+    PyErr_Restore(type, value, traceback);
+    PyObject_Free(object);
+    Py_DECREF(handle_type);
+}
+
+static PyMethodDef handle_methods[] = {
+    {"prepare", handle_prepare, METH_VARARGS, NULL},
+    {"save", handle_save, METH_VARARGS, NULL},
+    {"last_ticket", handle_last_ticket, METH_NOARGS, NULL},
+    {"fence", handle_fence, METH_NOARGS, NULL},
+    {"wait", handle_wait, METH_VARARGS, NULL},
+    {"restore_begin", handle_restore_begin, METH_O, NULL},
+    {"restore_end", handle_restore_end, METH_O, NULL},
+    {"save_state", handle_save_state, METH_VARARGS, NULL},
+    {"stats", handle_stats, METH_NOARGS, NULL},
+    {"close", handle_close, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+bool handle_object_add_type(PyObject *module)
+{
+    static PyType_Slot slots[] = {
+        {Py_tp_methods, handle_methods},
+        {Py_tp_dealloc, (void *)handle_dealloc},
+        {0, NULL},
+    };
+    static PyType_Spec spec = {
+        .name = "ckptd._native.Handle",
+        .basicsize = sizeof(struct handle_object),
+        .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+        .slots = slots,
+    };
+    handle_type = (PyTypeObject *)PyType_FromSpec(&spec);
+    return handle_type != NULL && PyModule_AddType(module, handle_type) == 0;
+}

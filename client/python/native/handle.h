@@ -1,0 +1,13 @@
+/* ckptd._native.Handle: a run that is open for writing. */
+#ifndef CKPTD_PYTHON_HANDLE_H
+#define CKPTD_PYTHON_HANDLE_H
+
+#include <Python.h>
+#include <stdbool.h>
+
+bool handle_object_add_type(PyObject *module);
+
+/* open_run(directory, daemon_path, timeout_ms, keep_last, codec) */
+PyObject *handle_object_open(PyObject *module, PyObject *args);
+
+#endif

@@ -1,0 +1,162 @@
+#include "client/python/native/table.h"
+
+#include "client/python/native/call.h"
+
+enum { ALIAS_FIELDS = 2, SHAPE_FIELD = 2 };
+
+static bool parse_dtype(const char *name, ckptd_dtype *dtype)
+{
+    for (*dtype = CKPTD_BYTES; ckptd_dtype_name(*dtype) != NULL; (*dtype)++) {
+        if (strcmp(ckptd_dtype_name(*dtype), name) == 0) {
+            return true;
+        }
+    }
+    call_raise(CKPTD_ERR_INVALID, "a tensor has an unknown dtype");
+    return false;
+}
+
+static bool parse_data(PyObject *data, void **address)
+{
+    if (PyLong_Check(data)) {
+        *address = PyLong_AsVoidPtr(data);
+    } else if (PyBytes_Check(data)) {
+        *address = PyBytes_AsString(data);
+    } else if (PyByteArray_Check(data)) {
+        *address = PyByteArray_AsString(data);
+    } else {
+        PyErr_SetString(PyExc_TypeError, "data must be an address, bytes or a bytearray");
+    }
+    return PyErr_Occurred() == NULL;
+}
+
+static bool parse_shape(PyObject *shape, ckptd_tensor *tensor, uint64_t *dims)
+{
+    tensor->ndim = (uint32_t)PyTuple_Size(shape);
+    tensor->shape = dims;
+    for (uint32_t i = 0; i < tensor->ndim; i++) {
+        dims[i] = PyLong_AsUnsignedLongLong(PyTuple_GetItem(shape, i));
+        if (PyErr_Occurred() != NULL) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool parse_row(PyObject *row, ckptd_tensor *tensor, uint64_t *dims)
+{
+    *tensor = CKPTD_TENSOR_INIT;
+    if (PyTuple_Size(row) == ALIAS_FIELDS) {
+        return PyArg_ParseTuple(row, "ss", &tensor->name, &tensor->alias_of);
+    }
+    const char *dtype = NULL;
+    PyObject *shape = NULL;
+    PyObject *data = NULL;
+    PyObject *stream = NULL;
+    unsigned long long size_bytes = 0;
+    int device = 0;
+    if (!PyArg_ParseTuple(row, "ssO!OKiO", &tensor->name, &dtype, &PyTuple_Type, &shape, &data,
+                          &size_bytes, &device, &stream)) {
+        return false;
+    }
+    tensor->size_bytes = size_bytes;
+    if (device >= 0) {
+        tensor->memory = CKPTD_CUDA;
+        tensor->device = device;
+        tensor->stream = PyLong_AsVoidPtr(stream);
+    }
+    return parse_data(data, &tensor->data) && parse_dtype(dtype, &tensor->dtype) &&
+           parse_shape(shape, tensor, dims);
+}
+
+/* Also checks that every row is a tuple. */
+static bool count_dims(const struct table *table, size_t *total)
+{
+    for (size_t i = 0; i < table->count; i++) {
+        PyObject *row = PyTuple_GetItem(table->rows, (Py_ssize_t)i);
+        if (!PyTuple_Check(row)) {
+            PyErr_SetString(PyExc_TypeError, "a row must be a tuple");
+            return false;
+        }
+        if (PyTuple_Size(row) > SHAPE_FIELD && PyTuple_Check(PyTuple_GetItem(row, SHAPE_FIELD))) {
+            *total += (size_t)PyTuple_Size(PyTuple_GetItem(row, SHAPE_FIELD));
+        }
+    }
+    return true;
+}
+
+static bool parse_rows(struct table *table)
+{
+    size_t dim_count = 0;
+    if (!count_dims(table, &dim_count)) {
+        return false;
+    }
+    table->tensors = PyMem_Calloc(table->count + 1, sizeof(ckptd_tensor));
+    table->dims = PyMem_Calloc(dim_count + 1, sizeof(uint64_t));
+    if (table->tensors == NULL || table->dims == NULL) {
+        PyErr_NoMemory();
+        return false;
+    }
+    uint64_t *dims = table->dims;
+    for (size_t i = 0; i < table->count; i++) {
+        if (!parse_row(PyTuple_GetItem(table->rows, (Py_ssize_t)i), &table->tensors[i], dims)) {
+            return false;
+        }
+        dims += table->tensors[i].ndim;
+    }
+    return true;
+}
+
+bool table_parse(struct table *table, PyObject *rows)
+{
+    *table = (struct table){.rows = PySequence_Tuple(rows)};
+    if (table->rows == NULL) {
+        return false;
+    }
+    table->count = (size_t)PyTuple_Size(table->rows);
+    if (!parse_rows(table)) {
+        table_free(table);
+        return false;
+    }
+    return true;
+}
+
+void table_free(struct table *table)
+{
+    PyMem_Free(table->dims);
+    PyMem_Free(table->tensors);
+    Py_DECREF(table->rows);
+}
+
+ckptd_metric *table_parse_metrics(PyObject *pairs)
+{
+    const Py_ssize_t count = PyTuple_Size(pairs);
+    ckptd_metric *metrics = PyMem_Calloc((size_t)count + 1, sizeof(ckptd_metric));
+    if (metrics == NULL) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *pair = PyTuple_GetItem(pairs, i);
+        if (!PyArg_ParseTuple(pair, "sd", &metrics[i].name, &metrics[i].value)) {
+            PyMem_Free(metrics);
+            return NULL;
+        }
+    }
+    return metrics;
+}
+
+PyObject *table_dtype_names(void)
+{
+    Py_ssize_t count = 0;
+    while (ckptd_dtype_name((ckptd_dtype)count) != NULL) {
+        count++;
+    }
+    PyObject *names = PyTuple_New(count);
+    for (Py_ssize_t i = 0; names != NULL && i < count; i++) {
+        PyObject *name = PyUnicode_FromString(ckptd_dtype_name((ckptd_dtype)i));
+        if (name == NULL || PyTuple_SetItem(names, i, name) < 0) {
+            Py_CLEAR(names);
+        }
+    }
+    return names;
+}
