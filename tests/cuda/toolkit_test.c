@@ -6,7 +6,6 @@
 
 Test(toolkit, agrees_with_our_function_table)
 {
-    cr_log_warn("skipped: the CUDA Toolkit is not installed");
     cr_skip_test("the CUDA Toolkit is not installed");
 }
 
@@ -88,7 +87,6 @@ Test(toolkit, the_driver_exports_our_calls)
 {
     void *library = dlopen(TOOLKIT_DRIVER, RTLD_NOW | RTLD_LOCAL);
     if (library == NULL) {
-        cr_log_warn("skipped: the Toolkit has no stub of the driver");
         cr_skip_test("the Toolkit has no stub of the driver");
     }
     CUDA_DRIVER_CALLS(EXPORTED)
