@@ -50,6 +50,10 @@ lint_c() {
     cmake --preset default -B build/lint --log-level=WARNING -DCKPTD_PYTHON=ON \
         -DPython_EXECUTABLE="$venv/bin/python" >/dev/null
     tidy_sources c | tidy_each -p build/lint
+    local toolkit
+    toolkit=$(sed -n 's/^CUDAToolkit_BIN_DIR:PATH=//p' build/lint/CMakeCache.txt)/..
+    tidy_sources cu | tidy_each -- -x cuda --cuda-host-only -nocudainc -nocudalib -I. -Iinclude \
+        -isystem "$toolkit/include" -include scripts/tidy_cuda.cuh
 }
 
 lint_python() {
@@ -57,8 +61,8 @@ lint_python() {
     "$venv/bin/ruff" check .
     "$venv/bin/ruff" format --check .
     say "mypy"
-    "$venv/bin/mypy" --strict client/python/ckptd tests/bench --exclude '/test_[^/]*\.py$' \
-        $(find client/examples -name '*.py')
+    sources py pyi | grep -E '^(client|tests/bench)/' | grep -v '/test_[^/]*$' |
+        xargs -d '\n' "$venv/bin/mypy" --strict
 }
 
 run_format() {
