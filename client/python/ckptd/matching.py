@@ -125,7 +125,7 @@ class Plan:
             (key, self.build(item, hints.get(key), names.join(path, names.component(key, i))))
             for i, (key, item) in enumerate(zip(node.keys, node.items, strict=True))
         ]
-        metadata = node.metadata and self.build(node.metadata, None, path)
+        metadata = self.build(node.metadata, None, path) if node.metadata else None
 
         def make() -> Any:
             result = node.kind()
@@ -266,7 +266,7 @@ class Plan:
         if not (isinstance(node, Mapping) and isinstance(template, dict)):
             return self._keep_other_kind(node, template, path)
         make_items = self._match_dict(node, copy.copy(template), path, self._match_fixed_item)
-        metadata = node.metadata and self.build(node.metadata, None, path)
+        metadata = self.build(node.metadata, None, path) if node.metadata else None
 
         def make() -> Any:
             state = make_items()

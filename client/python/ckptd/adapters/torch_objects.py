@@ -1,5 +1,6 @@
 """torch's modules and optimizers."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,9 @@ _BYTES_PER_ENTRY = 512
 _BASE_MOMENTS = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "RMSprop": 1, "Muon": 0}
 _DEFAULT_MOMENTS = 2
 _OPTIONS_THAT_ADD_A_MOMENT = ("momentum", "amsgrad", "centered")
+
+# Older releases always cast the state, which `_as_saved` undoes.
+_preserve_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
 
 
 class ModuleHandler(Handler):
@@ -91,7 +95,8 @@ class OptimizerHandler(Handler):
         return total
 
     def load(self, target: Any, state: Any) -> None:
-        target.load_state_dict(state)
+        with _preserve_dtypes():
+            target.load_state_dict(state)
         if not (isinstance(state, dict) and {"state", "param_groups"} <= state.keys()):
             return
         numbers = (number for group in state["param_groups"] for number in group["params"])

@@ -1,0 +1,62 @@
+import os
+import shutil
+import signal
+import tempfile
+import warnings
+from pathlib import Path
+
+import pytest
+from python_support import daemon_status, end_process
+
+import ckptd
+
+
+@pytest.fixture(autouse=True)
+def socket_path(monkeypatch):
+    """A private socket. The daemon that the library starts there is ended after the test."""
+    folder = Path(tempfile.mkdtemp(prefix="ckptd-"))  # short enough for a socket's address
+    path = folder / "socket"
+    for name in ("CKPTD_AUTOSTART", "CKPTD_DAEMON", "CKPTD_MEMORY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("CKPTD_SOCKET", str(path))
+    yield path
+    if status := daemon_status(path):
+        end_process(status["pid"])
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(autouse=True)
+def no_stray_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ckptd.CheckpointWarning)
+        yield
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A run's directory, not yet created."""
+    yield tmp_path / "run"
+    shutil.rmtree(tmp_path)
+
+
+@pytest.fixture
+def ckpt(run, socket_path):
+    with ckptd.Checkpointer(run, timeout=30) as checkpointer:
+        yield checkpointer
+
+
+@pytest.fixture
+def stop_daemon(ckpt):
+    """Stops a Checkpointer's daemon with SIGSTOP, and returns a function that continues it."""
+    pids = []
+
+    def stop(checkpointer):
+        pid = checkpointer.stats.daemon_pid
+        assert pid > 1
+        pids.append(pid)
+        os.kill(pid, signal.SIGSTOP)
+        return lambda: os.kill(pid, signal.SIGCONT)
+
+    yield stop
+    for pid in pids:
+        os.kill(pid, signal.SIGCONT)
