@@ -19,6 +19,7 @@ include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 
 set(c_flags -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmissing-prototypes -Wvla
             -Wformat=2 -Wno-format-nonliteral)
+list(APPEND c_flags -UNDEBUG) # assertions guard invariants, and none is on a hot path
 if(CKPTD_WERROR)
   list(APPEND c_flags -Werror)
 endif()

@@ -1,4 +1,14 @@
-add_library(ckptd_base STATIC base/dtype.c base/error.c base/text.c)
+add_library(ckptd_base STATIC
+  base/buffer.c base/dtype.c base/error.c base/file.c base/folder.c base/forkguard.c base/hooks.c
+  base/json.c base/pages.c base/pool.c base/sys.c base/text.c base/thread.c base/token.c)
 target_link_libraries(ckptd_base PUBLIC Threads::Threads PkgConfig::cjson m)
 
 add_subdirectory(codec)
+
+add_library(ckptd_proto STATIC
+  format/contents.c format/index_scan.c format/index_write.c format/manifest.c format/member.c
+  format/meta.c format/namemap.c format/names.c format/seal.c format/tensor.c
+  store/catalog.c store/commit.c store/epoch.c store/lockfile.c store/recovery.c store/retention.c
+  store/trash.c
+  wire/address.c wire/channel.c wire/message.c wire/table.c)
+target_link_libraries(ckptd_proto PUBLIC ckptd_codec ckptd_base)

@@ -1,0 +1,19 @@
+/* Mappings that start on a huge page's boundary, so that the kernel can back them with those. */
+#ifndef CKPTD_BASE_PAGES_H
+#define CKPTD_BASE_PAGES_H
+
+#include <stddef.h>
+
+#include "proto/base/size.h"
+
+#define HUGE_PAGE_BYTES (2 * MIB)
+
+/* Both return NULL and set errno on failure, and are undone with munmap. */
+
+/* Private zeroed memory. */
+void *pages_allocate(size_t size_bytes);
+
+/* Maps shared memory, and keeps it out of forked children and core dumps. */
+void *pages_map(int fd, size_t size_bytes, int protection);
+
+#endif

@@ -1,0 +1,24 @@
+/* Finds an element of an array by its name. */
+#ifndef CKPTD_FORMAT_NAMEMAP_H
+#define CKPTD_FORMAT_NAMEMAP_H
+
+#include "proto/base/error.h"
+
+#define NAMEMAP_ABSENT SIZE_MAX
+
+/* It borrows the array, which must not move. */
+typedef struct namemap {
+    const char *first_name;
+    size_t stride;
+    uint32_t *cells; /* an element's position plus one, or 0 */
+    size_t mask;
+} namemap;
+
+/* `first_name` is the name field of element 0, and `stride` the size of an element. A name that
+ * occurs twice fails with `bad_code`. On failure there is nothing to free. */
+ckptd_code namemap_build(namemap *map, const char *const *first_name, size_t stride, size_t count,
+                         ckptd_code bad_code, ckptd_error *error);
+size_t namemap_find(const namemap *map, const char *name);
+void namemap_free(namemap *map);
+
+#endif

@@ -1,0 +1,33 @@
+/* The rules for a tensor's description, shared by the client, the daemon and the reader. */
+#ifndef CKPTD_FORMAT_TENSOR_H
+#define CKPTD_FORMAT_TENSOR_H
+
+#include <stdbool.h>
+
+#include "proto/base/error.h"
+
+/* How many numbers part_offset and part_extent each hold. */
+uint32_t tensor_part_dims(const ckptd_tensor *tensor);
+
+ckptd_code tensor_check_name(const char *name, ckptd_error *error);
+
+/* Checks dtype, shape and part, and gives the size that they imply. *whole tells whether the part
+ * is all of the tensor. The error does not name the tensor. */
+ckptd_code tensor_measure(const ckptd_tensor *tensor, uint64_t *size_bytes, bool *whole,
+                          ckptd_error *error);
+
+/* Checks all of one description but the fields that say where its bytes are. */
+ckptd_code tensor_check(const ckptd_tensor *tensor, bool must_be_whole, ckptd_error *error);
+
+/* Checks the tensors of one rank's save: each alone, unique names, and aliases that resolve. */
+ckptd_code tensor_check_save(const ckptd_tensor *tensors, size_t count, uint32_t ranks,
+                             ckptd_error *error);
+
+typedef struct shape_text {
+    char text[160];
+} shape_text;
+
+/* "float32[768, 3072]" */
+shape_text tensor_describe(ckptd_dtype dtype, uint32_t ndim, const uint64_t *shape);
+
+#endif

@@ -1,0 +1,25 @@
+/* Epochs: one job at a time writes a run, and a stale daemon cannot overtake a restarted job. */
+#ifndef CKPTD_STORE_EPOCH_H
+#define CKPTD_STORE_EPOCH_H
+
+#include "proto/store/catalog.h"
+
+typedef struct epoch {
+    uint64_t number;
+    /* Held by the trainer alone, to refuse a second live job. */
+    int run_lock_fd;
+    /* Shared with the daemon, so it is free once the trainer is dead and its last save done. */
+    int live_fd;
+    catalog_tip tip; /* after the older epochs were settled */
+} epoch;
+
+/* Settles all older epochs and begins the next. An older one that makes no progress for timeout_ms
+ * is fenced all the same. On failure there is nothing to end. */
+ckptd_code epoch_begin(const folder *run, uint64_t timeout_ms, const ckptd_hooks *hooks,
+                       epoch *begun, ckptd_error *error);
+
+/* Lets the next job in. `finished` says that no save is under way, so that job need not wait for
+ * the daemon. The epoch's folder stays, to keep its number from being used again. */
+void epoch_end(const folder *run, epoch *begun, bool finished);
+
+#endif

@@ -1,0 +1,273 @@
+#include "proto/store/recovery.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/base/clock.h"
+#include "proto/base/hooks.h"
+#include "proto/store/commit.h"
+#include "proto/store/lockfile.h"
+#include "proto/store/trash.h"
+
+enum {
+    POLL_MS = 10,
+    LOOK_MS = 250, /* between looks for progress */
+    WARN_AFTER_MS = 5000,
+    QUIET_MS = 5000 /* with no lock to go by, this long without progress means dead */
+};
+
+typedef ARRAY(uint64_t) numbers;
+
+static int compare_numbers(const void *left, const void *right)
+{
+    const uint64_t a = *(const uint64_t *)left;
+    const uint64_t b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}
+
+/* The folders in `parent` that are called a number and `suffix`, in rising order. The caller frees
+ * found->items, also on failure. */
+static ckptd_code list_numbered(const folder *parent, const char *suffix, numbers *found,
+                                ckptd_error *error)
+{
+    *found = (numbers){0};
+    folder_items list;
+    TRY(folder_list(parent, &list, error));
+    bool pushed = true;
+    for (size_t i = 0; pushed && i < list.count; i++) {
+        uint64_t number = 0;
+        if (list.items[i].is_folder && name_parse_number(list.items[i].name, suffix, &number)) {
+            pushed = array_push(found, number);
+        }
+    }
+    folder_items_free(&list);
+    if (found->count > 1) {
+        qsort(found->items, found->count, sizeof *found->items, compare_numbers);
+    }
+    return pushed ? CKPTD_OK : error_no_memory(error);
+}
+
+/* A number that changes as files in `save` grow, appear or go. */
+static uint64_t fingerprint_save(const folder *save)
+{
+    uint64_t sum = 1;
+    ckptd_error ignored;
+    folder_items list;
+    if (folder_list(save, &list, &ignored) == CKPTD_OK) {
+        for (size_t i = 0; i < list.count; i++) {
+            struct stat status;
+            if (folder_stat(save, list.items[i].name, &status, &ignored) == CKPTD_OK) {
+                sum += (uint64_t)status.st_size + (uint64_t)status.st_mtim.tv_sec * NS_PER_S +
+                       (uint64_t)status.st_mtim.tv_nsec;
+            }
+        }
+        folder_items_free(&list);
+    }
+    return sum;
+}
+
+/* The same over an epoch's saves and trash; 0 if it has none. */
+static uint64_t fingerprint(const folder *old)
+{
+    uint64_t sum = 0;
+    ckptd_error ignored;
+    folder_items list;
+    if (folder_list(old, &list, &ignored) == CKPTD_OK) {
+        for (size_t i = 0; i < list.count; i++) {
+            folder save;
+            if (list.items[i].is_folder &&
+                folder_open_in(old, list.items[i].name, &save, &ignored) == CKPTD_OK) {
+                sum += fingerprint_save(&save);
+                folder_close(&save);
+            }
+        }
+        folder_items_free(&list);
+    }
+    return sum;
+}
+
+static ckptd_code await_daemon(const folder *old, uint64_t timeout_ms, const ckptd_hooks *hooks,
+                               ckptd_error *error)
+{
+    const uint64_t began_ms = clock_ms();
+    uint64_t changed_ms = began_ms;
+    uint64_t looked_ms = began_ms;
+    uint64_t seen = fingerprint(old);
+    for (bool warned = false;; clock_sleep_ms(POLL_MS)) {
+        lock_state state = LOCK_ABSENT;
+        lock_owner owner;
+        TRY(lockfile_probe(old, NAME_EPOCH_LOCK, &state, &owner, error));
+        const uint64_t now_ms = clock_ms();
+        if (now_ms - looked_ms >= LOOK_MS) {
+            const uint64_t current = fingerprint(old);
+            changed_ms = current == seen ? changed_ms : now_ms;
+            looked_ms = now_ms;
+            seen = current;
+        }
+        const uint64_t quiet_ms = looked_ms - changed_ms;
+        const uint64_t patience_ms = seen == 0 ? 2 * LOOK_MS : size_min(QUIET_MS, timeout_ms);
+        if (state == LOCK_ABSENT || state == LOCK_FREE ||
+            (state == LOCK_UNSURE && quiet_ms >= patience_ms)) {
+            return CKPTD_OK;
+        }
+        if (quiet_ms >= timeout_ms) {
+            hooks_warn(hooks,
+                       "the daemon that writes %s for pid %" PRIu64 " on %s made no progress for "
+                       "%.1f s; its unfinished saves are dropped",
+                       old->path, owner.pid, owner.host, (double)quiet_ms / 1000);
+            return CKPTD_OK;
+        }
+        if (!warned && now_ms - began_ms >= WARN_AFTER_MS) {
+            hooks_warn(hooks,
+                       "waiting for the daemon to finish the saves in %s of pid %" PRIu64 " on %s",
+                       old->path, owner.pid, owner.host);
+            warned = true;
+        }
+        TRY(hooks_check(hooks, error));
+    }
+}
+
+static ckptd_code fence(const folder *run, const folder *pending, uint64_t number,
+                        uint64_t timeout_ms, const ckptd_hooks *hooks, ckptd_error *error)
+{
+    folder old;
+    TRY(folder_open_in(pending, name_number(number).text, &old, error));
+    const ckptd_code code = await_daemon(&old, timeout_ms, hooks, error);
+    folder_close(&old);
+    TRY(code);
+    return folder_rename(run, name_epoch_path(number, false).text,
+                         name_epoch_path(number, true).text, error);
+}
+
+/* Drafts that a dead daemon left must not become part of a checkpoint. */
+static ckptd_code remove_drafts(const folder *save, ckptd_error *error)
+{
+    folder_items list;
+    TRY(folder_list(save, &list, error));
+    ckptd_code code = CKPTD_OK;
+    for (size_t i = 0; code == CKPTD_OK && i < list.count; i++) {
+        if (strncmp(list.items[i].name, FILE_DRAFT_PREFIX, strlen(FILE_DRAFT_PREFIX)) == 0) {
+            code = folder_remove(save, list.items[i].name, error);
+        }
+    }
+    folder_items_free(&list);
+    return code;
+}
+
+/* Deletes a save unless it is complete and newer than every checkpoint. Returns
+ * CKPTD_ERR_NOT_FOUND if it is gone. */
+static ckptd_code sift_save(const folder *old, uint64_t number, uint64_t sequence,
+                            const catalog_tip *tip, ckptd_error *error)
+{
+    folder save;
+    TRY(folder_open_in(old, name_number(sequence).text, &save, error));
+    manifest gathered;
+    ckptd_code code = manifest_gather(&save, &gathered, error);
+    manifest_free(&gathered);
+    const bool overtaken =
+        tip->epoch > number || (tip->epoch == number && tip->sequence >= sequence);
+    if (code == CKPTD_ERR_DAMAGED || overtaken) {
+        /* A stale daemon may still be adding files, so a failure here waits for the next time. */
+        commit_discard(old, sequence, error);
+        code = CKPTD_ERR_NOT_FOUND;
+    } else if (code == CKPTD_OK) {
+        code = remove_drafts(&save, error);
+    }
+    folder_close(&save);
+    return code;
+}
+
+static ckptd_code commit_left(const folder *run, const folder *old, uint64_t number,
+                              uint64_t sequence, ckptd_error *error)
+{
+    folder save;
+    TRY(folder_open_in(old, name_number(sequence).text, &save, error));
+    commit_result result;
+    const ckptd_code code =
+        commit_save(run, name_epoch_path(number, true).text, sequence, &save, &result, error);
+    folder_close(&save);
+    return code;
+}
+
+/* All deleting comes before any commit, which needs a little space. */
+static ckptd_code salvage(const folder *run, const folder *old, uint64_t number, numbers *saves,
+                          ckptd_error *error)
+{
+    ckptd_error ignored;
+    trash_empty(run, old, &ignored);
+    TRY(list_numbered(old, "", saves, error));
+    catalog_tip tip = {0};
+    if (saves->count > 0) {
+        TRY(catalog_find_tip(run, &tip, error));
+    }
+    size_t complete = 0;
+    for (size_t i = 0; i < saves->count; i++) {
+        const ckptd_code code = sift_save(old, number, saves->items[i], &tip, error);
+        if (code == CKPTD_OK) {
+            saves->items[complete++] = saves->items[i];
+        } else if (code != CKPTD_ERR_NOT_FOUND) {
+            return code;
+        }
+    }
+    for (size_t i = 0; i < complete; i++) {
+        const ckptd_code code = commit_left(run, old, number, saves->items[i], error);
+        if (code != CKPTD_OK && code != CKPTD_ERR_NOT_FOUND) {
+            return code;
+        }
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code settle_fenced(const folder *run, uint64_t number, ckptd_error *error)
+{
+    folder old;
+    TRY(folder_open_in(run, name_epoch_path(number, true).text, &old, error));
+    numbers saves = {0};
+    const ckptd_code code = salvage(run, &old, number, &saves, error);
+    free(saves.items);
+    folder_close(&old);
+    return code;
+}
+
+ckptd_code recovery_settle(const folder *run, const folder *pending, uint64_t timeout_ms,
+                           const ckptd_hooks *hooks, uint64_t *highest, ckptd_error *error)
+{
+    numbers epochs;
+    ckptd_code code = list_numbered(pending, "", &epochs, error);
+    for (size_t i = 0; code == CKPTD_OK && i < epochs.count; i++) {
+        code = fence(run, pending, epochs.items[i], timeout_ms, hooks, error);
+    }
+    free(epochs.items);
+    epochs = (numbers){0};
+
+    if (code == CKPTD_OK) {
+        code = list_numbered(pending, NAME_FENCED_SUFFIX, &epochs, error);
+    }
+    for (size_t i = 0; code == CKPTD_OK && i < epochs.count; i++) {
+        *highest = epochs.items[i];
+        code = settle_fenced(run, epochs.items[i], error);
+    }
+    free(epochs.items);
+    /* A daemon that died between its rename and its sync left a checkpoint that is not durable. */
+    if (code == CKPTD_OK && *highest > 0) {
+        code = folder_sync(run, error);
+    }
+    return code == CKPTD_OK ? CKPTD_OK : error_prefix(error, "settling an earlier job's saves");
+}
+
+void recovery_sweep(const folder *pending)
+{
+    ckptd_error ignored;
+    folder_items list;
+    if (folder_list(pending, &list, &ignored) != CKPTD_OK) {
+        return;
+    }
+    for (size_t i = 0; i < list.count; i++) {
+        uint64_t number = 0;
+        if (name_parse_number(list.items[i].name, NAME_FENCED_SUFFIX, &number)) {
+            folder_remove(pending, list.items[i].name, &ignored);
+        }
+    }
+    folder_items_free(&list);
+}

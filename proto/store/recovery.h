@@ -1,0 +1,16 @@
+/* Settling what earlier jobs left in a run's pending folder. Recovery never prunes, and may itself
+ * be killed at any point. */
+#ifndef CKPTD_STORE_RECOVERY_H
+#define CKPTD_STORE_RECOVERY_H
+
+#include "proto/base/folder.h"
+
+/* For each epoch, oldest first: waits while its daemon makes progress, fences it, commits its
+ * complete saves and deletes the rest. *highest is the highest epoch found, or 0. */
+ckptd_code recovery_settle(const folder *run, const folder *pending, uint64_t timeout_ms,
+                           const ckptd_hooks *hooks, uint64_t *highest, ckptd_error *error);
+
+/* Removes the folders of settled epochs. What it cannot remove waits for the next time. */
+void recovery_sweep(const folder *pending);
+
+#endif

@@ -1,0 +1,32 @@
+/* The constants of the socket protocol, and the parts that all messages share. */
+#ifndef CKPTD_WIRE_MESSAGE_H
+#define CKPTD_WIRE_MESSAGE_H
+
+#include "proto/base/json.h"
+#include "proto/base/size.h"
+
+#define PROTOCOL_VERSION 1
+#define MESSAGE_MAX_REQUEST_BYTES (256 * KIB)
+#define MESSAGE_MAX_REPLY_BYTES (8 * MIB)
+
+/* The most slots that one client has, and how many it asks for. */
+#define MESSAGE_MAX_SLOTS 3
+#define MESSAGE_USUAL_SLOTS 2
+
+/* A client may make slots of up to this size without waiting for the daemon's leave. */
+#define MESSAGE_FREE_SLOT_BYTES (8 * MIB)
+
+/* {"op": op} */
+json_out message_request(const char *op);
+
+/* Adds {"code", "message"} to `parent` under `key`. */
+void message_add_error(json_out *out, cJSON *parent, const char *key, const ckptd_error *error);
+
+/* The "error" of a reply or event, or CKPTD_OK if it has none. */
+ckptd_code message_read_error(const cJSON *message, ckptd_error *error);
+
+/* NULL for a number that is no codec. */
+const char *message_codec_name(ckptd_codec codec);
+ckptd_codec message_read_codec(json_in *in, const cJSON *message);
+
+#endif
