@@ -1,0 +1,66 @@
+#include "daemon/batch.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "proto/base/file.h"
+#include "proto/base/pages.h"
+
+#define BUFFER_BYTES (CHUNK_BYTES + BATCH_MAX_CHUNKS * CHUNK_OVERHEAD_BYTES + FILE_MAX_ALIGNMENT)
+
+bool batch_cursor_settle(batch_cursor *cursor, const table *layout)
+{
+    while (cursor->tensor < layout->count &&
+           cursor->offset == layout->tensors[cursor->tensor].size_bytes) {
+        *cursor = (batch_cursor){cursor->tensor + 1, 0};
+    }
+    return cursor->tensor < layout->count;
+}
+
+ckptd_code batch_fill(batch *work, const table *layout, batch_cursor *cursor, ckptd_error *error)
+{
+    if (work->buffer == NULL && (work->buffer = pages_allocate(BUFFER_BYTES)) == NULL) {
+        return error_errno(error, errno, "allocating an output buffer");
+    }
+    work->raw_bytes = 0;
+    work->chunk_count = 0;
+    while (work->chunk_count < BATCH_MAX_CHUNKS && batch_cursor_settle(cursor, layout)) {
+        const uint64_t left_bytes = layout->tensors[cursor->tensor].size_bytes - cursor->offset;
+        const size_t raw_bytes = size_min(left_bytes, CHUNK_BYTES);
+        if (work->raw_bytes + raw_bytes > CHUNK_BYTES) {
+            break;
+        }
+        work->chunks[work->chunk_count++] = (batch_chunk){
+            .tensor = cursor->tensor,
+            .slot_offset = layout->offsets[cursor->tensor] + cursor->offset,
+            .raw_bytes = raw_bytes,
+        };
+        work->raw_bytes += raw_bytes;
+        cursor->offset += raw_bytes;
+    }
+    return CKPTD_OK;
+}
+
+void batch_encode(batch *work, const table *layout, const char *slot, ckptd_codec codec,
+                  chunk_encoder *encoder)
+{
+    size_t used = 0;
+    for (size_t i = 0; i < work->chunk_count; i++) {
+        batch_chunk *chunk = &work->chunks[i];
+        chunk->summary =
+            chunk_encode(encoder, codec, layout->tensors[chunk->tensor].dtype,
+                         slot + chunk->slot_offset, chunk->raw_bytes, work->buffer + used);
+        used += chunk->summary.stored_size;
+    }
+    memset(work->buffer + used, 0, size_round_up(used, file_alignment()) - used);
+    work->stored_bytes = used;
+}
+
+void batch_free(batch *work)
+{
+    if (work->buffer != NULL) {
+        munmap(work->buffer, BUFFER_BYTES);
+        work->buffer = NULL;
+    }
+}

@@ -1,0 +1,34 @@
+/* One client's socket. A client that stalls, floods or sends nonsense harms only itself. */
+#ifndef CKPTD_DAEMON_CONNECTION_H
+#define CKPTD_DAEMON_CONNECTION_H
+
+#include "daemon/server.h"
+#include "proto/base/json.h"
+#include "proto/wire/channel.h"
+
+typedef struct connection {
+    TAILQ_ENTRY(connection) link;
+    server *owner;
+    uv_poll_t watcher;
+    int fd;
+    pid_t pid;
+    bool may_save; /* else it may only monitor */
+    inbox input;
+    buffer output;
+    bool deaf;       /* it cannot be written to, though what it sent is still read */
+    struct run *run; /* that it has opened */
+} connection;
+
+/* Takes ownership of `fd`. */
+void connection_open(server *owner, int fd);
+
+/* Queues the message, and deletes it. This never closes the connection on the spot. */
+void connection_send(connection *self, json_out *message);
+
+/* Takes no input beyond what has already been sent. */
+void connection_end_input(connection *self);
+
+/* Its run, if it has one, finishes without it. */
+void connection_close(connection *self);
+
+#endif

@@ -1,0 +1,49 @@
+#include "daemon/detach.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "daemon/log.h"
+#include "proto/base/size.h"
+#include "proto/wire/address.h"
+
+void detach_close_inherited(void)
+{
+#ifdef SYS_close_range
+    if (syscall(SYS_close_range, STDERR_FILENO + 1, UINT_MAX, 0) == 0) {
+        return;
+    }
+#endif
+    const int limit = (int)size_min((uint64_t)sysconf(_SC_OPEN_MAX), MIB);
+    for (int fd = STDERR_FILENO + 1; fd < limit; fd++) {
+        close(fd);
+    }
+}
+
+ckptd_code detach_from_parent(const char *socket_path, ckptd_error *error)
+{
+    char log_path[PATH_MAX];
+    snprintf(log_path, sizeof log_path, "%s" ADDRESS_LOG_SUFFIX, socket_path);
+    const int null_fd = open("/dev/null", O_RDWR | O_CLOEXEC);
+    if (null_fd < 0 || chdir("/") != 0) {
+        return error_errno(error, errno, "detaching");
+    }
+    dup2(null_fd, STDIN_FILENO);
+    dup2(null_fd, STDOUT_FILENO);
+    close(null_fd);
+    TRY(log_to_file(log_path, error));
+
+    const pid_t child = fork();
+    if (child < 0) {
+        return error_errno(error, errno, "forking");
+    }
+    if (child > 0) {
+        _exit(0);
+    }
+    setsid();
+    return CKPTD_OK;
+}

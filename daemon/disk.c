@@ -1,0 +1,190 @@
+#include "daemon/disk.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <sys/statvfs.h>
+
+#include "daemon/writer.h"
+#include "proto/base/forkguard.h"
+#include "proto/base/text.h"
+#include "proto/store/retention.h"
+#include "proto/store/trash.h"
+
+static short_name epoch_path(const disk *self)
+{
+    return name_epoch_path(self->epoch_number, false);
+}
+
+static ckptd_code open_epoch(disk *self, ckptd_error *error)
+{
+    if (self->io == NULL) {
+        TRY(pool_create("ckptd-io", WRITER_IO_THREADS, false, &self->io, error));
+    }
+    if (self->epoch.fd >= 0) {
+        return CKPTD_OK;
+    }
+    TRY(folder_open_in(&self->run, epoch_path(self).text, &self->epoch, error));
+    struct stat status;
+    if (folder_stat(&self->epoch, "", &status, error) != CKPTD_OK) {
+        folder_close(&self->epoch);
+        return error_code(error);
+    }
+    /* The client made this folder, so its mode shows the client's umask. */
+    self->epoch.mode = status.st_mode & 0777;
+    return CKPTD_OK;
+}
+
+static bool is_same_writer(const disk *self, uint64_t epoch_number, const token *writer)
+{
+    return epoch_number == self->epoch_number && strcmp(writer->text, self->writer.text) == 0;
+}
+
+/* Answers for a save that an earlier daemon, or an earlier message, has already dealt with. */
+static ckptd_code acknowledge_again(const disk *self, save *work, ckptd_error *error)
+{
+    catalog list;
+    TRY(catalog_list(&self->run, &list, error));
+    bool found = false;
+    for (size_t i = list.count; !found && i-- > 0;) {
+        manifest parsed;
+        if (list.items[i].step == work->meta.step &&
+            catalog_open(&self->run, list.items[i], NULL, &parsed, error) == CKPTD_OK) {
+            found = is_same_writer(self, parsed.meta.epoch, &parsed.meta.writer) &&
+                    parsed.meta.sequence == work->meta.sequence;
+            work->result = (commit_result){list.items[i], parsed.totals};
+            manifest_free(&parsed);
+        }
+    }
+    catalog_free(&list);
+    return found ? folder_sync(&self->run, error)
+                 : error_set(error, CKPTD_ERR_DAEMON,
+                             "it was sent again after it had failed or been overtaken by a later "
+                             "save, and is not in %s",
+                             self->run.path);
+}
+
+static ckptd_code write_and_commit(disk *self, save *work, const table *layout, const char *slot,
+                                   ckptd_error *error)
+{
+    const uint64_t sequence = work->meta.sequence;
+    TRY(commit_discard(&self->epoch, sequence, error)); /* a dead daemon's attempt */
+    folder pending;
+    ckptd_code code =
+        folder_make_in(&self->epoch, name_number(sequence).text, &pending, NULL, error);
+    if (code == CKPTD_OK) {
+        const writer_input input = {self->shared, self->io, &pending, self->rank,       &work->meta,
+                                    work->codec,  layout,   slot,     &work->done_bytes};
+        code = writer_write_part(&input, error);
+    }
+    if (code == CKPTD_OK) {
+        code = commit_save(&self->run, epoch_path(self).text, sequence, &pending, &work->result,
+                           error);
+    }
+    folder_close(&pending);
+    if (code != CKPTD_OK) {
+        ckptd_error ignored;
+        commit_discard(&self->epoch, sequence, &ignored);
+    }
+    return code;
+}
+
+static ckptd_code save_slot(disk *self, save *work, ckptd_error *error)
+{
+    slot_view *view = &self->views[work->slot_number];
+    TRY(slot_view_map(view, &work->slot, error));
+    table layout;
+    ckptd_code code = table_read(view->bytes + work->table_offset, work->table_bytes,
+                                 work->table_offset, work->meta.ranks, &layout, error);
+    if (code == CKPTD_OK && layout.raw_bytes > work->slot.filled_bytes + MESSAGE_FREE_SLOT_BYTES) {
+        code = error_set(error, CKPTD_ERR_PROTOCOL,
+                         "the table lists %s, but only %s of the slot were ever written",
+                         text_size(layout.raw_bytes).text, text_size(work->slot.filled_bytes).text);
+    }
+    if (code == CKPTD_OK) {
+        atomic_store(&work->total_bytes, layout.raw_bytes);
+        code = write_and_commit(self, work, &layout, view->bytes, error);
+    }
+    table_free(&layout);
+    return code;
+}
+
+static ckptd_code make_durable(disk *self, save *work, ckptd_error *error)
+{
+    TRY(open_epoch(self, error));
+    catalog_tip tip;
+    TRY(catalog_find_tip(&self->run, &tip, error));
+    if (work->repeated ||
+        (is_same_writer(self, tip.epoch, &tip.writer) && tip.sequence >= work->meta.sequence)) {
+        return acknowledge_again(self, work, error);
+    }
+    return save_slot(self, work, error);
+}
+
+/* Adds what the user can act on to a failure. */
+static void explain(const disk *self, const save *work, ckptd_error *error)
+{
+    struct stat by_path;
+    struct stat opened;
+    struct statvfs space;
+    ckptd_error probe;
+    const ckptd_code found = folder_stat(&self->run, epoch_path(self).text, &by_path, &probe);
+    const bool replaced = found == CKPTD_OK && self->epoch.fd >= 0 &&
+                          folder_stat(&self->epoch, "", &opened, &probe) == CKPTD_OK &&
+                          opened.st_ino != by_path.st_ino;
+    if (found == CKPTD_ERR_NOT_FOUND || replaced) {
+        error_format(error, CKPTD_ERR_FENCED,
+                     "%s/%s is gone: a newer job took the run over, or the directory was deleted. "
+                     "Open the run again to go on saving",
+                     self->run.path, epoch_path(self).text);
+    } else if (error->code == CKPTD_ERR_NO_SPACE && fstatvfs(self->run.fd, &space) == 0) {
+        error_format_suffix(error, " (needs up to %s, %s free)",
+                            text_size(atomic_load(&work->total_bytes)).text,
+                            text_size((uint64_t)space.f_bavail * space.f_frsize).text);
+    }
+    error_format_prefix(error, "saving step %" PRId64, work->meta.step);
+}
+
+static ckptd_code prune(const disk *self, const save *work, ckptd_error *error)
+{
+    catalog doomed;
+    TRY(retention_choose(&self->run, &work->meta.retention, work->meta.lineage,
+                         work->result.item.commit, &doomed, error));
+    const ckptd_code code = trash_put(&self->run, epoch_path(self).text, &doomed, error);
+    catalog_free(&doomed);
+    return code;
+}
+
+void disk_save(disk *self, save *work)
+{
+    ckptd_error error;
+    if (make_durable(self, work, &error) != CKPTD_OK) {
+        explain(self, work, &error);
+        work->failure = error;
+    } else if (prune(self, work, &error) != CKPTD_OK) {
+        error_format_prefix(&error, "an old checkpoint could not be pruned");
+        work->warning = error;
+    }
+    forkguard_close(&work->slot.fd);
+}
+
+ckptd_code disk_tidy(disk *self, ckptd_error *error)
+{
+    return self->epoch.fd < 0 ? CKPTD_OK : trash_empty(&self->run, &self->epoch, error);
+}
+
+void disk_drop_slots(disk *self)
+{
+    for (size_t i = 0; i < COUNT_OF(self->views); i++) {
+        slot_view_drop(&self->views[i]);
+    }
+}
+
+void disk_close(disk *self)
+{
+    disk_drop_slots(self);
+    pool_free(self->io);
+    self->io = NULL;
+    folder_close(&self->epoch);
+    forkguard_close(&self->run.fd);
+    forkguard_close(&self->live_fd);
+}

@@ -1,0 +1,13 @@
+/* What this machine allows the daemon. */
+#ifndef CKPTD_DAEMON_MACHINE_H
+#define CKPTD_DAEMON_MACHINE_H
+
+#include <stdint.h>
+
+/* The smaller of RAM and the limits of this process's cgroup and its parents. */
+uint64_t machine_memory_bytes(void);
+
+/* Raises the limit on open descriptors as far as it goes, and returns it. */
+uint64_t machine_raise_fd_limit(void);
+
+#endif

@@ -1,0 +1,57 @@
+#include <signal.h>
+#include <sys/stat.h>
+
+#include "daemon/detach.h"
+#include "daemon/server.h"
+
+enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
+
+static ckptd_code serve(const settings *config, ckptd_error *error)
+{
+    if (config->detach) {
+        detach_close_inherited();
+    }
+    listener door;
+    ckptd_code code = listener_open(config->socket_path, &door, error);
+    if (code != CKPTD_OK) {
+        /* Ranks race to start a daemon, and any one winning will do. */
+        return code == CKPTD_ERR_LOCKED && config->detach ? CKPTD_OK : code;
+    }
+    if (config->detach) {
+        code = detach_from_parent(door.place.socket.sun_path, error);
+    }
+    if (code == CKPTD_OK) {
+        umask(0); /* files get their client's */
+        code = server_run(config, &door, error);
+    }
+    listener_close(&door);
+    return code;
+}
+
+int main(int argc, char **argv)
+{
+    settings config;
+    ckptd_error error;
+    if (settings_read(argc, argv, &config, &error) != CKPTD_OK) {
+        fprintf(stderr, "ckptd: %s\n", error.message);
+        return EXIT_USAGE;
+    }
+    if (config.show_help) {
+        settings_print_help(stdout);
+        return 0;
+    }
+    if (config.show_version) {
+        puts("ckptd " CKPTD_VERSION);
+        return 0;
+    }
+    /* A scheduler's warning or a closed terminal is for the trainer, and must not cost a save. */
+    static const int ignored[] = {SIGPIPE, SIGXFSZ, SIGHUP, SIGUSR1, SIGUSR2};
+    for (size_t i = 0; i < COUNT_OF(ignored); i++) {
+        signal(ignored[i], SIG_IGN);
+    }
+    if (serve(&config, &error) != CKPTD_OK) {
+        fprintf(stderr, "ckptd: %s\n", error.message);
+        return EXIT_FAILED;
+    }
+    return 0;
+}

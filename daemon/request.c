@@ -1,0 +1,191 @@
+#include "daemon/request.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "daemon/budget.h"
+#include "daemon/run.h"
+#include "daemon/status.h"
+#include "proto/base/forkguard.h"
+
+/* No machine has this much, and sums of it cannot overflow. */
+#define MAX_SLOT_BYTES (UINT64_C(1) << 46)
+
+typedef struct request {
+    connection *client;
+    const cJSON *message;
+    int fds[2]; /* a handler that keeps one sets it to -1 */
+    json_out reply;
+    ckptd_error error;
+} request;
+
+static int keep_fd(request *self, size_t index)
+{
+    const int fd = self->fds[index];
+    self->fds[index] = -1;
+    return fd;
+}
+
+static ckptd_code handle_status(request *self)
+{
+    status_describe(self->client->owner, &self->reply);
+    return CKPTD_OK;
+}
+
+static ckptd_code handle_open(request *self)
+{
+    ckptd_error *error = &self->error;
+    json_in in = {CKPTD_ERR_PROTOCOL, error, CKPTD_OK};
+    const uint64_t protocol = json_count(&in, self->message, "protocol");
+    if (in.code == CKPTD_OK && protocol != PROTOCOL_VERSION) {
+        return error_set(error, CKPTD_ERR_UNSUPPORTED,
+                         "the client speaks protocol %" PRIu64
+                         ", and this daemon (ckptd " CKPTD_VERSION ") speaks %d",
+                         protocol, PROTOCOL_VERSION);
+    }
+    run_identity identity = {.path = json_text(&in, self->message, "path")};
+    identity.epoch = json_count(&in, self->message, "epoch");
+    if (!token_parse(json_text(&in, self->message, "writer"), &identity.writer)) {
+        json_reject(&in, "writer", "16 hexadecimal digits");
+    }
+    if (json_count_or(&in, self->message, "rank", 0) != 0) {
+        json_reject(&in, "rank", "0, since this daemon commits saves of one rank only");
+    }
+    TRY(in.code);
+    if (self->client->run != NULL) {
+        return error_set(error, CKPTD_ERR_PROTOCOL, "this connection has opened a run already");
+    }
+    if (self->fds[1] < 0) {
+        return error_set(error, CKPTD_ERR_PROTOCOL,
+                         "two descriptors must come with it: the run's and its epoch's lock's");
+    }
+    identity.folder_fd = keep_fd(self, 0);
+    identity.live_fd = keep_fd(self, 1);
+    TRY(run_attach(self->client, &identity, error));
+    status_identify(self->client->owner, &self->reply);
+    return CKPTD_OK;
+}
+
+static ckptd_code handle_reserve(request *self)
+{
+    run *asker = self->client->run;
+    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
+    const uint64_t slot_bytes = json_count(&in, self->message, "slot_bytes");
+    const uint64_t slots = json_count(&in, self->message, "slots");
+    const bool held = json_flag(&in, self->message, "held");
+    if (slots < 1 || slots > MESSAGE_MAX_SLOTS) {
+        json_reject(&in, "slots", "1, 2 or 3");
+    }
+    if (slot_bytes > MAX_SLOT_BYTES) {
+        json_reject(&in, "slot_bytes", "at most 64 TiB");
+    }
+    json_add_flag(&self->reply, self->reply.root, "held", held);
+    TRY(in.code);
+    const uint64_t before_bytes = asker->slot_bytes;
+    TRY(budget_grant(asker, slot_bytes, slots, held, &self->error));
+    if (before_bytes != 0 && before_bytes != slot_bytes) {
+        run_drop_slots(asker);
+    }
+    json_add_count(&self->reply, self->reply.root, "slot_bytes", asker->slot_bytes);
+    json_add_count(&self->reply, self->reply.root, "slots", asker->slots);
+    return CKPTD_OK;
+}
+
+static ckptd_code handle_save(request *self)
+{
+    run *target = self->client->run;
+    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
+    const cJSON *meta = json_object(&in, self->message, "save");
+    json_add_count(&self->reply, self->reply.root, "sequence", json_count(&in, meta, "sequence"));
+    target->busy_waits = json_count_or(&in, self->message, "busy_waits", target->busy_waits);
+    TRY(in.code);
+    save *work = NULL;
+    TRY(save_from_message(self->message, keep_fd(self, 0), &work, &self->error));
+    return run_enqueue(target, work, &self->error);
+}
+
+typedef enum privilege { ANY_MONITOR, OWN_USER, OPEN_RUN } privilege;
+
+typedef struct operation {
+    const char *name;
+    privilege needs;
+    size_t fd_count;
+    ckptd_code (*handle)(request *self);
+} operation;
+
+static const operation operations[] = {
+    {"status", ANY_MONITOR, 0, handle_status},
+    {"open", OWN_USER, 2, handle_open},
+    {"reserve", OPEN_RUN, 0, handle_reserve},
+    {"save", OPEN_RUN, 1, handle_save},
+};
+
+static ckptd_code perform(request *self, const operation *which)
+{
+    connection *client = self->client;
+    json_add_text(&self->reply, self->reply.root, "op", which->name);
+    /* They are taken whatever follows, or a refused request's would go to the next one. */
+    for (size_t i = 0; i < which->fd_count; i++) {
+        self->fds[i] = inbox_take_fd(&client->input);
+    }
+    if (which->needs != ANY_MONITOR && !client->may_save) {
+        return error_set(&self->error, CKPTD_ERR_DENIED,
+                         "another user may only monitor this daemon");
+    }
+    if (which->needs == OPEN_RUN && client->run == NULL) {
+        return error_set(&self->error, CKPTD_ERR_PROTOCOL, "\"open\" must come before \"%s\"",
+                         which->name);
+    }
+    return which->handle(self);
+}
+
+static ckptd_code dispatch(request *self)
+{
+    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
+    const char *name = json_text(&in, self->message, "op");
+    TRY(in.code);
+    for (size_t i = 0; i < COUNT_OF(operations); i++) {
+        if (strcmp(name, operations[i].name) == 0) {
+            return perform(self, &operations[i]);
+        }
+    }
+    return error_set(&self->error, CKPTD_ERR_UNSUPPORTED,
+                     "there is no op \"%.64s\"; try \"status\"", name);
+}
+
+/* "ok" is the first field of every reply, though it is known last. */
+static json_out begin_reply(void)
+{
+    json_out reply = json_begin();
+    json_add_flag(&reply, reply.root, "ok", true);
+    return reply;
+}
+
+static void send_reply(connection *client, json_out *reply, const ckptd_error *failure)
+{
+    if (failure != NULL && !reply->failed) {
+        reply->root->child->type = cJSON_False;
+        message_add_error(reply, reply->root, "error", failure);
+    }
+    connection_send(client, reply);
+}
+
+void request_handle(connection *client, const char *line, size_t length)
+{
+    request self = {.client = client, .fds = {-1, -1}, .reply = begin_reply()};
+    cJSON *message = NULL;
+    ckptd_code code = json_parse(line, length, CKPTD_ERR_PROTOCOL, &message, &self.error);
+    self.message = message;
+    code = code == CKPTD_OK ? dispatch(&self) : error_prefix(&self.error, "malformed message");
+    send_reply(client, &self.reply, code == CKPTD_OK ? NULL : &self.error);
+    cJSON_Delete(message);
+    for (size_t i = 0; i < COUNT_OF(self.fds); i++) {
+        forkguard_close(&self.fds[i]);
+    }
+}
+
+void request_refuse(connection *client, const ckptd_error *error)
+{
+    json_out reply = begin_reply();
+    send_reply(client, &reply, error);
+}

@@ -1,0 +1,81 @@
+/* One trainer's session with one run directory: its grant, its queue of saves, and the thread that
+ * works through them. It outlives the trainer until the queue is empty. */
+#ifndef CKPTD_DAEMON_RUN_H
+#define CKPTD_DAEMON_RUN_H
+
+#include "daemon/connection.h"
+#include "daemon/disk.h"
+
+#define RUN_MAX_QUEUED 16
+
+/* What the run's thread is doing. Only an idle run is given something new. */
+typedef enum run_activity {
+    RUN_IDLE,
+    RUN_SAVING,  /* the first of the queue */
+    RUN_TIDYING, /* deleting pruned checkpoints, and unmapping slots that the client replaced */
+    RUN_ENDING
+} run_activity;
+
+typedef struct run {
+    TAILQ_ENTRY(run) link;
+    server *owner;
+    connection *client; /* NULL once it has gone */
+    pid_t pid;
+    bool finishing; /* no more saves will come */
+
+    disk storage; /* the thread's, but for the fields that never change */
+    pool *thread;
+    pool_task task;
+    uv_async_t task_done;
+    atomic_bool task_finished;
+    run_activity activity;
+    bool tidy_wanted;
+    bool drop_wanted;
+    bool dropping;
+    ckptd_error tidy_failure;
+
+    TAILQ_HEAD(, save) queue;
+    size_t queued;
+    uint64_t highest_sequence;
+    uint64_t reported_bytes;
+
+    uint64_t slot_bytes;
+    uint64_t slots;
+
+    int64_t last_staged_step; /* -1 for none */
+    int64_t last_durable_step;
+    uint64_t saves_durable;
+    uint64_t saves_failed;
+    uint64_t busy_waits;
+    ckptd_error last_error;
+} run;
+
+typedef struct run_identity {
+    const char *path;
+    uint64_t epoch;
+    token writer;
+    uint32_t rank;
+    int folder_fd;
+    int live_fd;
+} run_identity;
+
+/* Gives `client` its run: a new one, or the one that it had before it lost its connection. It takes
+ * ownership of the descriptors, also on failure. */
+ckptd_code run_attach(connection *client, run_identity *identity, ckptd_error *error);
+
+/* Takes ownership of the save, also on failure. */
+ckptd_code run_enqueue(run *self, save *work, ckptd_error *error);
+
+/* The client has replaced its slots, so the old ones must not be kept alive by the daemon. */
+void run_drop_slots(run *self);
+
+/* No more saves will come. Once the last is done, the client's connection is closed. */
+void run_finish(run *self);
+
+/* The connection is going. */
+void run_detach(run *self);
+
+/* Tells the client if bytes have been written since the last call. */
+void run_report_progress(run *self);
+
+#endif

@@ -1,0 +1,152 @@
+#include "daemon/server.h"
+
+#include <errno.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "daemon/connection.h"
+#include "daemon/log.h"
+#include "daemon/machine.h"
+#include "daemon/run.h"
+#include "proto/base/clock.h"
+#include "proto/base/text.h"
+
+enum {
+    TICK_MS = 200,
+    DRAIN_GRACE_MS = 2000 /* for clients to read their last replies */
+};
+
+/* Returns false if a connection is waiting that cannot be accepted now. */
+static bool accept_waiting(server *self)
+{
+    for (size_t accepted = 0; self->draining || accepted < 64;) {
+        const int fd = accept4(self->door->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        if (fd >= 0) {
+            connection_open(self, fd);
+            accepted++;
+        } else if (errno != EINTR && errno != ECONNABORTED) {
+            return errno == EAGAIN;
+        }
+    }
+    return true;
+}
+
+static void on_acceptable(uv_poll_t *handle, int status, int events)
+{
+    (void)status;
+    (void)events;
+    if (!accept_waiting(handle->data)) {
+        uv_poll_stop(handle); /* out of descriptors: the next tick tries again */
+    }
+}
+
+/* Whatever clients have sent by now is still carried out. What they send later fails on their
+ * side, and they give it to the next daemon. */
+static void begin_draining(server *self, const char *reason)
+{
+    log_line(LOG_LEVEL_INFO, "%s: stopping once %zu runs are done", reason, self->run_count);
+    self->draining = true;
+    self->draining_since_ms = clock_ms();
+    uv_poll_stop(&self->accepting);
+    listener_retire(self->door);
+    accept_waiting(self);
+    connection *each = NULL;
+    TAILQ_FOREACH (each, &self->connections, link) {
+        connection_end_input(each);
+    }
+    server_review(self);
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    server *self = handle->data;
+    if (self->draining) {
+        log_line(LOG_LEVEL_WARNING, "a second signal: leaving %zu runs unfinished",
+                 self->run_count);
+        _exit(1);
+    }
+    begin_draining(self, number == SIGINT ? "SIGINT" : "SIGTERM");
+}
+
+static void on_tick(uv_timer_t *handle)
+{
+    server *self = handle->data;
+    run *each = NULL;
+    TAILQ_FOREACH (each, &self->runs, link) {
+        run_report_progress(each);
+    }
+    const uint64_t now_ms = clock_ms();
+    const uint64_t idle_exit_ms = self->config->idle_exit_ms;
+    if (self->draining) {
+        while (self->run_count == 0 && self->connection_count > 0 &&
+               now_ms - self->draining_since_ms >= DRAIN_GRACE_MS) {
+            connection_close(TAILQ_FIRST(&self->connections));
+        }
+    } else if (self->run_count > 0) {
+        self->idle_since_ms = now_ms;
+    } else if (idle_exit_ms > 0 && now_ms - self->idle_since_ms >= idle_exit_ms) {
+        begin_draining(self, "idle");
+    }
+    if (!self->draining && !uv_is_active((uv_handle_t *)&self->accepting)) {
+        uv_poll_start(&self->accepting, UV_READABLE, on_acceptable);
+    }
+}
+
+void server_review(server *self)
+{
+    if (!self->draining || self->stopped || self->run_count > 0 || self->connection_count > 0) {
+        return;
+    }
+    self->stopped = true;
+    uv_close((uv_handle_t *)&self->accepting, NULL);
+    uv_close((uv_handle_t *)&self->tick, NULL);
+    for (size_t i = 0; i < COUNT_OF(self->signals); i++) {
+        uv_close((uv_handle_t *)&self->signals[i], NULL);
+    }
+}
+
+const char *server_kind(const server *self)
+{
+    return self->config->detach ? "self-started" : "foreground";
+}
+
+static int start_handles(server *self)
+{
+    static const int numbers[] = {SIGTERM, SIGINT};
+    self->accepting.data = self->tick.data = self;
+    int status = uv_loop_init(&self->loop);
+    status = status < 0 ? status : uv_poll_init(&self->loop, &self->accepting, self->door->fd);
+    status = status < 0 ? status : uv_poll_start(&self->accepting, UV_READABLE, on_acceptable);
+    status = status < 0 ? status : uv_timer_init(&self->loop, &self->tick);
+    status = status < 0 ? status : uv_timer_start(&self->tick, on_tick, TICK_MS, TICK_MS);
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        self->signals[i].data = self;
+        status = status < 0 ? status : uv_signal_init(&self->loop, &self->signals[i]);
+        status = status < 0 ? status : uv_signal_start(&self->signals[i], on_signal, numbers[i]);
+    }
+    return status;
+}
+
+ckptd_code server_run(const settings *config, listener *door, ckptd_error *error)
+{
+    server self = {.config = config, .door = door, .started_ms = clock_ms()};
+    self.idle_since_ms = self.started_ms;
+    /* Connections and what they pass may use a part of the descriptors; saves need the rest. */
+    self.max_connections = size_min(SERVER_MAX_CONNECTIONS, machine_raise_fd_limit() / 4);
+    TAILQ_INIT(&self.connections);
+    TAILQ_INIT(&self.runs);
+
+    ckptd_code code = compute_start(&self.shared, error);
+    const int status = code == CKPTD_OK ? start_handles(&self) : 0;
+    if (status < 0) {
+        code = error_errno(error, -status, "starting the event loop");
+    }
+    if (code == CKPTD_OK) {
+        log_line(LOG_LEVEL_INFO, "ckptd " CKPTD_VERSION " (pid %d) listens on %s; budget %s",
+                 getpid(), door->place.socket.sun_path, text_size(config->memory_bytes).text);
+        uv_run(&self.loop, UV_RUN_DEFAULT);
+        uv_loop_close(&self.loop);
+    }
+    compute_stop(&self.shared);
+    return code;
+}

@@ -1,0 +1,48 @@
+/* The daemon's state. The loop's thread owns all of it, and does no file I/O in any run. */
+#ifndef CKPTD_DAEMON_SERVER_H
+#define CKPTD_DAEMON_SERVER_H
+
+#include <sys/queue.h>
+#include <uv.h>
+
+#include "daemon/compute.h"
+#include "daemon/listener.h"
+#include "daemon/settings.h"
+
+#define SERVER_MAX_CONNECTIONS 1024
+#define SERVER_MAX_RUNS 256
+
+typedef struct server {
+    const settings *config;
+    listener *door;
+    compute shared;
+
+    uv_loop_t loop;
+    uv_poll_t accepting;
+    uv_timer_t tick;
+    uv_signal_t signals[2];
+
+    TAILQ_HEAD(, connection) connections;
+    size_t connection_count;
+    size_t max_connections;
+    TAILQ_HEAD(, run) runs;
+    size_t run_count;
+    uint64_t granted_bytes;
+
+    uint64_t started_ms;
+    uint64_t idle_since_ms;
+    bool draining;
+    uint64_t draining_since_ms;
+    bool stopped;
+} server;
+
+/* Serves until it has drained, after a signal or for want of work. */
+ckptd_code server_run(const settings *config, listener *door, ckptd_error *error);
+
+/* To be called when a run or connection has gone. */
+void server_review(server *self);
+
+/* "foreground" or "self-started" */
+const char *server_kind(const server *self);
+
+#endif

@@ -1,0 +1,122 @@
+#include "daemon/settings.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/machine.h"
+#include "proto/base/size.h"
+#include "proto/base/text.h"
+
+#define NOT_GIVEN UINT64_MAX
+#define SELF_STARTED_IDLE_EXIT_MS 60000
+
+static bool set_socket(settings *parsed, const char *text)
+{
+    parsed->socket_path = text;
+    return text[0] != '\0';
+}
+
+static bool set_memory(settings *parsed, const char *text)
+{
+    return text_parse_size(text, machine_memory_bytes(), &parsed->memory_bytes) &&
+           parsed->memory_bytes >= MIB;
+}
+
+static bool set_idle_exit(settings *parsed, const char *text)
+{
+    return text_parse_duration(text, &parsed->idle_exit_ms);
+}
+
+typedef struct setting {
+    const char *flag;
+    const char *variable;
+    const char *placeholder;
+    const char *expected;
+    const char *help;
+    bool (*set)(settings *parsed, const char *text);
+} setting;
+
+static const setting all_settings[] = {
+    {"--socket", "CKPTD_SOCKET", "PATH", "a path",
+     "where to listen; default: in /tmp/ckptd-UID, where the library looks", set_socket},
+    {"--memory", "CKPTD_MEMORY", "SIZE", "a size of at least 1M, such as 8G or 50%",
+     "the budget for all clients' slots; default: 50% of RAM or of the cgroup's limit", set_memory},
+    {"--idle-exit", "CKPTD_IDLE_EXIT", "TIME", "a duration such as 90s or 30m",
+     "exit after this long with no run, 0 for never; default: 60s with --detach, else 0",
+     set_idle_exit},
+};
+
+static ckptd_code apply(const setting *which, const char *source, const char *text,
+                        settings *parsed, ckptd_error *error)
+{
+    return which->set(parsed, text) ? CKPTD_OK
+                                    : error_set(error, CKPTD_ERR_INVALID, "%s is '%s', not %s",
+                                                source, text, which->expected);
+}
+
+/* Reads the setting at argv[*at] into `values`, moving on if its value is the next argument. */
+static ckptd_code read_flag(int argc, char **argv, int *at, const char **values, ckptd_error *error)
+{
+    const char *argument = argv[*at];
+    const size_t length = strcspn(argument, "=");
+    for (size_t i = 0; i < COUNT_OF(all_settings); i++) {
+        const setting *which = &all_settings[i];
+        if (strlen(which->flag) != length || strncmp(argument, which->flag, length) != 0) {
+            continue;
+        }
+        if (argument[length] != '=' && *at + 1 == argc) {
+            return error_set(error, CKPTD_ERR_INVALID, "%s needs %s", which->flag, which->expected);
+        }
+        values[i] = argument[length] == '=' ? argument + length + 1 : argv[++*at];
+        return CKPTD_OK;
+    }
+    return error_set(error, CKPTD_ERR_INVALID, "unknown argument '%s'; see ckptd --help", argument);
+}
+
+ckptd_code settings_read(int argc, char **argv, settings *parsed, ckptd_error *error)
+{
+    *parsed = (settings){.memory_bytes = machine_memory_bytes() / 2, .idle_exit_ms = NOT_GIVEN};
+    const char *values[COUNT_OF(all_settings)] = {0};
+    for (int at = 1; at < argc; at++) {
+        if (strcmp(argv[at], "--detach") == 0) {
+            parsed->detach = true;
+        } else if (strcmp(argv[at], "--help") == 0 || strcmp(argv[at], "-h") == 0) {
+            parsed->show_help = true;
+        } else if (strcmp(argv[at], "--version") == 0) {
+            parsed->show_version = true;
+        } else {
+            TRY(read_flag(argc, argv, &at, values, error));
+        }
+    }
+    for (size_t i = 0; i < COUNT_OF(all_settings); i++) {
+        const setting *which = &all_settings[i];
+        const char *inherited = getenv(which->variable);
+        if (values[i] != NULL) {
+            TRY(apply(which, which->flag, values[i], parsed, error));
+        } else if (inherited != NULL && inherited[0] != '\0') {
+            TRY(apply(which, which->variable, inherited, parsed, error));
+        }
+    }
+    if (parsed->idle_exit_ms == NOT_GIVEN) {
+        parsed->idle_exit_ms = parsed->detach ? SELF_STARTED_IDLE_EXIT_MS : 0;
+    }
+    return CKPTD_OK;
+}
+
+void settings_print_help(FILE *stream)
+{
+    fputs("Usage: ckptd [OPTION]...\n\n"
+          "Writes the checkpoints that this user's trainers hand over. The library starts one by\n"
+          "itself when none is running. SIGTERM or SIGINT finishes the saves under way and then\n"
+          "exits; a second signal exits at once.\n\n",
+          stream);
+    for (size_t i = 0; i < COUNT_OF(all_settings); i++) {
+        const setting *which = &all_settings[i];
+        fprintf(stream, "  %s %s, or $%s\n      %s\n", which->flag, which->placeholder,
+                which->variable, which->help);
+    }
+    fputs("  --detach\n      go into the background once listening, and log to SOCKET.log\n"
+          "  --help, --version\n\n"
+          "Example: ckptd --socket /tmp/my.sock --memory 16G\n",
+          stream);
+}

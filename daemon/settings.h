@@ -1,0 +1,24 @@
+/* The daemon's settings: each is a flag, and also a CKPTD_* variable. */
+#ifndef CKPTD_DAEMON_SETTINGS_H
+#define CKPTD_DAEMON_SETTINGS_H
+
+#include <stdbool.h>
+#include <stdio.h>
+
+#include "proto/base/error.h"
+
+typedef struct settings {
+    const char *socket_path; /* NULL for the default */
+    uint64_t memory_bytes;
+    uint64_t idle_exit_ms; /* 0 for never */
+    bool detach;
+    bool show_help;
+    bool show_version;
+} settings;
+
+/* A flag overrides its variable. The error names the one that is wrong. */
+ckptd_code settings_read(int argc, char **argv, settings *parsed, ckptd_error *error);
+
+void settings_print_help(FILE *stream);
+
+#endif

@@ -1,0 +1,14 @@
+/* The reply to {"op":"status"}. */
+#ifndef CKPTD_DAEMON_STATUS_H
+#define CKPTD_DAEMON_STATUS_H
+
+#include "daemon/server.h"
+#include "proto/base/json.h"
+
+/* Adds the fields that say which daemon this is. */
+void status_identify(const server *self, json_out *out);
+
+/* Adds those, and all the rest. */
+void status_describe(const server *self, json_out *out);
+
+#endif

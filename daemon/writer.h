@@ -1,0 +1,27 @@
+/* Writes one rank's part of a save: its packs, and then its index. */
+#ifndef CKPTD_DAEMON_WRITER_H
+#define CKPTD_DAEMON_WRITER_H
+
+#include "daemon/compute.h"
+#include "proto/format/index.h"
+#include "proto/wire/table.h"
+
+/* The size of a run's I/O pool: writes in flight, and one pack's sync beside them. */
+#define WRITER_IO_THREADS 4
+
+typedef struct writer_input {
+    compute *shared;
+    pool *io;
+    const folder *save;
+    uint32_t rank;
+    const save_meta *meta;
+    ckptd_codec codec;
+    const table *layout;
+    const char *slot;
+    _Atomic uint64_t *done_bytes; /* raw bytes that have reached the disk, for others to watch */
+} writer_input;
+
+/* Blocks until the part is synced or has failed. Either way, no task of it is left running. */
+ckptd_code writer_write_part(const writer_input *input, ckptd_error *error);
+
+#endif
