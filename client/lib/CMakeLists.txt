@@ -1,1 +1,21 @@
 add_subdirectory(cuda)
+
+add_library(ckptd_objects OBJECT
+  dialogue.c handle.c handover.c keeper.c launch.c ledger.c link.c open.c plan.c query.c registry.c
+  restore.c save.c sized.c slot.c wait.c
+  read/crew.c read/fetch.c read/listing.c read/pieces.c read/reader.c read/source.c read/verify.c)
+target_link_libraries(ckptd_objects PUBLIC ckptd_proto ckptd_cuda ${CMAKE_DL_LIBS})
+
+# For the project's own programs, which then run from anywhere.
+add_library(ckptd_static STATIC)
+target_link_libraries(ckptd_static PUBLIC ckptd_objects)
+
+add_library(ckptd_shared SHARED)
+target_link_libraries(ckptd_shared PRIVATE ckptd_objects)
+# Its threads and fork handlers may outlive a dlclose, so it is never unloaded.
+target_link_options(ckptd_shared PRIVATE LINKER:-z,nodelete)
+set_target_properties(ckptd_shared PROPERTIES
+  OUTPUT_NAME ckptd VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+install(TARGETS ckptd_shared LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(FILES ${PROJECT_SOURCE_DIR}/include/ckptd.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})

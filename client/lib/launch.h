@@ -1,0 +1,27 @@
+/* Finding the daemon, or starting one. */
+#ifndef CKPTD_LIB_LAUNCH_H
+#define CKPTD_LIB_LAUNCH_H
+
+#include "proto/base/buffer.h"
+#include "proto/wire/address.h"
+
+/* All that it needs from the environment is copied when a run is opened: the link's thread must not
+ * read variables that the trainer may be changing. */
+typedef struct launcher {
+    address place;
+    bool may_start;
+    char *program;
+    char **environment;
+    arena memory;
+} launcher;
+
+/* Either path may be NULL. Whatever the result, launch_free must follow. */
+ckptd_code launch_init(launcher *self, const char *socket_path, const char *daemon_path,
+                       ckptd_error *error);
+
+/* Connects, after starting a daemon if none listens. It takes a few seconds at most. */
+ckptd_code launch_connect(const launcher *self, int *fd, ckptd_error *error);
+
+void launch_free(launcher *self);
+
+#endif

@@ -1,0 +1,258 @@
+#include "client/lib/link.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include "client/lib/dialogue.h"
+#include "proto/base/clock.h"
+#include "proto/base/forkguard.h"
+#include "proto/base/thread.h"
+
+enum {
+    FIRST_ATTEMPTS = 3, /* with no daemon ever seen, so many failures are an answer */
+    MAX_RETRY_MS = 1000,
+    GOODBYE_MS = 5000
+};
+
+static void reset_conversation(conversation *talk)
+{
+    forkguard_close(&talk->fd);
+    inbox_clear(&talk->input);
+    buffer_free(&talk->output);
+    *talk = (conversation){.fd = -1, .input.max_line_bytes = MESSAGE_MAX_REQUEST_BYTES};
+}
+
+/* A daemon that was there once may be restarting, so saves are held for it without end; it is the
+ * caller's waits that time out. */
+static void note_failed_attempt(ckptd *handle, const ckptd_error *cause)
+{
+    link_state *link = &handle->link;
+    link->problem = *cause;
+    link->failures++;
+    link->failures_in_a_row++;
+    link->retry_at_ms =
+        clock_ms() + size_min(5U << size_min(link->failures_in_a_row, 10), MAX_RETRY_MS);
+    const bool lasting = cause->code == CKPTD_ERR_DENIED || cause->code == CKPTD_ERR_UNSUPPORTED ||
+                         cause->code == CKPTD_ERR_PROTOCOL;
+    if (lasting || (!link->ever_answered && link->failures_in_a_row >= FIRST_ATTEMPTS)) {
+        link->failures_in_a_row = 0;
+        dialogue_give_up(handle, cause);
+    }
+    pthread_cond_broadcast(&handle->changed);
+}
+
+static void connect_now(ckptd *handle)
+{
+    pthread_mutex_unlock(&handle->mutex);
+    int fd = -1;
+    ckptd_error error;
+    const ckptd_code code = launch_connect(&handle->link.daemon, &fd, &error);
+    pthread_mutex_lock(&handle->mutex);
+    handle->link.talk.fd = fd;
+    if (code != CKPTD_OK) {
+        note_failed_attempt(handle, &error);
+    }
+    pthread_cond_broadcast(&handle->changed);
+}
+
+static void hang_up(ckptd *handle)
+{
+    conversation *talk = &handle->link.talk;
+    ckptd_error cause = talk->refusal;
+    if (cause.code == CKPTD_OK && !talk->open_answered) {
+        error_format(&cause, CKPTD_ERR_DAEMON, "the daemon on %s hung up without an answer",
+                     handle->link.daemon.place.socket.sun_path);
+    }
+    dialogue_rewind(handle);
+    reset_conversation(talk);
+    handle->stats.daemon_pid = 0;
+    if (cause.code != CKPTD_OK) {
+        note_failed_attempt(handle, &cause);
+    }
+    pthread_cond_broadcast(&handle->changed);
+}
+
+static void note_sent(ckptd *handle)
+{
+    pending *save = ledger_find(&handle->saves, handle->link.talk.output_sequence);
+    handle->link.talk.output_sequence = 0;
+    if (save != NULL) {
+        save->stage = PENDING_SENT;
+        save->was_sent = true;
+        pthread_cond_broadcast(&handle->changed);
+    }
+}
+
+/* After a failed send the daemon may still be finishing what it has, as it does when it is told to
+ * stop. Nothing goes to another daemon until this one has hung up. */
+static void speak(ckptd *handle)
+{
+    conversation *talk = &handle->link.talk;
+    while (!talk->mute) {
+        if (talk->output.size == 0) {
+            dialogue_compose(handle);
+        }
+        if (talk->output.size == 0 && !talk->output.failed && !handle->link.goodbye_wanted) {
+            return;
+        }
+        const ssize_t sent = talk->output.size == 0 || talk->output.failed
+                                 ? -1
+                                 : channel_send(talk->fd, talk->output.data, talk->output.size,
+                                                talk->output_fds, talk->output_fd_count);
+        if (sent == 0) {
+            return;
+        }
+        if (sent < 0) {
+            talk->mute = true;
+            shutdown(talk->fd, SHUT_WR);
+            return;
+        }
+        talk->output_fd_count = 0;
+        buffer_consume(&talk->output, (size_t)sent);
+        if (talk->output.size == 0) {
+            note_sent(handle);
+        }
+    }
+}
+
+static void listen_once(ckptd *handle)
+{
+    conversation *talk = &handle->link.talk;
+    bool idle = false;
+    ckptd_error error;
+    ckptd_code code = inbox_receive(&talk->input, talk->fd, &idle, &error);
+    const char *line = NULL;
+    size_t length = 0;
+    while (code == CKPTD_OK && !talk->input.ended &&
+           inbox_next_line(&talk->input, &line, &length)) {
+        code = dialogue_hear(handle, line, length, &error);
+    }
+    if (code != CKPTD_OK) {
+        talk->refusal = error;
+    }
+    if (code != CKPTD_OK || talk->input.ended) {
+        hang_up(handle);
+    }
+}
+
+static void sleep_until_needed(ckptd *handle, int timeout_ms)
+{
+    const conversation *talk = &handle->link.talk;
+    const bool has_output = talk->output.size > 0 && !talk->mute;
+    struct pollfd watched[] = {{handle->link.wake_fd, POLLIN, 0},
+                               {talk->fd, (short)(POLLIN | (has_output ? POLLOUT : 0)), 0}};
+    pthread_mutex_unlock(&handle->mutex);
+    poll(watched, COUNT_OF(watched), timeout_ms);
+    eventfd_t ignored = 0;
+    eventfd_read(watched[0].fd, &ignored);
+    pthread_mutex_lock(&handle->mutex);
+}
+
+static void *run_link(void *argument)
+{
+    ckptd *handle = argument;
+    link_state *link = &handle->link;
+    pthread_mutex_lock(&handle->mutex);
+    while (!handle->stopping) {
+        const uint64_t now_ms = clock_ms();
+        if (link->talk.fd >= 0) {
+            speak(handle);
+            sleep_until_needed(handle, -1);
+            listen_once(handle);
+        } else if (link->goodbye_wanted || !dialogue_has_business(handle)) {
+            sleep_until_needed(handle, -1);
+        } else if (now_ms < link->retry_at_ms) {
+            sleep_until_needed(handle, (int)(link->retry_at_ms - now_ms));
+        } else {
+            connect_now(handle);
+        }
+    }
+    pthread_mutex_unlock(&handle->mutex);
+    return NULL;
+}
+
+ckptd_code link_start(ckptd *handle, ckptd_error *error)
+{
+    link_state *link = &handle->link;
+    reset_conversation(&link->talk);
+    forkguard_begin();
+    link->wake_fd = forkguard_end(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (link->wake_fd < 0) {
+        return error_errno(error, errno, "making an eventfd");
+    }
+    TRY(thread_start(&link->thread, "ckptd-link", run_link, handle, error));
+    link->started = true;
+    return CKPTD_OK;
+}
+
+void link_finish(ckptd *handle)
+{
+    reset_conversation(&handle->link.talk);
+    forkguard_close(&handle->link.wake_fd);
+    launch_free(&handle->link.daemon);
+}
+
+void link_wake(ckptd *handle)
+{
+    handle->link.retry_at_ms = 0;
+    if (handle->link.wake_fd >= 0) {
+        eventfd_write(handle->link.wake_fd, 1);
+    }
+}
+
+ckptd_code link_ensure(ckptd *handle, uint64_t patience_ms, ckptd_error *error)
+{
+    link_state *link = &handle->link;
+    if (link->ever_answered) {
+        return CKPTD_OK;
+    }
+    link->connect_wanted = true;
+    link_wake(handle);
+    waiter wait = handle_waiter(handle);
+    while (link->connect_wanted) {
+        /* One that has refused before is likely to again, so it gets longer. */
+        const uint64_t limit_ms =
+            link->failures > 0 ? size_max(patience_ms, MAX_RETRY_MS) : patience_ms;
+        if (link->talk.fd >= 0 &&
+            clock_ms() - wait.began_ms >= size_min(limit_ms, handle->timeout_ms / 2)) {
+            return CKPTD_OK;
+        }
+        TRY(handle_pause(handle, &wait, "a daemon", error));
+    }
+    if (link->ever_answered) {
+        return CKPTD_OK;
+    }
+    *error = link->problem;
+    return error_code(error);
+}
+
+void link_say_goodbye(ckptd *handle)
+{
+    handle->link.goodbye_wanted = true;
+    link_wake(handle);
+    waiter wait = handle_waiter(handle);
+    ckptd_error ignored;
+    while (handle->link.talk.open_answered && clock_ms() - wait.began_ms < GOODBYE_MS &&
+           handle_pause(handle, &wait, "the daemon to tidy up", &ignored) == CKPTD_OK) {
+    }
+}
+
+void link_explain(const ckptd *handle, ckptd_error *error)
+{
+    const link_state *link = &handle->link;
+    const char *path = link->daemon.place.socket.sun_path;
+    if (link->talk.open_answered) {
+        error_format_suffix(error,
+                            "; the daemon (pid %" PRId64
+                            ") on %s is connected, so it is stopped or "
+                            "the disk hangs: see `ckptctl status`",
+                            handle->stats.daemon_pid, path);
+    } else if (link->talk.fd >= 0) {
+        error_format_suffix(error, "; the daemon on %s has not answered", path);
+    } else if (link->problem.code != CKPTD_OK) {
+        error_format_suffix(error, "; %s", link->problem.message);
+    }
+}

@@ -1,0 +1,63 @@
+/* The connection to the daemon. Its thread connects whenever there is something to send, so a lost
+ * daemon is replaced and given every unsettled save again. All but start and finish need the
+ * handle's mutex. */
+#ifndef CKPTD_LIB_LINK_H
+#define CKPTD_LIB_LINK_H
+
+#include <pthread.h>
+
+#include "client/lib/launch.h"
+#include "proto/wire/channel.h"
+
+/* What lasts for one connection. */
+typedef struct conversation {
+    int fd; /* -1 while there is none */
+    inbox input;
+    buffer output; /* what is left of one message */
+    int output_fds[2];
+    size_t output_fd_count;
+    uint64_t output_sequence; /* of the save that it is, or 0 */
+    bool mute;                /* no more can be sent, though the daemon may have more to say */
+    bool open_sent;
+    bool open_answered;
+    bool self_started;
+    uint64_t asked_bytes; /* of the reservation that awaits its answer, or 0 */
+    uint64_t told_bytes;  /* the slot size that the daemon counts for us */
+    ckptd_error refusal;  /* why the daemon will not go on */
+} conversation;
+
+typedef struct link_state {
+    pthread_t thread;
+    bool started;
+    int wake_fd;
+    launcher daemon;
+    conversation talk;
+
+    bool connect_wanted;
+    bool goodbye_wanted;
+    bool ever_answered;
+    uint64_t failures; /* attempts that came to nothing, ever */
+    unsigned failures_in_a_row;
+    uint64_t retry_at_ms;
+    ckptd_error problem; /* of the last attempt, if it failed */
+} link_state;
+
+/* The launcher must be set up. */
+ckptd_code link_start(ckptd *handle, ckptd_error *error);
+/* Closes all, once the thread has ended. */
+void link_finish(ckptd *handle);
+
+/* There may be something new to send, or the handle is stopping. */
+void link_wake(ckptd *handle);
+
+/* Fails if this handle has never had a daemon and cannot get one now. It does not need the daemon
+ * to answer, but gives it up to patience_ms to refuse. */
+ckptd_code link_ensure(ckptd *handle, uint64_t patience_ms, ckptd_error *error);
+
+/* Lets the daemon tidy up and release the run, waiting a bounded time. */
+void link_say_goodbye(ckptd *handle);
+
+/* Appends what is known of the daemon to an error. */
+void link_explain(const ckptd *handle, ckptd_error *error);
+
+#endif

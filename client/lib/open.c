@@ -1,0 +1,193 @@
+/* ckptd_open and ckptd_close. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "client/lib/registry.h"
+#include "client/lib/sized.h"
+#include "client/lib/wait.h"
+#include "proto/base/clock.h"
+#include "proto/base/thread.h"
+
+enum {
+    MAX_COPY_THREADS = 8, /* more do not add memory bandwidth */
+    ANSWER_PATIENCE_MS = 1000,
+    STUCK_DEVICE_MS = 2000
+};
+
+const char *ckptd_version(void)
+{
+    return CKPTD_VERSION;
+}
+
+static ckptd_code take_options(ckptd *handle, const ckptd_options *options, ckptd_error *error)
+{
+    if (message_codec_name(options->codec) == NULL) {
+        return error_set(error, CKPTD_ERR_INVALID, "%u is no codec", options->codec);
+    }
+    if (options->keep_last >= COUNT_LIMIT) {
+        return error_set(error, CKPTD_ERR_INVALID, "keep_last is %" PRId64 ": use 0 to keep all",
+                         (int64_t)options->keep_last);
+    }
+    if (options->world_size > 1) {
+        return error_set(error, CKPTD_ERR_UNSUPPORTED,
+                         "world_size is %u, and ckptd " CKPTD_VERSION
+                         " writes a run from one process",
+                         options->world_size);
+    }
+    if (options->rank != 0 || options->epoch != 0) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "a sole process has rank 0 and is given no epoch");
+    }
+    handle->hooks = options->hooks;
+    handle->timeout_ms = options->timeout_ms != 0 ? options->timeout_ms : HANDLE_DEFAULT_TIMEOUT_MS;
+    handle->retention.keep_last = options->keep_last;
+    handle->codec = options->codec;
+    handle->given_threads = options->threads;
+    handle->threads =
+        (unsigned)(options->threads != 0 ? size_min(options->threads, THREAD_MAX_TEAM)
+                                         : size_min(thread_cpu_count(), MAX_COPY_THREADS));
+    return launch_init(&handle->link.daemon, options->socket_path, options->daemon_path, error);
+}
+
+static ckptd_code take_run(ckptd *handle, const char *directory, ckptd_error *error)
+{
+    TRY(folder_create(directory, &handle->run, error));
+    if (realpath(directory, handle->absolute_path) == NULL) {
+        snprintf(handle->absolute_path, sizeof handle->absolute_path, "%s", handle->run.path);
+    }
+    struct stat status;
+    TRY(folder_stat(&handle->run, "", &status, error));
+    handle->device = status.st_dev;
+    handle->inode = status.st_ino;
+    handle->writer = token_make();
+    return epoch_begin(&handle->run, handle->timeout_ms, &handle->hooks, &handle->era, error);
+}
+
+static ckptd_code greet_daemon(ckptd *handle, ckptd_error *error)
+{
+    pthread_mutex_lock(&handle->mutex);
+    const ckptd_code code = link_ensure(handle, ANSWER_PATIENCE_MS, error);
+    if (code != CKPTD_OK && code != CKPTD_ERR_INTERRUPTED) {
+        handle_warn(handle, "%s. Restoring works without a daemon, but saving will fail",
+                    error->message);
+    }
+    handle_unlock(handle);
+    return code == CKPTD_ERR_INTERRUPTED ? code : CKPTD_OK;
+}
+
+static ckptd *create(void)
+{
+    ckptd *handle = calloc(1, sizeof *handle);
+    if (handle != NULL) {
+        handle->pid = getpid();
+        handle->run.fd = handle->era.run_lock_fd = handle->era.live_fd = -1;
+        handle->link.wake_fd = handle->link.talk.fd = -1;
+        pthread_mutex_init(&handle->mutex, NULL);
+        thread_cond_init(&handle->changed);
+        TAILQ_INIT(&handle->saves.unsettled);
+    }
+    return handle;
+}
+
+/* A thread that is inside CUDA may never come back from a stuck device. */
+static bool join(const ckptd *handle, pthread_t thread, bool impatient)
+{
+    if (handle->stager == NULL) {
+        return pthread_join(thread, NULL) == 0;
+    }
+    const uint64_t patience_ms =
+        impatient ? STUCK_DEVICE_MS : size_min(handle->timeout_ms, UINT32_MAX);
+    const struct timespec deadline =
+        clock_timespec(clock_read_ns(CLOCK_REALTIME) + patience_ms * NS_PER_MS);
+    return pthread_timedjoin_np(thread, NULL, &deadline) == 0 || pthread_detach(thread) != 0;
+}
+
+static void destroy(ckptd *handle)
+{
+    pthread_mutex_lock(&handle->mutex);
+    handle->stopping = true;
+    const bool finished = TAILQ_EMPTY(&handle->saves.unsettled);
+    pthread_cond_broadcast(&handle->changed);
+    link_wake(handle);
+    handle_unlock(handle);
+
+    if (handle->link.started) {
+        pthread_join(handle->link.thread, NULL);
+    }
+    pthread_mutex_lock(&handle->mutex);
+    link_finish(handle);
+    pthread_mutex_unlock(&handle->mutex);
+    epoch_end(&handle->run, &handle->era, finished);
+    folder_close(&handle->run);
+
+    bool joined = !handle->keeper.started || join(handle, handle->keeper.thread, !finished);
+    joined &= !handle->handover_started || join(handle, handle->handover_thread, !finished);
+    if (!joined) {
+        return; /* the device may yet write to the slots, so they and the handle are left to it */
+    }
+    keeper_finish(handle);
+    cuda_stager_free(handle->stager);
+    ledger_free(&handle->saves);
+    pthread_mutex_lock(&handle->mutex);
+    handle_unlock(handle);
+    free(handle->warnings.items);
+    pthread_cond_destroy(&handle->changed);
+    pthread_mutex_destroy(&handle->mutex);
+    free(handle);
+}
+
+static ckptd_code set_up(ckptd *handle, const char *directory, const ckptd_options *given,
+                         ckptd_error *error)
+{
+    ckptd_options options;
+    TRY(sized_import(&options, sizeof options, given, "ckptd_options", error));
+    TRY(take_options(handle, &options, error));
+    TRY(take_run(handle, directory, error));
+    TRY(keeper_start(handle, error));
+    TRY(link_start(handle, error));
+    return greet_daemon(handle, error);
+}
+
+ckptd_code ckptd_open(const char *directory, const ckptd_options *options, ckptd **handle,
+                      ckptd_error *error)
+{
+    ERROR_OR_SPARE(error);
+    if (handle == NULL) {
+        return error_set(error, CKPTD_ERR_INVALID, "there is nowhere to store the handle");
+    }
+    *handle = NULL;
+    ckptd *opened = create();
+    if (opened == NULL) {
+        return error_no_memory(error);
+    }
+    if (set_up(opened, directory, options, error) != CKPTD_OK) {
+        destroy(opened);
+        return error_code(error);
+    }
+    registry_add(opened);
+    *handle = opened;
+    return CKPTD_OK;
+}
+
+ckptd_code ckptd_close(ckptd *handle, ckptd_error *error)
+{
+    ERROR_OR_SPARE(error);
+    if (handle == NULL || handle->pid != getpid()) {
+        return CKPTD_OK;
+    }
+    pthread_mutex_lock(&handle->mutex);
+    ckptd_code code = wait_until_settled(handle, &handle->hooks, error);
+    ckptd_error earlier;
+    if (code == CKPTD_OK) {
+        code = ledger_report_all(&handle->saves, error);
+        link_say_goodbye(handle);
+    } else if (ledger_report_all(&handle->saves, &earlier) != CKPTD_OK) {
+        error_format_suffix(error, "; also, %s", earlier.message);
+    }
+    handle_unlock(handle);
+    registry_remove(handle);
+    destroy(handle);
+    return code;
+}

@@ -1,0 +1,129 @@
+#include "client/lib/read/crew.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+
+#include "proto/base/clock.h"
+#include "proto/base/hooks.h"
+#include "proto/base/pages.h"
+#include "proto/base/thread.h"
+#include "proto/format/member.h"
+
+/* Small reads are not worth the huge pages that zeroing a large buffer would cost. */
+#define SMALL_JOB_BYTES MIB
+
+struct crew {
+    const ckptd_reader *reader;
+    crew_task run;
+    void *context;
+    size_t task_count;
+    uint64_t total_bytes;
+    _Atomic size_t next_task;
+    _Atomic uint64_t done_bytes;
+    atomic_bool stopped;
+    ckptd_error *failure; /* written by whoever sets `stopped` */
+    uint64_t polled_ms;   /* the calling thread's */
+};
+
+static char *allocate(const crew *team, size_t size_bytes)
+{
+    char *bytes = pages_allocate(size_bytes);
+    if (bytes != NULL && team->total_bytes < SMALL_JOB_BYTES) {
+        madvise(bytes, size_bytes, MADV_NOHUGEPAGE);
+    }
+    return bytes;
+}
+
+static void work(void *argument, unsigned member)
+{
+    crew *team = argument;
+    hand own = {.team = team, .reader = team->reader, .number = member, .pack.fd = -1};
+    own.decoder = chunk_decoder_create();
+    char *memory = allocate(team, CHUNK_BYTES + HAND_READ_BYTES);
+    ckptd_error error;
+    ckptd_code code = CKPTD_OK;
+    if (own.decoder == NULL || memory == NULL) {
+        code = error_no_memory(&error);
+    } else {
+        own.scratch = memory;
+        own.stored = memory + CHUNK_BYTES;
+    }
+    for (size_t task = 0; code == CKPTD_OK && !atomic_load(&team->stopped) &&
+                          (task = atomic_fetch_add(&team->next_task, 1)) < team->task_count;) {
+        code = team->run(team->context, &own, task, &error);
+    }
+    if (code != CKPTD_OK && !atomic_exchange(&team->stopped, true)) {
+        *team->failure = error;
+    }
+    file_close(&own.pack);
+    chunk_decoder_free(own.decoder);
+    if (memory != NULL) {
+        munmap(memory, CHUNK_BYTES + HAND_READ_BYTES);
+    }
+}
+
+unsigned crew_size(const ckptd_reader *reader, size_t task_count)
+{
+    return (unsigned)size_max(size_min(reader->options.threads, task_count), 1);
+}
+
+static void report_progress(const crew *team)
+{
+    const ckptd_hooks *hooks = &team->reader->options.hooks;
+    if (hooks->progress != NULL) {
+        hooks->progress(hooks->user, atomic_load(&team->done_bytes), team->total_bytes);
+    }
+}
+
+ckptd_code crew_run(const ckptd_reader *reader, size_t task_count, uint64_t total_bytes,
+                    crew_task run, void *context, ckptd_error *error)
+{
+    crew team = {.reader = reader,
+                 .run = run,
+                 .context = context,
+                 .task_count = task_count,
+                 .total_bytes = total_bytes,
+                 .failure = error};
+    if (task_count > 0) {
+        thread_team(crew_size(reader, task_count), work, &team);
+    }
+    if (atomic_load(&team.stopped)) {
+        return reader_explain(reader, error);
+    }
+    report_progress(&team);
+    return CKPTD_OK;
+}
+
+ckptd_code hand_read(hand *own, uint32_t pack, uint64_t offset, size_t size_bytes,
+                     ckptd_error *error)
+{
+    const contents *index = &own->reader->index;
+    if (own->pack.fd < 0 || own->pack_number != pack) {
+        file_close(&own->pack);
+        own->pack_number = pack;
+        TRY(member_open(&own->reader->checkpoint, name_pack(index->rank, pack).text,
+                        index->packs.items[pack].size_bytes, &own->pack, error));
+    }
+    return file_read(&own->pack, own->stored, size_bytes, offset, error);
+}
+
+ckptd_code hand_decode(hand *own, const piece *which, const char *stored, void *raw,
+                       ckptd_error *error)
+{
+    crew *team = own->team;
+    if (chunk_decode(own->decoder, stored, which->chunk->stored_bytes, raw, which->raw_bytes,
+                     which->chunk->hash, error) != CKPTD_OK) {
+        error_format_prefix(error, "tensor '%s', the chunk at byte %" PRIu64, which->name,
+                            which->chunk->offset);
+        return member_blame(&own->pack, error);
+    }
+    atomic_fetch_add(&team->done_bytes, which->raw_bytes);
+    if (own->number == 0 && clock_ms() - team->polled_ms >= HOOKS_POLL_MS) {
+        team->polled_ms = clock_ms();
+        report_progress(team);
+        TRY(hooks_check(&own->reader->options.hooks, error));
+    }
+    return atomic_load(&team->stopped) ? error_set(error, CKPTD_ERR_INTERRUPTED, "stopped")
+                                       : CKPTD_OK;
+}

@@ -1,0 +1,44 @@
+/* Threads that work through numbered tasks on a checkpoint's packs. */
+#ifndef CKPTD_READ_CREW_H
+#define CKPTD_READ_CREW_H
+
+#include "client/lib/read/pieces.h"
+#include "client/lib/read/reader.h"
+#include "proto/codec/chunk.h"
+
+/* The most that is read at once: one chunk at its largest, or many small ones. */
+#define HAND_READ_BYTES (CHUNK_BYTES + 64 * KIB)
+
+typedef struct crew crew;
+
+/* One thread's tools. */
+typedef struct hand {
+    crew *team;
+    const ckptd_reader *reader;
+    unsigned number;
+    chunk_decoder *decoder;
+    char *stored;  /* HAND_READ_BYTES */
+    char *scratch; /* CHUNK_BYTES */
+    file pack;
+    uint32_t pack_number;
+} hand;
+
+typedef ckptd_code (*crew_task)(void *context, hand *own, size_t task, ckptd_error *error);
+
+/* How many threads crew_run uses at most. */
+unsigned crew_size(const ckptd_reader *reader, size_t task_count);
+
+/* Runs tasks 0 to task_count - 1, and stops at the first failure. */
+ckptd_code crew_run(const ckptd_reader *reader, size_t task_count, uint64_t total_bytes,
+                    crew_task run, void *context, ckptd_error *error);
+
+/* Reads from a pack into own->stored. */
+ckptd_code hand_read(hand *own, uint32_t pack, uint64_t offset, size_t size_bytes,
+                     ckptd_error *error);
+
+/* Decodes and checks the whole of a piece's chunk, which was just read, and counts it as progress.
+ * It also fails once the crew has been stopped. */
+ckptd_code hand_decode(hand *own, const piece *which, const char *stored, void *raw,
+                       ckptd_error *error);
+
+#endif

@@ -1,0 +1,33 @@
+/* Turns a request for tensors into the chunks that must be decoded, and where each one goes. */
+#ifndef CKPTD_READ_PIECES_H
+#define CKPTD_READ_PIECES_H
+
+#include "proto/format/contents.h"
+
+typedef struct piece {
+    const chunk_place *chunk;
+    const char *name;
+    const ckptd_tensor *tensor; /* NULL if the chunk is only to be checked */
+    char *target;
+    uint32_t raw_bytes;  /* of the chunk */
+    uint32_t skip_bytes; /* of those, before the ones wanted */
+    uint32_t take_bytes;
+} piece;
+
+/* In the order in which they are stored. */
+typedef struct piece_list {
+    piece *items;
+    size_t count;
+    size_t capacity;
+    uint64_t raw_bytes;
+} piece_list;
+
+/* Checks the whole request first, and lists every mismatch. `path` is the checkpoint's, for errors.
+ * Whatever the result, the caller frees list->items. */
+ckptd_code pieces_for_tensors(const contents *index, const char *path, const ckptd_tensor *tensors,
+                              size_t count, piece_list *list, ckptd_error *error);
+
+/* Every chunk, with no target. */
+ckptd_code pieces_for_all(const contents *index, piece_list *list, ckptd_error *error);
+
+#endif

@@ -1,0 +1,240 @@
+#include "client/lib/read/reader.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "client/lib/registry.h"
+#include "client/lib/sized.h"
+#include "proto/base/hooks.h"
+#include "proto/base/thread.h"
+
+/* Even on two cores, four threads keep a cold disk busy while others decode. */
+enum { MIN_THREADS = 4, MAX_THREADS = 16, STEPS_SHOWN = 10 };
+
+static void unload(ckptd_reader *reader)
+{
+    reader->loaded = false;
+    contents_free(&reader->index);
+    manifest_free(&reader->root);
+    folder_close(&reader->checkpoint);
+}
+
+ckptd_code reader_explain(const ckptd_reader *reader, ckptd_error *error)
+{
+    return source_explain(&reader->from, reader->from.list.items[reader->position],
+                          &reader->checkpoint, error);
+}
+
+static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
+{
+    const catalog_item item = reader->from.list.items[reader->position];
+    const manifest *root = &reader->root;
+    TRY(source_open_item(&reader->from, item, &reader->checkpoint, &reader->root, error));
+    if (root->meta.ranks != 1) {
+        return error_set(error, CKPTD_ERR_UNSUPPORTED,
+                         "%s has %u ranks, and ckptd " CKPTD_VERSION " reads one: upgrade ckptd",
+                         reader->checkpoint.path, root->meta.ranks);
+    }
+    if (contents_load(&reader->checkpoint, 0, &root->indexes[0], &reader->index, error) !=
+        CKPTD_OK) {
+        return reader_explain(reader, error);
+    }
+    reader->info = source_describe(reader->checkpoint.path, item, root);
+    reader->loaded = true;
+    return CKPTD_OK;
+}
+
+static bool may_fall_back(const ckptd_reader *reader)
+{
+    return reader->from.is_run && !reader->options.has_step;
+}
+
+static ckptd_code pass_damaged(ckptd_reader *reader, ckptd_error *error)
+{
+    if (reader->damaged_count++ == 0) {
+        reader->newest_damage = *error;
+    }
+    if (reader->position == 0) {
+        return error_set(error, CKPTD_ERR_DAMAGED,
+                         "every checkpoint in %s is damaged (%zu of them). The newest: %s",
+                         reader->from.top.path, reader->damaged_count,
+                         reader->newest_damage.message);
+    }
+    reader->position--;
+    hooks_warn(&reader->options.hooks, "%s. Falling back to the older checkpoint of step %" PRId64,
+               error->message, reader->from.list.items[reader->position].step);
+    return CKPTD_OK;
+}
+
+static ckptd_code start_again(ckptd_reader *reader, ckptd_error *error)
+{
+    catalog fresh;
+    ckptd_error unlisted;
+    if (++reader->restarts > SOURCE_MAX_ATTEMPTS ||
+        catalog_list(&reader->from.top, &fresh, &unlisted) != CKPTD_OK) {
+        return error_code(error);
+    }
+    if (fresh.count == 0) {
+        catalog_free(&fresh);
+        return error_code(error);
+    }
+    catalog_free(&reader->from.list);
+    reader->from.list = fresh;
+    reader->position = fresh.count - 1;
+    reader->damaged_count = 0;
+    return CKPTD_OK;
+}
+
+/* Given the failure of the checkpoint at hand, loads the next one that will load. */
+static ckptd_code move_on(ckptd_reader *reader, ckptd_error *error)
+{
+    do {
+        unload(reader);
+        if (may_fall_back(reader) && error->code == CKPTD_ERR_DAMAGED) {
+            TRY(pass_damaged(reader, error));
+        } else if (may_fall_back(reader) && error->code == CKPTD_ERR_NOT_FOUND) {
+            TRY(start_again(reader, error));
+        } else {
+            return error_code(error);
+        }
+    } while (load(reader, error) != CKPTD_OK);
+    return CKPTD_OK;
+}
+
+static ckptd_code no_such_step(const ckptd_reader *reader, ckptd_error *error)
+{
+    const catalog *list = &reader->from.list;
+    error_format(error, CKPTD_ERR_NOT_FOUND, "%s has no checkpoint of step %" PRId64 "; it has%s",
+                 reader->from.top.path, reader->options.step,
+                 list->count == 0            ? " none at all"
+                 : list->count > STEPS_SHOWN ? " ..."
+                                             : "");
+    for (size_t i = list->count - size_min(list->count, STEPS_SHOWN); i < list->count; i++) {
+        error_format_suffix(error, " %" PRId64 "%s",
+                            reader->loaded ? reader->info.step : list->items[i].step,
+                            i + 1 < list->count ? "," : "");
+    }
+    return error_code(error);
+}
+
+static ckptd_code choose(ckptd_reader *reader, ckptd_error *error)
+{
+    const catalog *list = &reader->from.list;
+    const ckptd_read_options *options = &reader->options;
+    size_t end = list->count;
+    while (reader->from.is_run && options->has_step && end > 0 &&
+           list->items[end - 1].step != options->step) {
+        end--;
+    }
+    if (end == 0) {
+        return options->has_step ? no_such_step(reader, error)
+                                 : error_set(error, CKPTD_ERR_EMPTY, "nothing was saved in %s yet",
+                                             reader->from.top.path);
+    }
+    reader->position = end - 1;
+    if (load(reader, error) != CKPTD_OK) {
+        return move_on(reader, error);
+    }
+    return options->has_step && reader->info.step != options->step ? no_such_step(reader, error)
+                                                                   : CKPTD_OK;
+}
+
+/* Exactly one of `path` and `run` is given. */
+static ckptd_code open_on(const char *path, const folder *run, const ckptd_read_options *options,
+                          ckptd_reader **reader, ckptd_error *error)
+{
+    if (reader == NULL) {
+        return error_set(error, CKPTD_ERR_INVALID, "there is nowhere to store the reader");
+    }
+    *reader = NULL;
+    ckptd_reader *made = calloc(1, sizeof *made);
+    if (made == NULL) {
+        return error_no_memory(error);
+    }
+    made->checkpoint.fd = -1;
+    made->options = *options;
+    const uint64_t usual_threads = size_min(size_max(thread_cpu_count(), MIN_THREADS), MAX_THREADS);
+    made->options.threads =
+        (uint32_t)(options->threads != 0 ? size_min(options->threads, THREAD_MAX_TEAM)
+                                         : usual_threads);
+    if (options->timeout_ms == 0) {
+        made->options.timeout_ms = HANDLE_DEFAULT_TIMEOUT_MS;
+    }
+    const ckptd_code code = run != NULL ? source_open_run(run, &made->from, error)
+                                        : source_open(path, &made->from, error);
+    if (code != CKPTD_OK || choose(made, error) != CKPTD_OK) {
+        ckptd_reader_close(made);
+        return error_code(error);
+    }
+    *reader = made;
+    return CKPTD_OK;
+}
+
+ckptd_code reader_open_run(const folder *run, const ckptd_read_options *options,
+                           ckptd_reader **reader, ckptd_error *error)
+{
+    return open_on(NULL, run, options, reader, error);
+}
+
+ckptd_code ckptd_reader_open(const char *path, const ckptd_read_options *options,
+                             ckptd_reader **reader, ckptd_error *error)
+{
+    ERROR_OR_SPARE(error);
+    ckptd_read_options chosen;
+    TRY(sized_import(&chosen, sizeof chosen, options, "ckptd_read_options", error));
+    if (path != NULL) {
+        TRY(registry_await_saves(path, &chosen.hooks, error));
+    }
+    return open_on(path, NULL, &chosen, reader, error);
+}
+
+ckptd_code reader_check(const ckptd_reader *reader, ckptd_error *error)
+{
+    return reader != NULL && reader->loaded
+               ? CKPTD_OK
+               : error_set(error, CKPTD_ERR_CLOSED, "the reader has no checkpoint");
+}
+
+ckptd_code ckptd_reader_fall_back(ckptd_reader *reader, ckptd_error *error)
+{
+    if (error == NULL) {
+        return CKPTD_ERR_INVALID;
+    }
+    TRY(reader_check(reader, error));
+    if (may_fall_back(reader) && error->code == CKPTD_ERR_NOT_FOUND) {
+        hooks_warn(&reader->options.hooks, "%s. Reading the latest checkpoint instead",
+                   error->message);
+    }
+    return move_on(reader, error);
+}
+
+const ckptd_info *ckptd_reader_info(const ckptd_reader *reader)
+{
+    return reader != NULL && reader->loaded ? &reader->info : NULL;
+}
+
+size_t ckptd_reader_count(const ckptd_reader *reader)
+{
+    return reader != NULL && reader->loaded ? reader->index.tensors.count : 0;
+}
+
+const ckptd_entry *ckptd_reader_entry(const ckptd_reader *reader, size_t index)
+{
+    return index < ckptd_reader_count(reader) ? &reader->index.tensors.items[index].entry : NULL;
+}
+
+const ckptd_entry *ckptd_reader_find(const ckptd_reader *reader, const char *name)
+{
+    const stored_tensor *found =
+        ckptd_reader_count(reader) > 0 && name != NULL ? contents_find(&reader->index, name) : NULL;
+    return found != NULL ? &found->entry : NULL;
+}
+
+void ckptd_reader_close(ckptd_reader *reader)
+{
+    if (reader != NULL) {
+        unload(reader);
+        source_close(&reader->from);
+        free(reader);
+    }
+}

@@ -1,0 +1,34 @@
+/* A reader: one checkpoint, open and checked as far as its index, and the way on to older ones. */
+#ifndef CKPTD_READ_READER_H
+#define CKPTD_READ_READER_H
+
+#include "client/lib/read/source.h"
+#include "proto/format/contents.h"
+
+struct ckptd_reader {
+    ckptd_read_options options; /* with the defaults filled in */
+    source from;
+    size_t position; /* in from.list, of the checkpoint at hand */
+    unsigned restarts;
+    size_t damaged_count;
+    ckptd_error newest_damage;
+    bool wrote_targets; /* some read has got as far as the caller's memory */
+
+    bool loaded; /* whether the rest is valid */
+    folder checkpoint;
+    manifest root;
+    contents index;
+    ckptd_info info;
+};
+
+/* Opens a reader on a run that is open already. */
+ckptd_code reader_open_run(const folder *run, const ckptd_read_options *options,
+                           ckptd_reader **reader, ckptd_error *error);
+
+/* Fails unless the reader has a checkpoint. */
+ckptd_code reader_check(const ckptd_reader *reader, ckptd_error *error);
+
+/* Call it on the failure of a read: what looks like damage may be the checkpoint's removal. */
+ckptd_code reader_explain(const ckptd_reader *reader, ckptd_error *error);
+
+#endif

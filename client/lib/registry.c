@@ -1,0 +1,99 @@
+#include "client/lib/registry.h"
+
+#include <libgen.h>
+#include <stdio.h>
+
+#include "client/lib/wait.h"
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t returned = PTHREAD_COND_INITIALIZER;
+static LIST_HEAD(, ckptd) handles;
+
+static void lock(void)
+{
+    pthread_mutex_lock(&mutex);
+}
+
+static void unlock(void)
+{
+    pthread_mutex_unlock(&mutex);
+}
+
+static void forget_in_child(void)
+{
+    LIST_INIT(&handles);
+    pthread_cond_init(&returned, NULL);
+    unlock();
+}
+
+static void install(void)
+{
+    pthread_atfork(lock, unlock, forget_in_child);
+}
+
+static void enter(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, install);
+    lock();
+}
+
+void registry_add(ckptd *handle)
+{
+    enter();
+    LIST_INSERT_HEAD(&handles, handle, registered);
+    unlock();
+}
+
+void registry_remove(ckptd *handle)
+{
+    enter();
+    LIST_REMOVE(handle, registered);
+    while (handle->borrowers > 0) {
+        pthread_cond_wait(&returned, &mutex);
+    }
+    unlock();
+}
+
+/* NULL if this process does not write the directory at `path`. */
+static ckptd *borrow(const char *path)
+{
+    struct stat status;
+    if (stat(path, &status) != 0) {
+        return NULL;
+    }
+    ckptd *each = NULL;
+    enter();
+    LIST_FOREACH (each, &handles, registered) {
+        if (each->device == status.st_dev && each->inode == status.st_ino) {
+            each->borrowers++;
+            break;
+        }
+    }
+    unlock();
+    return each;
+}
+
+static void give_back(ckptd *handle)
+{
+    lock();
+    handle->borrowers--;
+    pthread_cond_broadcast(&returned);
+    unlock();
+}
+
+ckptd_code registry_await_saves(const char *path, const ckptd_hooks *hooks, ckptd_error *error)
+{
+    char copy[PATH_MAX];
+    snprintf(copy, sizeof copy, "%s", path);
+    ckptd *handle = borrow(path);
+    handle = handle != NULL ? handle : borrow(dirname(copy));
+    if (handle == NULL) {
+        return CKPTD_OK;
+    }
+    pthread_mutex_lock(&handle->mutex);
+    const ckptd_code code = wait_until_settled(handle, hooks, error);
+    pthread_mutex_unlock(&handle->mutex);
+    give_back(handle);
+    return code;
+}

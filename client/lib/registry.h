@@ -1,0 +1,16 @@
+/* The handles that are open in this process, by their run's directory. */
+#ifndef CKPTD_LIB_REGISTRY_H
+#define CKPTD_LIB_REGISTRY_H
+
+#include "client/lib/handle.h"
+
+void registry_add(ckptd *handle);
+
+/* Returns once no other thread is using the handle through the registry. */
+void registry_remove(ckptd *handle);
+
+/* Waits for the saves that this process has under way in the run at `path`, or in the run that
+ * holds `path`. */
+ckptd_code registry_await_saves(const char *path, const ckptd_hooks *hooks, ckptd_error *error);
+
+#endif

@@ -1,0 +1,79 @@
+/* Restoring through a handle: the reader, plus what the next saves need to know. */
+#include <string.h>
+
+#include "client/lib/plan.h"
+#include "client/lib/read/reader.h"
+#include "client/lib/sized.h"
+#include "client/lib/wait.h"
+
+ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options *options,
+                               ckptd_reader **reader, ckptd_error *error)
+{
+    ERROR_OR_SPARE(error);
+    TRY(handle_check(handle, error));
+    ckptd_read_options chosen;
+    TRY(sized_import(&chosen, sizeof chosen, options, "ckptd_read_options", error));
+    chosen.hooks = handle->hooks;
+    chosen.timeout_ms = chosen.timeout_ms != 0 ? chosen.timeout_ms : handle->timeout_ms;
+    chosen.threads = chosen.threads != 0 ? chosen.threads : handle->given_threads;
+
+    pthread_mutex_lock(&handle->mutex);
+    const ckptd_code code = wait_until_settled(handle, &handle->hooks, error);
+    if (code == CKPTD_OK && handle->saves.unreported > 0) {
+        handle_warn(handle, "%s: a save has failed, so it cannot be restored; wait tells why",
+                    handle->run.path);
+    }
+    handle_unlock(handle);
+    TRY(code);
+    return reader_open_run(&handle->run, &chosen, reader, error);
+}
+
+/* What saving the same tensors again would take. */
+static uint64_t expected_slot_bytes(const contents *loaded)
+{
+    uint64_t size_bytes = sizeof(table_header);
+    for (size_t i = 0; i < loaded->tensors.count; i++) {
+        const ckptd_entry *entry = &loaded->tensors.items[i].entry;
+        size_bytes +=
+            sizeof(table_record) + (entry->ndim + 1) * sizeof(uint64_t) + strlen(entry->name);
+        size_bytes += entry->alias_of != NULL ? strlen(entry->alias_of)
+                                              : size_round_up(entry->size_bytes, PLAN_ALIGNMENT);
+    }
+    return size_bytes;
+}
+
+void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader)
+{
+    ckptd_error ignored;
+    if (handle_check(handle, &ignored) != CKPTD_OK || reader == NULL || !reader->loaded) {
+        return;
+    }
+    handle->lineage = reader->root.meta.lineage;
+    pthread_mutex_lock(&handle->mutex);
+    if (handle->link.ever_answered) {
+        keeper_expect(handle, expected_slot_bytes(&reader->index), KEEPER_NO_DEVICE);
+    }
+    handle_unlock(handle);
+}
+
+ckptd_code ckptd_restore(ckptd *handle, const ckptd_tensor *tensors, size_t count,
+                         const ckptd_read_options *options, int64_t *step, ckptd_error *error)
+{
+    ERROR_OR_SPARE(error);
+    ckptd_reader *reader = NULL;
+    TRY(ckptd_restore_begin(handle, options, &reader, error));
+    ckptd_code code = CKPTD_OK;
+    while (code == CKPTD_OK && ckptd_reader_read(reader, tensors, count, error) != CKPTD_OK) {
+        code = ckptd_reader_fall_back(reader, error);
+    }
+    if (code == CKPTD_OK) {
+        ckptd_restore_end(handle, reader);
+        if (step != NULL) {
+            *step = reader->info.step;
+        }
+    } else if (reader->wrote_targets) {
+        error_format_suffix(error, ". The tensors are partly overwritten: do not train on them");
+    }
+    ckptd_reader_close(reader);
+    return code;
+}
