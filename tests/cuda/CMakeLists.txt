@@ -8,16 +8,18 @@ set_target_properties(ckptd_cuda_sim_12 PROPERTIES
   OUTPUT_NAME cudart SOVERSION 12 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/alias)
 set_target_properties(ckptd_cuda_sim ckptd_cuda_sim_12 PROPERTIES C_VISIBILITY_PRESET default)
 
-add_library(ckptd_cuda_fixture STATIC fixture.c)
-target_link_libraries(ckptd_cuda_fixture PUBLIC ckptd_cuda_sim PkgConfig::criterion)
-target_compile_definitions(ckptd_cuda_fixture PUBLIC
+add_library(ckptd_cuda_trainer STATIC trainer.c)
+target_link_libraries(ckptd_cuda_trainer PUBLIC ckptd_cuda_sim ckptd_test_support)
+target_compile_definitions(ckptd_cuda_trainer PUBLIC
   SIM_PATH="$<TARGET_FILE:ckptd_cuda_sim>" SIM_12_PATH="$<TARGET_FILE:ckptd_cuda_sim_12>")
-add_dependencies(ckptd_cuda_fixture ckptd_cuda_sim_12)
+add_dependencies(ckptd_cuda_trainer ckptd_cuda_sim_12)
 
 ckptd_add_test(cuda_test
   SOURCES runtime_test.c sim_test.c staging_test.c upload_test.c
-  LIBRARIES ckptd_cuda ckptd_cuda_fixture
+  LIBRARIES ckptd_cuda ckptd_cuda_trainer
   LABELS threads)
+
+ckptd_add_test(cuda_api_test SOURCES api_test.c LIBRARIES ckptd_cuda_trainer LABELS threads)
 
 ckptd_add_test(cuda_toolkit_test SOURCES toolkit_test.c LIBRARIES ckptd_cuda)
 find_package(CUDAToolkit 12 QUIET)

@@ -5,15 +5,15 @@
 #include <unistd.h>
 
 #include "client/lib/cuda/runtime.h"
-#include "tests/cuda/fixture.h"
+#include "tests/cuda/trainer.h"
 
 static const cuda_api *api;
 
-TestSuite(runtime, .init = fixture_init, .timeout = 60);
+TestSuite(runtime, .init = trainer_init, .timeout = 60);
 
 Test(runtime, loading_creates_no_context)
 {
-    ASSERT_OK(cuda_runtime_get(&api, &error));
+    MUST(cuda_runtime_get(&api, &fixture_error));
     cr_assert_eq(api->device_count, 4);
     ASSERT_COUNT(CUDA_SIM_CONTEXTS, 0);
 }
@@ -23,7 +23,7 @@ Test(runtime, the_copy_in_the_process_comes_first)
     unsetenv("CKPTD_CUDART");
     void *own = dlopen(SIM_12_PATH, RTLD_NOW | RTLD_LOCAL);
     cr_assert_not_null(own, "%s", dlerror());
-    ASSERT_OK(cuda_runtime_get(&api, &error));
+    MUST(cuda_runtime_get(&api, &fixture_error));
     cr_assert_eq(api->runtime, own);
     cr_assert_null(dlopen("libcudart.so.13", RTLD_NOW | RTLD_NOLOAD));
 }
@@ -31,42 +31,42 @@ Test(runtime, the_copy_in_the_process_comes_first)
 Test(runtime, a_named_runtime_has_no_fallback)
 {
     setenv("CKPTD_CUDART", SIM_PATH ".absent", 1);
-    ASSERT_FAILS(cuda_runtime_get(&api, &error), CKPTD_ERR_CUDA, "CKPTD_CUDART: " SIM_PATH);
+    MUST_FAIL(cuda_runtime_get(&api, &fixture_error), CKPTD_ERR_CUDA, "CKPTD_CUDART: " SIM_PATH);
     setenv("CKPTD_CUDART", "libm.so.6", 1);
-    ASSERT_FAILS(cuda_runtime_get(&api, &error), CKPTD_ERR_CUDA,
-                 "libm.so.6: cudaGetDeviceCount is missing");
+    MUST_FAIL(cuda_runtime_get(&api, &fixture_error), CKPTD_ERR_CUDA,
+              "libm.so.6: cudaGetDeviceCount is missing");
 }
 
 Test(runtime, no_driver_is_explained_and_not_remembered)
 {
     cuda_sim_fail("cudaGetDeviceCount", 0, 1, CUDA_OLD_DRIVER);
-    ASSERT_FAILS(cuda_runtime_get(&api, &error), CKPTD_ERR_CUDA, "no NVIDIA driver");
-    fixture_assert_thread_untouched();
-    ASSERT_OK(cuda_runtime_get(&api, &error));
+    MUST_FAIL(cuda_runtime_get(&api, &fixture_error), CKPTD_ERR_CUDA, "no NVIDIA driver");
+    trainer_assert_thread_untouched();
+    MUST(cuda_runtime_get(&api, &fixture_error));
 }
 
 Test(runtime, no_device_is_explained)
 {
     setenv("CKPTD_SIM_DEVICES", "0", 1);
-    ASSERT_FAILS(cuda_runtime_get(&api, &error), CKPTD_ERR_CUDA, "CUDA_VISIBLE_DEVICES");
+    MUST_FAIL(cuda_runtime_get(&api, &fixture_error), CKPTD_ERR_CUDA, "CUDA_VISIBLE_DEVICES");
 }
 
 Test(runtime, a_forked_child_is_refused_without_a_cuda_call)
 {
     cuda_pins *pins = NULL;
-    char *slot = fixture_slot(4096);
-    ASSERT_OK(cuda_pin(slot, 4096, 0, &pins, &error));
+    char *slot = trainer_slot(4096);
+    MUST(cuda_pin(slot, 4096, 0, &pins, &fixture_error));
     const pid_t child = fork();
     if (child == 0) {
         const uint64_t calls = cuda_sim_count(CUDA_SIM_CALLS);
         cuda_unpin(pins);
-        const bool refused = cuda_pin(slot, 4096, 0, &pins, &error) == CKPTD_ERR_CUDA &&
-                             strstr(error.message, "forked") != NULL;
+        const bool refused = cuda_pin(slot, 4096, 0, &pins, &fixture_error) == CKPTD_ERR_CUDA &&
+                             strstr(fixture_error.message, "forked") != NULL;
         _exit(refused && cuda_sim_count(CUDA_SIM_CALLS) == calls ? 0 : 1);
     }
     int status = -1;
     cr_assert_eq(waitpid(child, &status, 0), child);
     cr_assert_eq(status, 0);
     cuda_unpin(pins);
-    fixture_assert_released();
+    trainer_assert_released();
 }

@@ -3,7 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "tests/cuda/fixture.h"
+#include "tests/cuda/trainer.h"
 
 enum { PAGE = 4096 };
 
@@ -19,10 +19,10 @@ Test(simulator, the_host_cannot_read_device_memory)
 
 Test(simulator, a_copy_runs_only_when_forced)
 {
-    const ckptd_tensor tensor = fixture_tensor("w", 0, NULL, PAGE);
-    char *host = fixture_slot(PAGE);
+    const ckptd_tensor tensor = trainer_tensor("w", 0, NULL, PAGE);
+    char *host = trainer_slot(PAGE);
     cuda_event unrecorded = NULL;
-    fixture_launch(&tensor, 1);
+    trainer_launch(&tensor, 1);
     cr_assert_eq(cudaMemcpyAsync(host, tensor.data, PAGE, CUDA_COPY_TO_HOST, NULL), CUDA_OK);
     cr_assert_eq(cudaEventCreateWithFlags(&unrecorded, CUDA_EVENT_BLOCKING_SYNC), CUDA_OK);
     cr_assert_eq(cudaEventSynchronize(unrecorded), CUDA_OK);
@@ -33,7 +33,7 @@ Test(simulator, a_copy_runs_only_when_forced)
 
 Test(simulator, registrations_have_edges)
 {
-    char *host = fixture_slot(3 * (size_t)PAGE);
+    char *host = trainer_slot(3 * (size_t)PAGE);
     void *memory = cuda_sim_alloc(0, PAGE);
     cr_assert_eq(cudaHostRegister(host, 0, 1), SIM_INVALID_VALUE);
     cr_assert_eq(cudaHostRegister(host, PAGE, 1), CUDA_OK);
@@ -49,7 +49,7 @@ Test(simulator, registrations_have_edges)
 
 Test(simulator, unpinning_under_a_copy_aborts, .signal = SIGABRT)
 {
-    char *host = fixture_slot(PAGE);
+    char *host = trainer_slot(PAGE);
     cr_assert_eq(cudaHostRegister(host, PAGE, 1), CUDA_OK);
     cr_assert_eq(cudaMemcpyAsync(host, cuda_sim_alloc(0, 8), 8, CUDA_COPY_TO_HOST, NULL), CUDA_OK);
     close(STDERR_FILENO);

@@ -2,7 +2,7 @@
 #include <pthread.h>
 
 #include "client/lib/cuda/pins.h"
-#include "tests/cuda/fixture.h"
+#include "tests/cuda/trainer.h"
 
 enum { SIZE = 10000, MOST = 8, SLOT_BYTES = MOST * SIZE };
 
@@ -16,9 +16,9 @@ static cuda_batch *batch;
 
 static void set_up(void)
 {
-    fixture_init();
-    ASSERT_OK(cuda_stager_create(&stager, &error));
-    slot = fixture_slot(SLOT_BYTES);
+    trainer_init();
+    MUST(cuda_stager_create(&stager, &fixture_error));
+    slot = trainer_slot(SLOT_BYTES);
 }
 
 static void release(void)
@@ -33,7 +33,7 @@ TestSuite(staging, .init = set_up, .fini = release, .timeout = 60);
 
 static void add(const char *name, int device, void *stream)
 {
-    tensors[count] = fixture_tensor(name, device, stream, SIZE);
+    tensors[count] = trainer_tensor(name, device, stream, SIZE);
     copies[count] =
         (cuda_copy){name, tensors[count].data, slot + count * SIZE, SIZE, device, stream};
     count++;
@@ -49,13 +49,13 @@ static void add_many(void)
     add("d", 3, NULL);
     add("e", 1, shared);
     add("f", 3, (void *)2); /* NOLINT(performance-no-int-to-ptr): cudaStreamPerThread */
-    ASSERT_OK(cuda_pin(slot, SLOT_BYTES, 1, &pins, &error));
+    MUST(cuda_pin(slot, SLOT_BYTES, 1, &pins, &fixture_error));
 }
 
 static void launch_all(unsigned seed)
 {
     for (size_t i = 0; i < count; i++) {
-        fixture_launch(&tensors[i], seed + (unsigned)i);
+        trainer_launch(&tensors[i], seed + (unsigned)i);
     }
 }
 
@@ -70,21 +70,21 @@ static size_t count_staged(unsigned seed)
 
 static ckptd_code start(void)
 {
-    return cuda_stage_start(stager, pins, copies, count, &batch, &error);
+    return cuda_stage_start(stager, pins, copies, count, &batch, &fixture_error);
 }
 
 /* A training step, a save, and the next step straight after it. Gives the tensors staged right. */
 static size_t save_between_steps(unsigned seed)
 {
     launch_all(seed);
-    ASSERT_OK(cuda_stage_check(stager, copies, count, &error));
-    ASSERT_OK(start());
+    MUST(cuda_stage_check(stager, copies, count, &fixture_error));
+    MUST(start());
     ASSERT_COUNT(CUDA_SIM_QUEUED_COPIES, count);
     launch_all(seed + 100);
     for (size_t i = 0; i < count; i++) {
         cuda_sim_sync(tensors[i].device, tensors[i].stream);
     }
-    ASSERT_OK(cuda_stage_finish(batch, &error));
+    MUST(cuda_stage_finish(batch, &fixture_error));
     return count_staged(seed);
 }
 
@@ -98,8 +98,8 @@ Test(staging, holds_the_values_at_the_call)
     ASSERT_COUNT(CUDA_SIM_SIDE_STREAMS, 3);
     release();
     ASSERT_COUNT(CUDA_SIM_CONTEXTS, 0xe);
-    fixture_assert_thread_untouched();
-    fixture_assert_released();
+    trainer_assert_thread_untouched();
+    trainer_assert_released();
 }
 
 Test(staging, goes_wrong_without_the_side_streams_wait)
@@ -142,8 +142,8 @@ Test(staging, leaves_the_threads_device_and_capture_mode)
 Test(staging, splits_copies_at_window_edges)
 {
     const uint64_t size_bytes = 2 * CUDA_WINDOW_BYTES + SIZE;
-    slot = fixture_slot(size_bytes);
-    ASSERT_OK(cuda_pin(slot, size_bytes, 0, &pins, &error));
+    slot = trainer_slot(size_bytes);
+    MUST(cuda_pin(slot, size_bytes, 0, &pins, &fixture_error));
     ASSERT_COUNT(CUDA_SIM_REGISTRATIONS, 3);
     add("across", 0, NULL);
     add("up to", 0, NULL);
@@ -152,32 +152,32 @@ Test(staging, splits_copies_at_window_edges)
     copies[1].target = slot + 2 * CUDA_WINDOW_BYTES - SIZE;
     copies[2].target = slot + 2 * CUDA_WINDOW_BYTES;
     launch_all(10);
-    ASSERT_OK(start());
-    ASSERT_OK(cuda_stage_finish(batch, &error));
+    MUST(start());
+    MUST(cuda_stage_finish(batch, &fixture_error));
     cr_assert_eq(count_staged(10), 3);
     ASSERT_COUNT(CUDA_SIM_PINNED_COPIES, 4);
     release();
-    fixture_assert_released();
+    trainer_assert_released();
 }
 
 Test(staging, a_failed_pin_leaves_nothing_pinned)
 {
     const uint64_t size_bytes = 3 * CUDA_WINDOW_BYTES;
     cuda_sim_fail("cudaHostRegister", 2, 1, SIM_NO_MEMORY);
-    ASSERT_FAILS(cuda_pin(fixture_slot(size_bytes), size_bytes, 1, &pins, &error), CKPTD_ERR_CUDA,
-                 "for CUDA device 1: cudaHostRegister");
+    MUST_FAIL(cuda_pin(trainer_slot(size_bytes), size_bytes, 1, &pins, &fixture_error),
+              CKPTD_ERR_CUDA, "for CUDA device 1: cudaHostRegister");
     cr_assert_null(pins);
-    fixture_assert_released();
-    fixture_assert_thread_untouched();
+    trainer_assert_released();
+    trainer_assert_thread_untouched();
 }
 
 Test(staging, takes_empty_tensors_and_slots)
 {
     copies[count++] = (cuda_copy){.name = "empty", .device = 1};
-    ASSERT_OK(cuda_pin(slot, 0, 1, &pins, &error));
-    ASSERT_OK(cuda_stage_check(stager, copies, count, &error));
-    ASSERT_OK(start());
-    ASSERT_OK(cuda_stage_finish(batch, &error));
+    MUST(cuda_pin(slot, 0, 1, &pins, &fixture_error));
+    MUST(cuda_stage_check(stager, copies, count, &fixture_error));
+    MUST(start());
+    MUST(cuda_stage_finish(batch, &fixture_error));
     ASSERT_COUNT(CUDA_SIM_REGISTRATIONS, 0);
 }
 
@@ -185,24 +185,24 @@ Test(staging, refuses_what_is_not_on_the_device_named)
 {
     add("w", 1, NULL);
     copies[0].device = 4;
-    ASSERT_FAILS(cuda_stage_check(stager, copies, 1, &error), CKPTD_ERR_INVALID,
-                 "tensor \"w\": there is no CUDA device 4: this process sees 4");
+    MUST_FAIL(cuda_stage_check(stager, copies, 1, &fixture_error), CKPTD_ERR_INVALID,
+              "tensor 'w': there is no CUDA device 4: this process sees 4");
     copies[0].device = -1;
-    ASSERT_FAILS(start(), CKPTD_ERR_INVALID, "no CUDA device -1");
+    MUST_FAIL(start(), CKPTD_ERR_INVALID, "no CUDA device -1");
     copies[0].device = 2;
-    ASSERT_FAILS(cuda_stage_check(stager, copies, 1, &error), CKPTD_ERR_INVALID,
-                 "names CUDA device 2, but its memory is on device 1");
+    MUST_FAIL(cuda_stage_check(stager, copies, 1, &fixture_error), CKPTD_ERR_INVALID,
+              "names CUDA device 2, but its memory is on device 1");
     copies[0].source = slot;
-    ASSERT_FAILS(cuda_stage_check(stager, copies, 1, &error), CKPTD_ERR_INVALID,
-                 "not device memory");
+    MUST_FAIL(cuda_stage_check(stager, copies, 1, &fixture_error), CKPTD_ERR_INVALID,
+              "not device memory");
 }
 
 Test(staging, refuses_another_devices_stream)
 {
     add("w", 1, cuda_sim_stream(2));
-    ASSERT_FAILS(start(), CKPTD_ERR_CUDA, "tensor \"w\": cudaEventRecord");
-    cr_assert_not_null(strstr(error.message, "stream of the tensor's device"));
-    fixture_assert_thread_untouched();
+    MUST_FAIL(start(), CKPTD_ERR_CUDA, "tensor 'w': cudaEventRecord");
+    cr_assert_not_null(strstr(fixture_error.message, "stream of the tensor's device"));
+    trainer_assert_thread_untouched();
 }
 
 Test(staging, refuses_a_capturing_stream_and_leaves_the_capture_whole)
@@ -211,14 +211,14 @@ Test(staging, refuses_a_capturing_stream_and_leaves_the_capture_whole)
     add("fine", 0, NULL);
     add("w", 0, cuda_sim_stream(0));
     cr_assert_eq(cudaStreamBeginCapture(copies[1].stream, GPU_CAPTURE_MODE_GLOBAL), CUDA_OK);
-    ASSERT_FAILS(cuda_stage_check(stager, copies, count, &error), CKPTD_ERR_INVALID,
-                 "tensor \"w\": its stream is capturing");
-    ASSERT_FAILS(start(), CKPTD_ERR_INVALID, "capturing");
+    MUST_FAIL(cuda_stage_check(stager, copies, count, &fixture_error), CKPTD_ERR_INVALID,
+              "tensor 'w': its stream is capturing");
+    MUST_FAIL(start(), CKPTD_ERR_INVALID, "capturing");
     ASSERT_COUNT(CUDA_SIM_QUEUED_COPIES, 0);
     cr_assert_eq(cudaStreamEndCapture(copies[1].stream, &graph), CUDA_OK);
 
     cuda_sim_fail("cudaStreamIsCapturing", 0, 1, CUDA_CAPTURE_IMPLICIT);
-    ASSERT_FAILS(start(), CKPTD_ERR_INVALID, "tensor \"fine\": its stream is capturing");
+    MUST_FAIL(start(), CKPTD_ERR_INVALID, "tensor 'fine': its stream is capturing");
     cr_assert_eq(cudaGetLastError(), CUDA_OK);
 }
 
@@ -228,7 +228,7 @@ static void *work_in_background(void *pending)
     ckptd_error own;
     cuda_pins *other = NULL;
     const bool fine = cuda_stage_finish(pending, &own) == CKPTD_OK &&
-                      cuda_pin(fixture_slot(SLOT_BYTES), SLOT_BYTES, 2, &other, &own) == CKPTD_OK;
+                      cuda_pin(trainer_slot(SLOT_BYTES), SLOT_BYTES, 2, &other, &own) == CKPTD_OK;
     cuda_unpin(other);
     return fine ? pending : NULL;
 }
@@ -246,7 +246,7 @@ Test(staging, another_thread_breaks_no_capture_and_makes_no_context)
     cuda_graph graph = NULL;
     add_many();
     launch_all(10);
-    ASSERT_OK(start());
+    MUST(start());
     cr_assert_eq(cudaSetDevice(1), CUDA_OK);
     cr_assert_eq(cudaStreamBeginCapture(copies[0].stream, GPU_CAPTURE_MODE_GLOBAL), CUDA_OK);
     cr_assert_eq(pthread_create(&thread, NULL, work_in_background, batch), 0);
@@ -260,33 +260,34 @@ Test(staging, a_second_save_starts_while_the_first_is_awaited)
 {
     pthread_t thread;
     add("w", 1, NULL);
-    char *second = fixture_slot(SLOT_BYTES);
+    char *second = trainer_slot(SLOT_BYTES);
     cuda_sim_hold(true);
     launch_all(10);
-    ASSERT_OK(start());
+    MUST(start());
     cr_assert_eq(pthread_create(&thread, NULL, work_in_background, batch), 0);
     launch_all(20);
     copies[0].target = second;
-    ASSERT_OK(start());
+    MUST(start());
     release();
     cuda_sim_hold(false);
-    ASSERT_OK(cuda_stage_finish(batch, &error));
+    MUST(cuda_stage_finish(batch, &fixture_error));
     join_background(thread);
     cr_assert(pattern_matches(slot, SIZE, 10));
     cr_assert(pattern_matches(second, SIZE, 20));
-    fixture_assert_released();
+    trainer_assert_released();
 }
 
 Test(staging, a_fault_on_one_device_fails_the_batch_and_the_others_land)
 {
     add_many();
     cuda_sim_launch_fault(1, copies[0].stream);
-    ASSERT_OK(start());
-    ASSERT_FAILS(cuda_stage_finish(batch, &error), CKPTD_ERR_CUDA, "from CUDA device 1");
-    cr_assert_not_null(strstr(error.message, "(CUDA error 700); this can come from any earlier"));
+    MUST(start());
+    MUST_FAIL(cuda_stage_finish(batch, &fixture_error), CKPTD_ERR_CUDA, "from CUDA device 1");
+    cr_assert_not_null(
+        strstr(fixture_error.message, "(CUDA error 700); this can come from any earlier"));
     ASSERT_COUNT(CUDA_SIM_QUEUED_COPIES, 0);
-    ASSERT_FAILS(start(), CKPTD_ERR_CUDA, "CUDA error 700");
-    fixture_assert_thread_untouched();
+    MUST_FAIL(start(), CKPTD_ERR_CUDA, "CUDA error 700");
+    trainer_assert_thread_untouched();
 }
 
 /* Gives how many calls of `call` a first save makes. */
@@ -294,17 +295,17 @@ static unsigned fail_each(const char *call)
 {
     for (unsigned skip = 0;; skip++) {
         cuda_stager_free(stager);
-        ASSERT_OK(cuda_stager_create(&stager, &error));
+        MUST(cuda_stager_create(&stager, &fixture_error));
         cuda_sim_fail(call, skip, 1, SIM_NO_MEMORY);
         const ckptd_code code = start();
         cuda_sim_fail(call, 0, 0, CUDA_OK);
         if (code == CKPTD_OK) {
-            ASSERT_OK(cuda_stage_finish(batch, &error));
+            MUST(cuda_stage_finish(batch, &fixture_error));
             return skip;
         }
-        ASSERT_FAILS(code, CKPTD_ERR_CUDA, call);
+        MUST_FAIL(code, CKPTD_ERR_CUDA, call);
         ASSERT_COUNT(CUDA_SIM_QUEUED_COPIES, 0);
-        fixture_assert_thread_untouched();
+        trainer_assert_thread_untouched();
         cr_assert_eq(save_between_steps(skip + 1), count);
     }
 }
@@ -320,14 +321,14 @@ Test(staging, any_failed_call_leaves_no_copy_running_and_the_next_save_works)
         cr_assert_geq(fail_each(calls[i]), 3, "%s", calls[i]);
     }
     release();
-    fixture_assert_released();
+    trainer_assert_released();
 }
 
 Test(staging, outlives_the_runtime_at_exit)
 {
     add_many();
-    ASSERT_OK(start());
+    MUST(start());
     cuda_sim_shut_down();
-    ASSERT_FAILS(cuda_stage_finish(batch, &error), CKPTD_ERR_CUDA, "the process is exiting");
+    MUST_FAIL(cuda_stage_finish(batch, &fixture_error), CKPTD_ERR_CUDA, "the process is exiting");
     release();
 }

@@ -106,7 +106,7 @@ static ckptd_code follow_users(const plan *work, int device, const side *own, ck
         if (user->device == device &&
             (CUDA_CALL(api, error, cudaEventRecord, own->ready, user->stream) != CKPTD_OK ||
              CUDA_CALL(api, error, cudaStreamWaitEvent, own->stream, own->ready, 0) != CKPTD_OK)) {
-            return error_prefix(error, "tensor \"%s\"", user->name);
+            return error_prefix(error, "tensor '%s'", user->name);
         }
     }
     return CKPTD_OK;
@@ -121,7 +121,7 @@ static ckptd_code queue_copy(const plan *work, const cuda_copy *copy, cuda_strea
         if (CUDA_CALL(work->api, error, cudaMemcpyAsync, target,
                       (const char *)copy->source + offset, piece_bytes, CUDA_COPY_TO_HOST,
                       stream) != CKPTD_OK) {
-            return error_prefix(error, "tensor \"%s\"", copy->name);
+            return error_prefix(error, "tensor '%s'", copy->name);
         }
         offset += piece_bytes;
     }

@@ -109,7 +109,7 @@ static ckptd_code follow_user(cuda_upload *upload, const cuda_user *user, ckptd_
 {
     if (await_stream(upload, user->device, user->stream, "the work queued on its stream", error) !=
         CKPTD_OK) {
-        return error_prefix(error, "tensor \"%s\"", user->name);
+        return error_prefix(error, "tensor '%s'", user->name);
     }
     return upload->streams[user->device] != NULL ? CKPTD_OK
                                                  : open_stream(upload, user->device, error);

@@ -30,7 +30,7 @@ ckptd_code cuda_users_add(cuda_users *users, const char *name, int device, void 
         }
     }
     if (check_stream(device, stream, error) != CKPTD_OK) {
-        return error_prefix(error, "tensor \"%s\"", name);
+        return error_prefix(error, "tensor '%s'", name);
     }
     cuda_user *items = reallocarray(users->items, users->count + 1, sizeof *items);
     if (items == NULL) {
@@ -58,19 +58,19 @@ ckptd_code cuda_check_memory(const cuda_api *api, const char *name, int device, 
     void *values[] = {&type, &managed, &owner};
     if (CUDA_CALL(api, error, cuPointerGetAttributes, COUNT_OF(keys), keys, values,
                   (uintptr_t)memory) != CKPTD_OK) {
-        return error_prefix(error, "tensor \"%s\"", name);
+        return error_prefix(error, "tensor '%s'", name);
     }
     if (managed) {
         return CKPTD_OK;
     }
     if (type != CUDA_MEMORY_DEVICE) {
         return error_set(error, CKPTD_ERR_INVALID,
-                         "tensor \"%s\" is marked CKPTD_CUDA, but %p is not device memory", name,
+                         "tensor '%s' is marked CKPTD_CUDA, but %p is not device memory", name,
                          memory);
     }
     if (owner != device) {
         return error_set(error, CKPTD_ERR_INVALID,
-                         "tensor \"%s\" names CUDA device %d, but its memory is on device %d", name,
+                         "tensor '%s' names CUDA device %d, but its memory is on device %d", name,
                          device, owner);
     }
     return CKPTD_OK;

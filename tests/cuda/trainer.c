@@ -1,13 +1,11 @@
-#include "tests/cuda/fixture.h"
+#include "tests/cuda/trainer.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
 
 #include "proto/base/size.h"
 
-ckptd_error error;
-
-void fixture_init(void)
+void trainer_init(void)
 {
     cr_assert_eq(setenv("CKPTD_CUDART", SIM_PATH, 1), 0);
 }
@@ -34,7 +32,7 @@ bool pattern_matches(const void *bytes, size_t size_bytes, unsigned seed)
     return true;
 }
 
-ckptd_tensor fixture_tensor(const char *name, int device, void *stream, size_t size_bytes)
+ckptd_tensor trainer_tensor(const char *name, int device, void *stream, size_t size_bytes)
 {
     static uint64_t shapes[64];
     static size_t used;
@@ -54,24 +52,24 @@ ckptd_tensor fixture_tensor(const char *name, int device, void *stream, size_t s
     return tensor;
 }
 
-void fixture_launch(const ckptd_tensor *tensor, unsigned seed)
+void trainer_launch(const ckptd_tensor *tensor, unsigned seed)
 {
-    char *bytes = fixture_slot(tensor->size_bytes);
+    char *bytes = trainer_slot(tensor->size_bytes);
     pattern_fill(bytes, tensor->size_bytes, seed);
     cuda_sim_launch(tensor->device, tensor->stream, tensor->data, bytes, tensor->size_bytes);
     munmap(bytes, tensor->size_bytes);
 }
 
-bool fixture_holds(const ckptd_tensor *tensor, unsigned seed)
+bool trainer_holds(const ckptd_tensor *tensor, unsigned seed)
 {
-    char *bytes = fixture_slot(tensor->size_bytes);
+    char *bytes = trainer_slot(tensor->size_bytes);
     cuda_sim_read(bytes, tensor->data, tensor->size_bytes);
     const bool matches = pattern_matches(bytes, tensor->size_bytes, seed);
     munmap(bytes, tensor->size_bytes);
     return matches;
 }
 
-char *fixture_slot(size_t size_bytes)
+char *trainer_slot(size_t size_bytes)
 {
     void *slot = mmap(NULL, size_bytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -79,7 +77,7 @@ char *fixture_slot(size_t size_bytes)
     return slot;
 }
 
-void fixture_assert_thread_untouched(void)
+void trainer_assert_thread_untouched(void)
 {
     cuda_context context = NULL;
     cr_assert_eq(cudaGetLastError(), CUDA_OK);
@@ -87,7 +85,7 @@ void fixture_assert_thread_untouched(void)
     cr_assert_null(context);
 }
 
-void fixture_assert_released(void)
+void trainer_assert_released(void)
 {
     ASSERT_COUNT(CUDA_SIM_SIDE_STREAMS, 0);
     ASSERT_COUNT(CUDA_SIM_EVENTS, 0);
