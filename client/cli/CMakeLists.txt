@@ -1,3 +1,3 @@
-add_executable(ckptctl main.c checkpoints.c output.c table.c ls.c show.c status.c verify.c)
+add_executable(ckptctl main.c checkpoints.c grid.c output.c ls.c show.c status.c verify.c)
 target_link_libraries(ckptctl PRIVATE ckptd_static ckptd_base PkgConfig::cjson)
 install(TARGETS ckptctl)

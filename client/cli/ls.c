@@ -3,10 +3,10 @@
 #include <stdlib.h>
 
 #include "client/cli/checkpoints.h"
+#include "client/cli/grid.h"
 #include "client/cli/output.h"
-#include "client/cli/table.h"
 
-static void add_metrics(table *rows, const ckptd_info *info)
+static void add_metrics(grid *rows, const ckptd_info *info)
 {
     char *text = NULL;
     size_t length = 0;
@@ -15,24 +15,24 @@ static void add_metrics(table *rows, const ckptd_info *info)
         fprintf(stream, "%s%s=%g", i > 0 ? " " : "", info->metrics[i].name, info->metrics[i].value);
     }
     fclose(stream);
-    table_add(rows, "%s", (char *)output_allocated(text));
+    grid_add(rows, "%s", (char *)output_allocated(text));
     free(text);
 }
 
-static void add_row(table *rows, const ckptd_info *info)
+static void add_row(grid *rows, const ckptd_info *info)
 {
-    table_add(rows, "%s", checkpoint_name(info));
-    table_add(rows, "%" PRId64, info->step);
+    grid_add(rows, "%s", checkpoint_name(info));
+    grid_add(rows, "%" PRId64, info->step);
     if (info->status != CKPTD_OK) {
-        table_add_words(rows, "- - - - -");
-        table_add(rows, "%s: %s", checkpoint_verdict(info->status), info->problem);
+        grid_add_words(rows, "- - - - -");
+        grid_add(rows, "%s: %s", checkpoint_verdict(info->status), info->problem);
         return;
     }
-    table_add(rows, "%s", checkpoint_time(info).text);
-    table_add(rows, "%" PRIu64, info->tensor_count);
-    table_add(rows, "%s", text_size(info->raw_bytes).text);
-    table_add(rows, "%s", text_size(info->stored_bytes).text);
-    table_add(rows, "%s", checkpoint_ratio(info->stored_bytes, info->raw_bytes).text);
+    grid_add(rows, "%s", checkpoint_time(info).text);
+    grid_add(rows, "%" PRIu64, info->tensor_count);
+    grid_add(rows, "%s", text_size(info->raw_bytes).text);
+    grid_add(rows, "%s", text_size(info->stored_bytes).text);
+    grid_add(rows, "%s", checkpoint_ratio(info->stored_bytes, info->raw_bytes).text);
     add_metrics(rows, info);
 }
 
@@ -44,12 +44,12 @@ static void print_text(const char *path, const selection *chosen)
         putchar('\n');
         return;
     }
-    table rows = {.alignment = "lrlrrrrl"};
-    table_add_words(&rows, "CHECKPOINT STEP SAVED TENSORS RAW STORED RATIO METRICS");
+    grid rows = {.alignment = "lrlrrrrl"};
+    grid_add_words(&rows, "CHECKPOINT STEP SAVED TENSORS RAW STORED RATIO METRICS");
     for (size_t i = chosen->first; i < chosen->end; i++) {
         add_row(&rows, ckptd_listing_get(chosen->listing, i));
     }
-    table_print(&rows);
+    grid_print(&rows);
 }
 
 static void print_json(const selection *chosen, bool all_read)

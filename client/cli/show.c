@@ -2,36 +2,34 @@
 #include <inttypes.h>
 
 #include "client/cli/checkpoints.h"
+#include "client/cli/grid.h"
 #include "client/cli/output.h"
-#include "client/cli/table.h"
 
 static void print_summary(const ckptd_info *info)
 {
-    table rows = {.alignment = "ll"};
-    table_add(&rows, "checkpoint");
-    table_add(&rows, "%s", info->path);
-    table_add(&rows, "step");
-    table_add(&rows, "%" PRId64, info->step);
-    table_add(&rows, "saved");
-    table_add(&rows, "%s by %" PRIu32 " rank%s", checkpoint_time(info).text, info->ranks,
-              output_plural(info->ranks));
-    table_add(&rows, "identity");
-    table_add(&rows,
-              "epoch %" PRIu64 ", sequence %" PRIu64 ", lineage %" PRIu64 ", format %" PRIu32,
-              info->epoch, info->sequence, info->lineage, info->format_version);
-    table_add(&rows, "size");
-    table_add(&rows, "%s in %" PRIu64 " tensor%s, stored in %s", text_size(info->raw_bytes).text,
-              info->tensor_count, output_plural(info->tensor_count),
-              text_size(info->stored_bytes).text);
+    grid rows = {.alignment = "ll"};
+    grid_add(&rows, "checkpoint");
+    grid_add(&rows, "%s", info->path);
+    grid_add(&rows, "step");
+    grid_add(&rows, "%" PRId64, info->step);
+    grid_add(&rows, "saved");
+    grid_add(&rows, "%s by %" PRIu32 " rank%s", checkpoint_time(info).text, info->ranks,
+             output_plural(info->ranks));
+    grid_add(&rows, "identity");
+    grid_add(&rows, "epoch %" PRIu64 ", sequence %" PRIu64 ", lineage %" PRIu64 ", format %" PRIu32,
+             info->epoch, info->sequence, info->lineage, info->format_version);
+    grid_add(&rows, "size");
+    grid_add(&rows, "%s in %" PRIu64 " tensor%s, stored in %s", text_size(info->raw_bytes).text,
+             info->tensor_count, output_plural(info->tensor_count),
+             text_size(info->stored_bytes).text);
     for (size_t i = 0; i < info->metric_count; i++) {
-        table_add(&rows, "%s", i == 0 ? "metrics" : "");
-        table_add(&rows, "%s = %s", info->metrics[i].name,
-                  text_double(info->metrics[i].value).text);
+        grid_add(&rows, "%s", i == 0 ? "metrics" : "");
+        grid_add(&rows, "%s = %s", info->metrics[i].name, text_double(info->metrics[i].value).text);
     }
-    table_print(&rows);
+    grid_print(&rows);
 }
 
-static void add_shape(table *rows, const ckptd_entry *entry)
+static void add_shape(grid *rows, const ckptd_entry *entry)
 {
     char text[CKPTD_MAX_DIMS * sizeof ", 18446744073709551615"] = "";
     size_t length = 0;
@@ -39,30 +37,30 @@ static void add_shape(table *rows, const ckptd_entry *entry)
         length += (size_t)snprintf(text + length, sizeof text - length, "%s%" PRIu64,
                                    i > 0 ? ", " : "", entry->shape[i]);
     }
-    table_add(rows, "[%s]", text);
+    grid_add(rows, "[%s]", text);
 }
 
 static void print_text(const ckptd_reader *reader)
 {
     print_summary(ckptd_reader_info(reader));
     putchar('\n');
-    table rows = {.alignment = "lllrrl"};
-    table_add_words(&rows, "NAME DTYPE SHAPE RAW STORED RATIO");
+    grid rows = {.alignment = "lllrrl"};
+    grid_add_words(&rows, "NAME DTYPE SHAPE RAW STORED RATIO");
     for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
         const ckptd_entry *entry = ckptd_reader_entry(reader, i);
-        table_add(&rows, "%s", entry->name);
-        table_add(&rows, "%s", ckptd_dtype_name(entry->dtype));
+        grid_add(&rows, "%s", entry->name);
+        grid_add(&rows, "%s", ckptd_dtype_name(entry->dtype));
         add_shape(&rows, entry);
-        table_add(&rows, "%s", text_size(entry->size_bytes).text);
+        grid_add(&rows, "%s", text_size(entry->size_bytes).text);
         if (entry->alias_of != NULL) {
-            table_add(&rows, "-");
-            table_add(&rows, "alias of %s", entry->alias_of);
+            grid_add(&rows, "-");
+            grid_add(&rows, "alias of %s", entry->alias_of);
         } else {
-            table_add(&rows, "%s", text_size(entry->stored_bytes).text);
-            table_add(&rows, "%s", checkpoint_ratio(entry->stored_bytes, entry->size_bytes).text);
+            grid_add(&rows, "%s", text_size(entry->stored_bytes).text);
+            grid_add(&rows, "%s", checkpoint_ratio(entry->stored_bytes, entry->size_bytes).text);
         }
     }
-    table_print(&rows);
+    grid_print(&rows);
 }
 
 static cJSON *entry_json(const ckptd_entry *entry)

@@ -2,8 +2,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "client/cli/grid.h"
 #include "client/cli/output.h"
-#include "client/cli/table.h"
 #include "proto/base/size.h"
 #include "proto/base/text.h"
 
@@ -39,67 +39,67 @@ static void print_daemon(const cJSON *status)
 {
     const cJSON *memory = field(status, "memory");
     const uint64_t uptime_s = count_of(status, "uptime_ms") / 1000;
-    table rows = {.alignment = "ll"};
-    table_add(&rows, "daemon");
-    table_add(&rows, "ckptd %s, pid %" PRIu64 ", %s%s", text_of(status, "version"),
-              count_of(status, "pid"), text_of(status, "kind"),
-              cJSON_IsTrue(field(status, "draining")) ? ", draining" : "");
-    table_add(&rows, "socket");
-    table_add(&rows, "%s", text_of(status, "socket"));
-    table_add(&rows, "uptime");
-    table_add(&rows, "%" PRIu64 ":%02" PRIu64 ":%02" PRIu64, uptime_s / 3600, uptime_s / 60 % 60,
-              uptime_s % 60);
-    table_add(&rows, "workers");
-    table_add(&rows, "%" PRIu64, count_of(status, "workers"));
-    table_add(&rows, "connections");
-    table_add(&rows, "%" PRIu64, count_of(status, "connections"));
-    table_add(&rows, "memory");
-    table_add(&rows, "%s granted of %s", text_size(count_of(memory, "granted_bytes")).text,
-              text_size(count_of(memory, "budget_bytes")).text);
-    table_add(&rows, "runs");
-    table_add(&rows, "%d", cJSON_GetArraySize(field(status, "runs")));
-    table_print(&rows);
+    grid rows = {.alignment = "ll"};
+    grid_add(&rows, "daemon");
+    grid_add(&rows, "ckptd %s, pid %" PRIu64 ", %s%s", text_of(status, "version"),
+             count_of(status, "pid"), text_of(status, "kind"),
+             cJSON_IsTrue(field(status, "draining")) ? ", draining" : "");
+    grid_add(&rows, "socket");
+    grid_add(&rows, "%s", text_of(status, "socket"));
+    grid_add(&rows, "uptime");
+    grid_add(&rows, "%" PRIu64 ":%02" PRIu64 ":%02" PRIu64, uptime_s / 3600, uptime_s / 60 % 60,
+             uptime_s % 60);
+    grid_add(&rows, "workers");
+    grid_add(&rows, "%" PRIu64, count_of(status, "workers"));
+    grid_add(&rows, "connections");
+    grid_add(&rows, "%" PRIu64, count_of(status, "connections"));
+    grid_add(&rows, "memory");
+    grid_add(&rows, "%s granted of %s", text_size(count_of(memory, "granted_bytes")).text,
+             text_size(count_of(memory, "budget_bytes")).text);
+    grid_add(&rows, "runs");
+    grid_add(&rows, "%d", cJSON_GetArraySize(field(status, "runs")));
+    grid_print(&rows);
 }
 
-static void add_activity(table *rows, const cJSON *run)
+static void add_activity(grid *rows, const cJSON *run)
 {
     const cJSON *writing = field(run, "writing");
     if (cJSON_IsObject(writing)) {
-        table_add(rows, "writing");
-        table_add(rows, "step %s, %s of %s", step_of(writing, "step").text,
-                  text_size(count_of(writing, "done_bytes")).text,
-                  text_size(count_of(writing, "total_bytes")).text);
+        grid_add(rows, "writing");
+        grid_add(rows, "step %s, %s of %s", step_of(writing, "step").text,
+                 text_size(count_of(writing, "done_bytes")).text,
+                 text_size(count_of(writing, "total_bytes")).text);
     }
     const cJSON *error = field(run, "last_error");
     if (cJSON_IsObject(error)) {
-        table_add(rows, "last error");
-        table_add(rows, "%s (%s)", text_of(error, "message"), text_of(error, "code"));
+        grid_add(rows, "last error");
+        grid_add(rows, "%s (%s)", text_of(error, "message"), text_of(error, "code"));
     }
 }
 
 static void print_run(const cJSON *run)
 {
-    table rows = {.alignment = "ll"};
-    table_add(&rows, "%-11s", "run"); /* as wide as the daemon's labels */
-    table_add(&rows, "%s", text_of(run, "path"));
-    table_add(&rows, "trainer");
-    table_add(&rows, "pid %" PRIu64 ", rank %" PRIu64 ", epoch %" PRIu64 ", %s",
-              count_of(run, "pid"), count_of(run, "rank"), count_of(run, "epoch"),
-              cJSON_IsTrue(field(run, "connected")) ? "connected" : "gone");
-    table_add(&rows, "slots");
-    table_add(&rows, "%" PRIu64 " of %s; all were busy for %" PRIu64 " save%s",
-              count_of(run, "slots"), text_size(count_of(run, "slot_bytes")).text,
-              count_of(run, "busy_waits"), output_plural(count_of(run, "busy_waits")));
-    table_add(&rows, "saves");
-    table_add(&rows, "%" PRIu64 " durable, %" PRIu64 " queued, %" PRIu64 " failed",
-              count_of(run, "saves_durable"), count_of(run, "queued"),
-              count_of(run, "saves_failed"));
-    table_add(&rows, "last step");
-    table_add(&rows, "%s staged, %s durable", step_of(run, "last_staged_step").text,
-              step_of(run, "last_durable_step").text);
+    grid rows = {.alignment = "ll"};
+    grid_add(&rows, "%-11s", "run"); /* as wide as the daemon's labels */
+    grid_add(&rows, "%s", text_of(run, "path"));
+    grid_add(&rows, "trainer");
+    grid_add(&rows, "pid %" PRIu64 ", rank %" PRIu64 ", epoch %" PRIu64 ", %s",
+             count_of(run, "pid"), count_of(run, "rank"), count_of(run, "epoch"),
+             cJSON_IsTrue(field(run, "connected")) ? "connected" : "gone");
+    grid_add(&rows, "slots");
+    grid_add(&rows, "%" PRIu64 " of %s; all were busy for %" PRIu64 " save%s",
+             count_of(run, "slots"), text_size(count_of(run, "slot_bytes")).text,
+             count_of(run, "busy_waits"), output_plural(count_of(run, "busy_waits")));
+    grid_add(&rows, "saves");
+    grid_add(&rows, "%" PRIu64 " durable, %" PRIu64 " queued, %" PRIu64 " failed",
+             count_of(run, "saves_durable"), count_of(run, "queued"),
+             count_of(run, "saves_failed"));
+    grid_add(&rows, "last step");
+    grid_add(&rows, "%s staged, %s durable", step_of(run, "last_staged_step").text,
+             step_of(run, "last_durable_step").text);
     add_activity(&rows, run);
     putchar('\n');
-    table_print(&rows);
+    grid_print(&rows);
 }
 
 static exit_status run_status(const arguments *given)

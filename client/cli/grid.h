@@ -1,29 +1,29 @@
 /* Columns of text, as wide as their contents. */
-#ifndef CKPTD_CLI_TABLE_H
-#define CKPTD_CLI_TABLE_H
+#ifndef CKPTD_CLI_GRID_H
+#define CKPTD_CLI_GRID_H
 
 #include <stddef.h>
 
 #include "proto/base/error.h"
 
-#define TABLE_MAX_COLUMNS 16
+#define GRID_MAX_COLUMNS 16
 
 /* Start from {.alignment = "lrr"}: a letter for each column, left or right. */
-typedef struct table {
+typedef struct grid {
     const char *alignment;
-    size_t widths[TABLE_MAX_COLUMNS];
+    size_t widths[GRID_MAX_COLUMNS];
     char **cells;
     size_t count;
     size_t capacity;
-} table;
+} grid;
 
 /* Adds the next cell, escaped. Rows fill from left to right. */
-void table_add(table *rows, const char *format, ...) PRINTF_LIKE(2);
+void grid_add(grid *rows, const char *format, ...) PRINTF_LIKE(2);
 
 /* Adds a cell for each word. */
-void table_add_words(table *rows, const char *words);
+void grid_add_words(grid *rows, const char *words);
 
 /* Prints the rows and frees them. */
-void table_print(table *rows);
+void grid_print(grid *rows);
 
 #endif

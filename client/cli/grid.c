@@ -1,4 +1,4 @@
-#include "client/cli/table.h"
+#include "client/cli/grid.h"
 
 #include <assert.h>
 #include <stdarg.h>
@@ -20,7 +20,7 @@ static size_t width_of(const char *text)
     return width;
 }
 
-void table_add(table *rows, const char *format, ...)
+void grid_add(grid *rows, const char *format, ...)
 {
     char *text = NULL;
     va_list values;
@@ -35,21 +35,21 @@ void table_add(table *rows, const char *format, ...)
         rows->cells = output_allocated(reallocarray(rows->cells, rows->capacity, sizeof cell));
     }
     const size_t column = rows->count % strlen(rows->alignment);
-    assert(column < TABLE_MAX_COLUMNS);
+    assert(column < GRID_MAX_COLUMNS);
     rows->widths[column] = size_max(rows->widths[column], size_min(width_of(cell), MAX_WIDTH));
     rows->cells[rows->count++] = cell;
 }
 
-void table_add_words(table *rows, const char *words)
+void grid_add_words(grid *rows, const char *words)
 {
     while (*words != '\0') {
         const size_t length = strcspn(words, " ");
-        table_add(rows, "%.*s", (int)length, words);
+        grid_add(rows, "%.*s", (int)length, words);
         words += length + strspn(words + length, " ");
     }
 }
 
-void table_print(table *rows)
+void grid_print(grid *rows)
 {
     const size_t columns = strlen(rows->alignment);
     size_t blanks = 0; /* held back, so that no line ends in them */
@@ -71,5 +71,5 @@ void table_print(table *rows)
         free(rows->cells[i]);
     }
     free(rows->cells);
-    *rows = (table){.alignment = rows->alignment};
+    *rows = (grid){.alignment = rows->alignment};
 }
