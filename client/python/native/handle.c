@@ -5,7 +5,7 @@
 
 #include "client/python/native/call.h"
 #include "client/python/native/reader.h"
-#include "client/python/native/table.h"
+#include "client/python/native/rows.h"
 
 struct handle_object {
     PyObject ob_base;
@@ -74,21 +74,21 @@ static PyObject *handle_prepare(PyObject *object, PyObject *args)
     struct handle_object *self = (struct handle_object *)object;
     PyObject *rows = NULL;
     unsigned long long extra_bytes = 0;
-    struct table table;
-    if (!PyArg_ParseTuple(args, "OK", &rows, &extra_bytes) || !table_parse(&table, rows)) {
+    struct rows table;
+    if (!PyArg_ParseTuple(args, "OK", &rows, &extra_bytes) || !rows_parse(&table, rows)) {
         return NULL;
     }
     const bool ok =
         begin(self) && call_end(&self->call, ckptd_prepare(self->handle, table.tensors, table.count,
                                                            extra_bytes, &self->call.error));
-    table_free(&table);
+    rows_free(&table);
     return none_if(ok);
 }
 
-static bool save(struct handle_object *self, int64_t step, const struct table *table,
+static bool save(struct handle_object *self, int64_t step, const struct rows *table,
                  PyObject *pairs)
 {
-    ckptd_metric *metrics = table_parse_metrics(pairs);
+    ckptd_metric *metrics = rows_parse_metrics(pairs);
     bool ok = metrics != NULL && begin(self);
     if (ok) {
         ckptd_save_options options = CKPTD_SAVE_OPTIONS_INIT;
@@ -107,13 +107,13 @@ static PyObject *handle_save(PyObject *object, PyObject *args)
     long long step = 0;
     PyObject *rows = NULL;
     PyObject *pairs = NULL;
-    struct table table;
+    struct rows table;
     if (!PyArg_ParseTuple(args, "LOO!", &step, &rows, &PyTuple_Type, &pairs) ||
-        !table_parse(&table, rows)) {
+        !rows_parse(&table, rows)) {
         return NULL;
     }
     const bool ok = save((struct handle_object *)object, step, &table, pairs);
-    table_free(&table);
+    rows_free(&table);
     return none_if(ok);
 }
 

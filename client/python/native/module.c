@@ -2,7 +2,7 @@
 #include "client/python/native/call.h"
 #include "client/python/native/handle.h"
 #include "client/python/native/reader.h"
-#include "client/python/native/table.h"
+#include "client/python/native/rows.h"
 
 static PyObject *describe_checkpoint(const ckptd_info *info)
 {
@@ -39,7 +39,7 @@ static PyObject *list_run(PyObject *Py_UNUSED(module), PyObject *args)
 
 static bool add_constants(PyObject *module)
 {
-    PyObject *dtypes = table_dtype_names();
+    PyObject *dtypes = rows_dtype_names();
     const bool ok = PyModule_AddObjectRef(module, "DTYPES", dtypes) == 0 &&
                     PyModule_AddStringConstant(module, "VERSION", ckptd_version()) == 0 &&
                     PyModule_AddIntConstant(module, "MAX_STEP", CKPTD_MAX_STEP) == 0;

@@ -1,6 +1,6 @@
 #include "client/python/native/reader.h"
 
-#include "client/python/native/table.h"
+#include "client/python/native/rows.h"
 
 static PyTypeObject *reader_type;
 
@@ -101,8 +101,8 @@ static PyObject *reader_entries(PyObject *object, PyObject *Py_UNUSED(args))
 
 static PyObject *reader_read(PyObject *object, PyObject *rows)
 {
-    struct table table;
-    if (!table_parse(&table, rows)) {
+    struct rows table;
+    if (!rows_parse(&table, rows)) {
         return NULL;
     }
     struct reader_object *self = reader_object_check(object);
@@ -114,7 +114,7 @@ static PyObject *reader_read(PyObject *object, PyObject *rows)
         self->failure.code = code;
         ok = call_end(self->call, code);
     }
-    table_free(&table);
+    rows_free(&table);
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 

@@ -1,4 +1,4 @@
-#include "client/python/native/table.h"
+#include "client/python/native/rows.h"
 
 #include "client/python/native/call.h"
 
@@ -69,10 +69,10 @@ static bool parse_row(PyObject *row, ckptd_tensor *tensor, uint64_t *dims)
 }
 
 /* Also checks that every row is a tuple. */
-static bool count_dims(const struct table *table, size_t *total)
+static bool count_dims(const struct rows *table, size_t *total)
 {
     for (size_t i = 0; i < table->count; i++) {
-        PyObject *row = PyTuple_GetItem(table->rows, (Py_ssize_t)i);
+        PyObject *row = PyTuple_GetItem(table->tuple, (Py_ssize_t)i);
         if (!PyTuple_Check(row)) {
             PyErr_SetString(PyExc_TypeError, "a row must be a tuple");
             return false;
@@ -84,7 +84,7 @@ static bool count_dims(const struct table *table, size_t *total)
     return true;
 }
 
-static bool parse_rows(struct table *table)
+static bool parse_rows(struct rows *table)
 {
     size_t dim_count = 0;
     if (!count_dims(table, &dim_count)) {
@@ -98,7 +98,7 @@ static bool parse_rows(struct table *table)
     }
     uint64_t *dims = table->dims;
     for (size_t i = 0; i < table->count; i++) {
-        if (!parse_row(PyTuple_GetItem(table->rows, (Py_ssize_t)i), &table->tensors[i], dims)) {
+        if (!parse_row(PyTuple_GetItem(table->tuple, (Py_ssize_t)i), &table->tensors[i], dims)) {
             return false;
         }
         dims += table->tensors[i].ndim;
@@ -106,28 +106,28 @@ static bool parse_rows(struct table *table)
     return true;
 }
 
-bool table_parse(struct table *table, PyObject *rows)
+bool rows_parse(struct rows *table, PyObject *rows)
 {
-    *table = (struct table){.rows = PySequence_Tuple(rows)};
-    if (table->rows == NULL) {
+    *table = (struct rows){.tuple = PySequence_Tuple(rows)};
+    if (table->tuple == NULL) {
         return false;
     }
-    table->count = (size_t)PyTuple_Size(table->rows);
+    table->count = (size_t)PyTuple_Size(table->tuple);
     if (!parse_rows(table)) {
-        table_free(table);
+        rows_free(table);
         return false;
     }
     return true;
 }
 
-void table_free(struct table *table)
+void rows_free(struct rows *table)
 {
     PyMem_Free(table->dims);
     PyMem_Free(table->tensors);
-    Py_DECREF(table->rows);
+    Py_DECREF(table->tuple);
 }
 
-ckptd_metric *table_parse_metrics(PyObject *pairs)
+ckptd_metric *rows_parse_metrics(PyObject *pairs)
 {
     const Py_ssize_t count = PyTuple_Size(pairs);
     ckptd_metric *metrics = PyMem_Calloc((size_t)count + 1, sizeof(ckptd_metric));
@@ -145,7 +145,7 @@ ckptd_metric *table_parse_metrics(PyObject *pairs)
     return metrics;
 }
 
-PyObject *table_dtype_names(void)
+PyObject *rows_dtype_names(void)
 {
     Py_ssize_t count = 0;
     while (ckptd_dtype_name((ckptd_dtype)count) != NULL) {
