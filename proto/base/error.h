@@ -13,10 +13,7 @@ void error_format_suffix(ckptd_error *error, const char *format, ...) PRINTF_LIK
 
 /* The code of an error that has been set. It tells the compiler and the analyser, which do not
  * follow variadic calls, that this is never CKPTD_OK. */
-static inline ckptd_code error_code(const ckptd_error *error)
-{
-    return error->code != CKPTD_OK ? error->code : CKPTD_ERR_INVALID;
-}
+#define error_code(error) ((error)->code != CKPTD_OK ? (error)->code : CKPTD_ERR_INVALID)
 
 /* Each evaluates to the error's code, so that `return error_set(...)` works. */
 #define error_set(error, code, ...) (error_format(error, code, __VA_ARGS__), error_code(error))

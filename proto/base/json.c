@@ -75,7 +75,7 @@ static const char *check_keys(const cJSON *node)
 
 static const char *check_tree(const cJSON *root, const char *rest, const char *end)
 {
-    if (!cJSON_IsObject(root)) {
+    if (root == NULL || !cJSON_IsObject(root)) {
         return root == NULL ? "its syntax is wrong" : "it is another kind of value";
     }
     while (rest < end && isspace((unsigned char)*rest)) {
