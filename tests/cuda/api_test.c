@@ -287,7 +287,13 @@ Test(api, a_fence_on_a_stuck_device_times_out_and_nothing_is_handed_over)
     const ckptd_ticket ticket = save(1);
     cr_assert_eq(ckptd_fence(handle, &fixture_error), CKPTD_ERR_TIMEOUT);
     cr_assert_eq(ckptd_save_state(handle, ticket), CKPTD_ACCEPTED);
-    cr_assert_eq(close_run(), CKPTD_ERR_TIMEOUT);
+
+    /* Closing leaves the handle and its slots to the device, which is no leak to report. */
+    static ckptd *volatile abandoned;
+    abandoned = handle;
+    handle = NULL;
+    cr_assert_eq(ckptd_close(abandoned, NULL), CKPTD_ERR_TIMEOUT);
+    cr_assert_gt(cuda_sim_count(CUDA_SIM_PINNED_BYTES), 0);
     cr_assert_eq(count_checkpoints(), 0);
 }
 

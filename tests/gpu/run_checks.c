@@ -19,7 +19,7 @@ typedef struct trainer {
     cuda_stream stream;
     uint64_t elements;
     ckptd_tensor tensors[TENSORS];
-    char names[TENSORS][16];
+    char names[TENSORS][24];
 } trainer;
 
 static ckptd *open_run(const char *name)
