@@ -191,7 +191,8 @@ def test_metrics_reach_the_manifest(ckpt, run):
     loss = torch.tensor([0.25], requires_grad=True)
     ckpt.save(1, {}, metrics={"loss": loss, "epoch": 3}).wait()
     manifest = json.loads(next(run.glob("*/manifest.json")).read_text())
-    assert manifest["metrics"] == {"loss": 0.25, "epoch": 3}
+    stored = {name: float(value) for name, value in manifest["save"]["metrics"].items()}
+    assert stored == {"loss": 0.25, "epoch": 3}
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_strided_and_overlapping_targets(ckpt):
 def test_ties_that_differ_between_the_checkpoint_and_the_live_state(ckpt):
     one, zero = torch.ones(4), torch.zeros(4)
     ckpt.save(1, [one, one])
-    ckpt.save(2, [one, one * 2])
+    ckpt.save(2, [one, one * 2]).wait()
     ckpt.save(3, [Box([one * 2]), one])
 
     apart = [torch.zeros(4), torch.zeros(4)]
