@@ -1,0 +1,15 @@
+/* Programs that a test runs, with their output in a file. */
+#ifndef CKPTD_TESTS_CHILD_H
+#define CKPTD_TESTS_CHILD_H
+
+#include <sys/types.h>
+
+/* `arguments` ends with NULL. Standard output and error replace the file `log`. */
+pid_t child_start(const char *log, const char *const *arguments);
+
+/* Runs it to its end, and checks its exit code and that its output holds `words`. */
+void child_expect(const char *const *arguments, int exit_code, const char *words);
+
+#define COMMAND(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+#endif
