@@ -5,10 +5,15 @@
 
 #include "daemon/run.h"
 
-/* Replaces the run's grant with up to `slots` slots of slot_bytes; a refusal leaves it as it was.
- * With `held`, the client has that memory already, and it is only counted. */
-ckptd_code budget_grant(run *asker, uint64_t slot_bytes, uint64_t slots, bool held,
-                        ckptd_error *error);
+typedef struct budget_request {
+    uint64_t slot_bytes;
+    uint64_t slots;
+    uint64_t room_bytes; /* what the client's own cgroup, which is charged for slots, has left */
+    bool held;           /* the client has this memory already, so it is only counted */
+} budget_request;
+
+/* Replaces the run's grant with up to the slots asked for. A refusal leaves it as it was. */
+ckptd_code budget_grant(run *asker, const budget_request *asked, ckptd_error *error);
 
 void budget_release(run *holder);
 

@@ -3,7 +3,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <sched.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -45,5 +47,10 @@ ckptd_code detach_from_parent(const char *socket_path, ckptd_error *error)
         _exit(0);
     }
     setsid();
+    /* The trainer's thread may be bound to one core, and this daemon will serve others too. The
+     * kernel keeps the mask within the cgroup's CPUs. */
+    cpu_set_t all;
+    memset(&all, 0xff, sizeof all);
+    sched_setaffinity(0, sizeof all, &all);
     return CKPTD_OK;
 }

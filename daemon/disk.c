@@ -67,7 +67,8 @@ static ckptd_code write_and_commit(disk *self, save *work, const table *layout, 
                                    ckptd_error *error)
 {
     const uint64_t sequence = work->meta.sequence;
-    TRY(commit_discard(&self->epoch, sequence, error)); /* a dead daemon's attempt */
+    TRY(commit_discard(&self->run, epoch_path(self).text, sequence,
+                       error)); /* a dead daemon's attempt */
     folder pending;
     ckptd_code code =
         folder_make_in(&self->epoch, name_number(sequence).text, &pending, NULL, error);
@@ -83,7 +84,7 @@ static ckptd_code write_and_commit(disk *self, save *work, const table *layout, 
     folder_close(&pending);
     if (code != CKPTD_OK) {
         ckptd_error ignored;
-        commit_discard(&self->epoch, sequence, &ignored);
+        commit_discard(&self->run, epoch_path(self).text, sequence, &ignored);
     }
     return code;
 }
@@ -105,6 +106,9 @@ static ckptd_code save_slot(disk *self, save *work, ckptd_error *error)
         code = write_and_commit(self, work, &layout, view->bytes, error);
     }
     table_free(&layout);
+    if (work->slot_outgrown) {
+        slot_view_drop(view);
+    }
     return code;
 }
 
@@ -169,7 +173,12 @@ void disk_save(disk *self, save *work)
 
 ckptd_code disk_tidy(disk *self, ckptd_error *error)
 {
-    return self->epoch.fd < 0 ? CKPTD_OK : trash_empty(&self->run, &self->epoch, error);
+    const ckptd_code code =
+        self->epoch.fd < 0 ? CKPTD_OK : trash_empty(&self->run, &self->epoch, error);
+    /* If the epoch is gone, whoever fenced it has tidied up. */
+    return code == CKPTD_OK || code == CKPTD_ERR_NOT_FOUND
+               ? CKPTD_OK
+               : error_prefix(error, "removing pruned checkpoints");
 }
 
 void disk_drop_slots(disk *self)

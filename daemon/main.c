@@ -3,11 +3,13 @@
 
 #include "daemon/detach.h"
 #include "daemon/server.h"
+#include "proto/base/forkguard.h"
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 
 static ckptd_code serve(const settings *config, ckptd_error *error)
 {
+    forkguard_disable();
     if (config->detach) {
         detach_close_inherited();
     }

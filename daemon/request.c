@@ -72,6 +72,7 @@ static ckptd_code handle_reserve(request *self)
     json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
     const uint64_t slot_bytes = json_count(&in, self->message, "slot_bytes");
     const uint64_t slots = json_count(&in, self->message, "slots");
+    const uint64_t room_bytes = json_count_or(&in, self->message, "room_bytes", UINT64_MAX);
     const bool held = json_flag(&in, self->message, "held");
     if (slots < 1 || slots > MESSAGE_MAX_SLOTS) {
         json_reject(&in, "slots", "1, 2 or 3");
@@ -82,7 +83,7 @@ static ckptd_code handle_reserve(request *self)
     json_add_flag(&self->reply, self->reply.root, "held", held);
     TRY(in.code);
     const uint64_t before_bytes = asker->slot_bytes;
-    TRY(budget_grant(asker, slot_bytes, slots, held, &self->error));
+    TRY(budget_grant(asker, &(budget_request){slot_bytes, slots, room_bytes, held}, &self->error));
     if (before_bytes != 0 && before_bytes != slot_bytes) {
         run_drop_slots(asker);
     }

@@ -42,6 +42,8 @@ static void advance(run *self)
     } else if (self->queued > 0) {
         self->activity = RUN_SAVING;
         self->reported_bytes = 0;
+        save *next = TAILQ_FIRST(&self->queue);
+        next->slot_outgrown = next->slot.size_bytes < self->slot_bytes;
     } else if (self->finishing) {
         self->activity = RUN_ENDING;
         budget_release(self);

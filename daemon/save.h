@@ -22,6 +22,7 @@ typedef struct save {
     /* It was received before. The client may have had that outcome and reused the slot, so the
      * slot must not be read again. */
     bool repeated;
+    bool slot_outgrown; /* the client will replace it, so it must not stay mapped */
     uint64_t received_ms;
 
     _Atomic uint64_t done_bytes;

@@ -6,9 +6,9 @@
 
 #include "daemon/connection.h"
 #include "daemon/log.h"
-#include "daemon/machine.h"
 #include "daemon/run.h"
 #include "proto/base/clock.h"
+#include "proto/base/machine.h"
 #include "proto/base/text.h"
 
 enum {

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/machine.h"
+#include "proto/base/machine.h"
 #include "proto/base/size.h"
 #include "proto/base/text.h"
 

@@ -43,12 +43,16 @@ static void compose_open(ckptd *handle, conversation *talk)
     talk->open_sent = true;
 }
 
-static void compose_reserve(conversation *talk, uint64_t slot_bytes, unsigned slots, bool held)
+static void compose_reserve(ckptd *handle, uint64_t slot_bytes, unsigned slots, bool held)
 {
+    conversation *talk = &handle->link.talk;
     json_out out = message_request("reserve");
     json_add_count(&out, out.root, "slot_bytes", slot_bytes);
     json_add_count(&out, out.root, "slots", slots);
     json_add_flag(&out, out.root, "held", held);
+    if (!held) {
+        json_add_count(&out, out.root, "room_bytes", keeper_room_bytes(&handle->keeper));
+    }
     json_end(&out, &talk->output);
     *(held ? &talk->told_bytes : &talk->asked_bytes) = slot_bytes;
 }
@@ -61,9 +65,9 @@ void dialogue_compose(ckptd *handle)
     if (!talk->open_sent) {
         compose_open(handle, talk);
     } else if (talk->asked_bytes == 0 && talk->told_bytes != keeper->slot_bytes) {
-        compose_reserve(talk, keeper->slot_bytes, keeper->granted, true);
+        compose_reserve(handle, keeper->slot_bytes, keeper->granted, true);
     } else if (talk->asked_bytes == 0 && wants_memory(handle)) {
-        compose_reserve(talk, keeper->wanted_bytes, MESSAGE_USUAL_SLOTS, false);
+        compose_reserve(handle, keeper->wanted_bytes, MESSAGE_USUAL_SLOTS, false);
     } else if (save != NULL) {
         buffer_append(&talk->output, save->message.data, save->message.size);
         talk->output_fds[talk->output_fd_count++] = save->place->fd;
@@ -96,7 +100,7 @@ static void hear_reserve(ckptd *handle, json_in *in, const cJSON *reply, const c
         keeper->granted = (unsigned)slots;
         if (slots < MESSAGE_USUAL_SLOTS) {
             handle_warn(handle,
-                        "%s: the daemon's memory budget has room for only one slot of %s, so a "
+                        "%s: there is memory for only one slot of %s, so a "
                         "save waits until the one before it is durable",
                         handle->run.path, text_size(keeper->slot_bytes).text);
         }

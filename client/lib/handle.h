@@ -20,7 +20,6 @@ struct ckptd {
     pid_t pid;
     ckptd_hooks hooks;
     uint64_t timeout_ms;
-    retention_policy retention;
     ckptd_codec codec;
     unsigned threads;       /* that copy and warm */
     unsigned given_threads; /* the option as it was given, for reads */
@@ -37,6 +36,7 @@ struct ckptd {
 
     /* The caller's thread's. */
     uint64_t lineage; /* 0 until a restore or the first save settles it */
+    retention_policy retention;
     cuda_stager *stager;
     bool handover_started;
     pthread_t handover_thread;

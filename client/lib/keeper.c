@@ -5,6 +5,7 @@
 
 #include "client/lib/handle.h"
 #include "proto/base/clock.h"
+#include "proto/base/machine.h"
 #include "proto/base/pages.h"
 #include "proto/base/thread.h"
 
@@ -306,4 +307,9 @@ unsigned keeper_count_pinned(const keeper_state *keeper)
         count += (place->state == SLOT_FREE || place->state == SLOT_BUSY) && place->pins != NULL;
     }
     return count;
+}
+
+uint64_t keeper_room_bytes(const keeper_state *keeper)
+{
+    return machine_available_bytes() / 4 * 3 + count_existing(keeper) * keeper->slot_bytes;
 }

@@ -42,4 +42,7 @@ ckptd_code keeper_prepare(ckptd *handle, uint64_t size_bytes, int device, ckptd_
 
 unsigned keeper_count_pinned(const keeper_state *keeper);
 
+/* How much memory this process can give to slots, with a margin left for the trainer. */
+uint64_t keeper_room_bytes(const keeper_state *keeper);
+
 #endif

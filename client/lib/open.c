@@ -171,6 +171,23 @@ ckptd_code ckptd_open(const char *directory, const ckptd_options *options, ckptd
     return CKPTD_OK;
 }
 
+/* The wait was cut short, and its own failure is what close returns. */
+static void warn_of_losses(ckptd *handle)
+{
+    ckptd_error earlier;
+    if (ledger_report_all(&handle->saves, &earlier) != CKPTD_OK) {
+        handle_warn(handle, "%s", earlier.message);
+    }
+    const pending *each = NULL;
+    TAILQ_FOREACH (each, &handle->saves.unsettled, link) {
+        if (each->stage != PENDING_SENT) {
+            handle_warn(handle,
+                        "%s: step %" PRId64 " is lost: the run was closed before a daemon had it",
+                        handle->run.path, each->step);
+        }
+    }
+}
+
 ckptd_code ckptd_close(ckptd *handle, ckptd_error *error)
 {
     ERROR_OR_SPARE(error);
@@ -179,12 +196,11 @@ ckptd_code ckptd_close(ckptd *handle, ckptd_error *error)
     }
     pthread_mutex_lock(&handle->mutex);
     ckptd_code code = wait_until_settled(handle, &handle->hooks, error);
-    ckptd_error earlier;
     if (code == CKPTD_OK) {
         code = ledger_report_all(&handle->saves, error);
         link_say_goodbye(handle);
-    } else if (ledger_report_all(&handle->saves, &earlier) != CKPTD_OK) {
-        error_format_suffix(error, "; also, %s", earlier.message);
+    } else {
+        warn_of_losses(handle);
     }
     handle_unlock(handle);
     registry_remove(handle);

@@ -49,6 +49,10 @@ void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader)
         return;
     }
     handle->lineage = reader->root.meta.lineage;
+    if (reader->damaged_count > 0) {
+        handle->retention.damaged_from = reader->info.commit + 1;
+        handle->retention.damaged_to = reader->from.list.next_commit - 1;
+    }
     pthread_mutex_lock(&handle->mutex);
     if (handle->link.ever_answered) {
         keeper_expect(handle, expected_slot_bytes(&reader->index), KEEPER_NO_DEVICE);

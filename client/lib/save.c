@@ -6,6 +6,7 @@
 #include "client/lib/plan.h"
 #include "client/lib/sized.h"
 #include "proto/base/clock.h"
+#include "proto/base/hooks.h"
 
 /* More than any machine has, and too little to overflow. */
 #define MAX_STATE_BYTES (UINT64_C(1) << 45)
@@ -117,7 +118,15 @@ static ckptd_code await_sent(ckptd *handle, uint64_t sequence, ckptd_error *erro
 {
     const uint64_t failures = handle->link.failures;
     waiter wait = handle_waiter(handle);
-    while (ledger_state(&handle->saves, sequence) == CKPTD_ACCEPTED) {
+    for (bool counted = false; ledger_state(&handle->saves, sequence) == CKPTD_ACCEPTED;) {
+        if (!counted && handle->link.talk.mute && clock_ms() - wait.began_ms >= HOOKS_POLL_MS) {
+            handle_warn(handle,
+                        "%s: the daemon is stopping, so this save waits until it has written the "
+                        "earlier ones",
+                        handle->run.path);
+            handle->stats.busy_waits++;
+            counted = true;
+        }
         if (handle->link.failures != failures) {
             handle_warn(handle, "%s; this process holds the save until there is a daemon again",
                         handle->link.problem.message);

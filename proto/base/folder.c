@@ -95,10 +95,10 @@ ckptd_code folder_create(const char *path, folder *opened, ckptd_error *error)
     return folder_open(path, opened, error);
 }
 
-ckptd_code folder_open_in(const folder *parent, const char *name, folder *opened,
-                          ckptd_error *error)
+static ckptd_code open_below(const folder *parent, const char *name, int flags, folder *opened,
+                             ckptd_error *error)
 {
-    SYS_RETRY(opened->fd, sys_openat(parent->fd, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW, 0));
+    SYS_RETRY(opened->fd, sys_openat(parent->fd, name, O_RDONLY | O_DIRECTORY | flags, 0));
     if (opened->fd < 0) {
         return error_errno(error, errno, "opening the directory %s/%s", parent->path, name);
     }
@@ -106,6 +106,17 @@ ckptd_code folder_open_in(const folder *parent, const char *name, folder *opened
     snprintf(opened->path, sizeof opened->path, "%.*s/%.*s", PATH_MAX - NAME_MAX - 2, parent->path,
              NAME_MAX, name);
     return CKPTD_OK;
+}
+
+ckptd_code folder_open_in(const folder *parent, const char *name, folder *opened,
+                          ckptd_error *error)
+{
+    return open_below(parent, name, O_NOFOLLOW, opened, error);
+}
+
+ckptd_code folder_follow(const folder *parent, const char *name, folder *opened, ckptd_error *error)
+{
+    return open_below(parent, name, 0, opened, error);
 }
 
 ckptd_code folder_make_in(const folder *parent, const char *name, folder *opened, bool *made,
@@ -145,7 +156,8 @@ static ckptd_code add_item(const folder *parent, const struct dirent64 *entry, f
     if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0) {
         return CKPTD_OK;
     }
-    folder_item item = {arena_strdup(&list->names, entry->d_name), entry->d_type == DT_DIR};
+    folder_item item = {arena_strdup(&list->names, entry->d_name), entry->d_type == DT_DIR,
+                        entry->d_type == DT_LNK};
     if (entry->d_type == DT_UNKNOWN) {
         struct stat status;
         const ckptd_code code = folder_stat(parent, entry->d_name, &status, error);
@@ -153,6 +165,7 @@ static ckptd_code add_item(const folder *parent, const struct dirent64 *entry, f
             return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
         }
         item.is_folder = S_ISDIR(status.st_mode);
+        item.is_link = S_ISLNK(status.st_mode);
     }
     return item.name != NULL && array_push(list, item) ? CKPTD_OK : error_no_memory(error);
 }

@@ -29,6 +29,10 @@ ckptd_code folder_open_in(const folder *parent, const char *name, folder *opened
 ckptd_code folder_make_in(const folder *parent, const char *name, folder *opened, bool *made,
                           ckptd_error *error);
 
+/* Opens the directory that the link `name` leads to. */
+ckptd_code folder_follow(const folder *parent, const char *name, folder *opened,
+                         ckptd_error *error);
+
 /* Closing a closed folder does nothing. */
 void folder_close(folder *opened);
 
@@ -39,6 +43,7 @@ ckptd_code folder_stat(const folder *parent, const char *name, struct stat *stat
 typedef struct folder_item {
     const char *name;
     bool is_folder; /* false for a link to one */
+    bool is_link;
 } folder_item;
 
 typedef struct folder_items {

@@ -8,15 +8,20 @@
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static ARRAY(int) guarded;
+static bool disabled;
 
 static void lock(void)
 {
-    pthread_mutex_lock(&mutex);
+    if (!disabled) {
+        pthread_mutex_lock(&mutex);
+    }
 }
 
 static void unlock(void)
 {
-    pthread_mutex_unlock(&mutex);
+    if (!disabled) {
+        pthread_mutex_unlock(&mutex);
+    }
 }
 
 static void close_in_child(void)
@@ -42,7 +47,7 @@ void forkguard_begin(void)
 int forkguard_end(int fd)
 {
     int number = errno;
-    if (fd >= 0 && !array_push(&guarded, fd)) {
+    if (fd >= 0 && !disabled && !array_push(&guarded, fd)) {
         close(fd);
         fd = -1;
         number = ENOMEM;
@@ -67,4 +72,9 @@ void forkguard_close(int *fd)
     close(*fd);
     unlock();
     *fd = -1;
+}
+
+void forkguard_disable(void)
+{
+    disabled = true;
 }

@@ -18,4 +18,8 @@ int forkguard_end(int fd);
 /* Closes a guarded descriptor and sets it to -1. It does nothing for -1. */
 void forkguard_close(int *fd);
 
+/* For a process that will never fork: a close that hangs then holds up no other thread. Call it
+ * before any thread starts. */
+void forkguard_disable(void);
+
 #endif

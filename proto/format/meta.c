@@ -75,6 +75,10 @@ void meta_write(const save_meta *meta, json_out *out, cJSON *parent)
     if (meta->retention.keep_last > 0) {
         json_add_count(out, retention, "keep_last", meta->retention.keep_last);
     }
+    if (meta->retention.damaged_from > 0) {
+        json_add_count(out, retention, "damaged_from", meta->retention.damaged_from);
+        json_add_count(out, retention, "damaged_to", meta->retention.damaged_to);
+    }
 }
 
 static ckptd_code read_metrics(json_in *in, const cJSON *object, arena *memory, save_meta *meta)
@@ -123,6 +127,8 @@ ckptd_code meta_read(const cJSON *parent, ckptd_code bad_code, arena *memory, sa
     }
     const cJSON *retention = json_object(&in, save, "retention");
     meta->retention.keep_last = json_count_or(&in, retention, "keep_last", 0);
+    meta->retention.damaged_from = json_count_or(&in, retention, "damaged_from", 0);
+    meta->retention.damaged_to = json_count_or(&in, retention, "damaged_to", 0);
 
     TRY(read_metrics(&in, json_object(&in, save, "metrics"), memory, meta));
     if (meta_check(meta, error) != CKPTD_OK) {

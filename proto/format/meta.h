@@ -10,6 +10,9 @@
 
 typedef struct retention_policy {
     uint64_t keep_last; /* 0 keeps all */
+    /* The commits from the first up to the second, which the job's restore found damaged. */
+    uint64_t damaged_from;
+    uint64_t damaged_to;
 } retention_policy;
 
 typedef struct save_meta {

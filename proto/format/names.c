@@ -61,3 +61,10 @@ bool name_parse_number(const char *name, const char *suffix, uint64_t *number)
     const char *rest = text_parse_count(name, number);
     return rest != NULL && name[0] != '0' && strcmp(rest, suffix) == 0;
 }
+
+inner_path name_in(const char *parent, const char *name)
+{
+    inner_path path;
+    snprintf(path.text, sizeof path.text, "%s/%s", parent, name);
+    return path;
+}

@@ -10,6 +10,7 @@
 #define NAME_PENDING ".pending"
 #define NAME_RUN_LOCK ".lock"
 #define NAME_EPOCH_LOCK "live"
+#define NAME_DISCARDED "discarded"
 #define NAME_FENCED_SUFFIX ".fenced"
 
 typedef struct short_name {
@@ -32,5 +33,12 @@ short_name name_number(uint64_t number);
 short_name name_epoch_path(uint64_t epoch, bool fenced);
 /* Accepts exactly name_number(*number) followed by `suffix`. */
 bool name_parse_number(const char *name, const char *suffix, uint64_t *number);
+
+typedef struct inner_path {
+    char text[320];
+} inner_path;
+
+/* "<parent>/<name>" */
+inner_path name_in(const char *parent, const char *name);
 
 #endif

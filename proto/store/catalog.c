@@ -13,6 +13,16 @@ static int compare_items(const void *left, const void *right)
     return (a->step > b->step) - (a->step < b->step);
 }
 
+/* A link to something else is foreign. One that leads nowhere may be a checkpoint on a disk that is
+ * not mounted, so it must not be passed over in silence. */
+static bool may_be_checkpoint(const folder *run, const char *link)
+{
+    struct stat status;
+    ckptd_error ignored;
+    return folder_stat(run, name_in(link, NAME_MANIFEST).text, &status, &ignored) == CKPTD_OK ||
+           folder_stat(run, name_in(link, "").text, &status, &ignored) == CKPTD_ERR_NOT_FOUND;
+}
+
 ckptd_code catalog_list(const folder *run, catalog *list, ckptd_error *error)
 {
     *list = (catalog){.next_commit = 1};
@@ -20,10 +30,13 @@ ckptd_code catalog_list(const folder *run, catalog *list, ckptd_error *error)
     TRY(folder_list(run, &names, error));
     bool pushed = true;
     for (size_t i = 0; pushed && i < names.count; i++) {
-        catalog_item item;
+        catalog_item item = {.is_link = names.items[i].is_link};
         if (name_parse_checkpoint(names.items[i].name, &item.commit, &item.step)) {
             list->next_commit = size_max(list->next_commit, item.commit + 1);
-            pushed = !names.items[i].is_folder || array_push(list, item);
+            if (item.is_link ? may_be_checkpoint(run, names.items[i].name)
+                             : names.items[i].is_folder) {
+                pushed = array_push(list, item);
+            }
         }
     }
     folder_items_free(&names);
@@ -66,7 +79,12 @@ ckptd_code catalog_open(const folder *run, catalog_item item, folder *opened, ma
 {
     folder own;
     folder *checkpoint = opened != NULL ? opened : &own;
-    TRY(folder_open_in(run, catalog_name(item).text, checkpoint, error));
+    if (!item.is_link) {
+        TRY(folder_open_in(run, catalog_name(item).text, checkpoint, error));
+    } else if (folder_follow(run, catalog_name(item).text, checkpoint, error) != CKPTD_OK) {
+        error->code = CKPTD_ERR_UNSUPPORTED;
+        return error_suffix(error, " (it is a link: bring its target back, or remove it)");
+    }
     ckptd_code code = manifest_read(checkpoint, parsed, error);
     if (code != CKPTD_OK) {
         code = catalog_explain(run, item, checkpoint, error);

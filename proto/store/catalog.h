@@ -8,6 +8,7 @@
 typedef struct catalog_item {
     uint64_t commit;
     int64_t step;
+    bool is_link; /* to a checkpoint that was moved elsewhere: it is read, and never pruned */
 } catalog_item;
 
 typedef struct catalog {

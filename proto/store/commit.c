@@ -1,12 +1,10 @@
 #include "proto/store/commit.h"
 
-#include <stdio.h>
-
 static ckptd_code write_manifest(const folder *save, commit_result *result, ckptd_error *error)
 {
     manifest gathered;
     TRY(manifest_gather(save, &gathered, error));
-    result->item.step = gathered.meta.step;
+    result->item = (catalog_item){.step = gathered.meta.step};
     result->totals = gathered.totals;
     const ckptd_code code = manifest_publish(save, &gathered, error);
     manifest_free(&gathered);
@@ -28,17 +26,23 @@ ckptd_code commit_save(const folder *run, const char *epoch_path, uint64_t seque
                          run->path);
     }
 
-    char path[2 * sizeof(short_name)];
-    snprintf(path, sizeof path, "%s/%s", epoch_path, name_number(sequence).text);
-    TRY(folder_rename(run, path, catalog_name(result->item).text, error));
+    TRY(folder_rename(run, name_in(epoch_path, name_number(sequence).text).text,
+                      catalog_name(result->item).text, error));
     return folder_sync(run, error);
 }
 
-ckptd_code commit_discard(const folder *epoch, uint64_t sequence, ckptd_error *error)
+ckptd_code commit_discard(const folder *run, const char *epoch_path, uint64_t sequence,
+                          ckptd_error *error)
 {
-    const short_name name = name_number(sequence);
-    char index_path[2 * sizeof(short_name)];
-    snprintf(index_path, sizeof index_path, "%s/%s", name.text, name_index(0).text);
-    TRY(folder_remove(epoch, index_path, error));
-    return folder_remove(epoch, name.text, error);
+    struct stat status;
+    TRY(folder_stat(run, epoch_path, &status, error));
+    const inner_path save = name_in(epoch_path, name_number(sequence).text);
+    const inner_path discarded = name_in(epoch_path, NAME_DISCARDED);
+    TRY(folder_remove(run, discarded.text, error));
+    const ckptd_code code = folder_rename(run, save.text, discarded.text, error);
+    if (code == CKPTD_ERR_NOT_FOUND) {
+        return CKPTD_OK;
+    }
+    /* On a full disk even the rename may fail. */
+    return folder_remove(run, code == CKPTD_OK ? discarded.text : save.text, error);
 }

@@ -17,8 +17,10 @@ typedef struct commit_result {
 ckptd_code commit_save(const folder *run, const char *epoch_path, uint64_t sequence,
                        const folder *save, commit_result *result, ckptd_error *error);
 
-/* Removes what there is of a save. Its index goes first, so that a crash or a failure on the way
- * leaves nothing that looks complete. */
-ckptd_code commit_discard(const folder *epoch, uint64_t sequence, ckptd_error *error);
+/* Removes what there is of a save. It is first renamed by path from the run, so a fenced daemon
+ * cannot take apart a save that recovery is committing, and a crash on the way leaves nothing that
+ * looks complete. */
+ckptd_code commit_discard(const folder *run, const char *epoch_path, uint64_t sequence,
+                          ckptd_error *error);
 
 #endif

@@ -1,8 +1,6 @@
 #include "proto/store/epoch.h"
 
 #include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
 
 #include "proto/base/clock.h"
 #include "proto/base/forkguard.h"
@@ -85,11 +83,10 @@ ckptd_code epoch_begin(const folder *run, uint64_t timeout_ms, const ckptd_hooks
 void epoch_end(const folder *run, epoch *begun, bool finished)
 {
     if (finished && begun->live_fd >= 0) {
-        char path[2 * sizeof(short_name)];
-        snprintf(path, sizeof path, "%s/" NAME_EPOCH_LOCK,
-                 name_epoch_path(begun->number, false).text);
         ckptd_error ignored;
-        folder_remove(run, path, &ignored);
+        folder_remove(run,
+                      name_in(name_epoch_path(begun->number, false).text, NAME_EPOCH_LOCK).text,
+                      &ignored);
     }
     forkguard_close(&begun->live_fd);
     forkguard_close(&begun->run_lock_fd);

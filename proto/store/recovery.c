@@ -157,8 +157,8 @@ static ckptd_code remove_drafts(const folder *save, ckptd_error *error)
 
 /* Deletes a save unless it is complete and newer than every checkpoint. Returns
  * CKPTD_ERR_NOT_FOUND if it is gone. */
-static ckptd_code sift_save(const folder *old, uint64_t number, uint64_t sequence,
-                            const catalog_tip *tip, ckptd_error *error)
+static ckptd_code sift_save(const folder *run, const folder *old, uint64_t number,
+                            uint64_t sequence, const catalog_tip *tip, ckptd_error *error)
 {
     folder save;
     TRY(folder_open_in(old, name_number(sequence).text, &save, error));
@@ -169,7 +169,7 @@ static ckptd_code sift_save(const folder *old, uint64_t number, uint64_t sequenc
         tip->epoch > number || (tip->epoch == number && tip->sequence >= sequence);
     if (code == CKPTD_ERR_DAMAGED || overtaken) {
         /* A stale daemon may still be adding files, so a failure here waits for the next time. */
-        commit_discard(old, sequence, error);
+        commit_discard(run, name_epoch_path(number, true).text, sequence, error);
         code = CKPTD_ERR_NOT_FOUND;
     } else if (code == CKPTD_OK) {
         code = remove_drafts(&save, error);
@@ -203,7 +203,7 @@ static ckptd_code salvage(const folder *run, const folder *old, uint64_t number,
     }
     size_t complete = 0;
     for (size_t i = 0; i < saves->count; i++) {
-        const ckptd_code code = sift_save(old, number, saves->items[i], &tip, error);
+        const ckptd_code code = sift_save(run, old, number, saves->items[i], &tip, error);
         if (code == CKPTD_OK) {
             saves->items[complete++] = saves->items[i];
         } else if (code != CKPTD_ERR_NOT_FOUND) {

@@ -1,5 +1,18 @@
 #include "proto/store/retention.h"
 
+/* Whether a checkpoint is good enough to be kept in another's place. Its chunks are not read. */
+static bool seems_whole(const folder *checkpoint, catalog_item item, const retention_policy *policy)
+{
+    if (item.commit >= policy->damaged_from && item.commit <= policy->damaged_to) {
+        return false;
+    }
+    manifest gathered;
+    ckptd_error ignored;
+    const bool whole = manifest_gather(checkpoint, &gathered, &ignored) == CKPTD_OK;
+    manifest_free(&gathered);
+    return whole;
+}
+
 ckptd_code retention_choose(const folder *run, const retention_policy *policy, uint64_t lineage,
                             uint64_t newest, catalog *doomed, ckptd_error *error)
 {
@@ -9,18 +22,23 @@ ckptd_code retention_choose(const folder *run, const retention_policy *policy, u
     }
     catalog list;
     TRY(catalog_list(run, &list, error));
-    uint64_t seen = 0;
+    uint64_t kept = 0;
     bool pushed = true;
-    for (size_t i = list.count; pushed && i-- > 0;) {
+    for (size_t i = list.count; pushed && list.count > policy->keep_last && i-- > 0;) {
+        const catalog_item item = list.items[i];
+        folder checkpoint;
         manifest parsed;
-        if (list.items[i].commit > newest ||
-            catalog_open(run, list.items[i], NULL, &parsed, error) != CKPTD_OK) {
+        if (item.commit > newest || item.is_link ||
+            catalog_open(run, item, &checkpoint, &parsed, error) != CKPTD_OK) {
             continue;
         }
-        if (parsed.meta.lineage == lineage && ++seen > policy->keep_last) {
-            pushed = array_push(doomed, list.items[i]);
+        if (parsed.meta.lineage == lineage && kept == policy->keep_last) {
+            pushed = array_push(doomed, item);
+        } else if (parsed.meta.lineage == lineage) {
+            kept += seems_whole(&checkpoint, item, policy);
         }
         manifest_free(&parsed);
+        folder_close(&checkpoint);
     }
     catalog_free(&list);
     if (!pushed) {

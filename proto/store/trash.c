@@ -1,16 +1,12 @@
 #include "proto/store/trash.h"
 
-#include <stdio.h>
-
 ckptd_code trash_put(const folder *run, const char *epoch_path, const catalog *doomed,
                      ckptd_error *error)
 {
     ckptd_code result = CKPTD_OK;
     for (size_t i = 0; i < doomed->count; i++) {
         const short_name name = catalog_name(doomed->items[i]);
-        char path[2 * sizeof(short_name)];
-        snprintf(path, sizeof path, "%s/%s", epoch_path, name.text);
-        if (folder_rename(run, name.text, path, error) != CKPTD_OK) {
+        if (folder_rename(run, name.text, name_in(epoch_path, name.text).text, error) != CKPTD_OK) {
             result = error_code(error);
         }
     }
@@ -19,6 +15,7 @@ ckptd_code trash_put(const folder *run, const char *epoch_path, const catalog *d
 
 ckptd_code trash_empty(const folder *run, const folder *epoch, ckptd_error *error)
 {
+    TRY(folder_remove(epoch, NAME_DISCARDED, error));
     catalog list;
     TRY(catalog_list(epoch, &list, error));
     ckptd_code code = list.count == 0 ? CKPTD_OK : folder_sync(run, error);

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from ckptd import _native
 from ckptd.arrays import Table
-from ckptd.errors import ClosedError, Error, ReentryError
+from ckptd.errors import ClosedError, Error, ReentryError, WaitTimeoutError
 
 _T = TypeVar("_T")
 
@@ -148,17 +148,22 @@ class Run:
             logging.getLogger("ckptd").error("closing %s: %s", self.directory, error)
 
     def _close(self) -> None:
+        cut_short = False
         try:
             self.handle.wait(ALL_SAVES)
+        except BaseException as error:
+            cut_short = isinstance(error, WaitTimeoutError) or not isinstance(error, Error)
+            raise
         finally:
-            self._record_outcomes()
+            self._record_outcomes(log=cut_short)
             self._final_stats = self.stats()
             try:
                 self.handle.close()
             finally:
                 self._freed.set()
 
-    def _record_outcomes(self) -> None:
+    def _record_outcomes(self, log: bool) -> None:
+        """Asking for a failure counts as reporting it, so log those that no wait will raise."""
         for save in list(self._saves):
             save.final_state = self.state(save)
             if save.final_state == "failed":
@@ -166,3 +171,5 @@ class Run:
                     self.handle.wait(save.number)
                 except Error as error:
                     save.failure = error.with_traceback(None)
+                    if log:
+                        logging.getLogger("ckptd").error("%s: %s", self.directory, error)

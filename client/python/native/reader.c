@@ -66,6 +66,9 @@ static PyObject *reader_info(PyObject *object, PyObject *Py_UNUSED(args))
         return NULL;
     }
     const ckptd_info *info = ckptd_reader_info(self->reader);
+    if (info == NULL) {
+        return call_raise(CKPTD_ERR_CLOSED, "the reader has no checkpoint");
+    }
     return Py_BuildValue("NL", call_text(info->path), (long long)info->step);
 }
 
