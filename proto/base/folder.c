@@ -239,6 +239,26 @@ ckptd_code folder_rename(const folder *parent, const char *from, const char *to,
     return error_errno(error, number, "renaming %s/%s to %s", parent->path, from, to);
 }
 
+ckptd_code folder_make_link(const folder *parent, const char *name, const char *target,
+                            ckptd_error *error)
+{
+    int result = 0;
+    SYS_RETRY(result, sys_symlinkat(target, parent->fd, name));
+    return result == 0 ? CKPTD_OK
+                       : error_errno(error, errno, "making the link %s/%s", parent->path, name);
+}
+
+ckptd_code folder_read_link(const folder *parent, const char *name, char *target, size_t room,
+                            ckptd_error *error)
+{
+    ssize_t size = 0;
+    SYS_RETRY(size, sys_readlinkat(parent->fd, name, target, room - 1));
+    target[size < 0 ? 0 : size] = '\0';
+    return size >= 0 || errno == EINVAL
+               ? CKPTD_OK
+               : error_errno(error, errno, "reading the link %s/%s", parent->path, name);
+}
+
 static ckptd_code unlink_item(const folder *parent, const char *name, int flags, ckptd_error *error)
 {
     int result = 0;

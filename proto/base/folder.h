@@ -64,6 +64,13 @@ ckptd_code folder_sync(const folder *parent, ckptd_error *error);
 ckptd_code folder_rename(const folder *parent, const char *from, const char *to,
                          ckptd_error *error);
 
+ckptd_code folder_make_link(const folder *parent, const char *name, const char *target,
+                            ckptd_error *error);
+
+/* A target that does not fit is cut short, and that of something other than a link is empty. */
+ckptd_code folder_read_link(const folder *parent, const char *name, char *target, size_t room,
+                            ckptd_error *error);
+
 /* Removes a file, a link or a whole tree. One that is not there is fine. */
 ckptd_code folder_remove(const folder *parent, const char *name, ckptd_error *error);
 

@@ -42,3 +42,20 @@ void *pages_map(int fd, size_t size_bytes, int protection)
     }
     return start;
 }
+
+void *pages_map_ring(int fd, size_t size_bytes)
+{
+    char *start = pages_map(fd, 2 * size_bytes, PROT_READ);
+    if (start == NULL) {
+        return NULL;
+    }
+    if (mmap(start + size_bytes, size_bytes, PROT_READ, MAP_SHARED | MAP_FIXED, fd, 0) ==
+        MAP_FAILED) {
+        const int number = errno;
+        munmap(start, 2 * size_bytes);
+        errno = number;
+        return NULL;
+    }
+    madvise(start + size_bytes, size_bytes, MADV_DONTDUMP);
+    return start;
+}

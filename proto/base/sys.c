@@ -66,6 +66,16 @@ int sys_renameat(int from_fd, const char *from, int to_fd, const char *to)
     return renameat(from_fd, from, to_fd, to);
 }
 
+int sys_symlinkat(const char *target, int folder_fd, const char *name)
+{
+    return symlinkat(target, folder_fd, name);
+}
+
+ssize_t sys_readlinkat(int folder_fd, const char *name, char *target, size_t size)
+{
+    return readlinkat(folder_fd, name, target, size);
+}
+
 int sys_unlinkat(int folder_fd, const char *name, int flags)
 {
     return unlinkat(folder_fd, name, flags);

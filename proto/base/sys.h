@@ -19,6 +19,8 @@ int sys_statat(int folder_fd, const char *name, struct stat *status);
 ssize_t sys_getdents(int fd, void *entries, size_t size);
 int sys_mkdirat(int folder_fd, const char *name, mode_t mode);
 int sys_renameat(int from_fd, const char *from, int to_fd, const char *to);
+int sys_symlinkat(const char *target, int folder_fd, const char *name);
+ssize_t sys_readlinkat(int folder_fd, const char *name, char *target, size_t size);
 int sys_unlinkat(int folder_fd, const char *name, int flags);
 
 /* Evaluates `call` until no signal interrupts it. */

@@ -1,13 +1,13 @@
 # ckptd_codec: hashing, copying and decoding. ckptd_encoder: encoding, for programs only.
 
-set(portable_kernels copy.c hash.c kernels.c planes_portable.c)
+set(portable_kernels copy.c hash.c kernels.c nan_portable.c planes_portable.c)
 add_library(ckptd_codec STATIC ${portable_kernels} decoder.c)
 target_include_directories(ckptd_codec PRIVATE ${xxhash_INCLUDE_DIRS})
 target_link_libraries(ckptd_codec PUBLIC ckptd_base PRIVATE PkgConfig::lz4 PkgConfig::zstd)
 
 # Only these files are built for newer instructions, and kernels.c asks the CPU before using them.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  set(avx2_kernels copy_avx2.c hash_avx2.c planes_avx2.c)
+  set(avx2_kernels copy_avx2.c hash_avx2.c nan_avx2.c planes_avx2.c)
   target_sources(ckptd_codec PRIVATE ${avx2_kernels})
   target_compile_definitions(ckptd_codec PRIVATE CKPTD_X86_KERNELS)
   set_source_files_properties(${avx2_kernels} PROPERTIES COMPILE_OPTIONS -mavx2)

@@ -19,6 +19,7 @@ typedef struct chunk_decoder chunk_decoder;
 typedef struct chunk_summary {
     size_t stored_size;
     hash128 hash; /* of the raw bytes */
+    bool has_nan;
 } chunk_summary;
 
 chunk_encoder *chunk_encoder_create(void);

@@ -175,16 +175,19 @@ static uint8_t *put_plane(uint8_t *out, const coded_plane *plane)
     return put_bytes(out, plane->bytes, plane->size);
 }
 
-/* Takes the private copy and hashes it, while the next tile arrives from memory. Nothing else
- * reads `raw`. */
-static void load_block(chunk_encoder *encoder, const uint8_t *raw, size_t size)
+/* Takes the private copy and examines it, while the next tile arrives from memory. Nothing else
+ * reads `raw`. Returns whether it holds a NaN. */
+static bool load_block(chunk_encoder *encoder, ckptd_dtype dtype, const uint8_t *raw, size_t size)
 {
+    bool has_nan = false;
     for (size_t at = 0; at < size; at += TILE_BYTES) {
         const size_t end = size_min(size, at + TILE_BYTES);
         memcpy(encoder->block + at, raw + at, end - at);
         prefetch_range(raw + end, size_min(TILE_BYTES, size - end));
         encoder->kernels->hash_update(&encoder->hash, encoder->block + at, end - at);
+        has_nan = has_nan || encoder->kernels->has_nan(dtype, encoder->block + at, end - at);
     }
+    return has_nan;
 }
 
 static uint8_t *store_verbatim(const chunk_encoder *encoder, size_t size, uint8_t *out)
@@ -227,11 +230,12 @@ chunk_summary chunk_encode(chunk_encoder *encoder, ckptd_codec codec, ckptd_dtyp
 {
     const recipe how = recipe_for(codec, dtype, raw_size);
     uint8_t *out = stored;
+    bool has_nan = false;
     hash_start(&encoder->hash);
     for (size_t at = 0; at < raw_size; at += BLOCK_BYTES) {
         const size_t size = size_min(BLOCK_BYTES, raw_size - at);
-        load_block(encoder, (const uint8_t *)raw + at, size);
+        has_nan |= load_block(encoder, dtype, (const uint8_t *)raw + at, size);
         out = store_block(encoder, &how, size, out);
     }
-    return (chunk_summary){(size_t)(out - (uint8_t *)stored), hash_digest(&encoder->hash)};
+    return (chunk_summary){(size_t)(out - (uint8_t *)stored), hash_digest(&encoder->hash), has_nan};
 }

@@ -17,10 +17,10 @@ static bool always(void)
 const kernels kernels_all[] = {
 #ifdef CKPTD_X86_KERNELS
     {"avx2", has_avx2, hash_bytes_avx2, hash_update_avx2, planes_split_avx2, planes_merge_avx2,
-     copy_streaming_avx2},
+     copy_streaming_avx2, has_nan_avx2},
 #endif
     {"portable", always, hash_bytes_portable, hash_update_portable, planes_split_portable,
-     planes_merge_portable, copy_streaming_portable},
+     planes_merge_portable, copy_streaming_portable, has_nan_portable},
 };
 
 const size_t kernels_count = COUNT_OF(kernels_all);

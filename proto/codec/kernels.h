@@ -3,6 +3,7 @@
 #define CKPTD_CODEC_KERNELS_H
 
 #include "proto/codec/hash.h"
+#include "proto/codec/nan.h"
 #include "proto/codec/planes.h"
 
 #define CACHE_LINE_BYTES 64
@@ -30,6 +31,7 @@ typedef struct kernels {
     planes_split_fn *split;
     planes_merge_fn *merge;
     copy_fn *copy_streaming;
+    has_nan_fn *has_nan;
 } kernels;
 
 /* Every set in this build, fastest first. The last is the portable one. */

@@ -7,6 +7,7 @@
 #include "proto/codec/chunk.h"
 #include "proto/format/member.h"
 #include "proto/format/names.h"
+#include "proto/format/side.h"
 #include "proto/format/tensor.h"
 
 /* Reads an array of at most CKPTD_MAX_DIMS numbers, and returns how many. */
@@ -140,6 +141,7 @@ static ckptd_code read_tensor(contents *loaded, json_in *in, const cJSON *line)
     if (json_find(line, "alias_of") != NULL) {
         TRY(read_name(loaded, in, line, "alias_of", &tensor.entry.alias_of));
     } else {
+        tensor.entry.has_nan = json_flag(in, line, "nan");
         TRY(read_layout(loaded, in, line, &tensor.entry));
         TRY(read_chunks(loaded, in, line, &tensor.entry));
     }
@@ -156,6 +158,20 @@ static ckptd_code read_pack(contents *loaded, json_in *in, const cJSON *line)
     return array_push(&loaded->packs, record) ? CKPTD_OK : error_no_memory(in->error);
 }
 
+static ckptd_code read_file(contents *loaded, json_in *in, const cJSON *line)
+{
+    const char *name = side_read_name(in, line);
+    const file_record record = seal_read_record(in, line);
+    if (record.size_bytes > CKPTD_MAX_FILE_BYTES || loaded->files.count == CKPTD_MAX_FILES) {
+        json_reject(in, "file", "within the limits for side files");
+    }
+    TRY(in->code);
+    const stored_file next = {{arena_strdup(&loaded->memory, name), NULL, record.size_bytes},
+                              record};
+    return next.entry.name != NULL && array_push(&loaded->files, next) ? CKPTD_OK
+                                                                       : error_no_memory(in->error);
+}
+
 static ckptd_code read_line(void *context, const char *text, size_t length, ckptd_error *error)
 {
     cJSON *line = NULL;
@@ -166,6 +182,8 @@ static ckptd_code read_line(void *context, const char *text, size_t length, ckpt
         code = read_tensor(context, &in, line);
     } else if (json_find(line, "pack") != NULL) {
         code = read_pack(context, &in, line);
+    } else if (json_find(line, "file") != NULL) {
+        code = read_file(context, &in, line);
     }
     cJSON_Delete(line);
     return code;
@@ -260,6 +278,11 @@ ckptd_code contents_load(const folder *checkpoint, uint32_t rank, const file_rec
     if (link_entries(loaded, error) != CKPTD_OK) {
         return error_prefix(error, "%s/%s", checkpoint->path, name_index(rank).text);
     }
+    /* Frameworks open side files by name, so they are checked now, while there is a way back. */
+    for (size_t i = 0; i < loaded->files.count; i++) {
+        const stored_file *side = &loaded->files.items[i];
+        TRY(side_read(checkpoint, side->entry.name, &side->record, NULL, error));
+    }
     return check_packs(checkpoint, loaded, error);
 }
 
@@ -274,6 +297,7 @@ void contents_free(contents *loaded)
     free(loaded->tensors.items);
     free(loaded->chunks.items);
     free(loaded->packs.items);
+    free(loaded->files.items);
     namemap_free(&loaded->names);
     arena_free(&loaded->memory);
     *loaded = (contents){0};

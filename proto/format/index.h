@@ -1,6 +1,6 @@
 /* A rank's index: one JSON object per line. The first line describes the save, the last has the
- * totals and the seal, and between them stands a line per tensor and per pack. It is written and
- * read as a stream, so its size costs no memory. */
+ * totals and the seal, and between them stands a line per tensor, pack and side file. It is written
+ * and read as a stream, so its size costs no memory. */
 #ifndef CKPTD_FORMAT_INDEX_H
 #define CKPTD_FORMAT_INDEX_H
 
@@ -16,6 +16,7 @@ typedef struct index_totals {
     uint64_t tensors;
     uint64_t raw_bytes;
     uint64_t stored_bytes;
+    uint64_t nan_tensors;
 } index_totals;
 
 /* As the field "totals" of the root object. */
@@ -41,6 +42,7 @@ typedef struct index_writer {
     buffer text;
     buffer pack_lines; /* held back while a tensor's line is open */
     uint64_t chunks_left;
+    bool tensor_has_nan;
     index_totals totals;
 } index_writer;
 
@@ -49,7 +51,9 @@ ckptd_code index_begin(index_writer *writer, const folder *save, uint32_t rank,
                        const save_meta *meta, ckptd_error *error);
 /* One index_add_chunk for each of the tensor's chunks must come before the next tensor. */
 void index_add_tensor(index_writer *writer, const ckptd_tensor *tensor);
-void index_add_chunk(index_writer *writer, const chunk_place *chunk);
+void index_add_chunk(index_writer *writer, const chunk_place *chunk, bool has_nan);
+/* A side file that has been finished. Not while a tensor has chunks to come. */
+void index_add_file(index_writer *writer, const char *name, const file_record *record);
 /* Packs are numbered from 0, and added in that order. */
 void index_add_pack(index_writer *writer, uint32_t pack, const file_record *record);
 /* Writes the lines so far if they have grown large. */
@@ -75,7 +79,8 @@ typedef struct index_summary {
     file_record record;
 } index_summary;
 
-/* Also checks that every pack is there at its full size. `meta` points into `memory`. */
+/* Also checks that every pack and side file is there at its full size. `meta` points into `memory`.
+ */
 ckptd_code index_summarize(const folder *save, uint32_t rank, arena *memory, index_summary *summary,
                            ckptd_error *error);
 

@@ -4,6 +4,7 @@
 
 #include "proto/format/member.h"
 #include "proto/format/names.h"
+#include "proto/format/side.h"
 
 #define READ_BYTES (64 * KIB)
 
@@ -14,6 +15,7 @@ index_totals index_read_totals(json_in *in, const cJSON *root)
     totals.tensors = json_count(in, object, "tensors");
     totals.raw_bytes = json_count(in, object, "raw_bytes");
     totals.stored_bytes = json_count(in, object, "stored_bytes");
+    totals.nan_tensors = json_count_or(in, object, "nan_tensors", 0);
     return totals;
 }
 
@@ -110,14 +112,13 @@ typedef struct summarizer {
     index_summary *summary;
 } summarizer;
 
-static ckptd_code check_pack(const summarizer *self, json_in *in, const cJSON *line)
+static ckptd_code check_member(const summarizer *self, json_in *in, const cJSON *line,
+                               const char *name)
 {
-    const uint64_t pack = json_count(in, line, "pack");
     const file_record record = seal_read_record(in, line);
     TRY(in->code);
     file opened;
-    TRY(member_open(self->save, name_pack(self->rank, (uint32_t)pack).text, record.size_bytes,
-                    &opened, in->error));
+    TRY(member_open(self->save, name, record.size_bytes, &opened, in->error));
     file_close(&opened);
     return CKPTD_OK;
 }
@@ -137,8 +138,11 @@ static ckptd_code summarize_line(void *context, const char *line, size_t length,
     if (first) {
         in.code = meta_read(root, CKPTD_ERR_DAMAGED, self->memory, &summary->meta, error);
     } else if (json_find(root, "pack") != NULL) {
-        in.code = check_pack(self, &in, root);
-    } else {
+        const uint64_t pack = json_count(&in, root, "pack");
+        in.code = check_member(self, &in, root, name_pack(self->rank, (uint32_t)pack).text);
+    } else if (json_find(root, "file") != NULL) {
+        in.code = check_member(self, &in, root, side_read_name(&in, root));
+    } else if (json_find(root, "totals") != NULL) {
         summary->totals = index_read_totals(&in, root);
     }
     cJSON_Delete(root);

@@ -15,6 +15,7 @@ void index_write_totals(const index_totals *totals, json_out *out)
     json_add_count(out, object, "tensors", totals->tensors);
     json_add_count(out, object, "raw_bytes", totals->raw_bytes);
     json_add_count(out, object, "stored_bytes", totals->stored_bytes);
+    json_add_count(out, object, "nan_tensors", totals->nan_tensors);
 }
 
 ckptd_code index_begin(index_writer *writer, const folder *save, uint32_t rank,
@@ -71,22 +72,41 @@ void index_add_tensor(index_writer *writer, const ckptd_tensor *tensor)
     buffer_append_text(text, writer->chunks_left > 0 ? ",\"chunks\":[" : ",\"chunks\":[]}\n");
 }
 
-void index_add_chunk(index_writer *writer, const chunk_place *chunk)
+void index_add_chunk(index_writer *writer, const chunk_place *chunk, bool has_nan)
 {
     assert(writer->chunks_left > 0);
     writer->chunks_left--;
+    writer->tensor_has_nan |= has_nan;
     buffer_printf(&writer->text, "[%" PRIu32 ",%" PRIu64 ",%" PRIu32 ",\"%s\"]%s", chunk->pack,
                   chunk->offset, chunk->stored_bytes, hash_to_text(chunk->hash).text,
-                  writer->chunks_left > 0 ? "," : "]}\n");
+                  writer->chunks_left > 0 ? "," : "]");
+    if (writer->chunks_left == 0) {
+        buffer_append_text(&writer->text, writer->tensor_has_nan ? ",\"nan\":true}\n" : "}\n");
+        writer->totals.nan_tensors += writer->tensor_has_nan;
+        writer->tensor_has_nan = false;
+    }
     release_pack_lines(writer);
+}
+
+static void add_record(index_writer *writer, buffer *text, const file_record *record)
+{
+    writer->totals.stored_bytes += record->size_bytes;
+    buffer_printf(text, ",\"size\":%" PRIu64 ",\"hash\":\"%s\"}\n", record->size_bytes,
+                  hash_to_text(record->hash).text);
+}
+
+void index_add_file(index_writer *writer, const char *name, const file_record *record)
+{
+    assert(writer->chunks_left == 0);
+    buffer_append_text(&writer->text, "{\"file\":");
+    json_quote(&writer->text, name);
+    add_record(writer, &writer->text, record);
 }
 
 void index_add_pack(index_writer *writer, uint32_t pack, const file_record *record)
 {
-    writer->totals.stored_bytes += record->size_bytes;
-    buffer_printf(&writer->pack_lines,
-                  "{\"pack\":%" PRIu32 ",\"size\":%" PRIu64 ",\"hash\":\"%s\"}\n", pack,
-                  record->size_bytes, hash_to_text(record->hash).text);
+    buffer_printf(&writer->pack_lines, "{\"pack\":%" PRIu32, pack);
+    add_record(writer, &writer->pack_lines, record);
     release_pack_lines(writer);
 }
 

@@ -9,7 +9,11 @@
 #define META_MAX_RANKS 100000
 
 typedef struct retention_policy {
-    uint64_t keep_last; /* 0 keeps all */
+    uint64_t keep_last; /* as in ckptd_options */
+    uint64_t keep_every;
+    uint64_t keep_best;
+    const char *best_metric;
+    bool best_is_max;
     /* The commits from the first up to the second, which the job's restore found damaged. */
     uint64_t damaged_from;
     uint64_t damaged_to;
@@ -26,7 +30,32 @@ typedef struct save_meta {
     retention_policy retention;
     const ckptd_metric *metrics;
     size_t metric_count;
+    const char *const *labels;
+    size_t label_count;
 } save_meta;
+
+static inline bool meta_policy_prunes(const retention_policy *policy)
+{
+    return policy->keep_last > 0 || policy->keep_every > 0 || policy->keep_best > 0;
+}
+
+/* NULL if there is none of that name. */
+const ckptd_metric *meta_find_metric(const ckptd_metric *metrics, size_t count, const char *name);
+
+ckptd_code meta_check_policy(const retention_policy *policy, ckptd_error *error);
+ckptd_code meta_check_label(const char *name, ckptd_error *error);
+
+/* A name that is one plain, visible level of a path. `kind` says whose, for the error. */
+ckptd_code meta_check_file_name(const char *name, const char *kind, ckptd_error *error);
+
+/* That an array of `kinds` is there, and within its limit. */
+ckptd_code meta_check_count(const void *items, size_t count, size_t limit, const char *kinds,
+                            ckptd_error *error);
+
+/* As the field "retention" of `parent`. The caller checks what was read. */
+void meta_write_policy(const retention_policy *policy, json_out *out, cJSON *parent);
+ckptd_code meta_read_policy(json_in *in, const cJSON *parent, arena *memory,
+                            retention_policy *policy);
 
 /* Checks the fields that come from a user. */
 ckptd_code meta_check(const save_meta *meta, ckptd_error *error);

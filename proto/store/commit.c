@@ -1,20 +1,13 @@
 #include "proto/store/commit.h"
 
-static ckptd_code write_manifest(const folder *save, commit_result *result, ckptd_error *error)
-{
-    manifest gathered;
-    TRY(manifest_gather(save, &gathered, error));
-    result->item = (catalog_item){.step = gathered.meta.step};
-    result->totals = gathered.totals;
-    const ckptd_code code = manifest_publish(save, &gathered, error);
-    manifest_free(&gathered);
-    return code;
-}
+#include "proto/store/label.h"
 
-ckptd_code commit_save(const folder *run, const char *epoch_path, uint64_t sequence,
-                       const folder *save, commit_result *result, ckptd_error *error)
+static ckptd_code commit_gathered(const folder *run, const char *epoch_path, uint64_t sequence,
+                                  const folder *save, const manifest *gathered,
+                                  commit_result *result, ckptd_error *error)
 {
-    TRY(write_manifest(save, result, error));
+    *result = (commit_result){.item.step = gathered->meta.step, .totals = gathered->totals};
+    TRY(manifest_publish(save, gathered, error));
     TRY(folder_sync(save, error));
 
     catalog list;
@@ -26,9 +19,21 @@ ckptd_code commit_save(const folder *run, const char *epoch_path, uint64_t seque
                          run->path);
     }
 
+    TRY(label_draft(run, epoch_path, &gathered->meta, result->item, error));
     TRY(folder_rename(run, name_in(epoch_path, name_number(sequence).text).text,
                       catalog_name(result->item).text, error));
     return folder_sync(run, error);
+}
+
+ckptd_code commit_save(const folder *run, const char *epoch_path, uint64_t sequence,
+                       const folder *save, commit_result *result, ckptd_error *error)
+{
+    manifest gathered;
+    TRY(manifest_gather(save, &gathered, error));
+    const ckptd_code code =
+        commit_gathered(run, epoch_path, sequence, save, &gathered, result, error);
+    manifest_free(&gathered);
+    return code;
 }
 
 ckptd_code commit_discard(const folder *run, const char *epoch_path, uint64_t sequence,

@@ -10,8 +10,8 @@ typedef struct commit_result {
 } commit_result;
 
 /* Writes the manifest of `save`, the folder of `sequence` in the epoch at `epoch_path`, and
- * renames it into the run. On success the checkpoint is durable. A save that is not complete is
- * CKPTD_ERR_DAMAGED.
+ * renames it into the run. On success the checkpoint is durable, and its labels await
+ * label_publish. A save that is not complete is CKPTD_ERR_DAMAGED.
  *
  * The rename goes by path from the run, so it fails once the epoch has been fenced. */
 ckptd_code commit_save(const folder *run, const char *epoch_path, uint64_t sequence,

@@ -59,7 +59,7 @@ static ckptd_code take_next(const folder *run, const folder *pending, uint64_t t
         return error_set(error, CKPTD_ERR_LIMIT, "%s has used the last epoch number", run->path);
     }
     TRY(make_epoch(pending, begun, error));
-    recovery_sweep(pending);
+    recovery_sweep(run, pending);
     return CKPTD_OK;
 }
 
@@ -80,13 +80,18 @@ ckptd_code epoch_begin(const folder *run, uint64_t timeout_ms, const ckptd_hooks
     return code;
 }
 
+void epoch_yield(const folder *run, const epoch *begun)
+{
+    ckptd_error ignored;
+    folder_remove(run, name_in(name_epoch_path(begun->number, false).text, NAME_EPOCH_LOCK).text,
+                  &ignored);
+    lockfile_release(begun->run_lock_fd);
+}
+
 void epoch_end(const folder *run, epoch *begun, bool finished)
 {
     if (finished && begun->live_fd >= 0) {
-        ckptd_error ignored;
-        folder_remove(run,
-                      name_in(name_epoch_path(begun->number, false).text, NAME_EPOCH_LOCK).text,
-                      &ignored);
+        epoch_yield(run, begun);
     }
     forkguard_close(&begun->live_fd);
     forkguard_close(&begun->run_lock_fd);

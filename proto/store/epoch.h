@@ -18,6 +18,9 @@ typedef struct epoch {
 ckptd_code epoch_begin(const folder *run, uint64_t timeout_ms, const ckptd_hooks *hooks,
                        epoch *begun, ckptd_error *error);
 
+/* Lets the next job in while the descriptors stay open. No save may be under way. */
+void epoch_yield(const folder *run, const epoch *begun);
+
 /* Lets the next job in. `finished` says that no save is under way, so that job need not wait for
  * the daemon. The epoch's folder stays, to keep its number from being used again. */
 void epoch_end(const folder *run, epoch *begun, bool finished);

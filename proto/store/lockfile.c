@@ -77,6 +77,11 @@ ckptd_code lockfile_take(const folder *parent, const char *name, int *fd, lock_o
     return CKPTD_OK;
 }
 
+void lockfile_release(int fd)
+{
+    sys_flock(fd, LOCK_UN);
+}
+
 ckptd_code lockfile_probe(const folder *parent, const char *name, lock_state *state,
                           lock_owner *owner, ckptd_error *error)
 {

@@ -23,6 +23,8 @@ typedef enum lock_state {
 ckptd_code lockfile_take(const folder *parent, const char *name, int *fd, lock_owner *owner,
                          ckptd_error *error);
 
+void lockfile_release(int fd);
+
 ckptd_code lockfile_probe(const folder *parent, const char *name, lock_state *state,
                           lock_owner *owner, ckptd_error *error);
 

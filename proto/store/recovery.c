@@ -7,6 +7,7 @@
 #include "proto/base/clock.h"
 #include "proto/base/hooks.h"
 #include "proto/store/commit.h"
+#include "proto/store/label.h"
 #include "proto/store/lockfile.h"
 #include "proto/store/trash.h"
 
@@ -190,6 +191,16 @@ static ckptd_code commit_left(const folder *run, const folder *old, uint64_t num
     return code;
 }
 
+/* A daemon that died between its rename and its sync left a checkpoint that is not durable, so the
+ * run is synced in any case. A label whose name is taken is lost,
+ * as it would have been with a live daemon. */
+static ckptd_code publish_labels(const folder *run, uint64_t number, ckptd_error *error)
+{
+    TRY(folder_sync(run, error));
+    const ckptd_code code = label_publish(run, name_epoch_path(number, true).text, error);
+    return code == CKPTD_ERR_INVALID ? CKPTD_OK : code;
+}
+
 /* All deleting comes before any commit, which needs a little space. */
 static ckptd_code salvage(const folder *run, const folder *old, uint64_t number, numbers *saves,
                           ckptd_error *error)
@@ -210,11 +221,11 @@ static ckptd_code salvage(const folder *run, const folder *old, uint64_t number,
             return code;
         }
     }
+    TRY(publish_labels(run, number, error));
     for (size_t i = 0; i < complete; i++) {
         const ckptd_code code = commit_left(run, old, number, saves->items[i], error);
-        if (code != CKPTD_OK && code != CKPTD_ERR_NOT_FOUND) {
-            return code;
-        }
+        TRY(code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code);
+        TRY(publish_labels(run, number, error));
     }
     return CKPTD_OK;
 }
@@ -249,16 +260,17 @@ ckptd_code recovery_settle(const folder *run, const folder *pending, uint64_t ti
         code = settle_fenced(run, epochs.items[i], error);
     }
     free(epochs.items);
-    /* A daemon that died between its rename and its sync left a checkpoint that is not durable. */
-    if (code == CKPTD_OK && *highest > 0) {
-        code = folder_sync(run, error);
-    }
     return code == CKPTD_OK ? CKPTD_OK : error_prefix(error, "settling an earlier job's saves");
 }
 
-void recovery_sweep(const folder *pending)
+void recovery_sweep(const folder *run, const folder *pending)
 {
     ckptd_error ignored;
+    folder pruned;
+    if (folder_open_in(pending, NAME_PRUNED, &pruned, &ignored) == CKPTD_OK) {
+        trash_empty(run, &pruned, &ignored);
+        folder_close(&pruned);
+    }
     folder_items list;
     if (folder_list(pending, &list, &ignored) != CKPTD_OK) {
         return;

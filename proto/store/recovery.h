@@ -10,7 +10,8 @@
 ckptd_code recovery_settle(const folder *run, const folder *pending, uint64_t timeout_ms,
                            const ckptd_hooks *hooks, uint64_t *highest, ckptd_error *error);
 
-/* Removes the folders of settled epochs. What it cannot remove waits for the next time. */
-void recovery_sweep(const folder *pending);
+/* Removes the folders of settled epochs, and what a killed ckptd_prune left. What it cannot remove
+ * waits for the next time. */
+void recovery_sweep(const folder *run, const folder *pending);
 
 #endif

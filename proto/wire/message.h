@@ -16,6 +16,14 @@
 /* A client may make slots of up to this size without waiting for the daemon's leave. */
 #define MESSAGE_FREE_SLOT_BYTES (8 * MIB)
 
+/* The least that a save in windows passes through. Every client can have a slot with this ring. */
+#define MESSAGE_MIN_RING_BYTES (8 * MIB)
+
+/* The most saves and removals that one client has under way. */
+#define MESSAGE_MAX_QUEUED 32
+
+#define MESSAGE_CANCELLED "it was cancelled, because an earlier save failed"
+
 /* {"op": op} */
 json_out message_request(const char *op);
 

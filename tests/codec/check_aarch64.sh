@@ -18,12 +18,12 @@ cp "$2" "$work/xxhash.h"
 
 compile() {
     aarch64-linux-gnu-gcc -std=gnu11 -Wall -Wextra -Wconversion -Werror \
-        -I "$root" -isystem "$work" "$@"
+        -I "$root" -I "$root/include" -isystem "$work" "$@"
 }
 
 # The kernels hash with NEON. The reference that they must match is xxHash's scalar code.
 compile -O1 -DXXH_INLINE_ALL -DXXH_VECTOR=0 -c "$root/tests/codec/kernel_check.c" -o "$work/check.o"
 cd "$root/proto/codec"
-compile -O3 -static copy.c hash.c kernels.c planes_portable.c \
+compile -O3 -static copy.c hash.c kernels.c nan_portable.c planes_portable.c \
     "$root/tests/codec/kernel_check_main.c" "$work/check.o" -o "$work/check"
 qemu-aarch64 "$work/check"

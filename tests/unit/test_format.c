@@ -28,10 +28,10 @@ static void write_checkpoint(folder *here)
     ckptd_tensor tensor = {
         .name = "a", .dtype = CKPTD_INT32, .ndim = 1, .shape = (uint64_t[]){4}, .size_bytes = 16};
     index_add_tensor(&writer, &tensor);
-    index_add_chunk(&writer, &(chunk_place){.offset = 0, .stored_bytes = 16});
+    index_add_chunk(&writer, &(chunk_place){.offset = 0, .stored_bytes = 16}, false);
     tensor.name = "b";
     index_add_tensor(&writer, &tensor);
-    index_add_chunk(&writer, &(chunk_place){.offset = 32, .stored_bytes = 16});
+    index_add_chunk(&writer, &(chunk_place){.offset = 32, .stored_bytes = 16}, false);
     index_add_tensor(&writer, &(ckptd_tensor){.name = "c", .alias_of = "a"});
     index_add_pack(&writer, 0, &(file_record){.size_bytes = sizeof pack});
     MUST(index_finish(&writer, &fixture_error));
