@@ -38,19 +38,21 @@ ckptd_code batch_fill(batch *work, const table *layout, batch_cursor *cursor, ck
         };
         work->raw_bytes += raw_bytes;
         cursor->offset += raw_bytes;
+        work->end_offset = layout->offsets[cursor->tensor] + cursor->offset;
     }
     return CKPTD_OK;
 }
 
-void batch_encode(batch *work, const table *layout, const char *slot, ckptd_codec codec,
-                  chunk_encoder *encoder)
+void batch_encode(batch *work, const table *layout, const char *slot, uint64_t ring_bytes,
+                  ckptd_codec codec, chunk_encoder *encoder)
 {
     size_t used = 0;
     for (size_t i = 0; i < work->chunk_count; i++) {
         batch_chunk *chunk = &work->chunks[i];
-        chunk->summary =
-            chunk_encode(encoder, codec, layout->tensors[chunk->tensor].dtype,
-                         slot + chunk->slot_offset, chunk->raw_bytes, work->buffer + used);
+        const uint64_t offset =
+            ring_bytes > 0 ? chunk->slot_offset % ring_bytes : chunk->slot_offset;
+        chunk->summary = chunk_encode(encoder, codec, layout->tensors[chunk->tensor].dtype,
+                                      slot + offset, chunk->raw_bytes, work->buffer + used);
         used += chunk->summary.stored_size;
     }
     memset(work->buffer + used, 0, size_round_up(used, file_alignment()) - used);

@@ -22,7 +22,8 @@ typedef struct batch_chunk {
 } batch_chunk;
 
 typedef struct batch {
-    char *buffer; /* aligned for direct I/O; made on first use */
+    char *buffer;        /* aligned for direct I/O; made on first use */
+    uint64_t end_offset; /* in the slot, of its last chunk */
     size_t raw_bytes;
     size_t stored_bytes; /* zeros follow them up to the next multiple of file_alignment() */
     size_t chunk_count;
@@ -35,8 +36,9 @@ bool batch_cursor_settle(batch_cursor *cursor, const table *layout);
 /* Takes up to CHUNK_BYTES at the cursor. */
 ckptd_code batch_fill(batch *work, const table *layout, batch_cursor *cursor, ckptd_error *error);
 
-void batch_encode(batch *work, const table *layout, const char *slot, ckptd_codec codec,
-                  chunk_encoder *encoder);
+/* With ring_bytes, `slot` is a ring of that size, mapped twice. */
+void batch_encode(batch *work, const table *layout, const char *slot, uint64_t ring_bytes,
+                  ckptd_codec codec, chunk_encoder *encoder);
 
 void batch_free(batch *work);
 

@@ -9,11 +9,12 @@ typedef struct budget_request {
     uint64_t slot_bytes;
     uint64_t slots;
     uint64_t room_bytes; /* what the client's own cgroup, which is charged for slots, has left */
-    bool held;           /* the client has this memory already, so it is only counted */
+    uint64_t resident_bytes; /* what must lie in the slot throughout a save in windows */
+    bool held;               /* the client has this memory already, so it is only counted */
 } budget_request;
 
-/* Replaces the run's grant with up to the slots asked for. A refusal leaves it as it was. */
-ckptd_code budget_grant(run *asker, const budget_request *asked, ckptd_error *error);
+/* Replaces the run's grant: the slots asked for, else fewer, else one small one for windows. */
+void budget_grant(run *asker, const budget_request *asked);
 
 void budget_release(run *holder);
 

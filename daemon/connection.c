@@ -59,6 +59,19 @@ void connection_send(connection *self, json_out *message)
     }
 }
 
+void connection_send_fd(connection *self, json_out *message, int fd)
+{
+    json_end(message, &self->output);
+    const ssize_t sent = self->output.failed
+                             ? -1
+                             : channel_send(self->fd, self->output.data, self->output.size, &fd, 1);
+    if (sent < 0) {
+        stop_writing(self);
+    } else {
+        buffer_consume(&self->output, (size_t)sent);
+    }
+}
+
 static void refuse(connection *self, const ckptd_error *error)
 {
     request_refuse(self, error);
@@ -109,6 +122,37 @@ static void on_ready(uv_poll_t *watcher, int status, int events)
     }
 }
 
+/* At a limit, a newcomer displaces the oldest connection that has no run: one of its own process
+ * if that has more than its share. So idle connections can never lock a trainer out. */
+static ckptd_code make_room(connection *self, ckptd_error *error)
+{
+    server *owner = self->owner;
+    size_t own_count = 0;
+    connection *oldest = NULL;
+    connection *oldest_own = NULL;
+    connection *each = NULL;
+    TAILQ_FOREACH (each, &owner->connections, link) {
+        own_count += each->pid == self->pid;
+        if (each != self && each->run == NULL) {
+            oldest = oldest != NULL ? oldest : each;
+            oldest_own = oldest_own == NULL && each->pid == self->pid ? each : oldest_own;
+        }
+    }
+    const bool greedy = own_count > SERVER_MAX_CONNECTIONS / SERVER_SHARES;
+    if (!greedy && owner->connection_count <= owner->max_connections) {
+        return CKPTD_OK;
+    }
+    error_format(error, CKPTD_ERR_LIMIT, "the daemon is at its limit of %zu connections%s",
+                 greedy ? SERVER_MAX_CONNECTIONS / SERVER_SHARES : owner->max_connections,
+                 greedy ? " from one process" : "");
+    connection *displaced = oldest_own != NULL || greedy ? oldest_own : oldest;
+    if (displaced == NULL) {
+        return error_code(error);
+    }
+    refuse(displaced, error);
+    return CKPTD_OK;
+}
+
 static ckptd_code admit(connection *self, ckptd_error *error)
 {
     struct ucred peer = {.uid = (uid_t)-1};
@@ -120,11 +164,7 @@ static ckptd_code admit(connection *self, ckptd_error *error)
         return error_set(error, CKPTD_ERR_DENIED, "this daemon serves uid %u only, not uid %u",
                          geteuid(), peer.uid);
     }
-    if (self->owner->connection_count > self->owner->max_connections) {
-        return error_set(error, CKPTD_ERR_LIMIT, "the daemon is at its limit of %zu connections",
-                         self->owner->max_connections);
-    }
-    return CKPTD_OK;
+    return make_room(self, error);
 }
 
 void connection_open(server *owner, int fd)

@@ -25,6 +25,10 @@ void connection_open(server *owner, int fd);
 /* Queues the message, and deletes it. This never closes the connection on the spot. */
 void connection_send(connection *self, json_out *message);
 
+/* The same for a reply, with a copy of `fd` if the socket has room now. The output must be empty.
+ */
+void connection_send_fd(connection *self, json_out *message, int fd);
+
 /* Takes no input beyond what has already been sent. */
 void connection_end_input(connection *self);
 

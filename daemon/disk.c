@@ -1,12 +1,16 @@
 #include "daemon/disk.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/statvfs.h>
 
 #include "daemon/writer.h"
 #include "proto/base/forkguard.h"
+#include "proto/base/pages.h"
 #include "proto/base/text.h"
+#include "proto/store/label.h"
 #include "proto/store/retention.h"
 #include "proto/store/trash.h"
 
@@ -73,8 +77,18 @@ static ckptd_code write_and_commit(disk *self, save *work, const table *layout, 
     ckptd_code code =
         folder_make_in(&self->epoch, name_number(sequence).text, &pending, NULL, error);
     if (code == CKPTD_OK) {
-        const writer_input input = {self->shared, self->io, &pending, self->rank,       &work->meta,
-                                    work->codec,  layout,   slot,     &work->done_bytes};
+        const writer_input input = {.shared = self->shared,
+                                    .io = self->io,
+                                    .save = &pending,
+                                    .rank = self->rank,
+                                    .meta = &work->meta,
+                                    .codec = work->codec,
+                                    .layout = layout,
+                                    .slot = slot,
+                                    .data = &work->data,
+                                    .files = work->files,
+                                    .file_count = work->file_count,
+                                    .done_bytes = &work->done_bytes};
         code = writer_write_part(&input, error);
     }
     if (code == CKPTD_OK) {
@@ -89,21 +103,43 @@ static ckptd_code write_and_commit(disk *self, save *work, const table *layout, 
     return code;
 }
 
+static ckptd_code save_table(disk *self, save *work, const table *layout, const char *slot,
+                             ckptd_error *error)
+{
+    const uint64_t ring_bytes = work->data.ring_bytes;
+    const uint64_t read_bytes = ring_bytes > 0 ? ring_bytes : layout->raw_bytes;
+    if (read_bytes > work->slot.filled_bytes + MESSAGE_FREE_SLOT_BYTES) {
+        return error_set(error, CKPTD_ERR_PROTOCOL,
+                         "the table lists %s, but only %s of the slot were ever written",
+                         text_size(read_bytes).text, text_size(work->slot.filled_bytes).text);
+    }
+    atomic_store(&work->total_bytes, layout->raw_bytes);
+    const char *next_file = slot + work->table_offset + work->table_bytes;
+    for (size_t i = 0; i < work->file_count; i++) {
+        work->files[i].data = next_file;
+        next_file += work->files[i].size_bytes;
+    }
+    if (ring_bytes == 0) {
+        return write_and_commit(self, work, layout, slot, error);
+    }
+    char *ring = pages_map_ring(work->slot.fd, ring_bytes);
+    if (ring == NULL) {
+        return error_errno(error, errno, "mapping the slot's ring");
+    }
+    const ckptd_code code = write_and_commit(self, work, layout, ring, error);
+    munmap(ring, 2 * ring_bytes);
+    return code;
+}
+
 static ckptd_code save_slot(disk *self, save *work, ckptd_error *error)
 {
     slot_view *view = &self->views[work->slot_number];
     TRY(slot_view_map(view, &work->slot, error));
     table layout;
     ckptd_code code = table_read(view->bytes + work->table_offset, work->table_bytes,
-                                 work->table_offset, work->meta.ranks, &layout, error);
-    if (code == CKPTD_OK && layout.raw_bytes > work->slot.filled_bytes + MESSAGE_FREE_SLOT_BYTES) {
-        code = error_set(error, CKPTD_ERR_PROTOCOL,
-                         "the table lists %s, but only %s of the slot were ever written",
-                         text_size(layout.raw_bytes).text, text_size(work->slot.filled_bytes).text);
-    }
+                                 work->data.data_bytes, work->meta.ranks, &layout, error);
     if (code == CKPTD_OK) {
-        atomic_store(&work->total_bytes, layout.raw_bytes);
-        code = write_and_commit(self, work, &layout, view->bytes, error);
+        code = save_table(self, work, &layout, view->bytes, error);
     }
     table_free(&layout);
     if (work->slot_outgrown) {
@@ -119,9 +155,23 @@ static ckptd_code make_durable(disk *self, save *work, ckptd_error *error)
     TRY(catalog_find_tip(&self->run, &tip, error));
     if (work->repeated ||
         (is_same_writer(self, tip.epoch, &tip.writer) && tip.sequence >= work->meta.sequence)) {
-        return acknowledge_again(self, work, error);
+        TRY(acknowledge_again(self, work, error));
+    } else {
+        TRY(save_slot(self, work, error));
     }
-    return save_slot(self, work, error);
+    return work->meta.label_count == 0 ||
+                   label_publish(&self->run, epoch_path(self).text, error) == CKPTD_OK
+               ? CKPTD_OK
+               : error_suffix(error, " (the checkpoint itself is durable)");
+}
+
+static ckptd_code remove_asked(disk *self, const save *work, ckptd_error *error)
+{
+    if (work->cancelled) {
+        return error_set(error, CKPTD_ERR_INTERRUPTED, MESSAGE_CANCELLED);
+    }
+    TRY(open_epoch(self, error));
+    return removal_apply(&self->run, epoch_path(self).text, &work->to_remove, error);
 }
 
 /* Adds what the user can act on to a failure. */
@@ -140,12 +190,19 @@ static void explain(const disk *self, const save *work, ckptd_error *error)
                      "%s/%s is gone: a newer job took the run over, or the directory was deleted. "
                      "Open the run again to go on saving",
                      self->run.path, epoch_path(self).text);
-    } else if (error->code == CKPTD_ERR_NO_SPACE && fstatvfs(self->run.fd, &space) == 0) {
+    } else if (error->code == CKPTD_ERR_NO_SPACE && !work->is_removal &&
+               fstatvfs(self->run.fd, &space) == 0) {
         error_format_suffix(error, " (needs up to %s, %s free)",
                             text_size(atomic_load(&work->total_bytes)).text,
                             text_size((uint64_t)space.f_bavail * space.f_frsize).text);
     }
-    error_format_prefix(error, "saving step %" PRId64, work->meta.step);
+    if (!work->is_removal) {
+        error_format_prefix(error, "saving step %" PRId64, work->meta.step);
+    } else if (work->to_remove.label != NULL) {
+        error_format_prefix(error, "removing '%s'", work->to_remove.label);
+    } else {
+        error_format_prefix(error, "removing step %" PRId64, work->to_remove.step);
+    }
 }
 
 static ckptd_code prune(const disk *self, const save *work, ckptd_error *error)
@@ -161,14 +218,14 @@ static ckptd_code prune(const disk *self, const save *work, ckptd_error *error)
 void disk_save(disk *self, save *work)
 {
     ckptd_error error;
-    if (make_durable(self, work, &error) != CKPTD_OK) {
+    if ((work->is_removal ? remove_asked(self, work, &error) : make_durable(self, work, &error)) !=
+        CKPTD_OK) {
         explain(self, work, &error);
         work->failure = error;
-    } else if (prune(self, work, &error) != CKPTD_OK) {
+    } else if (!work->is_removal && prune(self, work, &error) != CKPTD_OK) {
         error_format_prefix(&error, "an old checkpoint could not be pruned");
         work->warning = error;
     }
-    forkguard_close(&work->slot.fd);
 }
 
 ckptd_code disk_tidy(disk *self, ckptd_error *error)

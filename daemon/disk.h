@@ -20,8 +20,8 @@ typedef struct disk {
     slot_view views[MESSAGE_MAX_SLOTS];
 } disk;
 
-/* Makes the save durable, then moves the checkpoints that retention lets go out of sight. The
- * outcome is left in the save. */
+/* Makes the save durable, then moves the checkpoints that retention lets go out of sight. Or it
+ * carries out the removal. The outcome is left in the save. */
 void disk_save(disk *self, save *work);
 
 /* Deletes what disk_save moved out of sight. */

@@ -16,6 +16,7 @@ typedef struct request {
     const cJSON *message;
     int fds[2]; /* a handler that keeps one sets it to -1 */
     json_out reply;
+    snapshot handed; /* a slot that goes with the reply */
     ckptd_error error;
 } request;
 
@@ -32,6 +33,19 @@ static ckptd_code handle_status(request *self)
     return CKPTD_OK;
 }
 
+static void hand_over_slot(request *self)
+{
+    const snapshot *memory = &self->handed;
+    budget_grant(self->client->run, &(budget_request){.slot_bytes = memory->size_bytes,
+                                                      .slots = 1,
+                                                      .room_bytes = COUNT_LIMIT,
+                                                      .held = true});
+    cJSON *slot = json_add_object(&self->reply, self->reply.root, "slot");
+    json_add_count(&self->reply, slot, "step", (uint64_t)memory->step);
+    json_add_count(&self->reply, slot, "table_offset", memory->table_offset);
+    json_add_count(&self->reply, slot, "table_bytes", memory->table_bytes);
+}
+
 static ckptd_code handle_open(request *self)
 {
     ckptd_error *error = &self->error;
@@ -44,6 +58,10 @@ static ckptd_code handle_open(request *self)
                          protocol, PROTOCOL_VERSION);
     }
     run_identity identity = {.path = json_text(&in, self->message, "path")};
+    identity.key = json_find(self->message, "directory") == NULL
+                       ? ""
+                       : json_text(&in, self->message, "directory");
+    const bool takes_slot = json_flag(&in, self->message, "takes_slot");
     identity.epoch = json_count(&in, self->message, "epoch");
     if (!token_parse(json_text(&in, self->message, "writer"), &identity.writer)) {
         json_reject(&in, "writer", "16 hexadecimal digits");
@@ -63,6 +81,12 @@ static ckptd_code handle_open(request *self)
     identity.live_fd = keep_fd(self, 1);
     TRY(run_attach(self->client, &identity, error));
     status_identify(self->client->owner, &self->reply);
+    self->handed = spare_take(self->client->owner, self->client->run->key);
+    if (takes_slot && self->handed.fd >= 0 && self->client->output.size == 0) {
+        hand_over_slot(self);
+    } else {
+        spare_release(self->client->owner, &self->handed);
+    }
     return CKPTD_OK;
 }
 
@@ -72,7 +96,8 @@ static ckptd_code handle_reserve(request *self)
     json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
     const uint64_t slot_bytes = json_count(&in, self->message, "slot_bytes");
     const uint64_t slots = json_count(&in, self->message, "slots");
-    const uint64_t room_bytes = json_count_or(&in, self->message, "room_bytes", UINT64_MAX);
+    const uint64_t room_bytes = json_count_or(&in, self->message, "room_bytes", COUNT_LIMIT);
+    const uint64_t resident_bytes = json_count_or(&in, self->message, "resident_bytes", 0);
     const bool held = json_flag(&in, self->message, "held");
     if (slots < 1 || slots > MESSAGE_MAX_SLOTS) {
         json_reject(&in, "slots", "1, 2 or 3");
@@ -83,8 +108,8 @@ static ckptd_code handle_reserve(request *self)
     json_add_flag(&self->reply, self->reply.root, "held", held);
     TRY(in.code);
     const uint64_t before_bytes = asker->slot_bytes;
-    TRY(budget_grant(asker, &(budget_request){slot_bytes, slots, room_bytes, held}, &self->error));
-    if (before_bytes != 0 && before_bytes != slot_bytes) {
+    budget_grant(asker, &(budget_request){slot_bytes, slots, room_bytes, resident_bytes, held});
+    if (before_bytes != 0 && before_bytes != asker->slot_bytes) {
         run_drop_slots(asker);
     }
     json_add_count(&self->reply, self->reply.root, "slot_bytes", asker->slot_bytes);
@@ -97,12 +122,55 @@ static ckptd_code handle_save(request *self)
     run *target = self->client->run;
     json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
     const cJSON *meta = json_object(&in, self->message, "save");
-    json_add_count(&self->reply, self->reply.root, "sequence", json_count(&in, meta, "sequence"));
+    const uint64_t sequence = json_count(&in, meta, "sequence");
+    json_add_count(&self->reply, self->reply.root, "sequence", sequence);
     target->busy_waits = json_count_or(&in, self->message, "busy_waits", target->busy_waits);
+    save *work = NULL;
+    if (in.code != CKPTD_OK ||
+        save_from_message(self->message, keep_fd(self, 0), &work, &self->error) != CKPTD_OK ||
+        run_enqueue(target, work, &self->error) != CKPTD_OK) {
+        run_note_refusal(target, sequence);
+        return error_code(&self->error);
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code handle_remove(request *self)
+{
+    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
+    json_add_count(&self->reply, self->reply.root, "sequence",
+                   json_count(&in, self->message, "sequence"));
     TRY(in.code);
     save *work = NULL;
-    TRY(save_from_message(self->message, keep_fd(self, 0), &work, &self->error));
-    return run_enqueue(target, work, &self->error);
+    TRY(save_from_removal(self->message, &work, &self->error));
+    return run_enqueue(self->client->run, work, &self->error);
+}
+
+/* The save may have failed already, with the news still on its way. */
+static ckptd_code handle_fill(request *self)
+{
+    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
+    save *work = run_find(self->client->run, json_count(&in, self->message, "sequence"));
+    const uint64_t filled_bytes = json_count(&in, self->message, "filled_bytes");
+    const bool give_up = json_flag(&in, self->message, "give_up");
+    if (work != NULL && in.code == CKPTD_OK && give_up) {
+        feed_break(&work->data);
+    } else if (work != NULL && in.code == CKPTD_OK && !feed_fill(&work->data, filled_bytes)) {
+        json_reject(&in, "filled_bytes", "between the last one and data_bytes");
+    }
+    return in.code;
+}
+
+static ckptd_code handle_flush(request *self)
+{
+    run_flush(self->client->run);
+    return CKPTD_OK;
+}
+
+static ckptd_code handle_close(request *self)
+{
+    self->client->run->said_goodbye = true;
+    return CKPTD_OK;
 }
 
 typedef enum privilege { ANY_MONITOR, OWN_USER, OPEN_RUN } privilege;
@@ -115,10 +183,10 @@ typedef struct operation {
 } operation;
 
 static const operation operations[] = {
-    {"status", ANY_MONITOR, 0, handle_status},
-    {"open", OWN_USER, 2, handle_open},
-    {"reserve", OPEN_RUN, 0, handle_reserve},
-    {"save", OPEN_RUN, 1, handle_save},
+    {"status", ANY_MONITOR, 0, handle_status}, {"open", OWN_USER, 2, handle_open},
+    {"reserve", OPEN_RUN, 0, handle_reserve},  {"save", OPEN_RUN, 1, handle_save},
+    {"fill", OPEN_RUN, 0, handle_fill},        {"flush", OPEN_RUN, 0, handle_flush},
+    {"remove", OPEN_RUN, 0, handle_remove},    {"close", OPEN_RUN, 0, handle_close},
 };
 
 static ckptd_code perform(request *self, const operation *which)
@@ -173,12 +241,17 @@ static void send_reply(connection *client, json_out *reply, const ckptd_error *f
 
 void request_handle(connection *client, const char *line, size_t length)
 {
-    request self = {.client = client, .fds = {-1, -1}, .reply = begin_reply()};
+    request self = {.client = client, .fds = {-1, -1}, .reply = begin_reply(), .handed.fd = -1};
     cJSON *message = NULL;
     ckptd_code code = json_parse(line, length, CKPTD_ERR_PROTOCOL, &message, &self.error);
     self.message = message;
     code = code == CKPTD_OK ? dispatch(&self) : error_prefix(&self.error, "malformed message");
-    send_reply(client, &self.reply, code == CKPTD_OK ? NULL : &self.error);
+    if (self.handed.fd >= 0) {
+        connection_send_fd(client, &self.reply, self.handed.fd);
+        spare_release(client->owner, &self.handed);
+    } else {
+        send_reply(client, &self.reply, code == CKPTD_OK ? NULL : &self.error);
+    }
     cJSON_Delete(message);
     for (size_t i = 0; i < COUNT_OF(self.fds); i++) {
         forkguard_close(&self.fds[i]);

@@ -6,10 +6,10 @@
 #include <string.h>
 
 #include "daemon/budget.h"
+#include "daemon/events.h"
 #include "daemon/log.h"
 #include "proto/base/clock.h"
 #include "proto/base/forkguard.h"
-#include "proto/base/text.h"
 
 /* On the run's thread. */
 static void do_activity(pool_task *task, unsigned worker)
@@ -43,50 +43,39 @@ static void advance(run *self)
         self->activity = RUN_SAVING;
         self->reported_bytes = 0;
         save *next = TAILQ_FIRST(&self->queue);
-        next->slot_outgrown = next->slot.size_bytes < self->slot_bytes;
+        next->slot_outgrown = self->slots > 0 && next->slot.size_bytes != self->slot_bytes;
+        next->cancelled = next->is_removal && self->highest_failed_sequence >= next->needs_from;
     } else if (self->finishing) {
         self->activity = RUN_ENDING;
         budget_release(self);
+        /* Before the epoch's lock goes, since the next job asks as soon as it has. */
+        if (self->said_goodbye) {
+            spare_release(self->owner, &self->last_written);
+        } else {
+            spare_keep(self->owner, self->key, self->storage.run.path, &self->last_written);
+        }
     } else {
         return;
     }
     pool_submit(self->thread, &self->task);
 }
 
-static json_out begin_event(const char *name)
+static void count_outcome(run *self, const save *work)
 {
-    json_out event = json_begin();
-    json_add_text(&event, event.root, "event", name);
-    return event;
-}
-
-static void warn(run *self, const ckptd_error *warning)
-{
-    if (warning->code == CKPTD_OK) {
+    const bool succeeded = work->failure.code == CKPTD_OK;
+    if (!succeeded && !work->cancelled) {
+        self->last_error = work->failure;
+    }
+    if (work->is_removal) {
         return;
     }
-    log_line(LOG_LEVEL_WARNING, "%s", warning->message);
-    if (self->client != NULL) {
-        json_out event = begin_event("warning");
-        json_add_text(&event, event.root, "message", warning->message);
-        connection_send(self->client, &event);
+    if (!succeeded) {
+        self->saves_failed += !work->repeated;
+        run_note_refusal(self, work->meta.sequence);
+    } else if (!work->repeated) {
+        self->saves_durable++;
+        self->last_durable_step = work->meta.step;
     }
-}
-
-static void send_outcome(connection *client, const save *work)
-{
-    const bool durable = work->failure.code == CKPTD_OK;
-    json_out event = begin_event(durable ? "durable" : "failed");
-    json_add_count(&event, event.root, "sequence", work->meta.sequence);
-    json_add_count(&event, event.root, "step", (uint64_t)work->meta.step);
-    if (durable) {
-        json_add_text(&event, event.root, "checkpoint", catalog_name(work->result.item).text);
-        json_add_count(&event, event.root, "raw_bytes", work->result.totals.raw_bytes);
-        json_add_count(&event, event.root, "stored_bytes", work->result.totals.stored_bytes);
-    } else {
-        message_add_error(&event, event.root, "error", &work->failure);
-    }
-    connection_send(client, &event);
 }
 
 static void finish_save(run *self)
@@ -94,23 +83,20 @@ static void finish_save(run *self)
     save *work = TAILQ_FIRST(&self->queue);
     TAILQ_REMOVE(&self->queue, work, link);
     self->queued--;
-    warn(self, &work->warning);
-    if (self->client != NULL) {
-        send_outcome(self->client, work);
+    self->tidy_wanted = true;
+    count_outcome(self, work);
+    events_outcome(self, work);
+
+    snapshot memory = {work->slot.fd, work->slot.size_bytes, work->table_offset, work->table_bytes,
+                       work->meta.step};
+    work->slot.fd = -1;
+    if (work->failure.code == CKPTD_OK && !work->is_removal && !work->repeated &&
+        work->data.ring_bytes == 0 && !work->slot_outgrown && !self->drop_wanted) {
+        const snapshot older = self->last_written;
+        self->last_written = memory;
+        memory = older;
     }
-    if (work->failure.code == CKPTD_OK) {
-        self->saves_durable += !work->repeated;
-        self->last_durable_step = work->repeated ? self->last_durable_step : work->meta.step;
-        self->tidy_wanted = true;
-        log_line(LOG_LEVEL_INFO, "%s/%s is durable: %s stored of %s in %" PRIu64 " ms",
-                 self->storage.run.path, catalog_name(work->result.item).text,
-                 text_size(work->result.totals.stored_bytes).text,
-                 text_size(work->result.totals.raw_bytes).text, clock_ms() - work->received_ms);
-    } else {
-        self->saves_failed += !work->repeated;
-        self->last_error = work->failure;
-        log_line(LOG_LEVEL_ERROR, "%s: %s", self->storage.run.path, work->failure.message);
-    }
+    spare_release(self->owner, &memory);
     save_free(work);
 }
 
@@ -140,6 +126,9 @@ static void on_task_done(uv_async_t *handle)
 {
     run *self = handle->data;
     if (!atomic_exchange(&self->task_finished, false)) {
+        if (self->activity == RUN_SAVING) {
+            events_room(self, TAILQ_FIRST(&self->queue));
+        }
         return;
     }
     assert(self->activity != RUN_IDLE);
@@ -150,18 +139,36 @@ static void on_task_done(uv_async_t *handle)
     if (self->activity == RUN_SAVING) {
         finish_save(self);
     } else {
-        warn(self, &self->tidy_failure);
+        events_warning(self, &self->tidy_failure);
     }
     self->activity = RUN_IDLE;
     advance(self);
 }
 
-static ckptd_code create(server *owner, run_identity *identity, run **made, ckptd_error *error)
+static ckptd_code check_limits(const server *owner, pid_t pid, ckptd_error *error)
 {
+    size_t own_count = 0;
+    const run *each = NULL;
+    TAILQ_FOREACH (each, &owner->runs, link) {
+        own_count += each->pid == pid;
+    }
+    /* Processes in other pid namespaces all look like 0. */
+    if (pid != 0 && own_count >= SERVER_MAX_RUNS / SERVER_SHARES) {
+        return error_set(error, CKPTD_ERR_LIMIT, "one process may have %d runs open",
+                         SERVER_MAX_RUNS / SERVER_SHARES);
+    }
     if (owner->run_count == SERVER_MAX_RUNS) {
         return error_set(error, CKPTD_ERR_LIMIT, "the daemon is at its limit of %d open runs",
                          SERVER_MAX_RUNS);
     }
+    return CKPTD_OK;
+}
+
+static ckptd_code create(const connection *client, run_identity *identity, run **made,
+                         ckptd_error *error)
+{
+    server *owner = client->owner;
+    TRY(check_limits(owner, client->pid, error));
     run *self = calloc(1, sizeof *self);
     if (self == NULL) {
         return error_no_memory(error);
@@ -179,6 +186,8 @@ static ckptd_code create(server *owner, run_identity *identity, run **made, ckpt
     self->task.run = do_activity;
     self->task_done.data = self;
     self->last_staged_step = self->last_durable_step = -1;
+    self->last_written.fd = -1;
+    snprintf(self->key, sizeof self->key, "%s", identity->key);
     TAILQ_INIT(&self->queue);
 
     disk *storage = &self->storage;
@@ -211,14 +220,24 @@ static run *find(server *owner, const run_identity *identity)
     return NULL;
 }
 
+static void cut_feeds(run *self)
+{
+    save *each = NULL;
+    TAILQ_FOREACH (each, &self->queue, link) {
+        each->feeder_gone = true;
+        each->cut_off = feed_break(&each->data);
+    }
+}
+
 ckptd_code run_attach(connection *client, run_identity *identity, ckptd_error *error)
 {
     run *self = find(client->owner, identity);
-    const ckptd_code code = self != NULL ? CKPTD_OK : create(client->owner, identity, &self, error);
+    const ckptd_code code = self != NULL ? CKPTD_OK : create(client, identity, &self, error);
     forkguard_close(&identity->folder_fd);
     forkguard_close(&identity->live_fd);
     TRY(code);
     if (self->client != NULL) {
+        cut_feeds(self);
         self->client->run = NULL;
         connection_close(self->client);
     }
@@ -231,55 +250,99 @@ ckptd_code run_attach(connection *client, run_identity *identity, ckptd_error *e
     return CKPTD_OK;
 }
 
-static bool is_queued(const run *self, uint64_t sequence)
+save *run_find(const run *self, uint64_t sequence)
 {
-    const save *each = NULL;
+    save *each = NULL;
     TAILQ_FOREACH (each, &self->queue, link) {
         if (each->meta.sequence == sequence) {
-            return true;
+            return each;
         }
     }
-    return false;
+    return self->held != NULL && self->held->meta.sequence == sequence ? self->held : NULL;
 }
 
 static ckptd_code check_save(const run *self, const save *work, ckptd_error *error)
 {
-    if (work->meta.epoch != self->storage.epoch_number ||
-        strcmp(work->meta.writer.text, self->storage.writer.text) != 0) {
+    if (!work->is_removal && (work->meta.epoch != self->storage.epoch_number ||
+                              strcmp(work->meta.writer.text, self->storage.writer.text) != 0)) {
         return error_set(error, CKPTD_ERR_PROTOCOL,
                          "the save's epoch and writer are not those that opened the run");
     }
-    return self->queued < RUN_MAX_QUEUED
+    return self->queued < MESSAGE_MAX_QUEUED
                ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_LIMIT, "%d saves are queued already", RUN_MAX_QUEUED);
+               : error_set(error, CKPTD_ERR_LIMIT, "%d saves are queued already",
+                           MESSAGE_MAX_QUEUED);
+}
+
+static void wake_loop(void *context)
+{
+    uv_async_send(context);
+}
+
+static void push(run *self, save *work)
+{
+    work->data.on_consumed = wake_loop;
+    work->data.context = &self->task_done;
+    TAILQ_INSERT_TAIL(&self->queue, work, link);
+    self->queued++;
+    events_room(self, work);
+    advance(self);
 }
 
 ckptd_code run_enqueue(run *self, save *work, ckptd_error *error)
 {
     const ckptd_code code = check_save(self, work, error);
-    if (code != CKPTD_OK || is_queued(self, work->meta.sequence)) {
+    if (code != CKPTD_OK || run_find(self, work->meta.sequence) != NULL) {
         save_free(work);
         return code;
     }
     work->repeated = work->meta.sequence <= self->highest_sequence;
-    if (!work->repeated) {
-        self->highest_sequence = work->meta.sequence;
-        self->last_staged_step = work->meta.step;
+    self->highest_sequence = size_max(self->highest_sequence, work->meta.sequence);
+    if (work->repeated || work->is_removal) {
+        push(self, work);
+        return CKPTD_OK;
     }
-    TAILQ_INSERT_TAIL(&self->queue, work, link);
-    self->queued++;
-    advance(self);
+    self->last_staged_step = work->meta.step;
+    /* A save in windows is not whole until it is written, so what is held must outlast it. */
+    if (work->data.ring_bytes > 0) {
+        run_flush(self);
+    } else if (self->held != NULL) {
+        events_superseded(self, self->held);
+        save_free(self->held);
+    }
+    self->held = work->memory_only ? work : NULL;
+    if (!work->memory_only) {
+        push(self, work);
+    }
     return CKPTD_OK;
+}
+
+void run_note_refusal(run *self, uint64_t sequence)
+{
+    self->highest_failed_sequence = size_max(self->highest_failed_sequence, sequence);
+}
+
+void run_flush(run *self)
+{
+    save *work = self->held;
+    self->held = NULL;
+    if (work != NULL) {
+        work->received_ms = clock_ms();
+        push(self, work);
+    }
 }
 
 void run_drop_slots(run *self)
 {
+    spare_release(self->owner, &self->last_written);
     self->drop_wanted = true;
     advance(self);
 }
 
 void run_finish(run *self)
 {
+    cut_feeds(self);
+    run_flush(self);
     self->finishing = true;
     advance(self);
 }
@@ -289,21 +352,4 @@ void run_detach(run *self)
     self->client->run = NULL;
     self->client = NULL;
     run_finish(self);
-}
-
-void run_report_progress(run *self)
-{
-    if (self->activity != RUN_SAVING || self->client == NULL || self->client->output.size > 0) {
-        return;
-    }
-    const save *work = TAILQ_FIRST(&self->queue);
-    const uint64_t done_bytes = atomic_load(&work->done_bytes);
-    if (done_bytes != self->reported_bytes) {
-        self->reported_bytes = done_bytes;
-        json_out event = begin_event("progress");
-        json_add_count(&event, event.root, "sequence", work->meta.sequence);
-        json_add_count(&event, event.root, "done_bytes", done_bytes);
-        json_add_count(&event, event.root, "total_bytes", atomic_load(&work->total_bytes));
-        connection_send(self->client, &event);
-    }
 }

@@ -5,8 +5,7 @@
 
 #include "daemon/connection.h"
 #include "daemon/disk.h"
-
-#define RUN_MAX_QUEUED 16
+#include "daemon/spare.h"
 
 /* What the run's thread is doing. Only an idle run is given something new. */
 typedef enum run_activity {
@@ -21,7 +20,9 @@ typedef struct run {
     server *owner;
     connection *client; /* NULL once it has gone */
     pid_t pid;
-    bool finishing; /* no more saves will come */
+    bool finishing;    /* no more saves will come */
+    bool said_goodbye; /* else the trainer died */
+    char key[SPARE_KEY_BYTES];
 
     disk storage; /* the thread's, but for the fields that never change */
     pool *thread;
@@ -36,7 +37,10 @@ typedef struct run {
 
     TAILQ_HEAD(, save) queue;
     size_t queued;
+    save *held; /* the newest save, if it is memory_only */
+    snapshot last_written;
     uint64_t highest_sequence;
+    uint64_t highest_failed_sequence;
     uint64_t reported_bytes;
 
     uint64_t slot_bytes;
@@ -52,6 +56,7 @@ typedef struct run {
 
 typedef struct run_identity {
     const char *path;
+    const char *key;
     uint64_t epoch;
     token writer;
     uint32_t rank;
@@ -66,6 +71,15 @@ ckptd_code run_attach(connection *client, run_identity *identity, ckptd_error *e
 /* Takes ownership of the save, also on failure. */
 ckptd_code run_enqueue(run *self, save *work, ckptd_error *error);
 
+/* A save was refused before it could be queued. */
+void run_note_refusal(run *self, uint64_t sequence);
+
+/* The save or removal in the queue, or held, with that sequence; or NULL. */
+save *run_find(const run *self, uint64_t sequence);
+
+/* Queues the save that is held in memory, if there is one. */
+void run_flush(run *self);
+
 /* The client has replaced its slots, so the old ones must not be kept alive by the daemon. */
 void run_drop_slots(run *self);
 
@@ -74,8 +88,5 @@ void run_finish(run *self);
 
 /* The connection is going. */
 void run_detach(run *self);
-
-/* Tells the client if bytes have been written since the last call. */
-void run_report_progress(run *self);
 
 #endif

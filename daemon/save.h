@@ -1,13 +1,16 @@
-/* One save in the daemon. The loop makes it from a message, a run's thread carries it out, and the
- * loop reports the outcome; only the two counters are shared in between. */
+/* One save, or one removal, in the daemon. The loop makes it from a message, a run's thread carries
+ * it out, and the loop reports the outcome; only the feed and the two counters are shared in
+ * between. */
 #ifndef CKPTD_DAEMON_SAVE_H
 #define CKPTD_DAEMON_SAVE_H
 
 #include <stdatomic.h>
 #include <sys/queue.h>
 
+#include "daemon/feed.h"
 #include "daemon/slot.h"
 #include "proto/store/commit.h"
+#include "proto/store/removal.h"
 
 typedef struct save {
     TAILQ_ENTRY(save) link;
@@ -19,6 +22,18 @@ typedef struct save {
     slot_file slot;
     uint64_t table_offset;
     uint64_t table_bytes;
+    ckptd_file *files; /* they follow the table, back to back */
+    size_t file_count;
+    bool memory_only;
+    feed data;
+    bool feeder_gone; /* the connection that fills its windows has ended */
+    bool cut_off;     /* before the last of them */
+
+    bool is_removal; /* then `meta` has only its sequence */
+    removal to_remove;
+    uint64_t needs_from; /* it is cancelled if a save from this sequence on has failed */
+    bool cancelled;
+
     /* It was received before. The client may have had that outcome and reused the slot, so the
      * slot must not be read again. */
     bool repeated;
@@ -35,6 +50,8 @@ typedef struct save {
 
 /* Takes ownership of slot_fd, also on failure. It never waits for a disk. */
 ckptd_code save_from_message(const cJSON *message, int slot_fd, save **made, ckptd_error *error);
+
+ckptd_code save_from_removal(const cJSON *message, save **made, ckptd_error *error);
 
 void save_free(save *old);
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "daemon/connection.h"
+#include "daemon/events.h"
 #include "daemon/log.h"
 #include "daemon/run.h"
 #include "proto/base/clock.h"
@@ -50,6 +51,8 @@ static void begin_draining(server *self, const char *reason)
     uv_poll_stop(&self->accepting);
     listener_retire(self->door);
     accept_waiting(self);
+    while (spare_evict(self) > 0) {
+    }
     connection *each = NULL;
     TAILQ_FOREACH (each, &self->connections, link) {
         connection_end_input(each);
@@ -73,8 +76,9 @@ static void on_tick(uv_timer_t *handle)
     server *self = handle->data;
     run *each = NULL;
     TAILQ_FOREACH (each, &self->runs, link) {
-        run_report_progress(each);
+        events_progress(each);
     }
+    spare_review(self);
     const uint64_t now_ms = clock_ms();
     const uint64_t idle_exit_ms = self->config->idle_exit_ms;
     if (self->draining) {
@@ -82,7 +86,7 @@ static void on_tick(uv_timer_t *handle)
                now_ms - self->draining_since_ms >= DRAIN_GRACE_MS) {
             connection_close(TAILQ_FIRST(&self->connections));
         }
-    } else if (self->run_count > 0) {
+    } else if (self->run_count > 0 || self->spare_count > 0) {
         self->idle_since_ms = now_ms;
     } else if (idle_exit_ms > 0 && now_ms - self->idle_since_ms >= idle_exit_ms) {
         begin_draining(self, "idle");
@@ -132,9 +136,11 @@ ckptd_code server_run(const settings *config, listener *door, ckptd_error *error
     server self = {.config = config, .door = door, .started_ms = clock_ms()};
     self.idle_since_ms = self.started_ms;
     /* Connections and what they pass may use a part of the descriptors; saves need the rest. */
-    self.max_connections = size_min(SERVER_MAX_CONNECTIONS, machine_raise_fd_limit() / 4);
+    self.max_connections = size_min(SERVER_MAX_CONNECTIONS,
+                                    size_max(machine_raise_fd_limit() / (CHANNEL_MAX_FDS + 4), 16));
     TAILQ_INIT(&self.connections);
     TAILQ_INIT(&self.runs);
+    TAILQ_INIT(&self.spares);
 
     ckptd_code code = compute_start(&self.shared, error);
     const int status = code == CKPTD_OK ? start_handles(&self) : 0;

@@ -11,6 +11,8 @@
 
 #define SERVER_MAX_CONNECTIONS 1024
 #define SERVER_MAX_RUNS 256
+/* One process can take no more than this share of either. */
+#define SERVER_SHARES 4
 
 typedef struct server {
     const settings *config;
@@ -28,6 +30,9 @@ typedef struct server {
     TAILQ_HEAD(, run) runs;
     size_t run_count;
     uint64_t granted_bytes;
+    TAILQ_HEAD(, spare) spares;
+    size_t spare_count;
+    uint64_t spare_bytes;
 
     uint64_t started_ms;
     uint64_t idle_since_ms;

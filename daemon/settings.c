@@ -8,6 +8,7 @@
 #include "proto/base/text.h"
 
 #define NOT_GIVEN UINT64_MAX
+#define USUAL_HOLD_MS 300000
 #define SELF_STARTED_IDLE_EXIT_MS 60000
 
 static bool set_socket(settings *parsed, const char *text)
@@ -27,6 +28,11 @@ static bool set_idle_exit(settings *parsed, const char *text)
     return text_parse_duration(text, &parsed->idle_exit_ms);
 }
 
+static bool set_hold(settings *parsed, const char *text)
+{
+    return text_parse_duration(text, &parsed->hold_ms);
+}
+
 typedef struct setting {
     const char *flag;
     const char *variable;
@@ -41,8 +47,10 @@ static const setting all_settings[] = {
      "where to listen; default: in /tmp/ckptd-UID, where the library looks", set_socket},
     {"--memory", "CKPTD_MEMORY", "SIZE", "a size of at least 1M, such as 8G or 50%",
      "the budget for all clients' slots; default: 50% of RAM or of the cgroup's limit", set_memory},
+    {"--hold", "CKPTD_HOLD", "TIME", "a duration such as 90s or 30m",
+     "keep a dead trainer's last save in memory this long, for its restart; default: 5m", set_hold},
     {"--idle-exit", "CKPTD_IDLE_EXIT", "TIME", "a duration such as 90s or 30m",
-     "exit after this long with no run, 0 for never; default: 60s with --detach, else 0",
+     "exit after this long with nothing to do, 0 for never; default: 60s with --detach, else 0",
      set_idle_exit},
 };
 
@@ -75,7 +83,9 @@ static ckptd_code read_flag(int argc, char **argv, int *at, const char **values,
 
 ckptd_code settings_read(int argc, char **argv, settings *parsed, ckptd_error *error)
 {
-    *parsed = (settings){.memory_bytes = machine_memory_bytes() / 2, .idle_exit_ms = NOT_GIVEN};
+    *parsed = (settings){.memory_bytes = machine_memory_bytes() / 2,
+                         .idle_exit_ms = NOT_GIVEN,
+                         .hold_ms = USUAL_HOLD_MS};
     const char *values[COUNT_OF(all_settings)] = {0};
     for (int at = 1; at < argc; at++) {
         if (strcmp(argv[at], "--detach") == 0) {

@@ -11,6 +11,7 @@ typedef struct settings {
     const char *socket_path; /* NULL for the default */
     uint64_t memory_bytes;
     uint64_t idle_exit_ms; /* 0 for never */
+    uint64_t hold_ms;      /* how long a dead trainer's slot is kept */
     bool detach;
     bool show_help;
     bool show_version;

@@ -16,7 +16,7 @@ static void add_step(json_out *out, cJSON *parent, const char *key, int64_t step
 
 static void add_writing(const run *each, json_out *out, cJSON *item)
 {
-    if (each->activity != RUN_SAVING) {
+    if (each->activity != RUN_SAVING || TAILQ_FIRST(&each->queue)->is_removal) {
         json_add_null(out, item, "writing");
         return;
     }
@@ -42,12 +42,22 @@ static void add_run(const run *each, json_out *out, cJSON *item)
     json_add_count(out, item, "busy_waits", each->busy_waits);
     add_step(out, item, "last_staged_step", each->last_staged_step);
     add_step(out, item, "last_durable_step", each->last_durable_step);
+    add_step(out, item, "memory_only_step", each->held == NULL ? -1 : each->held->meta.step);
     add_writing(each, out, item);
     if (each->last_error.code == CKPTD_OK) {
         json_add_null(out, item, "last_error");
     } else {
         message_add_error(out, item, "last_error", &each->last_error);
     }
+}
+
+static void add_spare(const spare *kept, json_out *out, cJSON *item)
+{
+    json_add_text(out, item, "path", kept->path);
+    add_step(out, item, "step", kept->memory.step);
+    json_add_count(out, item, "size_bytes", kept->memory.size_bytes);
+    json_add_count(out, item, "expires_in_ms",
+                   kept->expires_ms - size_min(kept->expires_ms, clock_ms()));
 }
 
 void status_identify(const server *self, json_out *out)
@@ -69,6 +79,12 @@ void status_describe(const server *self, json_out *out)
     cJSON *memory = json_add_object(out, out->root, "memory");
     json_add_count(out, memory, "budget_bytes", self->config->memory_bytes);
     json_add_count(out, memory, "granted_bytes", self->granted_bytes);
+    json_add_count(out, memory, "held_bytes", self->spare_bytes);
+    cJSON *held = json_add_array(out, out->root, "held");
+    const spare *kept = NULL;
+    TAILQ_FOREACH (kept, &self->spares, link) {
+        add_spare(kept, out, json_add_object(out, held, NULL));
+    }
     cJSON *runs = json_add_array(out, out->root, "runs");
     const run *each = NULL;
     TAILQ_FOREACH (each, &self->runs, link) {

@@ -1,7 +1,7 @@
 /* Batches go round a ring, in order:
  *
- *     filled here -> encoded on the shared pool -> placed here -> written on the run's pool ->
- * retired
+ *     filled here -> encoded on the shared pool once its data is there -> placed here -> written on
+ * the run's pool -> retired
  *
  * Placing gives a batch its offset in a pack and its lines in the index, so the files do not depend
  * on which worker was quickest. */
@@ -10,8 +10,8 @@
 #include <stdlib.h>
 
 #include "daemon/batch.h"
-#include "proto/base/thread.h"
 #include "proto/format/names.h"
+#include "proto/format/side.h"
 
 /* Raw bytes per pack. It bounds the time that one sync can take without visible progress. */
 #define PACK_RAW_BYTES (128 * MIB)
@@ -22,7 +22,7 @@ typedef struct writer writer;
 typedef struct errand {
     pool_task task;
     writer *owner;
-    bool out; /* guarded by the writer's mutex */
+    bool out; /* guarded by the feed's mutex */
 } errand;
 
 typedef struct pack {
@@ -44,16 +44,16 @@ struct writer {
     index_writer index;
     const writer_input *input;
 
-    pthread_mutex_t mutex;
-    pthread_cond_t errand_back;
-    ckptd_error failure; /* the first; guarded by the mutex */
+    ckptd_error failure; /* the first; guarded by the feed's mutex */
 
     stage *ring;
     unsigned ring_size;
     uint64_t filled;
+    uint64_t started;
     uint64_t placed;
     uint64_t retired;
     batch_cursor cursor;
+    uint64_t filled_offset;
     size_t indexed_tensors;
 
     pack *open_pack;
@@ -65,15 +65,15 @@ struct writer {
 
 static void note_result(writer *self, ckptd_code code, const ckptd_error *error, errand *back)
 {
-    pthread_mutex_lock(&self->mutex);
+    pthread_mutex_lock(&self->input->data->mutex);
     if (code != CKPTD_OK && self->failure.code == CKPTD_OK) {
         self->failure = *error;
     }
     if (back != NULL) {
         back->out = false;
-        pthread_cond_signal(&self->errand_back);
+        pthread_cond_signal(&self->input->data->changed);
     }
-    pthread_mutex_unlock(&self->mutex);
+    pthread_mutex_unlock(&self->input->data->mutex);
 }
 
 static void send_out(writer *self, errand *work, pool *where, void (*run)(pool_task *, unsigned))
@@ -86,7 +86,7 @@ static void run_encode(pool_task *task, unsigned worker)
 {
     stage *item = CONTAINER_OF(task, stage, working.task);
     const writer_input *input = item->working.owner->input;
-    batch_encode(&item->work, input->layout, input->slot, input->codec,
+    batch_encode(&item->work, input->layout, input->slot, input->data->ring_bytes, input->codec,
                  input->shared->encoders[worker]);
     note_result(item->working.owner, CKPTD_OK, NULL, &item->working);
 }
@@ -124,11 +124,11 @@ static void free_pack(pack *old)
 
 static void await_syncing_pack(writer *self)
 {
-    pthread_mutex_lock(&self->mutex);
+    pthread_mutex_lock(&self->input->data->mutex);
     while (self->syncing_pack != NULL && self->syncing_pack->finishing.out) {
-        pthread_cond_wait(&self->errand_back, &self->mutex);
+        pthread_cond_wait(&self->input->data->changed, &self->input->data->mutex);
     }
-    pthread_mutex_unlock(&self->mutex);
+    pthread_mutex_unlock(&self->input->data->mutex);
     free_pack(self->syncing_pack);
     self->syncing_pack = NULL;
 }
@@ -136,10 +136,15 @@ static void await_syncing_pack(writer *self)
 static ckptd_code fill(writer *self, ckptd_error *error)
 {
     stage *item = &self->ring[self->filled % self->ring_size];
+    const uint64_t start_offset = self->filled_offset;
     TRY(batch_fill(&item->work, self->input->layout, &self->cursor, error));
+    self->filled_offset = item->work.end_offset;
+    const uint64_t ring_bytes = self->input->data->ring_bytes;
+    if (ring_bytes > 0 && self->filled_offset - start_offset > ring_bytes) {
+        return error_set(error, CKPTD_ERR_PROTOCOL, "the tensors lie too far apart for the ring");
+    }
     item->ends_pack = false;
     self->filled++;
-    send_out(self, &item->working, self->input->shared->workers, run_encode);
     return CKPTD_OK;
 }
 
@@ -176,7 +181,7 @@ static ckptd_code index_batch(writer *self, const batch *work, uint64_t offset, 
         TRY(index_tensors(self, chunk->tensor + 1, error));
         const chunk_place place = {offset, self->pack_number, (uint32_t)chunk->summary.stored_size,
                                    chunk->summary.hash};
-        index_add_chunk(&self->index, &place);
+        index_add_chunk(&self->index, &place, chunk->summary.has_nan);
         offset += place.stored_bytes;
     }
     return index_flush(&self->index, error);
@@ -184,6 +189,9 @@ static ckptd_code index_batch(writer *self, const batch *work, uint64_t offset, 
 
 static ckptd_code place(writer *self, stage *item, ckptd_error *error)
 {
+    feed_consume(self->input->data, self->unplaced_bytes == item->work.raw_bytes
+                                        ? self->input->data->data_bytes
+                                        : item->work.end_offset);
     if (self->open_pack == NULL) {
         TRY(open_pack(self, error));
     }
@@ -223,31 +231,40 @@ static void retire(writer *self, stage *item, bool failed)
     }
 }
 
-typedef enum move { MOVE_FILL, MOVE_PLACE, MOVE_RETIRE, MOVE_END } move;
+typedef enum move { MOVE_FILL, MOVE_START, MOVE_PLACE, MOVE_RETIRE, MOVE_END } move;
 
 /* Waits until something can be done. After a failure, batches only drain out of the ring. */
 static move next_move(writer *self, bool *failed)
 {
     const bool more = batch_cursor_settle(&self->cursor, self->input->layout);
     move next = MOVE_END;
-    pthread_mutex_lock(&self->mutex);
+    pthread_mutex_lock(&self->input->data->mutex);
     for (;;) {
+        const feed *data = self->input->data;
+        if (data->broken && self->failure.code == CKPTD_OK) {
+            error_format(&self->failure, CKPTD_ERR_INTERRUPTED,
+                         "the trainer left before the last window");
+        }
         *failed = self->failure.code != CKPTD_OK;
-        if (more && !*failed && self->filled - self->retired < self->ring_size) {
+        if (self->started < self->filled &&
+            (*failed ||
+             self->ring[self->started % self->ring_size].work.end_offset <= data->filled_bytes)) {
+            next = MOVE_START;
+        } else if (more && !*failed && self->filled - self->retired < self->ring_size) {
             next = MOVE_FILL;
         } else if (self->retired < self->placed &&
                    !self->ring[self->retired % self->ring_size].working.out) {
             next = MOVE_RETIRE;
-        } else if (self->placed < self->filled &&
+        } else if (self->placed < self->started &&
                    !self->ring[self->placed % self->ring_size].working.out) {
             next = MOVE_PLACE;
         } else if (self->retired < self->filled) {
-            pthread_cond_wait(&self->errand_back, &self->mutex);
+            pthread_cond_wait(&self->input->data->changed, &self->input->data->mutex);
             continue;
         }
         break;
     }
-    pthread_mutex_unlock(&self->mutex);
+    pthread_mutex_unlock(&self->input->data->mutex);
     return next;
 }
 
@@ -259,6 +276,11 @@ static void write_packs(writer *self)
         ckptd_code code = CKPTD_OK;
         if (next == MOVE_FILL) {
             code = fill(self, &error);
+        } else if (next == MOVE_START) {
+            stage *item = &self->ring[self->started++ % self->ring_size];
+            if (!failed) {
+                send_out(self, &item->working, self->input->shared->workers, run_encode);
+            }
         } else if (next == MOVE_PLACE) {
             stage *item = &self->ring[self->placed++ % self->ring_size];
             code = failed ? CKPTD_OK : place(self, item, &error);
@@ -275,6 +297,11 @@ static ckptd_code write_part(writer *self, ckptd_error *error)
 {
     const writer_input *input = self->input;
     TRY(index_begin(&self->index, input->save, input->rank, input->meta, error));
+    for (size_t i = 0; i < input->file_count; i++) {
+        file_record record;
+        TRY(side_write(input->save, &input->files[i], &record, error));
+        index_add_file(&self->index, input->files[i].name, &record);
+    }
     write_packs(self);
     if (self->failure.code != CKPTD_OK) {
         *error = self->failure;
@@ -296,14 +323,10 @@ ckptd_code writer_write_part(const writer_input *input, ckptd_error *error)
         compute_return_buffers(input->shared, self.ring_size);
         return error_no_memory(error);
     }
-    pthread_mutex_init(&self.mutex, NULL);
-    pthread_cond_init(&self.errand_back, NULL);
 
     const ckptd_code code = write_part(&self, error);
 
     index_writer_free(&self.index);
-    pthread_cond_destroy(&self.errand_back);
-    pthread_mutex_destroy(&self.mutex);
     for (unsigned i = 0; i < self.ring_size; i++) {
         batch_free(&self.ring[i].work);
     }

@@ -1,8 +1,9 @@
-/* Writes one rank's part of a save: its packs, and then its index. */
+/* Writes one rank's part of a save: its side files and packs, and then its index. */
 #ifndef CKPTD_DAEMON_WRITER_H
 #define CKPTD_DAEMON_WRITER_H
 
 #include "daemon/compute.h"
+#include "daemon/feed.h"
 #include "proto/format/index.h"
 #include "proto/wire/table.h"
 
@@ -18,6 +19,9 @@ typedef struct writer_input {
     ckptd_codec codec;
     const table *layout;
     const char *slot;
+    feed *data;
+    const ckptd_file *files;
+    size_t file_count;
     _Atomic uint64_t *done_bytes; /* raw bytes that have reached the disk, for others to watch */
 } writer_input;
 

@@ -86,6 +86,9 @@ typedef struct ckptd_hooks {
 #define CKPTD_MAX_TENSOR_BYTES (1ULL << 38) /* that one rank holds of one tensor */
 #define CKPTD_MAX_STEP 999999999999999LL    /* steps start at 0 */
 #define CKPTD_MAX_METRICS 256               /* per save */
+#define CKPTD_MAX_LABELS 16                 /* per save */
+#define CKPTD_MAX_FILES 64                  /* side files per save */
+#define CKPTD_MAX_FILE_BYTES (64ULL << 20)  /* of a save's side files together */
 #define CKPTD_MAX_KEY_BYTES 200             /* of a metric's, label's or side file's name */
 
 /* Elements are little-endian. The numbers are never reused. */
@@ -160,6 +163,14 @@ typedef struct ckptd_metric {
     double value;
 } ckptd_metric;
 
+/* A small file that lies in the checkpoint's folder as it is, such as config.json. Its name has no
+ * "/", and is not "manifest.json", "rank-..." or ".something". This struct never grows. */
+typedef struct ckptd_file {
+    const char *name;
+    const void *data;
+    uint64_t size_bytes;
+} ckptd_file;
+
 #ifdef __cplusplus
 #define CKPTD_SIZED_(type)                 \
     ([] {                                  \
@@ -183,6 +194,14 @@ typedef enum ckptd_codec {
     CKPTD_CODEC_NONE = 2
 } ckptd_codec;
 
+typedef enum ckptd_mode { CKPTD_MIN = 0, CKPTD_MAX = 1 } ckptd_mode;
+
+/* What a save does when every slot is busy. */
+typedef enum ckptd_on_busy { CKPTD_BUSY_WAIT = 0, CKPTD_BUSY_SKIP = 1 } ckptd_on_busy;
+
+/* What a save does with an earlier one's failure that no call has reported yet. */
+typedef enum ckptd_on_error { CKPTD_ERROR_RETURN = 0, CKPTD_ERROR_WARN = 1 } ckptd_on_error;
+
 typedef struct ckptd_options {
     size_t struct_size;
     ckptd_hooks hooks;
@@ -192,7 +211,16 @@ typedef struct ckptd_options {
      * this library or program, else the one on $PATH. CKPTD_AUTOSTART=0 forbids starting it. */
     const char *daemon_path;
     uint64_t timeout_ms; /* a wait fails after this long without progress; default 300 s */
-    uint64_t keep_last;  /* prune all but the newest so many checkpoints; default: keep all */
+    /* Retention. With none of the three, all is kept. Otherwise a checkpoint of this job's lineage
+     * is pruned unless one of them keeps it, or it is the newest, or the newest without NaN, or it
+     * has a label. */
+    uint64_t keep_last;  /* the newest so many */
+    uint64_t keep_every; /* steps that are multiples of this */
+    uint64_t keep_best;  /* so many with the lowest or highest best_metric; NaN is never best */
+    const char *best_metric;
+    ckptd_mode best_mode;
+    ckptd_on_busy on_busy;
+    ckptd_on_error on_error;
     ckptd_codec codec;
     uint32_t threads; /* that copy and restore; default: from the CPUs that this process may use */
     /* This process's place among those that write the run, and the epoch that rank 0 took. A
@@ -207,7 +235,10 @@ typedef struct ckptd_options {
 /* Opens the run in `directory` for writing, and creates it if need be. It lets the saves of an
  * earlier, dead job finish first, then finds or starts the daemon. If there is no daemon to be
  * had, it warns and succeeds, since restoring needs none; ckptd_prepare and ckptd_save then try
- * again and fail. `options` may be NULL. */
+ * again and fail. `options` may be NULL.
+ *
+ * A run that another live process writes is CKPTD_ERR_LOCKED. If this process has it open already,
+ * the older handle finishes its saves and gives way: it can then only be waited for and closed. */
 CKPTD_API ckptd_code ckptd_open(const char *directory, const ckptd_options *options, ckptd **handle,
                                 ckptd_error *error);
 
@@ -221,15 +252,28 @@ typedef struct ckptd_save_options {
     size_t struct_size;
     const ckptd_metric *metrics;
     size_t metric_count;
+    const ckptd_file *files;
+    size_t file_count;
+    /* Links in the run that point at this checkpoint once it is durable, such as "best". A name has
+     * no "/", does not start with ".", and is not like a checkpoint's. */
+    const char *const *labels;
+    size_t label_count;
+    /* Keep the save in the daemon's memory, until a later save supersedes it. It is written out if
+     * this process dies, the handle is closed or flushed, or the daemon is told to stop. Where
+     * there is no memory for two slots, it is written like any other, with a warning. */
+    uint64_t memory_only;
 } ckptd_save_options;
 
 #define CKPTD_SAVE_OPTIONS_INIT CKPTD_SIZED_(ckptd_save_options)
 
-/* Names one save of one handle. Tickets count from 1; 0 means that nothing was accepted. */
+/* Names one save or removal of one handle. Tickets count from 1; 0 means that nothing was accepted.
+ */
 typedef uint64_t ckptd_ticket;
 
 /* Copies `tensors` into a slot and hands it to the daemon. It does no disk I/O, and waits for the
- * disk only when every slot is busy, which is warned about and counted.
+ * disk in two cases, both warned about and counted: every slot is busy, or the state is larger than
+ * the memory that it can have. Such a state passes through a small slot in windows, and the call
+ * returns its outcome. With CKPTD_BUSY_SKIP, busy slots give CKPTD_OK and a ticket of 0 instead.
  *
  * Host tensors are copied before the call returns. CUDA tensors are copied on a side stream,
  * after the work already queued on their `stream`, and later work on that stream waits for the
@@ -243,6 +287,24 @@ CKPTD_API ckptd_code ckptd_save(ckptd *handle, int64_t step, const ckptd_tensor 
                                 size_t count, const ckptd_save_options *options,
                                 ckptd_ticket *ticket, ckptd_error *error);
 
+typedef struct ckptd_removal {
+    size_t struct_size;
+    const char *label;        /* if NULL, `step` is removed, with its labels */
+    uint64_t with_checkpoint; /* also remove the label's checkpoint, unless it has another label */
+    int64_t step;
+} ckptd_removal;
+
+#define CKPTD_REMOVAL_INIT CKPTD_SIZED_(ckptd_removal)
+
+/* Queues a removal behind the saves accepted so far, and does not wait for it. It is cancelled, and
+ * its ticket fails, if one of them fails or has failed unreported. Only checkpoints of this job's
+ * lineage are removed, and never its last whole one. What is not there is fine. */
+CKPTD_API ckptd_code ckptd_remove(ckptd *handle, const ckptd_removal *removal, ckptd_ticket *ticket,
+                                  ckptd_error *error);
+
+/* Has the newest save written out, if it is memory_only. It does not wait. */
+CKPTD_API void ckptd_flush(ckptd *handle);
+
 /* Returns once every accepted save is staged or has failed, so that the library no longer reads
  * your tensors. It does not wait for the disk, and leaves failures for ckptd_wait to report. */
 CKPTD_API ckptd_code ckptd_fence(ckptd *handle, ckptd_error *error);
@@ -251,7 +313,10 @@ CKPTD_API ckptd_code ckptd_fence(ckptd *handle, ckptd_error *error);
 
 /* Waits until the ticket's save is durable, and returns its failure if it failed. With
  * CKPTD_ALL_SAVES it waits for all, and returns any failure that was not reported before. After a
- * timeout or an interruption the saves go on, and you may wait again. */
+ * timeout or an interruption the saves go on, and you may wait again.
+ *
+ * A memory_only save is written out by a wait for its own ticket, which also succeeds if it has
+ * been superseded. CKPTD_ALL_SAVES leaves it in memory. */
 CKPTD_API ckptd_code ckptd_wait(ckptd *handle, ckptd_ticket ticket, ckptd_error *error);
 
 typedef enum ckptd_state {
@@ -259,7 +324,8 @@ typedef enum ckptd_state {
     CKPTD_ACCEPTED = 1,
     CKPTD_STAGED = 2,
     CKPTD_DURABLE = 3,
-    CKPTD_FAILED = 4
+    CKPTD_FAILED = 4,
+    CKPTD_SUPERSEDED = 5 /* it was memory_only, and a later save has taken its place */
 } ckptd_state;
 
 /* Where a save stands now. It never blocks. */
@@ -281,14 +347,19 @@ typedef struct ckptd_stats {
     uint32_t slots;      /* how many the daemon granted */
     uint32_t pinned;     /* how many of them are pinned for CUDA */
     int64_t daemon_pid;  /* 0 while not connected */
+    uint64_t saves_skipped;
+    uint64_t saves_superseded;
+    uint64_t saves_windowed;
+    uint64_t windowed; /* whether the slot is smaller than the state that it was granted for */
+    uint64_t restored_from_memory_bytes; /* by the last restore; the rest came from the disk */
 } ckptd_stats;
 
 #define CKPTD_STATS_INIT CKPTD_SIZED_(ckptd_stats)
 
 CKPTD_API void ckptd_get_stats(ckptd *handle, ckptd_stats *stats);
 
-/* Waits like ckptd_wait(CKPTD_ALL_SAVES), then frees the handle, whatever the result. Saves that
- * are staged by then go on in the daemon. NULL is fine. */
+/* Flushes, waits like ckptd_wait(CKPTD_ALL_SAVES), then frees the handle, whatever the result.
+ * Saves that are staged by then go on in the daemon. NULL is fine. */
 CKPTD_API ckptd_code ckptd_close(ckptd *handle, ckptd_error *error);
 
 /* ---- Listing --------------------------------------------------------------------------------- */
@@ -312,6 +383,9 @@ typedef struct ckptd_info {
     uint64_t stored_bytes; /* packs and indexes */
     const ckptd_metric *metrics;
     size_t metric_count;
+    uint64_t nan_tensors;      /* how many hold a NaN; infinities do not count */
+    const char *const *labels; /* that point at it now; only in the listing of a run */
+    size_t label_count;
 } ckptd_info;
 
 typedef struct ckptd_listing ckptd_listing;
@@ -324,6 +398,26 @@ CKPTD_API size_t ckptd_listing_count(const ckptd_listing *listing);
 CKPTD_API const ckptd_info *ckptd_listing_get(const ckptd_listing *listing, size_t index);
 CKPTD_API void ckptd_listing_free(ckptd_listing *listing);
 
+typedef struct ckptd_prune_options {
+    size_t struct_size;
+    /* As in ckptd_options. With none of the three, the policy is that of the lineage's newest
+     * checkpoint. */
+    uint64_t keep_last;
+    uint64_t keep_every;
+    uint64_t keep_best;
+    const char *best_metric;
+    ckptd_mode best_mode;
+    uint32_t dry_run; /* remove nothing */
+    uint64_t lineage; /* default: the latest checkpoint's */
+} ckptd_prune_options;
+
+#define CKPTD_PRUNE_OPTIONS_INIT CKPTD_SIZED_(ckptd_prune_options)
+
+/* Applies a retention policy to one lineage of the run at `path`, and lists what it removed. It
+ * needs no daemon, and is safe beside a job that writes the run. `removed` may be NULL. */
+CKPTD_API ckptd_code ckptd_prune(const char *path, const ckptd_prune_options *options,
+                                 ckptd_listing **removed, ckptd_error *error);
+
 /* ---- Restoring ------------------------------------------------------------------------------- */
 
 typedef struct ckptd_read_options {
@@ -333,6 +427,7 @@ typedef struct ckptd_read_options {
     uint32_t has_step; /* default: the latest checkpoint that is not damaged */
     uint32_t threads;
     uint64_t timeout_ms; /* for device copies; default 300 s */
+    uint64_t healthy; /* take only a checkpoint without NaN; CKPTD_ERR_NOT_FOUND if there is none */
 } ckptd_read_options;
 
 #define CKPTD_READ_OPTIONS_INIT CKPTD_SIZED_(ckptd_read_options)
@@ -344,6 +439,10 @@ typedef struct ckptd_read_options {
  * decoded. If the latest checkpoint is damaged, the call warns and takes the next older one. A
  * run with no checkpoint is CKPTD_ERR_EMPTY, and one with only damaged ones CKPTD_ERR_DAMAGED. If
  * a failure leaves your tensors partly overwritten, the message says so.
+ *
+ * The directory alone decides which checkpoint that is. Where a slot still holds a chunk of it, be
+ * it this handle's or one that the daemon kept when the last trainer died, the chunk is taken from
+ * there, with the same check.
  *
  * CUDA tensors are written after the work already queued on their stream, and are complete when
  * the call returns. `options` and `step` may be NULL. */
@@ -377,6 +476,7 @@ typedef struct ckptd_entry {
     const uint64_t *shape;
     uint64_t size_bytes;
     uint64_t stored_bytes;
+    uint64_t has_nan;
 } ckptd_entry;
 
 /* These results last until the reader is closed or falls back. Entries are in the order saved;
@@ -385,6 +485,13 @@ CKPTD_API const ckptd_info *ckptd_reader_info(const ckptd_reader *reader);
 CKPTD_API size_t ckptd_reader_count(const ckptd_reader *reader);
 CKPTD_API const ckptd_entry *ckptd_reader_entry(const ckptd_reader *reader, size_t index);
 CKPTD_API const ckptd_entry *ckptd_reader_find(const ckptd_reader *reader, const char *name);
+
+/* The checkpoint's side files, with NULL for `data`; NULL past the last. */
+CKPTD_API const ckptd_file *ckptd_reader_file(const ckptd_reader *reader, size_t index);
+
+/* Reads and checks a side file. `data` has room for its size_bytes. */
+CKPTD_API ckptd_code ckptd_reader_read_file(ckptd_reader *reader, const char *name, void *data,
+                                            ckptd_error *error);
 
 /* Fills `tensors` with the checks of ckptd_restore, reading only the chunks that they need. It
  * does not fall back. Targets must not overlap, unless they are the very same memory asked for

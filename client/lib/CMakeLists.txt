@@ -1,9 +1,10 @@
 add_subdirectory(cuda)
 
 add_library(ckptd_objects OBJECT
-  dialogue.c handle.c handover.c keeper.c launch.c ledger.c link.c open.c plan.c query.c registry.c
-  restore.c save.c sized.c slot.c wait.c
-  read/crew.c read/fetch.c read/listing.c read/pieces.c read/reader.c read/source.c read/verify.c)
+  grant.c handle.c handover.c hearing.c keeper.c launch.c ledger.c link.c open.c plan.c prune.c
+  query.c registry.c remove.c restore.c save.c sized.c slot.c speech.c wait.c window.c
+  read/crew.c read/fetch.c read/listing.c read/memory.c read/pieces.c read/reader.c read/source.c
+  read/verify.c)
 target_link_libraries(ckptd_objects PUBLIC ckptd_proto ckptd_cuda ${CMAKE_DL_LIBS})
 
 # For the project's own programs, which then run from anywhere.

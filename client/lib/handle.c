@@ -25,6 +25,15 @@ ckptd_code handle_check(const ckptd *handle, ckptd_error *error)
     return CKPTD_OK;
 }
 
+ckptd_code handle_check_current(const ckptd *handle, ckptd_error *error)
+{
+    return !handle->replaced
+               ? CKPTD_OK
+               : error_set(error, CKPTD_ERR_CLOSED,
+                           "%s was opened again by this process, which closed this handle",
+                           handle->run.path);
+}
+
 void handle_advanced(ckptd *handle)
 {
     handle->progress_ms = clock_ms();
@@ -74,7 +83,7 @@ static ckptd_code time_out(const ckptd *handle, const char *awaited, ckptd_error
         return error_suffix(error, "; the device has not finished copying step %" PRId64,
                             oldest->step);
     }
-    if (oldest != NULL) {
+    if (oldest != NULL && !oldest->is_removal) {
         error_format_suffix(error, "; step %" PRId64 " is not durable yet", oldest->step);
     }
     link_explain(handle, error);
@@ -94,6 +103,14 @@ ckptd_code handle_pause(ckptd *handle, waiter *wait, const char *awaited, ckptd_
     }
     if (now_ms - size_max(wait->began_ms, handle->progress_ms) >= handle->timeout_ms) {
         return time_out(handle, awaited, error);
+    }
+    return handle_poll(handle, wait, awaited, error);
+}
+
+ckptd_code handle_poll(ckptd *handle, waiter *wait, const char *awaited, ckptd_error *error)
+{
+    if (clock_ms() - wait->polled_ms < HOOKS_POLL_MS) {
+        return CKPTD_OK;
     }
     if (wait->hooks == &handle->hooks) {
         handle_unlock(handle);

@@ -8,6 +8,7 @@
 #ifndef CKPTD_LIB_HANDLE_H
 #define CKPTD_LIB_HANDLE_H
 
+#include "client/lib/grant.h"
 #include "client/lib/keeper.h"
 #include "client/lib/ledger.h"
 #include "client/lib/link.h"
@@ -15,12 +16,21 @@
 
 #define HANDLE_DEFAULT_TIMEOUT_MS 300000
 
+/* Device copies that the caller's thread waits for. */
+typedef struct awaited_copies {
+    cuda_batch *copies; /* NULL once they have landed or failed */
+    slot *place;
+    ckptd_error result;
+} awaited_copies;
+
 struct ckptd {
     /* Fixed once it is open. */
     pid_t pid;
     ckptd_hooks hooks;
     uint64_t timeout_ms;
     ckptd_codec codec;
+    ckptd_on_busy on_busy;
+    ckptd_on_error on_error;
     unsigned threads;       /* that copy and warm */
     unsigned given_threads; /* the option as it was given, for reads */
     folder run;
@@ -33,10 +43,14 @@ struct ckptd {
     dev_t device;
     ino_t inode;
     unsigned borrowers;
+    bool gave_way;
 
     /* The caller's thread's. */
     uint64_t lineage; /* 0 until a restore or the first save settles it */
     retention_policy retention;
+    char best_metric[CKPTD_MAX_KEY_BYTES + 1];
+    bool warned_of_metric;
+    bool warned_of_memory_only;
     cuda_stager *stager;
     bool handover_started;
     pthread_t handover_thread;
@@ -44,16 +58,29 @@ struct ckptd {
     pthread_mutex_t mutex;
     pthread_cond_t changed; /* broadcast on every change below */
     bool stopping;
+    bool replaced;        /* by a newer handle on the same run */
     uint64_t progress_ms; /* when any of its threads last got somewhere */
     ARRAY(char *) warnings;
     ckptd_stats stats;
     ledger saves;
+    uint64_t nan_saves;
+    awaited_copies piece;
+    grant memory;
     link_state link;
     keeper_state keeper;
 };
 
 /* Fails for NULL, and in a forked child. */
 ckptd_code handle_check(const ckptd *handle, ckptd_error *error);
+
+/* With the mutex held: fails once a newer handle has the run. */
+ckptd_code handle_check_current(const ckptd *handle, ckptd_error *error);
+
+/* What keeps happening is warned about the first, second, fourth... time. */
+static inline bool handle_is_worth_warning(uint64_t count)
+{
+    return (count & (count - 1)) == 0;
+}
 
 /* With the mutex held: something has advanced, so waits may look again and start their timeout
  * afresh. */
@@ -77,5 +104,8 @@ waiter handle_waiter(const ckptd *handle);
 /* With the mutex held: sleeps until something changes, or for a moment. It fails if the user
  * interrupts or nothing has advanced for the timeout, with a message that ends in `awaited`. */
 ckptd_code handle_pause(ckptd *handle, waiter *wait, const char *awaited, ckptd_error *error);
+
+/* With the mutex held: lets the hooks run if they are due, as a pause does, but does not sleep. */
+ckptd_code handle_poll(ckptd *handle, waiter *wait, const char *awaited, ckptd_error *error);
 
 #endif

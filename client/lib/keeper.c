@@ -5,11 +5,12 @@
 
 #include "client/lib/handle.h"
 #include "proto/base/clock.h"
+#include "proto/base/forkguard.h"
 #include "proto/base/machine.h"
-#include "proto/base/pages.h"
 #include "proto/base/thread.h"
 
 #define WARM_PIECE_BYTES (32 * MIB)
+#define DAEMON_PATIENCE_MS 100
 
 static unsigned count_in(const keeper_state *keeper, slot_state state)
 {
@@ -25,35 +26,49 @@ static unsigned count_existing(const keeper_state *keeper)
     return MESSAGE_MAX_SLOTS - count_in(keeper, SLOT_ABSENT);
 }
 
-static bool is_unfit(const keeper_state *keeper, const slot *place)
+static bool is_unfit(const ckptd *handle, const slot *place)
 {
-    return place->state == SLOT_FREE && (place->tainted || place->size_bytes < keeper->slot_bytes);
+    return place->state == SLOT_FREE &&
+           (place->tainted || place->size_bytes != handle->memory.slot_bytes);
 }
 
-static bool lacks_pins(const keeper_state *keeper, const slot *place)
+/* An inherited slot is left alone until it is wanted, so as not to slow the restore from it. */
+static bool lacks_pages(const ckptd *handle, const slot *place)
 {
-    return place->state == SLOT_FREE && keeper->pin_device != KEEPER_NO_DEVICE && !place->pin_tried;
+    return place->state == SLOT_FREE && !place->populated && handle->keeper.warm_target > 0;
 }
 
-static bool is_wanted(const keeper_state *keeper, const slot *place)
+static bool lacks_pins(const ckptd *handle, const slot *place)
+{
+    return place->state == SLOT_FREE && handle->keeper.pin_device != KEEPER_NO_DEVICE &&
+           !place->pin_tried;
+}
+
+static bool is_wanted(const ckptd *handle, const slot *place)
 {
     return place->state == SLOT_ABSENT &&
-           count_existing(keeper) < size_min(keeper->warm_target, keeper->granted);
+           count_existing(&handle->keeper) <
+               size_min(handle->keeper.warm_target, handle->memory.slots);
 }
 
-static bool is_ready(const keeper_state *keeper, const slot *place)
+static bool is_ready(const ckptd *handle, const slot *place)
 {
-    return place->state == SLOT_FREE && !is_unfit(keeper, place) && !lacks_pins(keeper, place);
+    return place->state == SLOT_FREE && !is_unfit(handle, place) && !lacks_pages(handle, place) &&
+           !lacks_pins(handle, place);
 }
 
-static slot *find(keeper_state *keeper, bool (*test)(const keeper_state *, const slot *))
+/* Of those that pass, the one with the oldest save. */
+static slot *find(ckptd *handle, bool (*test)(const ckptd *, const slot *))
 {
+    slot *found = NULL;
     for (size_t i = 0; i < MESSAGE_MAX_SLOTS; i++) {
-        if (test(keeper, &keeper->slots[i])) {
-            return &keeper->slots[i];
+        slot *place = &handle->keeper.slots[i];
+        if (test(handle, place) &&
+            (found == NULL || (place->state == SLOT_FREE && place->held.age < found->held.age))) {
+            found = place;
         }
     }
-    return NULL;
+    return found;
 }
 
 /* ---- The keeper's thread ---- */
@@ -61,6 +76,7 @@ static slot *find(keeper_state *keeper, bool (*test)(const keeper_state *, const
 typedef struct warming {
     ckptd *handle;
     const slot *place;
+    void (*touch)(const slot *place, uint64_t offset, uint64_t size_bytes);
     _Atomic uint64_t next_offset;
 } warming;
 
@@ -73,8 +89,8 @@ static void warm_pieces(void *argument, unsigned member)
         if (offset >= work->place->size_bytes) {
             return;
         }
-        slot_warm(work->place, offset,
-                  size_min(WARM_PIECE_BYTES, work->place->size_bytes - offset));
+        work->touch(work->place, offset,
+                    size_min(WARM_PIECE_BYTES, work->place->size_bytes - offset));
         pthread_mutex_lock(&work->handle->mutex);
         work->handle->progress_ms = clock_ms();
         stopping = work->handle->stopping;
@@ -82,24 +98,39 @@ static void warm_pieces(void *argument, unsigned member)
     }
 }
 
+static void warm(ckptd *handle, slot *place, void (*touch)(const slot *, uint64_t, uint64_t))
+{
+    warming work = {handle, place, touch, 0};
+    thread_team(
+        (unsigned)size_min(handle->threads, size_div_up(place->size_bytes, WARM_PIECE_BYTES)),
+        warm_pieces, &work);
+    place->populated = true;
+}
+
+static void populate(ckptd *handle, slot *place)
+{
+    pthread_mutex_unlock(&handle->mutex);
+    warm(handle, place, slot_populate);
+    pthread_mutex_lock(&handle->mutex);
+    place->state = SLOT_FREE;
+}
+
 static void make(ckptd *handle, slot *place)
 {
     keeper_state *keeper = &handle->keeper;
-    const uint64_t size_bytes = keeper->slot_bytes;
+    const uint64_t size_bytes = handle->memory.slot_bytes;
     pthread_mutex_unlock(&handle->mutex);
     ckptd_error error;
     const ckptd_code code = slot_create(place, size_bytes, &error);
     if (code == CKPTD_OK) {
-        warming work = {handle, place, 0};
-        thread_team((unsigned)size_min(handle->threads, size_div_up(size_bytes, WARM_PIECE_BYTES)),
-                    warm_pieces, &work);
+        warm(handle, place, slot_warm);
     }
     pthread_mutex_lock(&handle->mutex);
 
     place->state = code == CKPTD_OK ? SLOT_FREE : SLOT_ABSENT;
     if (code != CKPTD_OK && count_existing(keeper) > 0) {
-        keeper->granted = count_existing(keeper);
-        handle_warn(handle, "%s; going on with %u", error.message, keeper->granted);
+        handle->memory.slots = count_existing(keeper);
+        handle_warn(handle, "%s; going on with %u", error.message, handle->memory.slots);
     } else if (code != CKPTD_OK) {
         keeper->failure = error;
         keeper->warm_target = 0;
@@ -131,17 +162,17 @@ static void destroy(ckptd *handle, slot *place)
     place->state = SLOT_ABSENT;
 }
 
+static const struct {
+    bool (*test)(const ckptd *, const slot *);
+    void (*act)(ckptd *, slot *);
+} duties[] = {{is_unfit, destroy}, {lacks_pages, populate}, {lacks_pins, pin}, {is_wanted, make}};
+
 static void *run_keeper(void *argument)
 {
-    static const struct {
-        bool (*test)(const keeper_state *, const slot *);
-        void (*act)(ckptd *, slot *);
-    } duties[] = {{is_unfit, destroy}, {lacks_pins, pin}, {is_wanted, make}};
-
     ckptd *handle = argument;
     pthread_mutex_lock(&handle->mutex);
     for (size_t duty = 0; !handle->stopping;) {
-        slot *place = find(&handle->keeper, duties[duty].test);
+        slot *place = find(handle, duties[duty].test);
         if (place != NULL) {
             place->state = SLOT_KEEPERS;
             duties[duty].act(handle, place);
@@ -175,43 +206,6 @@ void keeper_finish(ckptd *handle)
 
 /* ---- The caller's thread ---- */
 
-/* With room to grow, so that a state that gains a little with each step keeps its slots. */
-static uint64_t slot_size_for(uint64_t size_bytes)
-{
-    const uint64_t spare_bytes = size_max(size_bytes / 64, size_min(size_bytes, 2 * MIB));
-    return size_round_up(size_bytes + spare_bytes, HUGE_PAGE_BYTES);
-}
-
-static void ask_for(ckptd *handle, uint64_t size_bytes)
-{
-    keeper_state *keeper = &handle->keeper;
-    const uint64_t slot_bytes = slot_size_for(size_bytes);
-    if (slot_bytes <= MESSAGE_FREE_SLOT_BYTES) {
-        keeper->slot_bytes = slot_bytes;
-        keeper->granted = MESSAGE_USUAL_SLOTS;
-    } else {
-        keeper->wanted_bytes = slot_bytes;
-    }
-    link_wake(handle);
-}
-
-static ckptd_code obtain_grant(ckptd *handle, uint64_t size_bytes, waiter *wait, ckptd_error *error)
-{
-    keeper_state *keeper = &handle->keeper;
-    for (bool asked = false; keeper->slot_bytes < size_bytes;) {
-        if (keeper->wanted_bytes >= size_bytes) {
-            TRY(handle_pause(handle, wait, "the daemon to grant memory", error));
-        } else if (asked) {
-            *error = keeper->refusal;
-            return error_code(error);
-        } else {
-            ask_for(handle, size_bytes);
-            asked = true;
-        }
-    }
-    return CKPTD_OK;
-}
-
 static void aim_for(ckptd *handle, unsigned count, int device)
 {
     keeper_state *keeper = &handle->keeper;
@@ -232,71 +226,143 @@ static ckptd_code await_keeper(ckptd *handle, waiter *wait, ckptd_error *error)
     return handle_pause(handle, wait, "a slot to be made ready", error);
 }
 
-static bool all_busy(const keeper_state *keeper)
+static bool all_busy(const ckptd *handle)
 {
-    return count_in(keeper, SLOT_BUSY) >= keeper->granted;
+    return count_in(&handle->keeper, SLOT_BUSY) >= handle->memory.slots;
 }
 
-/* Back-pressure. The warning comes at the first, second, fourth... time. */
+/* Counts the back-pressure, and warns of it. */
+static void note_busy(ckptd *handle, uint64_t *count, const char *consequence)
+{
+    if (handle_is_worth_warning(++*count)) {
+        handle_warn(handle,
+                    "%s: every slot is busy, so %s (%" PRIu64 " of %" PRIu64
+                    " saves so far). Save less often, or to a faster disk",
+                    handle->run.path, consequence, *count,
+                    handle->stats.saves_accepted + handle->stats.saves_skipped +
+                        (handle->on_busy == CKPTD_BUSY_WAIT));
+    }
+}
+
+/* A memory_only save that has been overtaken frees its slot as soon as the daemon hears of that. */
+static bool awaits_daemon_only(const ckptd *handle)
+{
+    bool overtakable = false;
+    const pending *each = NULL;
+    TAILQ_FOREACH (each, &handle->saves.unsettled, link) {
+        if (overtakable && !each->is_removal) {
+            return true;
+        }
+        overtakable |= each->memory_only && !each->flush_wanted;
+    }
+    return false;
+}
+
 static ckptd_code await_disk(ckptd *handle, waiter *wait, ckptd_error *error)
 {
-    const uint64_t count = ++handle->stats.busy_waits;
-    if ((count & (count - 1)) == 0) {
-        handle_warn(handle,
-                    "%s: every slot is busy, so training waits for the disk (%" PRIu64
-                    " of %" PRIu64 " saves so far). Save less often, or to a faster disk",
-                    handle->run.path, count, handle->stats.saves_accepted + 1);
-    }
+    note_busy(handle, &handle->stats.busy_waits, "training waits for the disk");
     const uint64_t began_ns = clock_ns();
     ckptd_code code = CKPTD_OK;
-    while (code == CKPTD_OK && all_busy(&handle->keeper)) {
-        code = handle_pause(handle, wait, "a free slot", error);
+    while (code == CKPTD_OK && all_busy(handle)) {
+        code = handle_check_current(handle, error);
+        code = code == CKPTD_OK ? handle_pause(handle, wait, "a free slot", error) : code;
     }
     handle->stats.busy_wait_ns += clock_ns() - began_ns;
     return code;
 }
 
-ckptd_code keeper_take(ckptd *handle, uint64_t size_bytes, int device, slot **taken,
+ckptd_code keeper_take(ckptd *handle, const need *wanted, int device, slot **taken,
                        ckptd_error *error)
 {
-    keeper_state *keeper = &handle->keeper;
     waiter wait = handle_waiter(handle);
-    TRY(obtain_grant(handle, size_bytes, &wait, error));
-    aim_for(handle, count_in(keeper, SLOT_BUSY) + 1, device);
-    while ((*taken = find(keeper, is_ready)) == NULL) {
-        TRY(all_busy(keeper) ? await_disk(handle, &wait, error)
-                             : await_keeper(handle, &wait, error));
+    TRY(grant_obtain(handle, wanted, &wait, error));
+    aim_for(handle, count_in(&handle->keeper, SLOT_BUSY) + 1, device);
+    if (handle->memory.slots == 1) {
+        ledger_flush(handle, UINT64_MAX); /* or it would hold the only slot for ever */
+    }
+    while ((*taken = find(handle, is_ready)) == NULL) {
+        TRY(handle_check_current(handle, error));
+        if (!all_busy(handle)) {
+            TRY(await_keeper(handle, &wait, error));
+        } else if (awaits_daemon_only(handle) && clock_ms() - wait.began_ms < DAEMON_PATIENCE_MS) {
+            TRY(handle_pause(handle, &wait, "a free slot", error));
+        } else if (handle->on_busy == CKPTD_BUSY_SKIP) {
+            note_busy(handle, &handle->stats.saves_skipped, "this save is skipped");
+            return CKPTD_OK;
+        } else {
+            TRY(await_disk(handle, &wait, error));
+        }
     }
     (*taken)->state = SLOT_BUSY;
+    (*taken)->users = 1;
+    (*taken)->held = (slot_contents){0};
     return CKPTD_OK;
 }
 
 void keeper_give_back(ckptd *handle, slot *taken)
 {
-    taken->state = SLOT_FREE;
-    pthread_cond_broadcast(&handle->changed);
-}
-
-void keeper_expect(ckptd *handle, uint64_t size_bytes, int device)
-{
-    if (size_bytes > size_max(handle->keeper.slot_bytes, handle->keeper.wanted_bytes)) {
-        ask_for(handle, size_bytes);
+    if (--taken->users == 0) {
+        taken->state = SLOT_FREE;
+        pthread_cond_broadcast(&handle->changed);
     }
-    aim_for(handle, MESSAGE_USUAL_SLOTS, device);
 }
 
-ckptd_code keeper_prepare(ckptd *handle, uint64_t size_bytes, int device, ckptd_error *error)
+void keeper_expect(ckptd *handle, const need *wanted)
 {
-    keeper_state *keeper = &handle->keeper;
+    grant_expect(handle, wanted);
+    aim_for(handle, wanted->slots, KEEPER_NO_DEVICE);
+}
+
+static bool is_at_work(ckptd *handle)
+{
+    for (size_t i = 0; i < COUNT_OF(duties); i++) {
+        if (find(handle, duties[i].test) != NULL) {
+            return true;
+        }
+    }
+    return count_in(&handle->keeper, SLOT_KEEPERS) > 0 ||
+           handle->memory.answers < handle->memory.requests;
+}
+
+ckptd_code keeper_prepare(ckptd *handle, const need *wanted, int device, ckptd_error *error)
+{
     waiter wait = handle_waiter(handle);
-    TRY(obtain_grant(handle, size_bytes, &wait, error));
-    aim_for(handle, MESSAGE_USUAL_SLOTS, device);
-    while (keeper->failure.code != CKPTD_OK || count_in(keeper, SLOT_KEEPERS) > 0 ||
-           find(keeper, is_unfit) != NULL || find(keeper, lacks_pins) != NULL ||
-           find(keeper, is_wanted) != NULL) {
+    TRY(grant_obtain(handle, wanted, &wait, error));
+    aim_for(handle, wanted->slots, device);
+    while (handle->keeper.failure.code != CKPTD_OK || is_at_work(handle)) {
         TRY(await_keeper(handle, &wait, error));
     }
     return CKPTD_OK;
+}
+
+void keeper_inherit(ckptd *handle, int fd, const slot_contents *held)
+{
+    grant *memory = &handle->memory;
+    slot *place = &handle->keeper.slots[0];
+    ckptd_error ignored;
+    if (memory->slot_bytes != 0 || memory->requests != 0 || handle->replaced) {
+        forkguard_close(&fd);
+    } else if (slot_adopt(place, fd, &ignored) == CKPTD_OK) {
+        place->state = SLOT_FREE;
+        place->held = *held;
+        place->held.age = ++handle->keeper.newest_age;
+        memory->asked = (need){.size_bytes = place->size_bytes, .slots = 1};
+        memory->slot_bytes = place->size_bytes;
+        memory->slots = 1;
+    }
+}
+
+const slot *keeper_find_step(const keeper_state *keeper, int64_t step)
+{
+    const slot *found = NULL;
+    for (size_t i = 0; i < MESSAGE_MAX_SLOTS; i++) {
+        const slot *place = &keeper->slots[i];
+        if (place->state == SLOT_FREE && place->held.step == step &&
+            place->held.age > (found == NULL ? 0 : found->held.age)) {
+            found = place;
+        }
+    }
+    return found;
 }
 
 unsigned keeper_count_pinned(const keeper_state *keeper)
@@ -309,7 +375,8 @@ unsigned keeper_count_pinned(const keeper_state *keeper)
     return count;
 }
 
-uint64_t keeper_room_bytes(const keeper_state *keeper)
+uint64_t keeper_room_bytes(const ckptd *handle)
 {
-    return machine_available_bytes() / 4 * 3 + count_existing(keeper) * keeper->slot_bytes;
+    return machine_available_bytes() / 4 * 3 +
+           count_existing(&handle->keeper) * handle->memory.slot_bytes;
 }

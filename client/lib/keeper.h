@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 
+#include "client/lib/grant.h"
 #include "client/lib/slot.h"
 #include "proto/wire/message.h"
 
@@ -16,12 +17,8 @@ typedef struct keeper_state {
     bool started;
     slot slots[MESSAGE_MAX_SLOTS];
 
-    uint64_t slot_bytes; /* the grant: smaller slots are replaced once they are free */
-    unsigned granted;
-    uint64_t wanted_bytes; /* the link asks for this if it is more; a refusal makes it 0 */
-    ckptd_error refusal;
-
-    unsigned warm_target; /* how many slots should exist, at most `granted` */
+    uint64_t newest_age;
+    unsigned warm_target; /* how many slots should exist, if so many are granted */
     int pin_device;
     ckptd_error failure; /* of making a slot, when there was no other */
 } keeper_state;
@@ -30,19 +27,27 @@ ckptd_code keeper_start(ckptd *handle, ckptd_error *error);
 /* Frees the slots, once no thread is left. */
 void keeper_finish(ckptd *handle);
 
-/* Gives a busy slot of at least size_bytes, pinned if a device is named. */
-ckptd_code keeper_take(ckptd *handle, uint64_t size_bytes, int device, slot **taken,
+/* Gives a busy slot, pinned if a device is named: of those that are free, the one with the oldest
+ * save. One that is smaller than the state is for windows. *taken is NULL if the save is skipped.
+ */
+ckptd_code keeper_take(ckptd *handle, const need *wanted, int device, slot **taken,
                        ckptd_error *error);
 void keeper_give_back(ckptd *handle, slot *taken);
 
-/* Has all the slots made for size_bytes in the background. */
-void keeper_expect(ckptd *handle, uint64_t size_bytes, int device);
+/* Has all the slots made in the background. */
+void keeper_expect(ckptd *handle, const need *wanted);
 /* The same, and waits for them. */
-ckptd_code keeper_prepare(ckptd *handle, uint64_t size_bytes, int device, ckptd_error *error);
+ckptd_code keeper_prepare(ckptd *handle, const need *wanted, int device, ckptd_error *error);
+
+/* Takes over a dead trainer's slot as the first. It owns `fd` then, whatever comes of it. */
+void keeper_inherit(ckptd *handle, int fd, const slot_contents *held);
+
+/* A slot in which the save of `step` may still be whole, or NULL. */
+const slot *keeper_find_step(const keeper_state *keeper, int64_t step);
 
 unsigned keeper_count_pinned(const keeper_state *keeper);
 
 /* How much memory this process can give to slots, with a margin left for the trainer. */
-uint64_t keeper_room_bytes(const keeper_state *keeper);
+uint64_t keeper_room_bytes(const ckptd *handle);
 
 #endif

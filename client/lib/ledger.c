@@ -1,6 +1,7 @@
 #include "client/lib/ledger.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,10 +10,23 @@
 /* A disk that stays full fails every save of a long run, and only the newest keep their text. */
 enum { KEPT_MESSAGES = 64 };
 
+size_t ledger_count(const ledger *saves)
+{
+    size_t count = 0;
+    const pending *each = NULL;
+    TAILQ_FOREACH (each, &saves->unsettled, link) {
+        count++;
+    }
+    return count;
+}
+
 ckptd_code ledger_make_room(ledger *saves, ckptd_error *error)
 {
-    return array_make_room(&saves->failures.items, saves->failures.count + MESSAGE_MAX_SLOTS,
-                           &saves->failures.capacity, sizeof(failed_save))
+    const size_t count = ledger_count(saves);
+    return array_make_room(&saves->failures.items, saves->failures.count + count,
+                           &saves->failures.capacity, sizeof(failed_save)) &&
+                   array_make_room(&saves->superseded.items, saves->superseded.count + count,
+                                   &saves->superseded.capacity, sizeof(sequence_range))
                ? CKPTD_OK
                : error_no_memory(error);
 }
@@ -21,7 +35,7 @@ void ledger_accept(ckptd *handle, pending *save)
 {
     TAILQ_INSERT_TAIL(&handle->saves.unsettled, save, link);
     handle->saves.last_sequence = save->sequence;
-    handle->stats.saves_accepted++;
+    handle->stats.saves_accepted += !save->is_removal;
     handle_advanced(handle);
 }
 
@@ -36,11 +50,28 @@ pending *ledger_find(const ledger *saves, uint64_t sequence)
     return NULL;
 }
 
+void ledger_flush(ckptd *handle, uint64_t last)
+{
+    pending *newest = NULL;
+    pending *each = NULL;
+    TAILQ_FOREACH (each, &handle->saves.unsettled, link) {
+        newest = each->is_removal ? newest : each;
+    }
+    if (newest != NULL && newest->memory_only && !newest->flush_wanted &&
+        newest->sequence <= last) {
+        newest->flush_wanted = true;
+        link_wake(handle);
+    }
+}
+
 static void record_failure(ledger *saves, const pending *save, const ckptd_error *cause)
 {
+    /* The failure that cancelled a removal is the news, not the removal's own. */
+    const bool reported = save->reported || save->cancelled;
     saves->failures.items[saves->failures.count++] =
-        (failed_save){save->sequence, save->step, cause->code, strdup(cause->message), false};
-    saves->unreported++;
+        (failed_save){save->sequence,         save->step, save->is_removal, cause->code,
+                      strdup(cause->message), reported};
+    saves->unreported += !reported;
     if (saves->failures.count > KEPT_MESSAGES) {
         failed_save *old = &saves->failures.items[saves->failures.count - KEPT_MESSAGES - 1];
         free(old->message);
@@ -48,18 +79,44 @@ static void record_failure(ledger *saves, const pending *save, const ckptd_error
     }
 }
 
-void ledger_settle(ckptd *handle, pending *save, const ckptd_error *cause)
+static void forget(ckptd *handle, pending *save)
 {
-    if (cause == NULL) {
-        handle->stats.saves_durable++;
-    } else {
-        handle->stats.saves_failed++;
-        record_failure(&handle->saves, save, cause);
-    }
     TAILQ_REMOVE(&handle->saves.unsettled, save, link);
-    keeper_give_back(handle, save->place);
+    if (save->place != NULL) {
+        keeper_give_back(handle, save->place);
+    }
     pending_free(save);
     handle_advanced(handle);
+}
+
+void ledger_settle(ckptd *handle, pending *save, const ckptd_error *cause)
+{
+    if (cause != NULL) {
+        record_failure(&handle->saves, save, cause);
+    }
+    if (!save->is_removal && cause == NULL) {
+        handle->stats.saves_durable++;
+    } else if (!save->is_removal) {
+        handle->stats.saves_failed++;
+        for (pending *later = save; (later = TAILQ_NEXT(later, link)) != NULL;) {
+            later->cancelled = later->is_removal;
+        }
+    }
+    forget(handle, save);
+}
+
+void ledger_supersede(ckptd *handle, pending *save)
+{
+    ledger *saves = &handle->saves;
+    const size_t count = saves->superseded.count;
+    if (count > 0 && saves->superseded.items[count - 1].last + 1 == save->sequence) {
+        saves->superseded.items[count - 1].last++;
+    } else {
+        saves->superseded.items[saves->superseded.count++] =
+            (sequence_range){save->sequence, save->sequence};
+    }
+    handle->stats.saves_superseded++;
+    forget(handle, save);
 }
 
 static failed_save *find_failure(const ledger *saves, uint64_t sequence)
@@ -81,7 +138,32 @@ ckptd_state ledger_state(const ledger *saves, uint64_t sequence)
     if (save != NULL) {
         return save->was_sent ? CKPTD_STAGED : CKPTD_ACCEPTED;
     }
+    for (size_t i = saves->superseded.count; i-- > 0;) {
+        if (sequence >= saves->superseded.items[i].first &&
+            sequence <= saves->superseded.items[i].last) {
+            return CKPTD_SUPERSEDED;
+        }
+    }
     return find_failure(saves, sequence) != NULL ? CKPTD_FAILED : CKPTD_DURABLE;
+}
+
+bool ledger_has_unreported_save(const ledger *saves)
+{
+    for (size_t i = 0; saves->unreported > 0 && i < saves->failures.count; i++) {
+        if (!saves->failures.items[i].reported && !saves->failures.items[i].is_removal) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static short_name describe(const failed_save *failed)
+{
+    short_name name = {"a removal"};
+    if (!failed->is_removal) {
+        snprintf(name.text, sizeof name.text, "step %" PRId64, failed->step);
+    }
+    return name;
 }
 
 static ckptd_code report(ledger *saves, failed_save *failed, ckptd_error *error)
@@ -90,7 +172,7 @@ static ckptd_code report(ledger *saves, failed_save *failed, ckptd_error *error)
     failed->reported = true;
     return failed->message != NULL
                ? error_set(error, failed->code, "%s", failed->message)
-               : error_set(error, failed->code, "saving step %" PRId64 " failed: %s", failed->step,
+               : error_set(error, failed->code, "%s failed: %s", describe(failed).text,
                            ckptd_code_name(failed->code));
 }
 
@@ -109,7 +191,7 @@ ckptd_code ledger_report_all(ledger *saves, ckptd_error *error)
         if (!failed->reported && code == CKPTD_OK) {
             code = report(saves, failed, error);
         } else if (!failed->reported && report(saves, failed, &later) != CKPTD_OK) {
-            error_format_suffix(error, "; step %" PRId64 " failed too (%s)", failed->step,
+            error_format_suffix(error, "; %s failed too (%s)", describe(failed).text,
                                 ckptd_code_name(later.code));
         }
     }
@@ -135,4 +217,5 @@ void ledger_free(ledger *saves)
         free(saves->failures.items[i].message);
     }
     free(saves->failures.items);
+    free(saves->superseded.items);
 }

@@ -6,7 +6,8 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
-#include "client/lib/dialogue.h"
+#include "client/lib/hearing.h"
+#include "client/lib/speech.h"
 #include "proto/base/clock.h"
 #include "proto/base/forkguard.h"
 #include "proto/base/thread.h"
@@ -39,7 +40,7 @@ static void note_failed_attempt(ckptd *handle, const ckptd_error *cause)
                          cause->code == CKPTD_ERR_PROTOCOL;
     if (lasting || (!link->ever_answered && link->failures_in_a_row >= FIRST_ATTEMPTS)) {
         link->failures_in_a_row = 0;
-        dialogue_give_up(handle, cause);
+        speech_give_up(handle, cause);
     }
     pthread_cond_broadcast(&handle->changed);
 }
@@ -66,7 +67,7 @@ static void hang_up(ckptd *handle)
         error_format(&cause, CKPTD_ERR_DAEMON, "the daemon on %s hung up without an answer",
                      handle->link.daemon.place.socket.sun_path);
     }
-    dialogue_rewind(handle);
+    speech_rewind(handle);
     reset_conversation(talk);
     handle->stats.daemon_pid = 0;
     if (cause.code != CKPTD_OK) {
@@ -93,7 +94,7 @@ static void speak(ckptd *handle)
     conversation *talk = &handle->link.talk;
     while (!talk->mute) {
         if (talk->output.size == 0) {
-            dialogue_compose(handle);
+            speech_compose(handle);
         }
         if (talk->output.size == 0 && !talk->output.failed && !handle->link.goodbye_wanted) {
             return;
@@ -128,7 +129,7 @@ static void listen_once(ckptd *handle)
     size_t length = 0;
     while (code == CKPTD_OK && !talk->input.ended &&
            inbox_next_line(&talk->input, &line, &length)) {
-        code = dialogue_hear(handle, line, length, &error);
+        code = hearing_take(handle, line, length, &error);
     }
     if (code != CKPTD_OK) {
         talk->refusal = error;
@@ -158,11 +159,12 @@ static void *run_link(void *argument)
     pthread_mutex_lock(&handle->mutex);
     while (!handle->stopping) {
         const uint64_t now_ms = clock_ms();
+        speech_sweep(handle);
         if (link->talk.fd >= 0) {
             speak(handle);
             sleep_until_needed(handle, -1);
             listen_once(handle);
-        } else if (link->goodbye_wanted || !dialogue_has_business(handle)) {
+        } else if (link->goodbye_wanted || !speech_has_business(handle)) {
             sleep_until_needed(handle, -1);
         } else if (now_ms < link->retry_at_ms) {
             sleep_until_needed(handle, (int)(link->retry_at_ms - now_ms));
@@ -229,11 +231,12 @@ ckptd_code link_ensure(ckptd *handle, uint64_t patience_ms, ckptd_error *error)
     return error_code(error);
 }
 
-void link_say_goodbye(ckptd *handle)
+void link_say_goodbye(ckptd *handle, const ckptd_hooks *hooks)
 {
     handle->link.goodbye_wanted = true;
     link_wake(handle);
     waiter wait = handle_waiter(handle);
+    wait.hooks = hooks;
     ckptd_error ignored;
     while (handle->link.talk.open_answered && clock_ms() - wait.began_ms < GOODBYE_MS &&
            handle_pause(handle, &wait, "the daemon to tidy up", &ignored) == CKPTD_OK) {

@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 
+#include "client/lib/grant.h"
 #include "client/lib/launch.h"
 #include "proto/wire/channel.h"
 
@@ -21,9 +22,11 @@ typedef struct conversation {
     bool open_sent;
     bool open_answered;
     bool self_started;
-    uint64_t asked_bytes; /* of the reservation that awaits its answer, or 0 */
-    uint64_t told_bytes;  /* the slot size that the daemon counts for us */
-    ckptd_error refusal;  /* why the daemon will not go on */
+    bool close_sent;
+    uint64_t request;    /* the number of the grant's request that awaits its answer, or 0 */
+    need asked;          /* what that was */
+    need told;           /* the slots that the daemon counts for us */
+    ckptd_error refusal; /* why the daemon will not go on */
 } conversation;
 
 typedef struct link_state {
@@ -55,7 +58,7 @@ void link_wake(ckptd *handle);
 ckptd_code link_ensure(ckptd *handle, uint64_t patience_ms, ckptd_error *error);
 
 /* Lets the daemon tidy up and release the run, waiting a bounded time. */
-void link_say_goodbye(ckptd *handle);
+void link_say_goodbye(ckptd *handle, const ckptd_hooks *hooks);
 
 /* Appends what is known of the daemon to an error. */
 void link_explain(const ckptd *handle, ckptd_error *error);

@@ -21,15 +21,33 @@ const char *ckptd_version(void)
     return CKPTD_VERSION;
 }
 
+static ckptd_code take_policy(ckptd *handle, const ckptd_options *options, ckptd_error *error)
+{
+    retention_policy *policy = &handle->retention;
+    *policy = (retention_policy){.keep_last = options->keep_last,
+                                 .keep_every = options->keep_every,
+                                 .keep_best = options->keep_best,
+                                 .best_metric = options->best_metric,
+                                 .best_is_max = options->best_mode == CKPTD_MAX};
+    TRY(meta_check_policy(policy, error));
+    if (policy->best_metric != NULL) {
+        snprintf(handle->best_metric, sizeof handle->best_metric, "%s", policy->best_metric);
+        policy->best_metric = handle->best_metric;
+    }
+    return CKPTD_OK;
+}
+
 static ckptd_code take_options(ckptd *handle, const ckptd_options *options, ckptd_error *error)
 {
     if (message_codec_name(options->codec) == NULL) {
         return error_set(error, CKPTD_ERR_INVALID, "%u is no codec", options->codec);
     }
-    if (options->keep_last >= COUNT_LIMIT) {
-        return error_set(error, CKPTD_ERR_INVALID, "keep_last is %" PRId64 ": use 0 to keep all",
-                         (int64_t)options->keep_last);
+    if ((unsigned)options->best_mode > CKPTD_MAX || (unsigned)options->on_busy > CKPTD_BUSY_SKIP ||
+        (unsigned)options->on_error > CKPTD_ERROR_WARN) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "best_mode, on_busy or on_error has no known value");
     }
+    TRY(take_policy(handle, options, error));
     if (options->world_size > 1) {
         return error_set(error, CKPTD_ERR_UNSUPPORTED,
                          "world_size is %u, and ckptd " CKPTD_VERSION
@@ -42,7 +60,8 @@ static ckptd_code take_options(ckptd *handle, const ckptd_options *options, ckpt
     }
     handle->hooks = options->hooks;
     handle->timeout_ms = options->timeout_ms != 0 ? options->timeout_ms : HANDLE_DEFAULT_TIMEOUT_MS;
-    handle->retention.keep_last = options->keep_last;
+    handle->on_busy = options->on_busy;
+    handle->on_error = options->on_error;
     handle->codec = options->codec;
     handle->given_threads = options->threads;
     handle->threads =
@@ -62,6 +81,7 @@ static ckptd_code take_run(ckptd *handle, const char *directory, ckptd_error *er
     handle->device = status.st_dev;
     handle->inode = status.st_ino;
     handle->writer = token_make();
+    TRY(registry_replace(directory, &handle->hooks, error));
     return epoch_begin(&handle->run, handle->timeout_ms, &handle->hooks, &handle->era, error);
 }
 
@@ -119,7 +139,7 @@ static void destroy(ckptd *handle)
     pthread_mutex_lock(&handle->mutex);
     link_finish(handle);
     pthread_mutex_unlock(&handle->mutex);
-    epoch_end(&handle->run, &handle->era, finished);
+    epoch_end(&handle->run, &handle->era, finished && !handle->gave_way);
     folder_close(&handle->run);
 
     bool joined = !handle->keeper.started || join(handle, handle->keeper.thread, !finished);
@@ -180,7 +200,7 @@ static void warn_of_losses(ckptd *handle)
     }
     const pending *each = NULL;
     TAILQ_FOREACH (each, &handle->saves.unsettled, link) {
-        if (each->stage != PENDING_SENT) {
+        if (each->stage != PENDING_SENT && !each->is_removal && !each->reported) {
             handle_warn(handle,
                         "%s: step %" PRId64 " is lost: the run was closed before a daemon had it",
                         handle->run.path, each->step);
@@ -198,7 +218,7 @@ ckptd_code ckptd_close(ckptd *handle, ckptd_error *error)
     ckptd_code code = wait_until_settled(handle, &handle->hooks, error);
     if (code == CKPTD_OK) {
         code = ledger_report_all(&handle->saves, error);
-        link_say_goodbye(handle);
+        link_say_goodbye(handle, &handle->hooks);
     } else {
         warn_of_losses(handle);
     }

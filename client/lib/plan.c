@@ -2,11 +2,13 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "client/lib/sized.h"
 #include "proto/base/text.h"
 #include "proto/base/thread.h"
 #include "proto/codec/copy.h"
+#include "proto/format/side.h"
 #include "proto/format/tensor.h"
 
 /* Threads take the slot in pieces of this size, and one is worth starting for every two. */
@@ -25,16 +27,17 @@ static ckptd_code lay_out(plan *made, ckptd_error *error)
         if (tensor->alias_of != NULL) {
             *tensor = (ckptd_tensor){.name = tensor->name, .alias_of = tensor->alias_of};
         }
-        layout->offsets[i] = made->table_offset;
+        layout->offsets[i] = made->data_bytes;
         layout->raw_bytes += tensor->size_bytes;
-        made->table_offset += size_round_up(tensor->size_bytes, PLAN_ALIGNMENT);
+        made->data_bytes += size_round_up(tensor->size_bytes, PLAN_ALIGNMENT);
         const cuda_copy copy = {tensor->name,       tensor->data,   NULL,
                                 tensor->size_bytes, tensor->device, tensor->stream};
-        if (is_on_device(tensor) && !array_push(&made->device_copies, copy)) {
+        if (is_on_device(tensor) && !(array_push(&made->device_copies, copy) &&
+                                      array_push(&made->device_offsets, layout->offsets[i]))) {
             return error_no_memory(error);
         }
     }
-    made->table_bytes = table_size(layout);
+    made->resident_bytes = made->table_bytes = table_size(layout);
     if (made->table_bytes > TABLE_MAX_BYTES) {
         return error_set(error, CKPTD_ERR_LIMIT,
                          "the names and shapes of the %zu tensors take %s, and the limit is %s",
@@ -56,65 +59,124 @@ ckptd_code plan_make(const ckptd_tensor *tensors, size_t count, bool needs_data,
     return layout->offsets == NULL ? error_no_memory(error) : lay_out(made, error);
 }
 
-uint64_t plan_slot_bytes(const plan *made)
+ckptd_code plan_add_files(plan *made, const ckptd_file *files, size_t count, ckptd_error *error)
 {
-    return made->table_offset + made->table_bytes;
+    TRY(side_check_all(files, count, error));
+    for (size_t i = 0; i < count; i++) {
+        if (files[i].data == NULL && files[i].size_bytes > 0) {
+            return error_set(error, CKPTD_ERR_INVALID, "side file '%s': its data is NULL",
+                             files[i].name);
+        }
+        made->resident_bytes += files[i].size_bytes;
+    }
+    made->files = files;
+    made->file_count = count;
+    return CKPTD_OK;
 }
 
-void plan_aim(plan *made, char *slot_bytes)
+void plan_write_resident(const plan *made, char *target)
 {
-    cuda_copy *copy = made->device_copies.items;
-    for (size_t i = 0; i < made->layout.count; i++) {
-        if (is_on_device(&made->layout.tensors[i])) {
-            (copy++)->target = slot_bytes + made->layout.offsets[i];
+    table_write(&made->layout, target);
+    target += made->table_bytes;
+    for (size_t i = 0; i < made->file_count; i++) {
+        if (made->files[i].size_bytes > 0) {
+            target = mempcpy(target, made->files[i].data, made->files[i].size_bytes);
         }
     }
 }
 
+/* Narrows a copy that lies at `offset` to its part in the range. False if it has none. */
+static bool clip(cuda_copy *copy, uint64_t offset, const plan_range *range)
+{
+    const uint64_t from = size_max(range->from, offset);
+    const uint64_t to = size_min(range->to, offset + copy->size_bytes);
+    if (from >= to) {
+        return false;
+    }
+    copy->source = (const char *)copy->source + (from - offset);
+    copy->target = range->target + (from - range->from);
+    copy->size_bytes = to - from;
+    return true;
+}
+
+/* The last of the rising offsets that is at or below `offset`, or 0. */
+static size_t find_start(const uint64_t *offsets, size_t count, uint64_t offset)
+{
+    size_t low = 0;
+    for (size_t high = count; high - low > 1;) {
+        const size_t middle = low + (high - low) / 2;
+        *(offsets[middle] <= offset ? &low : &high) = middle;
+    }
+    return low;
+}
+
+static ckptd_code start_device_copies(const plan *made, const plan_range *range,
+                                      cuda_stager *stager, const cuda_pins *pins,
+                                      cuda_batch **copies, uint64_t *copied_bytes,
+                                      ckptd_error *error)
+{
+    const uint64_t *offsets = made->device_offsets.items;
+    const size_t count = made->device_offsets.count;
+    ARRAY(cuda_copy) parts = {0};
+    ckptd_code code = CKPTD_OK;
+    for (size_t i = find_start(offsets, count, range->from);
+         code == CKPTD_OK && i < count && offsets[i] < range->to; i++) {
+        cuda_copy part = made->device_copies.items[i];
+        if (clip(&part, offsets[i], range)) {
+            *copied_bytes += part.size_bytes;
+            code = array_push(&parts, part) ? CKPTD_OK : error_no_memory(error);
+        }
+    }
+    if (code == CKPTD_OK && parts.count > 0) {
+        code = cuda_stage_start(stager, pins, parts.items, parts.count, copies, error);
+    }
+    free(parts.items);
+    return code;
+}
+
 typedef struct copying {
-    const plan *made;
-    char *slot_bytes;
+    const table *layout;
+    const plan_range *range;
     _Atomic uint64_t next_offset;
 } copying;
 
 static void copy_pieces(void *argument, unsigned member)
 {
+    (void)member;
     copying *work = argument;
-    const table *layout = &work->made->layout;
-    if (member == 0) {
-        table_write(layout, work->slot_bytes + work->made->table_offset);
-    }
-    size_t first = 0; /* pieces only rise, so each thread walks the tensors once */
-    for (uint64_t start = 0;
-         (start = atomic_fetch_add(&work->next_offset, PIECE_BYTES)) < work->made->table_offset;) {
-        const uint64_t end = start + PIECE_BYTES;
-        while (first + 1 < layout->count && layout->offsets[first + 1] <= start) {
-            first++;
-        }
-        for (size_t i = first; i < layout->count && layout->offsets[i] < end; i++) {
+    const table *layout = work->layout;
+    const plan_range *range = work->range;
+    for (uint64_t from = 0;
+         (from = atomic_fetch_add(&work->next_offset, PIECE_BYTES)) < range->to;) {
+        const plan_range piece = {from, size_min(from + PIECE_BYTES, range->to),
+                                  range->target + (from - range->from)};
+        for (size_t i = find_start(layout->offsets, layout->count, from);
+             i < layout->count && layout->offsets[i] < piece.to; i++) {
             const ckptd_tensor *tensor = &layout->tensors[i];
-            const uint64_t from = size_max(start, layout->offsets[i]);
-            const uint64_t to = size_min(end, layout->offsets[i] + tensor->size_bytes);
-            if (from < to && tensor->memory == CKPTD_HOST) {
-                copy_streaming(work->slot_bytes + from,
-                               (const char *)tensor->data + (from - layout->offsets[i]), to - from);
+            cuda_copy part = {.source = tensor->data, .size_bytes = tensor->size_bytes};
+            if (tensor->memory == CKPTD_HOST && clip(&part, layout->offsets[i], &piece)) {
+                copy_streaming(part.target, part.source, part.size_bytes);
             }
         }
     }
 }
 
-void plan_copy_host(const plan *made, char *slot_bytes, unsigned threads)
+ckptd_code plan_copy(const plan *made, const plan_range *range, cuda_stager *stager,
+                     const cuda_pins *pins, unsigned threads, cuda_batch **copies,
+                     ckptd_error *error)
 {
-    uint64_t host_bytes = made->layout.raw_bytes;
-    for (size_t i = 0; i < made->device_copies.count; i++) {
-        host_bytes -= made->device_copies.items[i].size_bytes;
-    }
-    copying work = {made, slot_bytes, 0};
+    *copies = NULL;
+    uint64_t device_bytes = 0;
+    TRY(start_device_copies(made, range, stager, pins, copies, &device_bytes, error));
+    const uint64_t host_bytes = range->to - range->from - device_bytes;
+    copying work = {&made->layout, range, range->from};
     thread_team((unsigned)size_min(threads, host_bytes / (2 * PIECE_BYTES)), copy_pieces, &work);
+    return CKPTD_OK;
 }
 
 void plan_free(plan *made)
 {
     table_free(&made->layout);
     free(made->device_copies.items);
+    free(made->device_offsets.items);
 }

@@ -1,4 +1,5 @@
-/* Where the tensors of one save go in a slot, and copying them there. */
+/* Where the tensors of one save go in a slot, and copying them there. A slot holds the data, then
+ * the table, then the side files. */
 #ifndef CKPTD_LIB_PLAN_H
 #define CKPTD_LIB_PLAN_H
 
@@ -11,22 +12,35 @@
 
 typedef struct plan {
     table layout;
-    uint64_t table_offset; /* the table follows the data */
+    uint64_t data_bytes;
     uint64_t table_bytes;
     ARRAY(cuda_copy) device_copies; /* without their targets */
+    ARRAY(uint64_t) device_offsets;
+    const ckptd_file *files; /* the caller's */
+    size_t file_count;
+    uint64_t resident_bytes; /* of the table and the side files */
 } plan;
 
 /* Checks the caller's tensors. Whatever the result, plan_free must follow. */
 ckptd_code plan_make(const ckptd_tensor *tensors, size_t count, bool needs_data, plan *made,
                      ckptd_error *error);
+ckptd_code plan_add_files(plan *made, const ckptd_file *files, size_t count, ckptd_error *error);
 
-uint64_t plan_slot_bytes(const plan *made);
+/* Writes the table and the side files. */
+void plan_write_resident(const plan *made, char *target);
 
-/* Points the device copies at their places in a slot. */
-void plan_aim(plan *made, char *slot_bytes);
+/* Bytes [from, to) of the data, and where the first of them goes. */
+typedef struct plan_range {
+    uint64_t from;
+    uint64_t to;
+    char *target;
+} plan_range;
 
-/* Writes the table and the host tensors, on up to `threads` threads. */
-void plan_copy_host(const plan *made, char *slot_bytes, unsigned threads);
+/* Starts the range's device copies, and then makes its host copies on up to `threads` threads.
+ * *copies is NULL if there were none of the first kind. */
+ckptd_code plan_copy(const plan *made, const plan_range *range, cuda_stager *stager,
+                     const cuda_pins *pins, unsigned threads, cuda_batch **copies,
+                     ckptd_error *error);
 
 void plan_free(plan *made);
 

@@ -65,7 +65,7 @@ static ckptd *borrow(const char *path)
     ckptd *each = NULL;
     enter();
     LIST_FOREACH (each, &handles, registered) {
-        if (each->device == status.st_dev && each->inode == status.st_ino) {
+        if (each->device == status.st_dev && each->inode == status.st_ino && !each->gave_way) {
             each->borrowers++;
             break;
         }
@@ -74,12 +74,36 @@ static ckptd *borrow(const char *path)
     return each;
 }
 
-static void give_back(ckptd *handle)
+static void give_back(ckptd *handle, bool gave_way)
 {
     lock();
+    handle->gave_way |= gave_way;
     handle->borrowers--;
     pthread_cond_broadcast(&returned);
     unlock();
+}
+
+ckptd_code registry_replace(const char *path, const ckptd_hooks *hooks, ckptd_error *error)
+{
+    ckptd *older = borrow(path);
+    if (older == NULL) {
+        return CKPTD_OK;
+    }
+    pthread_mutex_lock(&older->mutex);
+    older->replaced = true;
+    const ckptd_code code = wait_until_settled(older, hooks, error);
+    if (code == CKPTD_OK) {
+        link_say_goodbye(older, hooks);
+        older->memory = (grant){0}; /* which has its slots freed */
+        pthread_cond_broadcast(&older->changed);
+    }
+    older->replaced = code == CKPTD_OK;
+    pthread_mutex_unlock(&older->mutex);
+    if (code == CKPTD_OK) {
+        epoch_yield(&older->run, &older->era);
+    }
+    give_back(older, code == CKPTD_OK);
+    return code;
 }
 
 ckptd_code registry_await_saves(const char *path, const ckptd_hooks *hooks, ckptd_error *error)
@@ -94,6 +118,6 @@ ckptd_code registry_await_saves(const char *path, const ckptd_hooks *hooks, ckpt
     pthread_mutex_lock(&handle->mutex);
     const ckptd_code code = wait_until_settled(handle, hooks, error);
     pthread_mutex_unlock(&handle->mutex);
-    give_back(handle);
+    give_back(handle, false);
     return code;
 }

@@ -18,28 +18,41 @@ ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options *options,
     chosen.threads = chosen.threads != 0 ? chosen.threads : handle->given_threads;
 
     pthread_mutex_lock(&handle->mutex);
-    const ckptd_code code = wait_until_settled(handle, &handle->hooks, error);
+    ckptd_code code = handle_check_current(handle, error);
+    code = code == CKPTD_OK ? wait_until_settled(handle, &handle->hooks, error) : code;
     if (code == CKPTD_OK && handle->saves.unreported > 0) {
         handle_warn(handle, "%s: a save has failed, so it cannot be restored; wait tells why",
                     handle->run.path);
     }
     handle_unlock(handle);
     TRY(code);
-    return reader_open_run(&handle->run, &chosen, reader, error);
+    TRY(reader_open_run(&handle->run, &chosen, reader, error));
+
+    pthread_mutex_lock(&handle->mutex);
+    const slot *warm = keeper_find_step(&handle->keeper, (*reader)->info.step);
+    if (warm != NULL) {
+        memory_open(&(*reader)->memory, warm);
+    }
+    pthread_mutex_unlock(&handle->mutex);
+    return CKPTD_OK;
 }
 
 /* What saving the same tensors again would take. */
-static uint64_t expected_slot_bytes(const contents *loaded)
+static need expected_need(const contents *loaded)
 {
-    uint64_t size_bytes = sizeof(table_header);
+    need wanted = {.resident_bytes = sizeof(table_header), .slots = MESSAGE_USUAL_SLOTS};
     for (size_t i = 0; i < loaded->tensors.count; i++) {
         const ckptd_entry *entry = &loaded->tensors.items[i].entry;
-        size_bytes +=
+        wanted.resident_bytes +=
             sizeof(table_record) + (entry->ndim + 1) * sizeof(uint64_t) + strlen(entry->name);
-        size_bytes += entry->alias_of != NULL ? strlen(entry->alias_of)
-                                              : size_round_up(entry->size_bytes, PLAN_ALIGNMENT);
+        if (entry->alias_of != NULL) {
+            wanted.resident_bytes += strlen(entry->alias_of);
+        } else {
+            wanted.size_bytes += size_round_up(entry->size_bytes, PLAN_ALIGNMENT);
+        }
     }
-    return size_bytes;
+    wanted.size_bytes += wanted.resident_bytes;
+    return wanted;
 }
 
 void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader)
@@ -54,8 +67,10 @@ void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader)
         handle->retention.damaged_to = reader->from.list.next_commit - 1;
     }
     pthread_mutex_lock(&handle->mutex);
-    if (handle->link.ever_answered) {
-        keeper_expect(handle, expected_slot_bytes(&reader->index), KEEPER_NO_DEVICE);
+    handle->stats.restored_from_memory_bytes = atomic_load(&reader->memory_bytes);
+    if (handle->link.ever_answered && !handle->replaced) {
+        const need wanted = expected_need(&reader->index);
+        keeper_expect(handle, &wanted);
     }
     handle_unlock(handle);
 }

@@ -5,8 +5,10 @@
 #include "client/lib/handover.h"
 #include "client/lib/plan.h"
 #include "client/lib/sized.h"
+#include "client/lib/window.h"
 #include "proto/base/clock.h"
 #include "proto/base/hooks.h"
+#include "proto/base/pages.h"
 
 /* More than any machine has, and too little to overflow. */
 #define MAX_STATE_BYTES (UINT64_C(1) << 45)
@@ -16,10 +18,16 @@ static int first_device(const plan *made)
     return made->device_copies.count > 0 ? made->device_copies.items[0].device : KEEPER_NO_DEVICE;
 }
 
+static need need_of(const plan *made, uint64_t extra_bytes, bool memory_only)
+{
+    return (need){made->data_bytes + made->resident_bytes + extra_bytes, made->resident_bytes,
+                  memory_only ? MESSAGE_MAX_SLOTS : MESSAGE_USUAL_SLOTS};
+}
+
 static ckptd_code check_plan(ckptd *handle, const plan *made, uint64_t extra_bytes,
                              ckptd_error *error)
 {
-    if (!size_fits(plan_slot_bytes(made), extra_bytes, MAX_STATE_BYTES)) {
+    if (!size_fits(made->data_bytes, extra_bytes, MAX_STATE_BYTES)) {
         return error_set(error, CKPTD_ERR_LIMIT, "one rank's state is over 32 TiB");
     }
     if (made->device_copies.count == 0) {
@@ -44,11 +52,11 @@ ckptd_code ckptd_prepare(ckptd *handle, const ckptd_tensor *tensors, size_t coun
     }
     if (code == CKPTD_OK) {
         pthread_mutex_lock(&handle->mutex);
-        code = link_ensure(handle, 0, error);
-        if (code == CKPTD_OK) {
-            code = keeper_prepare(handle, plan_slot_bytes(&made) + extra_bytes, first_device(&made),
-                                  error);
-        }
+        const need wanted = need_of(&made, extra_bytes, false);
+        code = handle_check_current(handle, error);
+        code = code == CKPTD_OK ? link_ensure(handle, 0, error) : code;
+        code =
+            code == CKPTD_OK ? keeper_prepare(handle, &wanted, first_device(&made), error) : code;
         handle_unlock(handle);
     }
     plan_free(&made);
@@ -79,38 +87,104 @@ static void adopt_lineage(ckptd *handle, const save_meta *meta)
     handle->lineage = meta->lineage;
 }
 
-/* Takes a slot, and writes the message that will announce it. */
-static ckptd_code begin(ckptd *handle, const plan *made, save_meta *meta, pending *save,
-                        ckptd_error *error)
-{
-    TRY(ledger_make_room(&handle->saves, error));
-    TRY(link_ensure(handle, 0, error));
-    TRY(keeper_take(handle, plan_slot_bytes(made), first_device(made), &save->place, error));
-    save->sequence = meta->sequence = handle->saves.last_sequence + 1;
-    save->step = meta->step;
+/* One call of ckptd_save. */
+typedef struct attempt {
+    ckptd *handle;
+    plan made;
+    save_meta meta;
+    need wanted;
+    pending *save; /* until it is accepted */
+    uint64_t table_offset;
+    ckptd_ticket ticket;
+    bool was_skipped;
+} attempt;
 
+static void compose(const attempt *self)
+{
+    const ckptd *handle = self->handle;
+    pending *save = self->save;
     json_out out = message_request("save");
-    meta_write(meta, &out, out.root);
+    meta_write(&self->meta, &out, out.root);
     json_add_text(&out, out.root, "codec", message_codec_name(handle->codec));
     json_add_count(&out, out.root, "slot", (uint64_t)(save->place - handle->keeper.slots));
-    json_add_count(&out, out.root, "table_offset", made->table_offset);
-    json_add_count(&out, out.root, "table_bytes", made->table_bytes);
+    json_add_count(&out, out.root, "table_offset", self->table_offset);
+    json_add_count(&out, out.root, "table_bytes", self->made.table_bytes);
     json_add_count(&out, out.root, "busy_waits", handle->stats.busy_waits);
+    json_add_flag(&out, out.root, "memory_only", save->memory_only);
+    if (save->ring.ring_bytes > 0) {
+        json_add_count(&out, out.root, "ring_bytes", save->ring.ring_bytes);
+        json_add_count(&out, out.root, "data_bytes", save->ring.data_bytes);
+    }
+    cJSON *files = json_add_array(&out, out.root, "files");
+    for (size_t i = 0; i < self->made.file_count; i++) {
+        cJSON *item = json_add_object(&out, files, NULL);
+        json_add_text(&out, item, "name", self->made.files[i].name);
+        json_add_count(&out, item, "size", self->made.files[i].size_bytes);
+    }
     json_end(&out, &save->message);
+}
+
+/* Settles how the save uses the slot that it got. */
+static ckptd_code fit(attempt *self, ckptd_error *error)
+{
+    ckptd *handle = self->handle;
+    pending *save = self->save;
+    const uint64_t slot_bytes = save->place->size_bytes;
+    self->table_offset = self->made.data_bytes;
+    if (self->wanted.size_bytes > slot_bytes) {
+        const uint64_t resident_bytes = size_round_up(self->made.resident_bytes, HUGE_PAGE_BYTES);
+        if (slot_bytes < resident_bytes + MESSAGE_MIN_RING_BYTES) {
+            return error_set(error, CKPTD_ERR_PROTOCOL, "the daemon granted too small a slot");
+        }
+        self->table_offset = slot_bytes - resident_bytes;
+        save->ring = (window){
+            .ring_bytes = self->table_offset, .data_bytes = self->made.data_bytes, .is_fed = true};
+    }
+    if (save->memory_only && (handle->memory.slots == 1 || save->ring.ring_bytes > 0)) {
+        save->memory_only = false;
+        if (!handle->warned_of_memory_only) {
+            handle_warn(handle,
+                        "%s: keeping a save in memory takes two slots, and there is not the memory "
+                        "for them, so every save is written",
+                        handle->run.path);
+        }
+        handle->warned_of_memory_only = true;
+    }
+    return CKPTD_OK;
+}
+
+/* Takes a slot, and writes the message that will announce it. */
+static ckptd_code begin(attempt *self, ckptd_error *error)
+{
+    ckptd *handle = self->handle;
+    pending *save = self->save;
+    TRY(handle_check_current(handle, error));
+    TRY(ledger_make_room(&handle->saves, error));
+    TRY(link_ensure(handle, 0, error));
+    TRY(keeper_take(handle, &self->wanted, first_device(&self->made), &save->place, error));
+    if (save->place == NULL) {
+        self->was_skipped = true;
+        return CKPTD_OK;
+    }
+    save->sequence = self->meta.sequence = handle->saves.last_sequence + 1;
+    save->step = self->meta.step;
+    TRY(fit(self, error));
+    compose(self);
     return save->message.failed ? error_no_memory(error) : CKPTD_OK;
 }
 
-/* The device copies are queued first, so that they run while the host's are made. */
-static ckptd_code copy(ckptd *handle, plan *made, pending *save, ckptd_error *error)
+/* Without the mutex. The data of a save in windows follows later. */
+static ckptd_code copy(attempt *self, ckptd_error *error)
 {
-    save->stage = PENDING_READY;
-    if (made->device_copies.count > 0) {
-        plan_aim(made, save->place->bytes);
-        TRY(cuda_stage_start(handle->stager, save->place->pins, made->device_copies.items,
-                             made->device_copies.count, &save->copies, error));
-        save->stage = PENDING_COPYING;
+    pending *save = self->save;
+    const slot *place = save->place;
+    if (save->ring.ring_bytes == 0) {
+        const plan_range all = {0, self->made.data_bytes, place->bytes};
+        TRY(plan_copy(&self->made, &all, self->handle->stager, place->pins, self->handle->threads,
+                      &save->copies, error));
     }
-    plan_copy_host(made, save->place->bytes, handle->threads);
+    plan_write_resident(&self->made, place->bytes + self->table_offset);
+    save->stage = save->copies != NULL ? PENDING_COPYING : PENDING_READY;
     return CKPTD_OK;
 }
 
@@ -137,62 +211,100 @@ static ckptd_code await_sent(ckptd *handle, uint64_t sequence, ckptd_error *erro
     return CKPTD_OK;
 }
 
-/* Takes ownership of the save. Only failures that were known before it are reported here, so that
- * what this call returns does not depend on how quick the daemon is. */
-static ckptd_code accept_save(ckptd *handle, const save_meta *meta, pending *save,
-                              ckptd_error *error)
+static void check_best_metric(ckptd *handle, const save_meta *meta)
 {
-    const bool on_host = save->stage == PENDING_READY;
-    ckptd_code code = ledger_report_all(&handle->saves, error);
-    if (code != CKPTD_OK) {
-        error_format_prefix(error, "an earlier save failed");
+    const char *name = handle->retention.best_metric;
+    if (name != NULL && !handle->warned_of_metric &&
+        meta_find_metric(meta->metrics, meta->metric_count, name) == NULL) {
+        handle_warn(handle,
+                    "%s: keep_best goes by the metric '%s', and step %" PRId64
+                    " is saved without it, so it cannot be kept as the best",
+                    handle->run.path, name, meta->step);
+        handle->warned_of_metric = true;
     }
-    adopt_lineage(handle, meta);
-    ledger_accept(handle, save);
-    link_wake(handle);
-    ckptd_error late;
-    if (on_host && await_sent(handle, meta->sequence, &late) != CKPTD_OK && code == CKPTD_OK) {
-        *error = late;
-        code = late.code;
-    }
-    keeper_expect(handle, 0, KEEPER_NO_DEVICE);
-    return code == CKPTD_OK ? CKPTD_OK
-                            : error_suffix(error, " (step %" PRId64 " was accepted)", meta->step);
 }
 
-static ckptd_code stage(ckptd *handle, plan *made, save_meta *meta, ckptd_ticket *ticket,
-                        ckptd_error *error)
+/* Enters the save in the ledger, and sees it to the daemon as far as the call has to. */
+static ckptd_code accept_save(attempt *self, ckptd_error *error)
 {
-    pending *save = calloc(1, sizeof *save);
-    if (save == NULL) {
-        return error_no_memory(error);
+    ckptd *handle = self->handle;
+    pending *save = self->save;
+    const bool in_windows = save->ring.ring_bytes > 0;
+    const bool on_host = save->stage == PENDING_READY;
+    if (!in_windows) {
+        save->place->held = (slot_contents){++handle->keeper.newest_age, save->step,
+                                            self->table_offset, self->made.table_bytes};
     }
-    pthread_mutex_lock(&handle->mutex);
-    ckptd_code code = begin(handle, made, meta, save, error);
-    pthread_mutex_unlock(&handle->mutex);
-    if (code == CKPTD_OK) {
-        code = copy(handle, made, save, error);
+    if (!save->memory_only) {
+        check_best_metric(handle, &self->meta);
     }
+    adopt_lineage(handle, &self->meta);
+    self->ticket = save->sequence;
+    self->save = NULL;
+    ledger_accept(handle, save);
+    link_wake(handle);
+    if (in_windows) {
+        return window_feed(handle, &self->made, self->ticket, error);
+    }
+    keeper_expect(handle, &self->wanted);
+    return !on_host || await_sent(handle, self->ticket, error) == CKPTD_OK
+               ? CKPTD_OK
+               : error_suffix(error, " (step %" PRId64 " was accepted)", self->meta.step);
+}
+
+/* Only failures that were known before this save are reported by it, so that what the call returns
+ * does not depend on how quick the daemon is. */
+static ckptd_code conclude(attempt *self, ckptd_error *error)
+{
+    ckptd *handle = self->handle;
+    /* Copies that are under way must be seen to their end, so such a save fails later instead. */
+    if (self->save->copies == NULL) {
+        TRY(handle_check_current(handle, error));
+    }
+    ckptd_error earlier;
+    earlier.code = ledger_report_all(&handle->saves, &earlier);
+    const ckptd_code code = self->was_skipped ? CKPTD_OK : accept_save(self, error);
+    if (earlier.code == CKPTD_OK) {
+        return code;
+    }
+    error_format_prefix(&earlier, "an earlier save failed");
+    if (code != CKPTD_OK || handle->on_error == CKPTD_ERROR_WARN) {
+        handle_warn(handle, "%s", earlier.message);
+        return code;
+    }
+    *error = earlier;
+    return self->was_skipped
+               ? earlier.code
+               : error_suffix(error, " (step %" PRId64 " was accepted)", self->meta.step);
+}
+
+static ckptd_code stage(attempt *self, ckptd_error *error)
+{
+    ckptd *handle = self->handle;
     pthread_mutex_lock(&handle->mutex);
+    ckptd_code code = begin(self, error);
+    if (code == CKPTD_OK && !self->was_skipped) {
+        pthread_mutex_unlock(&handle->mutex);
+        code = copy(self, error);
+        pthread_mutex_lock(&handle->mutex);
+    }
     if (code == CKPTD_OK) {
-        *ticket = meta->sequence;
-        code = accept_save(handle, meta, save, error);
-    } else {
-        if (save->place != NULL) {
-            keeper_give_back(handle, save->place);
-        }
-        pending_free(save);
+        code = conclude(self, error);
+    }
+    if (self->save != NULL && self->save->place != NULL) {
+        keeper_give_back(handle, self->save->place);
     }
     pthread_mutex_unlock(&handle->mutex);
     return code;
 }
 
-static ckptd_code describe(const ckptd *handle, int64_t step, const ckptd_save_options *given,
-                           save_meta *meta, ckptd_error *error)
+static ckptd_code describe(attempt *self, int64_t step, const ckptd_tensor *tensors, size_t count,
+                           const ckptd_save_options *given, ckptd_error *error)
 {
+    ckptd *handle = self->handle;
     ckptd_save_options options;
     TRY(sized_import(&options, sizeof options, given, "ckptd_save_options", error));
-    *meta = (save_meta){
+    self->meta = (save_meta){
         .epoch = handle->era.number,
         .writer = handle->writer,
         .lineage = choose_lineage(handle, step),
@@ -202,37 +314,51 @@ static ckptd_code describe(const ckptd *handle, int64_t step, const ckptd_save_o
         .retention = handle->retention,
         .metrics = options.metrics,
         .metric_count = options.metric_count,
+        .labels = options.labels,
+        .label_count = options.label_count,
     };
-    return meta_check(meta, error);
+    TRY(meta_check(&self->meta, error));
+    if (options.memory_only != 0 && options.label_count > 0) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "a save that stays in memory cannot have labels");
+    }
+    TRY(plan_make(tensors, count, true, &self->made, error));
+    TRY(plan_add_files(&self->made, options.files, options.file_count, error));
+    TRY(check_plan(handle, &self->made, 0, error));
+    self->wanted = need_of(&self->made, 0, options.memory_only != 0);
+    self->save = calloc(1, sizeof *self->save);
+    if (self->save == NULL) {
+        return error_no_memory(error);
+    }
+    self->save->memory_only = options.memory_only != 0;
+    return CKPTD_OK;
 }
 
 ckptd_code ckptd_save(ckptd *handle, int64_t step, const ckptd_tensor *tensors, size_t count,
                       const ckptd_save_options *options, ckptd_ticket *ticket, ckptd_error *error)
 {
     ERROR_OR_SPARE(error);
-    ckptd_ticket spare_ticket = 0;
-    ticket = ticket != NULL ? ticket : &spare_ticket;
-    *ticket = 0;
+    if (ticket != NULL) {
+        *ticket = 0;
+    }
     TRY(handle_check(handle, error));
     const uint64_t began_ns = clock_ns();
-
-    save_meta meta;
-    TRY(describe(handle, step, options, &meta, error));
-    plan made;
-    ckptd_code code = plan_make(tensors, count, true, &made, error);
+    attempt self = {.handle = handle};
+    ckptd_code code = describe(&self, step, tensors, count, options, error);
     if (code == CKPTD_OK) {
-        code = check_plan(handle, &made, 0, error);
+        code = stage(&self, error);
     }
-    if (code == CKPTD_OK) {
-        code = stage(handle, &made, &meta, ticket, error);
+    pending_free(self.save);
+    plan_free(&self.made);
+    if (ticket != NULL) {
+        *ticket = self.ticket;
     }
-    plan_free(&made);
 
     pthread_mutex_lock(&handle->mutex);
     handle->stats.last_stall_ns = clock_ns() - began_ns;
     handle->stats.total_stall_ns += handle->stats.last_stall_ns;
     handle_unlock(handle);
-    return code == CKPTD_OK || *ticket != 0
+    return code == CKPTD_OK || self.ticket != 0
                ? code
                : error_prefix(error, "step %" PRId64 " was not saved", step);
 }

@@ -4,31 +4,62 @@
 
 #include "client/lib/sized.h"
 
-/* Waits until no save up to `last` is behind `state`. */
-static ckptd_code wait_for(ckptd *handle, const ckptd_hooks *hooks, uint64_t last,
-                           ckptd_state state, ckptd_error *error)
+typedef enum goal {
+    GOAL_STAGED,
+    GOAL_DURABLE, /* but for the save that is to stay in memory */
+    GOAL_SETTLED
+} goal;
+
+static bool is_behind(const pending *save, goal wanted)
+{
+    if (wanted == GOAL_SETTLED || !save->was_sent) {
+        return wanted != GOAL_STAGED || !save->is_removal;
+    }
+    if (wanted == GOAL_STAGED || !save->memory_only || save->flush_wanted) {
+        return wanted == GOAL_DURABLE;
+    }
+    /* If there is a later save, this one is about to be superseded. */
+    while ((save = TAILQ_NEXT(save, link)) != NULL && save->is_removal) {
+    }
+    return save != NULL;
+}
+
+/* Waits until nothing up to `last` is behind. */
+static ckptd_code wait_for(ckptd *handle, const ckptd_hooks *hooks, uint64_t last, goal wanted,
+                           ckptd_error *error)
 {
     waiter wait = handle_waiter(handle);
     wait.hooks = hooks;
     for (;;) {
-        const pending *behind = NULL;
-        TAILQ_FOREACH (behind, &handle->saves.unsettled, link) {
-            if (state == CKPTD_DURABLE || !behind->was_sent) {
-                break;
-            }
+        if (wanted == GOAL_SETTLED) {
+            ledger_flush(handle, last);
+        }
+        const pending *behind = TAILQ_FIRST(&handle->saves.unsettled);
+        while (behind != NULL && !is_behind(behind, wanted)) {
+            behind = TAILQ_NEXT(behind, link);
         }
         if (behind == NULL || behind->sequence > last) {
             return CKPTD_OK;
         }
         TRY(handle_pause(handle, &wait,
-                         state == CKPTD_DURABLE ? "saves to become durable" : "saves to be staged",
+                         wanted == GOAL_STAGED ? "saves to be staged" : "saves to become durable",
                          error));
     }
 }
 
 ckptd_code wait_until_settled(ckptd *handle, const ckptd_hooks *hooks, ckptd_error *error)
 {
-    return wait_for(handle, hooks, handle->saves.last_sequence, CKPTD_DURABLE, error);
+    return wait_for(handle, hooks, handle->saves.last_sequence, GOAL_SETTLED, error);
+}
+
+void ckptd_flush(ckptd *handle)
+{
+    ckptd_error ignored;
+    if (handle_check(handle, &ignored) == CKPTD_OK) {
+        pthread_mutex_lock(&handle->mutex);
+        ledger_flush(handle, UINT64_MAX);
+        pthread_mutex_unlock(&handle->mutex);
+    }
 }
 
 ckptd_code ckptd_fence(ckptd *handle, ckptd_error *error)
@@ -37,7 +68,7 @@ ckptd_code ckptd_fence(ckptd *handle, ckptd_error *error)
     TRY(handle_check(handle, error));
     pthread_mutex_lock(&handle->mutex);
     const ckptd_code code =
-        wait_for(handle, &handle->hooks, handle->saves.last_sequence, CKPTD_STAGED, error);
+        wait_for(handle, &handle->hooks, handle->saves.last_sequence, GOAL_STAGED, error);
     handle_unlock(handle);
     return code;
 }
@@ -45,14 +76,16 @@ ckptd_code ckptd_fence(ckptd *handle, ckptd_error *error)
 static ckptd_code wait_and_report(ckptd *handle, ckptd_ticket ticket, ckptd_error *error)
 {
     if (ticket == CKPTD_ALL_SAVES) {
-        TRY(wait_until_settled(handle, &handle->hooks, error));
+        TRY(wait_for(handle, &handle->hooks, handle->saves.last_sequence, GOAL_DURABLE, error));
         return ledger_report_all(&handle->saves, error);
     }
     if (ticket > handle->saves.last_sequence) {
         return error_set(error, CKPTD_ERR_INVALID, "this handle gave out no ticket %" PRIu64,
                          ticket);
     }
-    TRY(wait_for(handle, &handle->hooks, ticket, CKPTD_DURABLE, error));
+    const pending *save = ledger_find(&handle->saves, ticket);
+    TRY(wait_for(handle, &handle->hooks, ticket,
+                 save != NULL && save->memory_only ? GOAL_SETTLED : GOAL_DURABLE, error));
     return ledger_report(&handle->saves, ticket, error);
 }
 
@@ -86,8 +119,11 @@ void ckptd_get_stats(ckptd *handle, ckptd_stats *stats)
         pthread_mutex_lock(&handle->mutex);
         ours = handle->stats;
         ours.epoch = handle->era.number;
-        ours.slot_bytes = handle->keeper.slot_bytes;
-        ours.slots = handle->keeper.granted;
+        ours.slot_bytes = handle->memory.slot_bytes;
+        ours.slots = handle->memory.slots;
+        ours.windowed = handle->memory.slot_bytes < handle->memory.asked.size_bytes &&
+                        handle->memory.answers == handle->memory.requests &&
+                        handle->memory.slots > 0;
         ours.pinned = keeper_count_pinned(&handle->keeper);
         pthread_mutex_unlock(&handle->mutex);
     }

@@ -4,8 +4,8 @@
 
 #include "client/lib/handle.h"
 
-/* With the mutex held: waits until every save accepted so far is durable or has failed. It reports
- * no failure but its own. */
+/* With the mutex held: has a save that is in memory written out, and waits until every save
+ * accepted so far is settled. It reports no failure but its own. */
 ckptd_code wait_until_settled(ckptd *handle, const ckptd_hooks *hooks, ckptd_error *error);
 
 #endif

@@ -111,13 +111,18 @@ ckptd_code hand_read(hand *own, uint32_t pack, uint64_t offset, size_t size_byte
 ckptd_code hand_decode(hand *own, const piece *which, const char *stored, void *raw,
                        ckptd_error *error)
 {
-    crew *team = own->team;
     if (chunk_decode(own->decoder, stored, which->chunk->stored_bytes, raw, which->raw_bytes,
                      which->chunk->hash, error) != CKPTD_OK) {
-        error_format_prefix(error, "tensor '%s', the chunk at byte %" PRIu64, which->name,
+        error_format_prefix(error, "tensor '%s', the chunk at byte %" PRIu64, which->entry->name,
                             which->chunk->offset);
         return member_blame(&own->pack, error);
     }
+    return hand_count(own, which, error);
+}
+
+ckptd_code hand_count(hand *own, const piece *which, ckptd_error *error)
+{
+    crew *team = own->team;
     atomic_fetch_add(&team->done_bytes, which->raw_bytes);
     if (own->number == 0 && clock_ms() - team->polled_ms >= HOOKS_POLL_MS) {
         team->polled_ms = clock_ms();

@@ -36,8 +36,10 @@ ckptd_code crew_run(const ckptd_reader *reader, size_t task_count, uint64_t tota
 ckptd_code hand_read(hand *own, uint32_t pack, uint64_t offset, size_t size_bytes,
                      ckptd_error *error);
 
-/* Decodes and checks the whole of a piece's chunk, which was just read, and counts it as progress.
- * It also fails once the crew has been stopped. */
+/* Counts a piece as progress. It fails once the crew has been stopped or interrupted. */
+ckptd_code hand_count(hand *own, const piece *which, ckptd_error *error);
+
+/* Decodes, checks and counts the whole of a piece's chunk, which was just read. */
 ckptd_code hand_decode(hand *own, const piece *which, const char *stored, void *raw,
                        ckptd_error *error);
 

@@ -10,6 +10,7 @@ typedef struct fetch {
     piece_list pieces;
     ARRAY(size_t) span_starts; /* a span is the pieces of one read; the last item ends them all */
     cuda_upload *upload;
+    _Atomic uint64_t *memory_bytes;
 } fetch;
 
 static uint64_t end_of(const piece *which)
@@ -43,33 +44,56 @@ static ckptd_code cut_spans(fetch *self, ckptd_error *error)
     return array_push(&self->span_starts, self->pieces.count) ? CKPTD_OK : error_no_memory(error);
 }
 
-static ckptd_code deliver(const fetch *self, hand *own, const piece *which, const char *stored,
+/* The stored bytes of one span, which are read only when a piece is not to be had from memory. */
+typedef struct span {
+    const piece *first;
+    const piece *end;
+    bool is_read;
+} span;
+
+static ckptd_code produce(const fetch *self, hand *own, span *whole, const piece *which, void *raw,
+                          ckptd_error *error)
+{
+    const memory_source *memory = &own->reader->memory;
+    if (memory->bytes != NULL && memory_copy(memory, which, raw)) {
+        atomic_fetch_add(self->memory_bytes, which->take_bytes);
+        return hand_count(own, which, error);
+    }
+    const chunk_place *first = whole->first->chunk;
+    if (!whole->is_read) {
+        TRY(hand_read(own, first->pack, first->offset, end_of(whole->end - 1) - first->offset,
+                      error));
+        whole->is_read = true;
+    }
+    return hand_decode(own, which, own->stored + (which->chunk->offset - first->offset), raw,
+                       error);
+}
+
+static ckptd_code deliver(const fetch *self, hand *own, span *whole, const piece *which,
                           ckptd_error *error)
 {
     if (which->tensor->memory == CKPTD_CUDA) {
         void *pinned = NULL;
         TRY(cuda_upload_buffer(self->upload, own->number, which->raw_bytes, &pinned, error));
-        TRY(hand_decode(own, which, stored, pinned, error));
+        TRY(produce(self, own, whole, which, pinned, error));
         return cuda_upload_send(self->upload, own->number, which->tensor->device, which->target,
                                 (char *)pinned + which->skip_bytes, which->take_bytes, error);
     }
     if (which->take_bytes == which->raw_bytes) {
-        return hand_decode(own, which, stored, which->target, error);
+        return produce(self, own, whole, which, which->target, error);
     }
-    TRY(hand_decode(own, which, stored, own->scratch, error));
+    TRY(produce(self, own, whole, which, own->scratch, error));
     memcpy(which->target, own->scratch + which->skip_bytes, which->take_bytes);
     return CKPTD_OK;
 }
 
-static ckptd_code fetch_span(void *context, hand *own, size_t span, ckptd_error *error)
+static ckptd_code fetch_span(void *context, hand *own, size_t number, ckptd_error *error)
 {
     const fetch *self = context;
-    const piece *first = &self->pieces.items[self->span_starts.items[span]];
-    const piece *end = &self->pieces.items[self->span_starts.items[span + 1]];
-    const uint64_t offset = first->chunk->offset;
-    TRY(hand_read(own, first->chunk->pack, offset, end_of(end - 1) - offset, error));
-    for (const piece *each = first; each < end; each++) {
-        TRY(deliver(self, own, each, own->stored + (each->chunk->offset - offset), error));
+    span whole = {&self->pieces.items[self->span_starts.items[number]],
+                  &self->pieces.items[self->span_starts.items[number + 1]], false};
+    for (const piece *each = whole.first; each < whole.end; each++) {
+        TRY(deliver(self, own, &whole, each, error));
     }
     return CKPTD_OK;
 }
@@ -116,7 +140,7 @@ ckptd_code ckptd_reader_read(ckptd_reader *reader, const ckptd_tensor *tensors, 
     TRY(reader_check(reader, error));
     ckptd_tensor *ours = NULL;
     TRY(sized_import_tensors(tensors, count, false, &ours, error));
-    fetch self = {0};
+    fetch self = {.memory_bytes = &reader->memory_bytes};
     const ckptd_code code = fetch_all(&self, reader, ours, count, error);
     free(self.span_starts.items);
     free(self.pieces.items);

@@ -1,9 +1,10 @@
-/* ckptd_list. */
+#include "client/lib/read/listing.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "client/lib/read/source.h"
 #include "client/lib/sized.h"
+#include "proto/store/label.h"
 
 typedef struct listed {
     ckptd_info info;
@@ -13,8 +14,30 @@ typedef struct listed {
 struct ckptd_listing {
     listed *items;
     size_t count;
+    label_list labels;
     arena memory;
 };
+
+static ckptd_code attach_labels(ckptd_listing *listing, catalog_item item, ckptd_info *info,
+                                ckptd_error *error)
+{
+    const label_list *all = &listing->labels;
+    size_t count = 0;
+    for (size_t i = 0; i < all->count; i++) {
+        count += label_points_at(&all->items[i], item);
+    }
+    const char **names = arena_alloc(&listing->memory, count * sizeof *names);
+    if (names == NULL) {
+        return error_no_memory(error);
+    }
+    info->labels = names;
+    for (size_t i = 0; i < all->count; i++) {
+        if (label_points_at(&all->items[i], item)) {
+            names[info->label_count++] = all->items[i].name;
+        }
+    }
+    return CKPTD_OK;
+}
 
 static ckptd_code add(ckptd_listing *listing, const source *from, catalog_item item,
                       ckptd_error *error)
@@ -36,7 +59,7 @@ static ckptd_code add(ckptd_listing *listing, const source *from, catalog_item i
     if (code == CKPTD_OK) {
         folder_close(&opened);
         next->info = source_describe(kept_path, item, &next->root);
-        return CKPTD_OK;
+        return attach_labels(listing, item, &next->info, error);
     }
     next->info = (ckptd_info){.path = kept_path,
                               .commit = item.commit,
@@ -46,15 +69,34 @@ static ckptd_code add(ckptd_listing *listing, const source *from, catalog_item i
     return next->info.problem != NULL ? CKPTD_OK : error_no_memory(error);
 }
 
-static ckptd_code fill(ckptd_listing *listing, const source *from, ckptd_error *error)
+static ckptd_code fill(ckptd_listing *listing, const source *from, const catalog *items,
+                       ckptd_error *error)
 {
-    listing->items = calloc(from->list.count + 1, sizeof *listing->items);
+    listing->items = calloc(items->count + 1, sizeof *listing->items);
     if (listing->items == NULL) {
         return error_no_memory(error);
     }
-    for (size_t i = 0; i < from->list.count; i++) {
-        TRY(add(listing, from, from->list.items[i], error));
+    if (from->is_run) {
+        TRY(label_list_read(&from->top, &listing->labels, error));
     }
+    for (size_t i = 0; i < items->count; i++) {
+        TRY(add(listing, from, items->items[i], error));
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code listing_make(const source *from, const catalog *items, ckptd_listing **listing,
+                        ckptd_error *error)
+{
+    ckptd_listing *made = calloc(1, sizeof *made);
+    if (made == NULL) {
+        return error_no_memory(error);
+    }
+    if (fill(made, from, items, error) != CKPTD_OK) {
+        ckptd_listing_free(made);
+        return error_code(error);
+    }
+    *listing = made;
     return CKPTD_OK;
 }
 
@@ -62,24 +104,17 @@ static ckptd_code fill(ckptd_listing *listing, const source *from, ckptd_error *
 static ckptd_code list_once(const char *path, ckptd_listing **listing, bool *stale,
                             ckptd_error *error)
 {
-    ckptd_listing *made = calloc(1, sizeof *made);
-    if (made == NULL) {
-        return error_no_memory(error);
-    }
     source from;
     ckptd_code code = source_open(path, &from, error);
     if (code == CKPTD_OK) {
-        code = fill(made, &from, error);
+        code = listing_make(&from, &from.list, listing, error);
     }
-    *stale = code == CKPTD_OK && from.list.count > 0 &&
-             (made->count == 0 || made->items[made->count - 1].info.commit !=
-                                      from.list.items[from.list.count - 1].commit);
-    source_close(&from);
     if (code == CKPTD_OK) {
-        *listing = made;
-    } else {
-        ckptd_listing_free(made);
+        const ckptd_info *newest = ckptd_listing_get(*listing, (*listing)->count - 1);
+        *stale = from.list.count > 0 &&
+                 (newest == NULL || newest->commit != from.list.items[from.list.count - 1].commit);
     }
+    source_close(&from);
     return code;
 }
 
@@ -118,6 +153,7 @@ void ckptd_listing_free(ckptd_listing *listing)
         manifest_free(&listing->items[i].root);
     }
     free(listing->items);
+    label_list_free(&listing->labels);
     arena_free(&listing->memory);
     free(listing);
 }

@@ -68,9 +68,10 @@ static bool add_pieces(const contents *index, const stored_tensor *stored,
         const uint64_t chunk_end = size_min(chunk_start + CHUNK_BYTES, stored->entry.size_bytes);
         const piece next = {
             .chunk = &index->chunks.items[stored->first_chunk + number],
-            .name = stored->entry.name,
+            .entry = &stored->entry,
             .tensor = tensor,
             .target = tensor == NULL ? NULL : (char *)tensor->data + (at - start),
+            .raw_offset = chunk_start,
             .raw_bytes = (uint32_t)(chunk_end - chunk_start),
             .skip_bytes = (uint32_t)(at - chunk_start),
             .take_bytes = (uint32_t)(size_min(chunk_end, end) - at),
@@ -121,7 +122,7 @@ static ckptd_code merge_ties(piece_list *list, ckptd_error *error)
             return error_set(error, CKPTD_ERR_MISMATCH,
                              "'%s' and '%s' share memory here, but are not the same tensor in the "
                              "checkpoint",
-                             last->name, next->name);
+                             last->entry->name, next->entry->name);
         }
     }
     list->count = kept;

@@ -6,9 +6,10 @@
 
 typedef struct piece {
     const chunk_place *chunk;
-    const char *name;
+    const ckptd_entry *entry;
     const ckptd_tensor *tensor; /* NULL if the chunk is only to be checked */
     char *target;
+    uint64_t raw_offset; /* of the chunk in its tensor */
     uint32_t raw_bytes;  /* of the chunk */
     uint32_t skip_bytes; /* of those, before the ones wanted */
     uint32_t take_bytes;

@@ -2,11 +2,13 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "client/lib/registry.h"
 #include "client/lib/sized.h"
 #include "proto/base/hooks.h"
 #include "proto/base/thread.h"
+#include "proto/format/side.h"
 
 /* Even on two cores, four threads keep a cold disk busy while others decode. */
 enum { MIN_THREADS = 4, MAX_THREADS = 16, STEPS_SHOWN = 10 };
@@ -14,6 +16,8 @@ enum { MIN_THREADS = 4, MAX_THREADS = 16, STEPS_SHOWN = 10 };
 static void unload(ckptd_reader *reader)
 {
     reader->loaded = false;
+    memory_close(&reader->memory);
+    atomic_store(&reader->memory_bytes, 0);
     contents_free(&reader->index);
     manifest_free(&reader->root);
     folder_close(&reader->checkpoint);
@@ -29,11 +33,17 @@ static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
 {
     const catalog_item item = reader->from.list.items[reader->position];
     const manifest *root = &reader->root;
+    reader->is_unhealthy = false;
     TRY(source_open_item(&reader->from, item, &reader->checkpoint, &reader->root, error));
     if (root->meta.ranks != 1) {
         return error_set(error, CKPTD_ERR_UNSUPPORTED,
                          "%s has %u ranks, and ckptd " CKPTD_VERSION " reads one: upgrade ckptd",
                          reader->checkpoint.path, root->meta.ranks);
+    }
+    if (reader->options.healthy != 0 && root->totals.nan_tensors > 0) {
+        reader->is_unhealthy = true;
+        return error_set(error, CKPTD_ERR_NOT_FOUND, "%s has NaN in %" PRIu64 " of its tensors",
+                         reader->checkpoint.path, root->totals.nan_tensors);
     }
     if (contents_load(&reader->checkpoint, 0, &root->indexes[0], &reader->index, error) !=
         CKPTD_OK) {
@@ -49,10 +59,17 @@ static bool may_fall_back(const ckptd_reader *reader)
     return reader->from.is_run && !reader->options.has_step;
 }
 
-static ckptd_code pass_damaged(ckptd_reader *reader, ckptd_error *error)
+static ckptd_code pass_over(ckptd_reader *reader, ckptd_error *error)
 {
-    if (reader->damaged_count++ == 0) {
+    if (reader->is_unhealthy) {
+        reader->unhealthy_count++;
+    } else if (reader->damaged_count++ == 0) {
         reader->newest_damage = *error;
+    }
+    if (reader->position == 0 && reader->unhealthy_count > 0) {
+        return error_set(error, CKPTD_ERR_NOT_FOUND,
+                         "%s has no healthy checkpoint: %zu hold NaN and %zu are damaged",
+                         reader->from.top.path, reader->unhealthy_count, reader->damaged_count);
     }
     if (reader->position == 0) {
         return error_set(error, CKPTD_ERR_DAMAGED,
@@ -81,7 +98,7 @@ static ckptd_code start_again(ckptd_reader *reader, ckptd_error *error)
     catalog_free(&reader->from.list);
     reader->from.list = fresh;
     reader->position = fresh.count - 1;
-    reader->damaged_count = 0;
+    reader->damaged_count = reader->unhealthy_count = 0;
     return CKPTD_OK;
 }
 
@@ -90,8 +107,8 @@ static ckptd_code move_on(ckptd_reader *reader, ckptd_error *error)
 {
     do {
         unload(reader);
-        if (may_fall_back(reader) && error->code == CKPTD_ERR_DAMAGED) {
-            TRY(pass_damaged(reader, error));
+        if (may_fall_back(reader) && (error->code == CKPTD_ERR_DAMAGED || reader->is_unhealthy)) {
+            TRY(pass_over(reader, error));
         } else if (may_fall_back(reader) && error->code == CKPTD_ERR_NOT_FOUND) {
             TRY(start_again(reader, error));
         } else {
@@ -228,6 +245,30 @@ const ckptd_entry *ckptd_reader_find(const ckptd_reader *reader, const char *nam
     const stored_tensor *found =
         ckptd_reader_count(reader) > 0 && name != NULL ? contents_find(&reader->index, name) : NULL;
     return found != NULL ? &found->entry : NULL;
+}
+
+const ckptd_file *ckptd_reader_file(const ckptd_reader *reader, size_t index)
+{
+    return reader != NULL && reader->loaded && index < reader->index.files.count
+               ? &reader->index.files.items[index].entry
+               : NULL;
+}
+
+ckptd_code ckptd_reader_read_file(ckptd_reader *reader, const char *name, void *data,
+                                  ckptd_error *error)
+{
+    ERROR_OR_SPARE(error);
+    TRY(reader_check(reader, error));
+    for (size_t i = 0; name != NULL && i < reader->index.files.count; i++) {
+        const stored_file *side = &reader->index.files.items[i];
+        if (strcmp(side->entry.name, name) == 0) {
+            return side_read(&reader->checkpoint, name, &side->record, data, error) == CKPTD_OK
+                       ? CKPTD_OK
+                       : reader_explain(reader, error);
+        }
+    }
+    return error_set(error, CKPTD_ERR_MISMATCH, "%s has no side file '%.200s'",
+                     reader->checkpoint.path, name != NULL ? name : "");
 }
 
 void ckptd_reader_close(ckptd_reader *reader)

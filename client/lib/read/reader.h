@@ -2,6 +2,9 @@
 #ifndef CKPTD_READ_READER_H
 #define CKPTD_READ_READER_H
 
+#include <stdatomic.h>
+
+#include "client/lib/read/memory.h"
 #include "client/lib/read/source.h"
 #include "proto/format/contents.h"
 
@@ -12,6 +15,8 @@ struct ckptd_reader {
     unsigned restarts;
     size_t damaged_count;
     ckptd_error newest_damage;
+    size_t unhealthy_count;
+    bool is_unhealthy;  /* the checkpoint at hand would not load for that reason alone */
     bool wrote_targets; /* some read has got as far as the caller's memory */
 
     bool loaded; /* whether the rest is valid */
@@ -19,6 +24,8 @@ struct ckptd_reader {
     manifest root;
     contents index;
     ckptd_info info;
+    memory_source memory;
+    _Atomic uint64_t memory_bytes; /* read from there */
 };
 
 /* Opens a reader on a run that is open already. */

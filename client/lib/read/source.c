@@ -94,6 +94,7 @@ ckptd_info source_describe(const char *path, catalog_item item, const manifest *
         .stored_bytes = parsed->totals.stored_bytes,
         .metrics = meta->metrics,
         .metric_count = meta->metric_count,
+        .nan_tensors = parsed->totals.nan_tensors,
     };
 }
 

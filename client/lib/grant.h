@@ -1,0 +1,37 @@
+/* How much memory a handle's slots may take, and asking the daemon for more. All of it needs the
+ * handle's mutex. */
+#ifndef CKPTD_LIB_GRANT_H
+#define CKPTD_LIB_GRANT_H
+
+#include "proto/base/error.h"
+
+/* What a save needs. */
+typedef struct need {
+    uint64_t size_bytes;
+    uint64_t resident_bytes; /* of those, what cannot pass through in windows */
+    unsigned slots;
+} need;
+
+typedef struct grant {
+    uint64_t slot_bytes; /* slots of another size are replaced once they are free */
+    unsigned slots;
+
+    need asked;        /* the latest request, with the size of slot in size_bytes */
+    uint64_t requests; /* the link sends the latest while `answers` is behind */
+    uint64_t answers;
+    ckptd_error refusal; /* of the latest answer: no daemon could be had */
+} grant;
+
+struct waiter;
+
+/* Asks, without waiting, if the grant and what was last asked for fall short. */
+void grant_expect(ckptd *handle, const need *wanted);
+
+/* Returns once the grant serves: its slot holds the state, or else has room for windows. */
+ckptd_code grant_obtain(ckptd *handle, const need *wanted, struct waiter *wait, ckptd_error *error);
+
+/* The daemon's answer to request number `request`. */
+void grant_receive(ckptd *handle, uint64_t request, const need *asked, uint64_t slot_bytes,
+                   unsigned slots);
+
+#endif

@@ -1,0 +1,13 @@
+/* Saving a state that is larger than its slot: the slot's data area is a ring, which the caller's
+ * thread fills as fast as the daemon empties it. */
+#ifndef CKPTD_LIB_WINDOW_H
+#define CKPTD_LIB_WINDOW_H
+
+#include "client/lib/handle.h"
+#include "client/lib/plan.h"
+
+/* With the mutex held: feeds a save that has been accepted, and returns its outcome. If the daemon
+ * is lost on the way, it starts again with the next one. */
+ckptd_code window_feed(ckptd *handle, const plan *made, uint64_t sequence, ckptd_error *error);
+
+#endif

@@ -1,0 +1,42 @@
+#include "daemon/feed.h"
+
+void feed_init(feed *self)
+{
+    pthread_mutex_init(&self->mutex, NULL);
+    pthread_cond_init(&self->changed, NULL);
+}
+
+void feed_destroy(feed *self)
+{
+    pthread_cond_destroy(&self->changed);
+    pthread_mutex_destroy(&self->mutex);
+}
+
+bool feed_fill(feed *self, uint64_t filled_bytes)
+{
+    pthread_mutex_lock(&self->mutex);
+    const bool fits = filled_bytes >= self->filled_bytes && filled_bytes <= self->data_bytes;
+    if (fits && !self->broken) {
+        self->filled_bytes = filled_bytes;
+        pthread_cond_signal(&self->changed);
+    }
+    pthread_mutex_unlock(&self->mutex);
+    return fits;
+}
+
+bool feed_break(feed *self)
+{
+    pthread_mutex_lock(&self->mutex);
+    const bool broken = self->broken = self->filled_bytes < self->data_bytes;
+    pthread_cond_signal(&self->changed);
+    pthread_mutex_unlock(&self->mutex);
+    return broken;
+}
+
+void feed_consume(feed *self, uint64_t consumed_bytes)
+{
+    if (self->ring_bytes > 0) {
+        atomic_store(&self->consumed_bytes, consumed_bytes);
+        self->on_consumed(self->context);
+    }
+}

@@ -1,0 +1,110 @@
+#include "daemon/spare.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "daemon/log.h"
+#include "proto/base/clock.h"
+#include "proto/base/machine.h"
+#include "proto/base/text.h"
+
+typedef struct closing {
+    pool_task task;
+    int fd;
+} closing;
+
+static void run_close(pool_task *task, unsigned worker)
+{
+    (void)worker;
+    closing *work = CONTAINER_OF(task, closing, task);
+    close(work->fd);
+    free(work);
+}
+
+void spare_release(server *owner, snapshot *memory)
+{
+    if (memory->fd < 0) {
+        return;
+    }
+    closing *work = malloc(sizeof *work);
+    if (work == NULL) {
+        close(memory->fd);
+    } else {
+        *work = (closing){.task.run = run_close, .fd = memory->fd};
+        pool_submit(owner->shared.workers, &work->task);
+    }
+    memory->fd = -1;
+}
+
+static snapshot unlist(server *owner, spare *old)
+{
+    const snapshot memory = old->memory;
+    TAILQ_REMOVE(&owner->spares, old, link);
+    owner->spare_count--;
+    owner->spare_bytes -= memory.size_bytes;
+    free(old);
+    return memory;
+}
+
+snapshot spare_take(server *owner, const char *key)
+{
+    spare *each = NULL;
+    TAILQ_FOREACH (each, &owner->spares, link) {
+        if (strcmp(each->key, key) == 0) {
+            return unlist(owner, each);
+        }
+    }
+    return (snapshot){.fd = -1};
+}
+
+uint64_t spare_evict(server *owner)
+{
+    spare *oldest = TAILQ_FIRST(&owner->spares);
+    if (oldest == NULL) {
+        return 0;
+    }
+    log_line(LOG_LEVEL_INFO, "%s: freed the %s kept for a restart", oldest->path,
+             text_size(oldest->memory.size_bytes).text);
+    snapshot memory = unlist(owner, oldest);
+    spare_release(owner, &memory);
+    return memory.size_bytes;
+}
+
+void spare_keep(server *owner, const char *key, const char *path, snapshot *memory)
+{
+    snapshot older = spare_take(owner, key);
+    spare_release(owner, &older);
+    const size_t path_bytes = strlen(path) + 1;
+    const bool wanted =
+        memory->fd >= 0 && key[0] != '\0' && owner->config->hold_ms > 0 && !owner->draining;
+    spare *fresh = wanted ? calloc(1, sizeof *fresh + path_bytes) : NULL;
+    if (fresh == NULL) {
+        spare_release(owner, memory);
+        return;
+    }
+    if (owner->spare_count == SERVER_MAX_RUNS) {
+        spare_evict(owner);
+    }
+    fresh->memory = *memory;
+    memory->fd = -1;
+    fresh->expires_ms = clock_ms() + owner->config->hold_ms;
+    snprintf(fresh->key, sizeof fresh->key, "%s", key);
+    memcpy(fresh->path, path, path_bytes);
+    TAILQ_INSERT_TAIL(&owner->spares, fresh, link);
+    owner->spare_count++;
+    owner->spare_bytes += fresh->memory.size_bytes;
+    log_line(LOG_LEVEL_INFO, "%s: keeping step %" PRId64 " in memory for a restart", path,
+             fresh->memory.step);
+}
+
+void spare_review(server *owner)
+{
+    const spare *oldest = TAILQ_FIRST(&owner->spares);
+    /* A job that does not use ckptd cannot ask for memory, so the daemon has to notice. */
+    if (oldest != NULL && (clock_ms() >= oldest->expires_ms ||
+                           machine_available_bytes() < machine_memory_bytes() / 10)) {
+        spare_evict(owner);
+    }
+}

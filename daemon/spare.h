@@ -1,0 +1,43 @@
+/* The slots of trainers that died. Each is kept for a while for the next job on the same run, which
+ * restores from it and then saves into it. Nothing rests on what a slot holds: that job checks
+ * every chunk against the directory's hash. */
+#ifndef CKPTD_DAEMON_SPARE_H
+#define CKPTD_DAEMON_SPARE_H
+
+#include "daemon/server.h"
+
+/* A slot, and where the table of its last save lies. */
+typedef struct snapshot {
+    int fd; /* owned; -1 for none */
+    uint64_t size_bytes;
+    uint64_t table_offset;
+    uint64_t table_bytes;
+    int64_t step;
+} snapshot;
+
+#define SPARE_KEY_BYTES 64
+
+typedef struct spare {
+    TAILQ_ENTRY(spare) link; /* oldest first */
+    snapshot memory;
+    uint64_t expires_ms;
+    char key[SPARE_KEY_BYTES]; /* the client's name for the run's directory */
+    char path[];
+} spare;
+
+/* Takes the snapshot, and leaves it empty. */
+void spare_keep(server *owner, const char *key, const char *path, snapshot *memory);
+
+/* The run's spare slot, which the caller then owns; or none. */
+snapshot spare_take(server *owner, const char *key);
+
+/* Frees the oldest, and returns its size; 0 if there is none. */
+uint64_t spare_evict(server *owner);
+
+/* Frees those whose time is up, and the oldest if the machine is short of memory. */
+void spare_review(server *owner);
+
+/* Closes a snapshot away from the loop, since that may free gigabytes. */
+void spare_release(server *owner, snapshot *memory);
+
+#endif
