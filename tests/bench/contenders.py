@@ -1,14 +1,10 @@
 """The ways to save. To add one, derive from Contender and list it in CONTENDERS."""
 
 import errno
-import json
 import mmap
 import multiprocessing
 import os
-import signal
-import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -74,11 +70,7 @@ class Ckptd(Contender):
         super().__init__(root, state, memory)
         self._open = ckptd.Checkpointer
         self._checkpointer = self._open(root)
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(30)
-            connection.connect(os.environ["CKPTD_SOCKET"])
-            connection.sendall(b'{"op":"status"}\n')
-            self._daemon_pid: int = json.loads(connection.makefile().readline())["pid"]
+        self._daemon_pid = system.daemon_pid()
 
     def folder(self, step: int) -> Path:
         return next(self.root.glob(f"*-step-{step}"))
@@ -97,17 +89,8 @@ class Ckptd(Contender):
         self._checkpointer.close()
 
     def helper_pids(self) -> list[int]:
-        return [self._daemon_pid] if system.is_running(self._daemon_pid) else []
-
-    def close(self) -> None:
-        try:
-            self.release()
-        finally:
-            for pid in self.helper_pids():
-                os.kill(pid, signal.SIGTERM)
-            deadline = time.monotonic() + 10
-            while self.helper_pids() and time.monotonic() < deadline:
-                time.sleep(0.02)
+        pid = self._daemon_pid
+        return [pid] if pid is not None and system.is_running(pid) else []
 
 
 class TorchSave(Contender):

@@ -1,5 +1,6 @@
 """From samples to medians, targets and tables."""
 
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
@@ -30,20 +31,52 @@ Memory is the peak while saving. The trainer's extra includes slots and staging 
 daemon's own does not. For dcp-tuned, the daemon is its writer process."""
 
 
+SCENARIO_TITLES = {
+    "first_stall_s": "first stall, ms",
+    "stall_s": "steady stall, ms",
+    "durable_s": "durable, ms",
+    "restore_s": "warm restore, ms",
+    "peak_bytes": "peak until it returns",
+    "early_slot_bytes": "slots at its return",
+    "slot_bytes": "slots once warm",
+    "settled_bytes": "all once warm",
+}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """The outcome of one of the short scenarios."""
+
+    heading: str
+    samples: Samples
+    targets: list[dict[str, Any]]
+
+
 def summarise(samples: Samples) -> dict[str, Any]:
     return {
         name: {
             figure: {"median": median(each), "min": min(each), "max": max(each), "samples": each}
             for figure, each in samples[name].items()
         }
-        for name in CONTENDERS
-        if name in samples
+        for name in samples
     }
 
 
-def _target(name: str, value: float, limit: float, *, strict: bool = False) -> dict[str, Any]:
+def target(name: str, value: float, limit: float, *, strict: bool = False) -> dict[str, Any]:
     met = value < limit if strict else value <= limit
     return {"name": name, "value": value, "limit": limit, "strict": strict, "met": met}
+
+
+def ratio_target(
+    name: str,
+    ours: dict[str, list[float]],
+    theirs: dict[str, list[float]],
+    figure: str,
+    limit: float,
+    *,
+    strict: bool = False,
+) -> dict[str, Any]:
+    return target(name, median(ours[figure]) / median(theirs[figure]), limit, strict=strict)
 
 
 def targets(samples: Samples, raw_bytes: int) -> list[dict[str, Any]]:
@@ -59,13 +92,13 @@ def targets(samples: Samples, raw_bytes: int) -> list[dict[str, Any]]:
 
     found = []
     if "copy-floor" in samples:
-        found.append(_target(*against_best(["copy-floor"], "steady_stall_s", "steady stall"), 1.25))
+        found.append(target(*against_best(["copy-floor"], "steady_stall_s", "steady stall"), 1.25))
     if peers:
         stall = against_best(peers, "steady_stall_s", "steady stall")
-        found.append(_target(*stall, 1, strict=True))
-        found.append(_target(*against_best(peers, "durable_s", "durable"), 1.25))
-    found.append(_target("stored size / raw", ours["stored_bytes"] / raw_bytes, 0.85))
-    found.append(_target("daemon's own MiB", ours["daemon_peak_bytes"] / MIB, 256, strict=True))
+        found.append(target(*stall, 1, strict=True))
+        found.append(target(*against_best(peers, "durable_s", "durable"), 1.25))
+    found.append(target("stored size / raw", ours["stored_bytes"] / raw_bytes, 0.85))
+    found.append(target("daemon's own MiB", ours["daemon_peak_bytes"] / MIB, 256, strict=True))
     return found
 
 
@@ -100,23 +133,50 @@ def _table(report: dict[str, Any], titles: dict[str, str]) -> str:
 def _target_table(found: list[dict[str, Any]]) -> str:
     rows = [
         [
-            target["name"],
-            f"{target['value']:.3f}",
-            f"{'under' if target['strict'] else 'at most'} {target['limit']}",
-            "met" if target["met"] else "MISSED",
+            each["name"],
+            f"{each['value']:.3f}",
+            f"{'under' if each['strict'] else 'at most'} {each['limit']}",
+            "met" if each["met"] else "MISSED",
         ]
-        for target in found
+        for each in found
     ]
     return _align([["ckptd's targets", "", "", ""], *rows]) if rows else ""
 
 
-def render(report: dict[str, Any]) -> str:
-    state, machine = report["state"], report["machine"]
+def _training(report: dict[str, Any]) -> list[str]:
+    state = report["state"]
     heading = (
         f"{state['model']} with AdamW after {state['steps']} steps: "
-        f"{state['raw_bytes'] / MIB:.0f} MiB in {state['tensors']} tensors\n"
-        f"{machine['cpus']} CPUs of {machine['cpu']}, {machine['filesystem']}, "
-        + ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+        f"{state['raw_bytes'] / MIB:.0f} MiB in {state['tensors']} tensors"
     )
-    tables = [_table(report, titles) for titles in TABLES]
-    return "\n\n".join(filter(None, [heading, *tables, LEGEND, _target_table(report["targets"])]))
+    return [heading, *(_table(report, titles) for titles in TABLES), LEGEND]
+
+
+def _scenario_cell(figure: str, summary: dict[str, Any] | None) -> str:
+    if summary is None or figure.endswith("_bytes"):
+        return _cell(figure, summary, 0)
+    middle, lowest, highest = (f"{1000 * summary[key]:.2f}" for key in ("median", "min", "max"))
+    return f"{middle} ({lowest}-{highest})" if len(summary["samples"]) > 1 else middle
+
+
+def _scenario(scenario: dict[str, Any]) -> str:
+    results = scenario["results"]
+    shown = [key for key in SCENARIO_TITLES if any(key in figures for figures in results.values())]
+    rows = [
+        [name, *(_scenario_cell(figure, figures.get(figure)) for figure in shown)]
+        for name, figures in results.items()
+    ]
+    titles = ["", *(SCENARIO_TITLES[figure] for figure in shown)]
+    return f"{scenario['heading']}\n{_align([titles, *rows])}"
+
+
+def render(report: dict[str, Any]) -> str:
+    machine = report["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    parts = [
+        f"{machine['cpus']} CPUs of {machine['cpu']}, {machine['filesystem']}, {versions}",
+        *(_training(report) if "state" in report else []),
+        *map(_scenario, report["scenarios"].values()),
+        _target_table(report["targets"]),
+    ]
+    return "\n\n".join(filter(None, parts))

@@ -1,7 +1,10 @@
 """What the benchmark asks of Linux: processes' CPU and memory, and control of the page cache."""
 
+import json
 import os
 import platform
+import signal
+import socket
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,6 +26,31 @@ def is_running(pid: int) -> bool:
         return _stat_fields(pid)[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def daemon_pid() -> int | None:
+    """Of the daemon that listens at $CKPTD_SOCKET, if one does."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(30)
+        try:
+            connection.connect(os.environ["CKPTD_SOCKET"])
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+        connection.sendall(b'{"op":"status"}\n')
+        return int(json.loads(connection.makefile().readline())["pid"])
+
+
+def end_daemon() -> None:
+    if (pid := daemon_pid()) is not None:
+        os.kill(pid, signal.SIGTERM)
+        deadline = time.monotonic() + 10
+        while is_running(pid) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def reset_peak_memory() -> None:
+    """Brings this process's VmHWM down to what is resident now."""
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def resident_bytes(pids: Iterable[int], kinds: tuple[str, ...]) -> int:

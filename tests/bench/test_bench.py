@@ -17,14 +17,19 @@ EVERY_FIGURE = {figure for titles in report.TABLES for figure in titles}
 DAEMON_FIGURES = {"daemon_cpu_s", "daemon_peak_bytes"}
 
 
-def test_every_contender_runs_on_a_tiny_model(tmp_path):
-    options = ["--model=tiny", "--steps=2", "--rounds=2", "--restore-rounds=1", "--json"]
+def run_bench(tmp_path, *options):
+    options = [*options, "--rounds=2", "--restore-rounds=1", "--json"]
     output = subprocess.check_output(
         [sys.executable, "-m", "bench", *options, "--dir", tmp_path / "out"],
         cwd=Path(__file__).parents[1],
         env={**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache")},
     )
-    found = json.loads(output)
+    assert not list((tmp_path / "out").iterdir())
+    return json.loads(output)
+
+
+def test_every_contender_runs_on_a_tiny_model(tmp_path):
+    found = run_bench(tmp_path, "--scenarios=training", "--model=tiny", "--steps=2")
     results = found["results"]
 
     assert list(results) == list(CONTENDERS)
@@ -36,7 +41,19 @@ def test_every_contender_runs_on_a_tiny_model(tmp_path):
     assert len(results["ckptd"]["steady_stall_s"]["samples"]) == 2
     assert len(found["targets"]) == 5
     assert all(name in report.render(found) for name in CONTENDERS)
-    assert not list((tmp_path / "out").iterdir())
+
+
+def test_the_short_scenarios_run_at_a_small_scale(tmp_path):
+    names = ["small-state", "many-tensors", "restore-memory"]
+    found = run_bench(tmp_path, f"--scenarios={','.join(names)}", "--scale=0.02")
+
+    assert list(found["scenarios"]) == names
+    counts = found["scenarios"]["many-tensors"]["results"]
+    assert list(counts) == ["torch.save, 200", "ckptd, 200", "ckptd, 2,000"]
+    used = found["scenarios"]["restore-memory"]["results"]["ckptd"]
+    assert used["settled_bytes"]["median"] >= used["slot_bytes"]["median"] > 20e6
+    assert len(found["targets"]) == 6
+    assert all(target["name"] in report.render(found) for target in found["targets"])
 
 
 def test_the_restore_check_sees_one_wrong_bit_and_a_stale_state(tmp_path):
