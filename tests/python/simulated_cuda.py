@@ -53,7 +53,13 @@ class SimulatedBackend(TorchBackend):
     def attributes(self, array):
         return None
 
-    def mark_written(self, array):
+    def adopt(self, value):
+        return value
+
+    def element(self, array):
+        return None
+
+    def mark_written(self, arrays):
         pass
 
 

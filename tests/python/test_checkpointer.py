@@ -1,6 +1,7 @@
 """Saving: tickets, slots, failures, threads, signals and processes."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -222,7 +223,7 @@ def test_bad_arguments_are_refused(ckpt):
     with pytest.raises(ckptd.InvalidError, match="cannot restore into"):
         ckpt.restore(torch.ones(1))
     with pytest.raises(ckptd.LimitError):
-        ckpt.save(1, {"k" * 5000: torch.ones(1)})
+        ckpt.save(1, functools.reduce(lambda v, _: {"k" * 500: v}, range(9), torch.ones(1)))
     assert ckpt.stats.saves_accepted == 0
 
 

@@ -157,8 +157,9 @@ def test_all_mismatches_are_listed_before_anything_changes(ckpt):
     before = copy.deepcopy(live["model"].state_dict())
     with pytest.raises(ckptd.MismatchError) as raised:
         ckpt.restore(live)
-    for path in ("model/1.weight", "model/1.bias", "dtype", "only_saved", "only_live"):
+    for path in ("model/1.weight", "model/1.bias", "dtype", "only_live"):
         assert f"'{path}'" in str(raised.value)
+    assert "only_saved" not in str(raised.value)
     assert "overwritten" not in str(raised.value)
     assert live["n"] == 0
     assert_same(live["model"].state_dict(), before)

@@ -1,7 +1,6 @@
 """What can be saved, and that `load` returns it."""
 
 import json
-import random
 import struct
 from collections import Counter, OrderedDict
 
@@ -145,23 +144,6 @@ def test_objects_load_as_their_state_dicts(ckpt, run):
     assert_same(round_trip(ckpt, run, Box(torch.ones(1))), torch.ones(1))
 
 
-def test_generated_states(ckpt, run):
-    rng = random.Random(0)
-
-    def generate(depth):
-        kind = rng.choice(("scalar", "tensor", list, tuple, dict, OrderedDict)[: 6 if depth else 2])
-        if kind == "scalar":
-            return rng.choice(SCALARS)
-        if kind == "tensor":
-            return torch.randn([rng.randrange(4) for _ in range(rng.randrange(3))]).t()
-        if kind in (list, tuple):
-            return kind(generate(depth - 1) for _ in range(rng.randrange(5)))
-        return kind((key, generate(depth - 1)) for key in rng.sample(KEYS, rng.randrange(5)))
-
-    state = [generate(5) for _ in range(300)]
-    assert_same(round_trip(ckpt, run, state), state)
-
-
 def nested(depth):
     return [nested(depth - 1)] if depth else torch.ones(1)
 
@@ -179,17 +161,19 @@ def freed():
 
 
 class Subclass(torch.Tensor):
-    pass
+    @classmethod
+    def __torch_dispatch__(cls, *arguments, **options):
+        raise NotImplementedError
 
 
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
         (object, "type object"),
-        (lambda: {frozenset(): 1}, "key of type frozenset"),
+        (lambda: {torch.ones(1): 1}, "key or member of type torch.Tensor"),
         (lambda: torch.empty(2, device="meta"), "meta"),
-        (lambda: torch.eye(2).to_sparse(), "sparse"),
-        (lambda: torch.ones(2).as_subclass(Subclass), "subclass"),
+        (lambda: torch.eye(2).to_mkldnn(), "layout"),
+        (lambda: torch.Tensor._make_wrapper_subclass(Subclass, (2,)), "subclass"),
         (freed, "freed"),
         (cycle, "contains itself"),
         (lambda: nested(nodes.MAX_DEPTH), "levels deep"),

@@ -34,8 +34,11 @@ from ckptd.errors import (
     WaitTimeoutError,
 )
 from ckptd.loading import load, steps
+from ckptd.registry import register
 from ckptd.rng import RngState
 from ckptd.run import Stats
+from ckptd.standins import Placeholder, Record
+from ckptd.trainable import Trainable
 
 __version__ = _native.VERSION
 
@@ -57,16 +60,20 @@ __all__ = [
     "NoMemoryError",
     "NoSpaceError",
     "NotFoundError",
+    "Placeholder",
     "Preparation",
     "ProtocolError",
+    "Record",
     "ReentryError",
     "RngState",
     "Stats",
     "StorageError",
     "Ticket",
+    "Trainable",
     "UnsavableError",
     "UnsupportedError",
     "WaitTimeoutError",
     "load",
+    "register",
     "steps",
 ]

@@ -1,10 +1,9 @@
 from collections.abc import Sequence
 from typing import TypeAlias, final
 
-# (name, dtype, shape, data, size_bytes, device, stream), or (name, alias_of)
-_Row: TypeAlias = (
-    tuple[str, str, tuple[int, ...], int | bytes | bytearray, int, int, int] | tuple[str, str]
-)
+# (name, dtype, shape, data, size_bytes, device, stream), the same with the start and count of a
+# range of elements, or (name, alias_of)
+_Row: TypeAlias = tuple[object, ...]
 
 VERSION: str
 DTYPES: tuple[str, ...]

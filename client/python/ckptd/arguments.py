@@ -51,6 +51,12 @@ def keep_last(value: int | None) -> int:
     return 0 if value is None else _integer("keep_last (None keeps everything)", value, 1)
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidError(f"{name} must be True or False, not {value!r:.80}")
+    return value
+
+
 def codec(value: str) -> int:
     if value not in _CODECS:
         raise InvalidError(f"codec must be one of {', '.join(_CODECS)}, not {value!r}")

@@ -1,42 +1,72 @@
 """What the package needs from an array library, and the choice of one for a value or a tag."""
 
+import array as stdlib_array
 import functools
+import importlib.util
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
 
+from ckptd import registry
 from ckptd.errors import UnsupportedError
 
 HOST = -1
 OPAQUE = "bytes"
+TAGS = ("tensor", "ndarray")
 
-# What the extension takes: (name, dtype, shape, data, size_bytes, device, stream), or
-# (name, alias_of).
-Row: TypeAlias = (
-    tuple[str, str, tuple[int, ...], int | bytes | bytearray, int, int, int] | tuple[str, str]
-)
+# What the extension takes: (name, dtype, shape, data, size_bytes, device, stream), the same with
+# the start and count of a range of elements, or (name, alias_of).
+Row: TypeAlias = tuple[Any, ...]
+
+_NO_ARRAYS = (bytes, bytearray, memoryview, stdlib_array.array, type)
+_MOST_CACHED_TYPES = 1024
 
 
 class RefusalError(Exception):
-    """Why a value cannot be used. The catcher adds the key path."""
+    """Why a value cannot be used. The catcher adds the key path, and `key` below it."""
+
+    def __init__(self, reason: str, key: str | None = None) -> None:
+        super().__init__(reason)
+        self.key = key
+
+
+class View(NamedTuple):
+    """How an array differs from its values in row-major order."""
+
+    start: int  # the addresses between which its elements lie
+    end: int
+    how: Hashable
 
 
 class Layout(NamedTuple):
     """Where an array's elements are. Arrays that are not empty are tied if these are equal."""
 
-    dtype: str
+    dtype: str  # as stored
     shape: tuple[int, ...]
     address: int
     size_bytes: int
     device: int  # a CUDA ordinal, or HOST
-    view: Hashable  # None if the bytes at `address` are the values in row-major order
+    view: View | None
 
 
 class Backend(ABC):
-    """One array library."""
+    """One array library. Apart from `adopt` and `convert`, it is given adopted arrays."""
 
     tag: str
+    orders_later_work = True  # whether the caller's later writes on a device wait for a save
+
+    def adopt(self, value: Any) -> Any:
+        """An array with the value's memory. Raises RefusalError if there is none."""
+        return value
+
+    def convert(self, array: Any, like: Any) -> Any:
+        """A filled array from `allocate`, as a replacement for the immutable value `like`."""
+        return array
+
+    def immutable(self, array: Any) -> bool:
+        """Whether a restore replaces the array, and never writes to it."""
+        return False
 
     @abstractmethod
     def layout(self, array: Any) -> Layout:
@@ -51,28 +81,34 @@ class Backend(ABC):
         """The CUDA stream on which the caller now works."""
 
     @abstractmethod
+    def element(self, array: Any) -> Any:
+        """The array's dtype as JSON data, if it is not the stored one. Otherwise None."""
+
+    @abstractmethod
     def attributes(self, array: Any) -> dict[str, Any] | None:
-        """What `decorate` needs, as JSON data."""
+        """What `allocate` and `decorate` need, as JSON data. "dtype" is the `element`."""
 
     @abstractmethod
-    def allocate(self, dtype: str, shape: tuple[int, ...], device: Any) -> Any:
-        """A dense array with undefined values."""
+    def allocate(
+        self, dtype: str, shape: tuple[int, ...], attributes: dict[str, Any], device: Any
+    ) -> Any:
+        """An array with undefined values. With no attributes, its layout has no view."""
 
-    @abstractmethod
     def decorate(self, array: Any, attributes: dict[str, Any]) -> Any:
-        """An array with those attributes and the same memory."""
+        """An array with the same memory and those attributes; itself if it has them."""
+        return array
 
     @abstractmethod
-    def writable(self, array: Any) -> bool:
-        """Whether each element can be given a value of its own."""
+    def repeats(self, array: Any) -> list[int]:
+        """The axes along which an array with a view has one element many times over."""
 
     @abstractmethod
-    def assign(self, target: Any, source: Any) -> None:
-        """Copy the values."""
+    def assign(self, target: Any, index: tuple[Any, ...], source: Any) -> None:
+        """Copy stored elements into a block of the target. `index` follows the stored shape."""
 
-    @abstractmethod
-    def mark_written(self, array: Any) -> None:
-        """Note that the array's memory was changed behind the library's back."""
+    def mark_written(self, arrays: list[Any]) -> None:
+        """Note that the arrays' memory was changed behind the library's back."""
+        return
 
 
 class Table:
@@ -83,6 +119,7 @@ class Table:
         self.size_bytes = 0
         self.host_arrays: list[Any] = []
         self.device_arrays: list[Any] = []
+        self.needs_fence = False
         self._streams: dict[tuple[Backend, int], int] = {}
 
     def keep(self, array: Any, layout: Layout) -> None:
@@ -91,10 +128,14 @@ class Table:
     def add(self, name: str, backend: Backend, array: Any, layout: Layout) -> None:
         """`layout` has no view."""
         dtype, shape, address, size_bytes, device, _ = layout
-        stream = 0 if device == HOST else self._stream(backend, device)
+        if device == HOST:
+            stream = 0
+            self.host_arrays.append(array)
+        else:
+            stream = self._stream(backend, device)
+            self.device_arrays.append(array)
         self.rows.append((name, dtype, shape, address, size_bytes, device, stream))
         self.size_bytes += size_bytes
-        self.keep(array, layout)
 
     def add_opaque(self, name: str, data: bytes | bytearray) -> None:
         self.rows.append((name, OPAQUE, (len(data),), data, len(data), HOST, 0))
@@ -103,22 +144,70 @@ class Table:
     def _stream(self, backend: Backend, device: int) -> int:
         if (backend, device) not in self._streams:
             self._streams[backend, device] = backend.stream(device)
+            self.needs_fence |= not backend.orders_later_work
         return self._streams[backend, device]
+
+
+def is_installed(module: str) -> bool:
+    if module in sys.modules:
+        return sys.modules[module] is not None
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:
+        return False
 
 
 @functools.cache
 def backend_for_tag(tag: str) -> Backend:
-    """The library that rebuilds nodes with this tag."""
-    try:
+    """The library that rebuilds nodes with this tag. NumPy stands in for an absent torch."""
+    if tag == "tensor" and is_installed("torch"):
         from ckptd.adapters.torch_tensors import TorchBackend
-    except ImportError as error:
-        raise UnsupportedError(f"loading a {tag} needs torch: {error}") from error
-    return TorchBackend()
+
+        return TorchBackend()
+    if not is_installed("numpy"):
+        needs = "torch or NumPy" if tag == "tensor" else "NumPy"
+        raise UnsupportedError(f"loading an array needs {needs}, which is not installed")
+    from ckptd.adapters.numpy_arrays import NumpyBackend
+
+    return NumpyBackend()
+
+
+def _exports_memory(value: Any) -> bool:
+    if hasattr(type(value), "__dlpack__"):
+        return True
+    try:
+        memoryview(value).release()
+    except (TypeError, ValueError, BufferError):
+        return False
+    return True
+
+
+def _choose(value: object) -> Backend | None:
+    """A library that was never imported cannot have made the value."""
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return backend_for_tag("tensor")
+    if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
+        return backend_for_tag("ndarray") if type(value) in (numpy.ndarray, numpy.memmap) else None
+    if isinstance(value, _NO_ARRAYS) or not _exports_memory(value) or not is_installed("numpy"):
+        return None
+    from ckptd.adapters.foreign_arrays import BACKEND
+
+    return BACKEND
+
+
+_chosen: dict[type, Backend | None] = {}
 
 
 def backend_for(value: object) -> Backend | None:
-    """The library whose array this is. One that was never imported cannot have made it."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        return backend_for_tag("tensor")
-    return None
+    """The library whose array this is."""
+    cls = type(value)
+    if cls in registry.CODECS:
+        return None
+    try:
+        return _chosen[cls]
+    except KeyError:
+        if len(_chosen) > _MOST_CACHED_TYPES:
+            _chosen.clear()
+        backend = _chosen[cls] = _choose(value)
+        return backend

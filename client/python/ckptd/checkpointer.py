@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal
 
-from ckptd import _native, arguments, names, objects
+from ckptd import _native, arguments, collector, live, names
+from ckptd.arrays import Table
 from ckptd.encoding import Encoder
-from ckptd.errors import EmptyError, InvalidError
+from ckptd.errors import EmptyError, InvalidError, warn
 from ckptd.loading import Restore
+from ckptd.objects import Handler
 from ckptd.run import ALL_SAVES, Run, Save, State, Stats
 
 _BUNDLED_DAEMON = os.path.join(os.path.dirname(os.path.abspath(_native.__file__)), "bin", "ckptd")
+_MOST_FUNCTIONS_SHOWN = 10
 
 
 def _daemon_path() -> bytes:
@@ -62,8 +65,10 @@ class Checkpointer:
 
     `keep_last` prunes all but the newest so many checkpoints; by default all are kept. `codec` is
     "auto", "lz4" or "none". Any wait fails after `timeout` seconds without progress.
+    `allow_pickle` pickles what cannot be saved otherwise, and lets a restore unpickle it.
 
     Use it in a `with` block, or call `close`: only then is a failure of the last save raised.
+    A copy that is pickled or forked into another process is inert.
     """
 
     def __init__(
@@ -73,7 +78,10 @@ class Checkpointer:
         *,
         codec: Literal["auto", "lz4", "none"] = "auto",
         timeout: float = 300,
+        allow_pickle: bool = False,
     ) -> None:
+        self._allow_pickle = arguments.flag("allow_pickle", allow_pickle)
+        self._warned: set[str] = set()
         directory = arguments.path(dir)
         handle = _native.open_run(
             directory,
@@ -82,20 +90,39 @@ class Checkpointer:
             arguments.keep_last(keep_last),
             arguments.codec(codec),
         )
-        self._run = Run(handle, os.fsdecode(directory))
+        self._run = Run(handle, os.fsdecode(directory), os.getpid())
         weakref.finalize(self, self._run.close_and_log)  # when it is collected, or at exit
+
+    def _encode(self, state: Any) -> tuple[Table, list[tuple[Handler, Any]]]:
+        """Each thing that is not saved in full is warned about once."""
+        encoder = Encoder(state, self._allow_pickle)
+        messages = [caveat for caveat in encoder.caveats if caveat not in self._warned]
+        self._warned.update(messages)
+        if functions := [pair for pair in encoder.functions if pair[1] not in self._warned]:
+            self._warned.update(name for _, name in functions)
+            shown = functions[:_MOST_FUNCTIONS_SHOWN]
+            messages.append(
+                "functions and classes are saved by name only; restore keeps the live ones, and "
+                "load gives a ckptd.Placeholder: "
+                + ", ".join(f"{names.show(path)} ({name})" for path, name in shown)
+                + (", ..." if len(shown) < len(functions) else "")
+            )
+        for message in messages:
+            warn(message)
+        return encoder.table, encoder.objects
 
     def prepare(self, state: Any) -> Preparation:
         """Refuse an unsavable state now, and warm the slots so that the first save is fast."""
 
         def work() -> Preparation:
-            encoder = Encoder(state)
-            future_bytes = sum(handler.future_bytes(item) for handler, item in encoder.objects)
-            self._run.handle.prepare(encoder.table.rows, future_bytes)
+            with collector.paused():
+                table, stateful = self._encode(state)
+            future_bytes = sum(handler.future_bytes(item) for handler, item in stateful)
+            self._run.handle.prepare(table.rows, future_bytes)
             stats = self._run.stats()
             return Preparation(
                 "double-buffered" if stats.slots > 1 else "single-buffered",
-                encoder.table.size_bytes,
+                table.size_bytes,
                 future_bytes,
                 stats.slots,
                 stats.slot_bytes,
@@ -110,18 +137,22 @@ class Checkpointer:
         reported that yet, this one is accepted and then raises that failure.
         """
         step, pairs = arguments.step(step), arguments.metrics(metrics)
-        save = self._run.exclusive(lambda: self._run.save(step, Encoder(state).table, pairs))
-        return Ticket(self, save, step)
+
+        def work() -> Save:
+            with collector.paused():
+                return self._run.save(step, self._encode(state)[0], pairs)
+
+        return Ticket(self, self._run.exclusive(work), step)
 
     def restore(self, state: Any, step: int | None = None, strict: bool = True) -> int | None:
         """Restore `state` in place. Returns the step, or None if nothing was saved yet.
 
         The default step is the latest that is not damaged. Keys, shapes and dtypes are checked
         before anything is changed. With `strict=False`, what does not fit is warned about and
-        left as it is.
+        left as it is. The checkpoint may have top-level keys that `state` lacks.
         """
         wanted = arguments.optional_step(step)
-        if not isinstance(state, dict | list | tuple) and objects.handler_for(state) is None:
+        if not isinstance(state, tuple) and not live.can_be_refilled(state):
             raise InvalidError(
                 f"cannot restore into a {names.of_type(state)}; pass a dict, a list or an object "
                 "with state_dict and load_state_dict"
@@ -134,8 +165,8 @@ class Checkpointer:
                 if wanted is None:
                     return None
                 raise
-            with contextlib.closing(reader):
-                Restore(reader, state, strict).run()
+            with contextlib.closing(reader), collector.paused():
+                Restore(reader, state, strict, self._allow_pickle).run()
                 self._run.handle.restore_end(reader)
                 return reader.info()[1]
 

@@ -7,15 +7,17 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from ckptd import arrays, names, nodes, objects
+from ckptd import arrays, kinds, names, nodes, objects
 from ckptd.arrays import Backend, Layout, RefusalError, Table
-from ckptd.errors import UnsavableError
+from ckptd.errors import Error, UnsavableError
+from ckptd.kinds import Kind, user
+from ckptd.standins import Placeholder, Record
 
 _LARGEST_JSON_INTEGER = 2**53 - 1
 _LARGEST_INLINE_BYTES = 1024
-_WHAT_CAN_BE_SAVED = (
-    "tensors, None, bool, int, float, str, bytes, dicts, lists, tuples, and objects with "
-    "state_dict and load_state_dict"
+_REMEDIES = (
+    "convert it or leave it out, give it state_dict and load_state_dict, call "
+    "ckptd.register(cls, encode, decode), or pass allow_pickle=True"
 )
 
 
@@ -24,7 +26,7 @@ def _base64(data: bytes) -> str:
 
 
 def _str(value: str) -> Any:
-    if names.is_unicode(value):
+    if value.isascii() or names.is_unicode(value):
         return value
     return ("str", _base64(value.encode("utf-8", "surrogatepass")))
 
@@ -37,62 +39,76 @@ _SCALARS: dict[type, Callable[[Any], Any]] = {
         value if math.isfinite(value) else ("float", struct.pack(">d", value).hex())
     ),
     str: _str,
-    bytes: lambda value: ("bytes", _base64(value)),
 }
-_SEQUENCE_TAGS = {kind: tag for tag, kind in nodes.SEQUENCE_TYPES.items()}
-_MAPPING_TAGS = {kind: tag for tag, kind in nodes.MAPPING_TYPES.items()}
+_SEQUENCE_TAGS = {cls: tag for tag, cls in nodes.SEQUENCE_TYPES.items()}
+_MAPPING_TAGS = {cls: tag for tag, cls in nodes.MAPPING_TYPES.items()}
 
 
 def _refuse(path: str, reason: object) -> UnsavableError:
+    if isinstance(reason, RefusalError) and reason.key is not None:
+        path = names.join(path, names.component(reason.key, 0))
     return UnsavableError(f"cannot save {names.show(path)}: {reason}")
 
 
-def _key(key: Any, path: str, depth: int = 0) -> Any:
-    if (scalar := _SCALARS.get(type(key))) is not None:
-        return scalar(key)
-    if type(key) is tuple and depth < nodes.MAX_DEPTH:
-        return ("tuple", [_key(item, path, depth + 1) for item in key])
-    raise _refuse(
-        path,
-        f"it has a key of type {names.of_type(key)}; keys can be None, bool, int, float, str, "
-        "bytes and tuples of those",
-    )
+def _ask(get: Callable[[Any], Any], value: Any, path: str) -> Any:
+    """Run code that may be the user's, so that its failure gets a key path."""
+    try:
+        return get(value)
+    except RefusalError as refusal:
+        raise _refuse(path, refusal) from None
+    except (Error, MemoryError, Warning):
+        raise
+    except Exception as error:
+        reason = f"taking the state of this {names.of_type(value)} raised {error!r}"
+        raise _refuse(path, reason) from error
 
 
 class Encoder:
     """One pass over a state. `table` ends with the structure's entry."""
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: Any, allow_pickle: bool = False) -> None:
         self.table = Table()
         self.objects: list[tuple[objects.Handler, Any]] = []
+        self.functions: list[tuple[str, str]] = []  # key paths and names
+        self.caveats: list[str] = []
+        self._allow_pickle = allow_pickle
         self._first_names: dict[Layout, str] = {}
         self._ancestors: set[int] = set()
         self._backends: dict[type, Backend] = {}
-        if type(state) in _SCALARS or arrays.backend_for(state) is not None:
+        self._postponed: list[tuple[list[Any], objects.Handler, Any, str]] = []
+        self._in_key = False
+        if type(state) in (*_SCALARS, bytes) or arrays.backend_for(state) is not None:
             raise _refuse("", f"it is a bare {names.of_type(state)}; put it in a dict")
         document = {"version": nodes.VERSION, "root": self._node(state, "")}
+        for node, handler, value, path in self._postponed:
+            self._fill_object(node, handler, value, path)
         text = json.dumps(document, separators=(",", ":"), check_circular=False, allow_nan=False)
         self.table.add_opaque(names.STRUCTURE, text.encode("ascii"))
 
     def _node(self, value: Any, path: str) -> Any:
-        kind = type(value)
-        if (backend := self._backends.get(kind)) is not None:
+        cls = type(value)
+        if (backend := self._backends.get(cls)) is not None and not self._in_key:
             return self._array(backend, value, path)
-        if kind is bytes and len(value) > _LARGEST_INLINE_BYTES:
-            name = path or names.ROOT
-            self.table.add_opaque(name, value)
-            return ("blob", name)
-        if (scalar := _SCALARS.get(kind)) is not None:
+        if (scalar := _SCALARS.get(cls)) is not None:
             return scalar(value)
+        if cls is bytes:
+            if len(value) <= _LARGEST_INLINE_BYTES or self._in_key:
+                return ("bytes", _base64(value))
+            self.table.add_opaque(path or names.ROOT, value)
+            return ("blob", path or names.ROOT)
         if (backend := arrays.backend_for(value)) is not None:
-            self._backends[kind] = backend
+            self._refuse_in_key(value, path)
+            self._backends[cls] = backend
             return self._array(backend, value, path)
+        return self._nested(value, path, None)
+
+    def _nested(self, value: Any, path: str, kind: Kind | None) -> Any:
         if id(value) in self._ancestors:
             raise _refuse(path, "it contains itself")
         if len(self._ancestors) >= nodes.MAX_DEPTH:
             raise _refuse(path, f"it is nested more than {nodes.MAX_DEPTH} levels deep")
         self._ancestors.add(id(value))
-        node = self._branch(value, path)
+        node = self._branch(value, path) if kind is None else self._typed(kind, value, path)
         self._ancestors.remove(id(value))
         return node
 
@@ -100,35 +116,91 @@ class Encoder:
         if (tag := _MAPPING_TAGS.get(type(value))) is not None:
             return self._mapping(tag, value, path)
         if (tag := _SEQUENCE_TAGS.get(type(value))) is not None:
-            return (tag, [self._node(item, names.join(path, i)) for i, item in enumerate(value)])
+            return (tag, self._items(value, f"{path}/" if path else ""))
+        if type(value) is Record and value.class_name:
+            return ("typed", value.kind, self._node(value.saved_state(), path), value.class_name)
+        if (kind := kinds.for_value(value)) is not None:
+            return self._typed(kind, value, path)
+        self._refuse_in_key(value, path)
         if (handler := objects.handler_for(value)) is not None:
-            self.objects.append((handler, value))
-            state = self._node(handler.state(value), path)
-            return ("object", names.of_type(value), state, handler.facts(value))
-        raise _refuse(
-            path,
-            f"its type {names.of_type(value)} is not supported; convert it or leave it out. "
-            f"A state can hold {_WHAT_CAN_BE_SAVED}",
-        )
+            return self._object(handler, value, path)
+        if (name := user.function_name(value)) is not None:
+            if not isinstance(value, Placeholder):
+                self.functions.append((path, name))
+            return ("function", name)
+        if self._allow_pickle:
+            return self._typed(user.PICKLE, value, path)
+        raise _refuse(path, f"its type {names.of_type(value)} is not supported; {_REMEDIES}")
+
+    def _refuse_in_key(self, value: Any, path: str) -> None:
+        if self._in_key:
+            raise _refuse(
+                path,
+                f"it has a key or member of type {names.of_type(value)}; use a plain value, such "
+                "as a name or a number, in its place",
+            )
+
+    def _key(self, key: Any, path: str) -> Any:
+        outer, self._in_key = self._in_key, True
+        node = self._node(key, path)
+        self._in_key = outer
+        return node
+
+    def _items(self, items: Any, prefix: str) -> list[Any]:
+        return [
+            scalar(item)
+            if (scalar := _SCALARS.get(type(item)))
+            else self._node(item, f"{prefix}{i}")
+            for i, item in enumerate(items)
+        ]
 
     def _mapping(self, tag: str, value: dict[Any, Any], path: str) -> Any:
-        keys, items = [], []
+        keys, items, prefix = [], [], f"{path}/" if path else ""
         for position, (key, item) in enumerate(value.items()):
-            keys.append(_key(key, path))
-            items.append(self._node(item, names.join(path, names.component(key, position))))
+            keys.append(key if type(key) is str and key.isascii() else self._key(key, path))
+            items.append(self._node(item, prefix + names.component(key, position)))
         metadata = getattr(value, "_metadata", None)
         if metadata is None:
             return (tag, keys, items)
-        return (tag, keys, items, self._node(metadata, names.join(path, "%metadata")))
+        return (tag, keys, items, self._node(metadata, f"{prefix}%metadata"))
 
-    def _array(self, backend: Backend, array: Any, path: str) -> Any:
+    def _typed(self, kind: Kind, value: Any, path: str) -> Any:
+        parts = _ask(kind.encode, value, path)
+        state = self._key(parts, path) if kind.parts == "keys" else self._node(parts, path)
+        if kind.named or kind is user.PICKLE:
+            return ("typed", kind.tag, state, names.of_type(value))
+        if kind.label is not None:
+            return ("typed", kind.tag, state, kind.label(value))
+        return ("typed", kind.tag, state)
+
+    def _object(self, handler: objects.Handler, value: Any, path: str) -> Any:
+        self.objects.append((handler, value))
+        if (caveat := handler.caveat(value)) is not None:
+            self.caveats.append(f"{names.show(path)} {caveat}")
+        node = ["object", names.of_type(value)]
+        if handler.last:
+            self._postponed.append((node, handler, value, path))
+        else:
+            self._fill_object(node, handler, value, path)
+        return node
+
+    def _fill_object(
+        self, node: list[Any], handler: objects.Handler, value: Any, path: str
+    ) -> None:
+        node.append(self._node(_ask(handler.state, value, path), path))
+        node.append(_ask(handler.facts, value, path))
+
+    def _array(self, backend: Backend, value: Any, path: str) -> Any:
         try:
+            array = backend.adopt(value)
             layout = backend.layout(array)
         except RefusalError as refusal:
-            raise _refuse(path, refusal) from None
+            if (kind := kinds.for_value(value)) is None:
+                raise _refuse(path, refusal) from None
+            return self._nested(value, path, kind)
         path = path or names.ROOT
         first_name = self._first_names.setdefault(layout, path) if layout.size_bytes else path
-        if first_name != path:
+        if first_name is not path:
             self.table.rows.append((path, first_name))
         elif layout.view is None:
             self.table.add(path, backend, array, layout)
@@ -138,4 +210,6 @@ class Encoder:
             dense = backend.dense(array)
             self.table.add(path, backend, dense, backend.layout(dense))
         attributes = backend.attributes(array)
+        if layout.view is not None and (axes := backend.repeats(array)):
+            attributes = {**(attributes or {}), "repeats": axes}
         return (backend.tag, path) if attributes is None else (backend.tag, path, attributes)

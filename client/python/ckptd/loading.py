@@ -1,21 +1,28 @@
 """Reading checkpoints: as new values with `load`, or into a live state."""
 
 import contextlib
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from ckptd import _native, arguments, names, nodes
+from ckptd import _native, arguments, collector, live, names, nodes, selection
 from ckptd.arrays import OPAQUE, Table
-from ckptd.errors import DamagedError, Error, MismatchError, warn
-from ckptd.matching import Maker, Plan
+from ckptd.building import Builder, Maker
+from ckptd.errors import DamagedError, Error, MismatchError, NotFoundError, warn
+from ckptd.matching import Plan
 
 _T = TypeVar("_T")
 
 _OVERWRITTEN = "partly overwritten"
+_MOST_SHOWN = 10
 
 
-def _read_tree(reader: _native.Reader) -> nodes.Node:
-    entries = {fields[0]: nodes.Entry(*fields) for fields in reader.entries()}
+def _listing(lines: list[str]) -> str:
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _read_tree(reader: _native.Reader, builder: Builder) -> nodes.Node:
+    entries = {fields[0]: tuple.__new__(nodes.Entry, fields) for fields in reader.entries()}
     structure = entries.get(names.STRUCTURE)
     if structure is None:
         return nodes.from_names(entries)
@@ -25,7 +32,7 @@ def _read_tree(reader: _native.Reader) -> nodes.Node:
     data, table = bytearray(structure.size_bytes), Table()
     table.add_opaque(structure.name, data)
     reader.read(table.rows)
-    return nodes.parse(data, entries, where)
+    return nodes.parse(data, entries, where, builder.key)
 
 
 def _with_fall_back(reader: _native.Reader, attempt: Callable[[], _T]) -> _T:
@@ -39,28 +46,49 @@ def _with_fall_back(reader: _native.Reader, attempt: Callable[[], _T]) -> _T:
             raise failure
 
 
-def load(path: arguments.Path, step: int | None = None, device: Any = "cpu") -> Any:
+def load(
+    path: arguments.Path,
+    step: int | None = None,
+    device: Any = "cpu",
+    keys: Iterable[Any] | None = None,
+    *,
+    allow_pickle: bool = False,
+) -> Any:
     """The saved tree, with each object's state dict in the object's place.
 
     `path` is a run or one checkpoint's folder. The default step is the latest that is not damaged.
-    This needs no daemon, and touches CUDA only if `device` names it.
+    `keys` lists the keys or key paths to read, such as `["model"]`. This needs no daemon, and
+    touches CUDA only if `device` names it. With `allow_pickle`, the checkpoint can run any code.
     """
+    wanted, allow_pickle = selection.check(keys), arguments.flag("allow_pickle", allow_pickle)
     reader = _native.open_reader(arguments.path(path), arguments.optional_step(step))
 
     def attempt() -> Any:
-        plan = Plan(device)
-        make = plan.build(_read_tree(reader), None, "")
-        plan.transfer.read(reader, plan.transfer.allocate())
+        builder, where = Builder(live.Classes(), allow_pickle, device), reader.info()[0]
+        tree = _read_tree(reader, builder)
+        if wanted is not None:
+            tree = selection.select(tree, wanted, where)
+        make = builder.build(tree, None, "")
+        if builder.mismatches:
+            listing = _listing(builder.mismatches)
+            raise MismatchError(f"{where} does not fit the registered classes:{listing}")
+        builder.transfer.read(reader, builder.transfer.allocate())
         return make()
 
-    with contextlib.closing(reader):
+    with contextlib.closing(reader), collector.paused():
         return _with_fall_back(reader, attempt)
 
 
 def steps(dir: arguments.Path) -> list[int]:
-    """The committed steps of a run, in commit order."""
-    found = []
-    for path, step, problem in _native.list_run(arguments.path(dir)):
+    """The committed steps of a run, in commit order. A run that does not exist yet has none."""
+    directory, found = arguments.path(dir), []
+    try:
+        checkpoints = _native.list_run(directory)
+    except NotFoundError:
+        if os.path.islink(directory):
+            raise
+        return []
+    for path, step, problem in checkpoints:
         if problem is None:
             found.append(step)
         else:
@@ -71,10 +99,14 @@ def steps(dir: arguments.Path) -> list[int]:
 class Restore:
     """Restores one live state from the reader's checkpoint, or from those it falls back to."""
 
-    def __init__(self, reader: _native.Reader, state: Any, strict: bool) -> None:
+    def __init__(
+        self, reader: _native.Reader, state: Any, strict: bool, allow_pickle: bool
+    ) -> None:
         self._reader = reader
         self._state = state
         self._strict = strict
+        self._allow_pickle = allow_pickle
+        self._classes = live.Classes(state)
         self._started = False
         self._written_paths: set[str] = set()
 
@@ -82,7 +114,11 @@ class Restore:
         try:
             plan, make = _with_fall_back(self._reader, self._attempt)
             self._started = True
-            make()
+            if make() is not self._state:
+                raise MismatchError(
+                    f"the state is a {names.of_type(self._state)} with values that cannot be "
+                    "replaced; put it in a dict"
+                )
             plan.load_objects()
         except BaseException as error:
             if self._started:
@@ -90,27 +126,42 @@ class Restore:
             raise
 
     def _attempt(self) -> tuple[Plan, Maker]:
-        plan = Plan()
-        make = plan.match_root(_read_tree(self._reader), self._state)
+        plan = Plan(self._classes, self._allow_pickle)
+        make = plan.match_root(_read_tree(self._reader, plan), self._state)
         for target, owner in plan.transfer.assign_memory():
             plan.mismatch(target.path, f"tied to '{owner.path}', but the two were saved apart")
-        paths = {target.path for target in plan.transfer.targets if target.required}
-        self._check(plan, covers_earlier_attempts=self._written_paths <= paths)
+        self._check(plan)
         table = plan.transfer.allocate()
-        self._started |= any(target.layout is not None for target in plan.transfer.targets)
-        self._written_paths = paths
+        self._written_paths.update(t.path for t in plan.transfer.targets if t.layout is not None)
+        self._started = bool(self._written_paths)
         plan.transfer.read(self._reader, table)
         return plan, make
 
-    def _check(self, plan: Plan, covers_earlier_attempts: bool) -> None:
-        if not plan.mismatches:
-            return
-        where = self._reader.info()[0]
-        listing = "".join(f"\n  {line}" for line in plan.mismatches)
-        if self._strict or not plan.matched or not covers_earlier_attempts:
-            advice = "; strict=False restores the rest" if self._strict and plan.matched else ""
-            raise MismatchError(f"{where} does not fit the state{advice}:{listing}")
-        warn(f"restoring only part of the state from {where}; these are left out:{listing}")
+    def _left_over(self, plan: Plan) -> list[str]:
+        """Tensors that an earlier attempt wrote to, and that this one would leave so."""
+        if not self._written_paths or "" in plan.replaced:
+            return []
+        paths = self._written_paths - {target.path for target in plan.transfer.targets}
+        replaced = tuple(f"{path}/" for path in plan.replaced)
+        return sorted(path for path in paths if not path.startswith(replaced))
+
+    def _check(self, plan: Plan) -> None:
+        where, left_over = self._reader.info()[0], self._left_over(plan)
+        for path in left_over:
+            plan.mismatch(path, "written from a damaged checkpoint, and not in this one")
+        if plan.mismatches:
+            listing = _listing(plan.mismatches)
+            if self._strict or not plan.matched or left_over:
+                helps = self._strict and plan.matched and not left_over
+                advice = "; strict=False restores the rest" if helps else ""
+                raise MismatchError(f"{where} does not fit the state{advice}:{listing}")
+            warn(f"restoring only part of the state from {where}; these are left out:{listing}")
+        if plan.stand_ins:
+            listing = _listing(plan.stand_ins[:_MOST_SHOWN])
+            warn(
+                f"{where} names classes or functions that the live state does not hold; pass a "
+                f"class to ckptd.register to have it rebuilt:{listing}"
+            )
 
     @staticmethod
     def _say_overwritten(error: BaseException) -> None:

@@ -9,6 +9,7 @@ _SPECIAL = re.compile("[%/\x00-\x1f\x7f\ud800-\udfff]")
 _INTEGER = re.compile(r"-?[0-9]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LARGEST_SPELLED_KEY = 2**63
+_LONGEST_LEVEL_BYTES = 512
 
 
 def is_unicode(text: str) -> bool:
@@ -20,14 +21,20 @@ def _percent(text: str) -> str:
     return "".join(f"%{byte:02X}" for byte in text.encode("utf-8", "surrogatepass"))
 
 
+def _escaped(key: str) -> str:
+    if _SPECIAL.search(key):
+        return _SPECIAL.sub(lambda match: _percent(match[0]), key)
+    if _INTEGER.fullmatch(key):
+        return _percent(key[0]) + key[1:]
+    return key or "%"
+
+
 def component(key: object, position: int) -> str:
     """The level for the key at `position` of a dict. No two keys of a dict share one."""
     if type(key) is str:
-        if _SPECIAL.search(key):
-            return _SPECIAL.sub(lambda match: _percent(match[0]), key)
-        if _INTEGER.fullmatch(key):
-            return _percent(key[0]) + key[1:]
-        return key or "%"
+        level = key if key.isidentifier() else _escaped(key)
+        if len(level) * 4 <= _LONGEST_LEVEL_BYTES or len(level.encode()) <= _LONGEST_LEVEL_BYTES:
+            return level
     if type(key) is int and abs(key) < _LARGEST_SPELLED_KEY:
         return str(key)
     return f"%#{position}"
@@ -42,7 +49,10 @@ def show(path: str) -> str:
     return f"'{path}'" if path else "the state"
 
 
+def of_class(cls: type) -> str:
+    prefix = "" if cls.__module__ == "builtins" else f"{cls.__module__}."
+    return prefix + cls.__qualname__
+
+
 def of_type(value: object) -> str:
-    kind = type(value)
-    prefix = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
-    return prefix + kind.__qualname__
+    return of_class(type(value))

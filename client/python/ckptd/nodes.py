@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from ckptd.arrays import OPAQUE
+from ckptd.arrays import OPAQUE, TAGS
 from ckptd.errors import DamagedError, UnsupportedError
 
 VERSION = 1
@@ -16,7 +16,8 @@ MAX_DEPTH = 100
 
 SEQUENCE_TYPES: dict[str, type] = {"list": list, "tuple": tuple}
 MAPPING_TYPES: dict[str, type] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
-_ARRAY_TAGS = ("tensor",)
+_OTHER_TAGS = ("blob", "object", "typed", "function")
+_NO_ATTRIBUTES: dict[str, Any] = {}
 _SCALARS: dict[str, Callable[[str], Any]] = {
     "int": lambda text: int(text, 16),
     "float": lambda text: struct.unpack(">d", bytes.fromhex(text))[0],
@@ -56,6 +57,12 @@ class Array:
     entry: Entry
     attributes: dict[str, Any]
 
+    @property
+    def repeats(self) -> list[Any]:
+        """The axes along which the values are known to be the same."""
+        axes = self.attributes.get("repeats")
+        return axes if isinstance(axes, list) else []
+
 
 @dataclass(slots=True)
 class Sequence:
@@ -78,7 +85,21 @@ class Object:
     facts: dict[str, Any]
 
 
-Node: TypeAlias = Value | Blob | Array | Sequence | Mapping | Object
+@dataclass(slots=True)
+class Typed:
+    """A value that was saved as its parts."""
+
+    tag: str
+    state: "Node"
+    label: str = ""
+
+
+@dataclass(slots=True)
+class Function:
+    name: str
+
+
+Node: TypeAlias = Value | Blob | Array | Sequence | Mapping | Object | Typed | Function
 
 
 def walk(node: Node) -> Iterator[Node]:
@@ -86,42 +107,62 @@ def walk(node: Node) -> Iterator[Node]:
     stack = [node]
     while stack:
         yield (node := stack.pop())
-        if isinstance(node, Sequence | Mapping):
+        if isinstance(node, (Sequence, Mapping)):
             stack.extend(node.items)
-        elif isinstance(node, Object):
+        elif isinstance(node, (Object, Typed)):
             stack.append(node.state)
 
 
+def is_inline(node: Node) -> bool:
+    """Whether the value can be made from the structure alone."""
+    return not any(isinstance(part, (Array, Blob, Object)) for part in walk(node))
+
+
 class _Parser:
-    def __init__(self, entries: dict[str, Entry], where: str) -> None:
+    def __init__(
+        self, entries: dict[str, Entry], where: str, make_key: Callable[[Node], Any]
+    ) -> None:
         self._entries = entries
         self._where = where
+        self._make_key = make_key
 
     def node(self, raw: Any, depth: int) -> Node:
-        if not isinstance(raw, list | dict):
+        if type(raw) is not list and type(raw) is not dict:
             return Value(raw)
-        if depth > 2 * MAX_DEPTH + 1:  # a key at the deepest level may itself be nested
+        if depth > 2 * MAX_DEPTH + 1:
             raise ValueError("it is nested too deeply")
+        if len(raw) == 2 and raw[0] in TAGS:
+            return Array(raw[0], self._entry(raw[1], opaque=False), _NO_ATTRIBUTES)
         match raw:
-            case [str(tag), str(name)] if tag in _ARRAY_TAGS:
-                return Array(tag, self._entry(name, opaque=False), {})
-            case [str(tag), str(name), dict(attributes)] if tag in _ARRAY_TAGS:
+            case [str(tag), str(name), dict(attributes)] if tag in TAGS:
                 return Array(tag, self._entry(name, opaque=False), attributes)
+            case [str(tag), list(keys), list(items), *rest] if tag in MAPPING_TYPES:
+                return self._mapping(MAPPING_TYPES[tag], keys, items, rest, depth + 1)
+            case [str(tag), list(items)] if tag in SEQUENCE_TYPES:
+                return Sequence(SEQUENCE_TYPES[tag], [self.node(i, depth + 1) for i in items])
             case [str(tag), str(text)] if tag in _SCALARS:
                 return Value(_SCALARS[tag](text))
             case ["blob", str(name)]:
                 return Blob(self._entry(name, opaque=True))
-            case [str(tag), list(items)] if tag in SEQUENCE_TYPES:
-                return Sequence(SEQUENCE_TYPES[tag], [self.node(i, depth + 1) for i in items])
-            case [str(tag), list(keys), list(items), *rest] if tag in MAPPING_TYPES:
-                return self._mapping(MAPPING_TYPES[tag], keys, items, rest, depth + 1)
             case ["object", str(class_name), state, dict(facts)]:
                 return Object(class_name, self.node(state, depth + 1), facts)
+            case ["typed", str(tag), state]:
+                return Typed(tag, self.node(state, depth + 1))
+            case ["typed", str(tag), state, str(label)]:
+                return Typed(tag, self.node(state, depth + 1), label)
+            case ["function", str(name)]:
+                return Function(name)
             case [str(tag), *_] if not _is_known(tag):
                 raise UnsupportedError(
                     f"{self._where} holds a value of kind {tag!r}, which needs a newer ckptd"
                 )
         raise ValueError(f"{raw!r:.80} is not a node")
+
+    def _key(self, raw: Any, depth: int) -> Any:
+        node = self.node(raw, depth)
+        if not is_inline(node):
+            raise ValueError("a dict's key is not a plain value")
+        return self._make_key(node)
 
     def _entry(self, name: str, opaque: bool) -> Entry:
         entry = self._entries.get(name)
@@ -132,7 +173,7 @@ class _Parser:
     def _mapping(
         self, kind: type, keys: list[Any], items: list[Any], rest: list[Any], depth: int
     ) -> Mapping:
-        decoded = [_key(self.node(key, depth)) for key in keys]
+        decoded = [key if type(key) in (str, int) else self._key(key, depth) for key in keys]
         if len(set(decoded)) != len(items) or len(keys) != len(items):
             raise ValueError("a dict's keys do not pair with its values")
         if len(rest) > (kind is not dict):
@@ -142,18 +183,12 @@ class _Parser:
 
 
 def _is_known(tag: str) -> bool:
-    return tag in (*_ARRAY_TAGS, *_SCALARS, *SEQUENCE_TYPES, *MAPPING_TYPES, "blob", "object")
+    return tag in (*TAGS, *_SCALARS, *SEQUENCE_TYPES, *MAPPING_TYPES, *_OTHER_TAGS)
 
 
-def _key(node: Node) -> Any:
-    if isinstance(node, Value):
-        return node.value
-    if isinstance(node, Sequence) and node.kind is tuple:
-        return tuple(map(_key, node.items))
-    raise ValueError("a dict's key is not a plain value")
-
-
-def parse(data: bytes | bytearray, entries: dict[str, Entry], where: str) -> Node:
+def parse(
+    data: bytes | bytearray, entries: dict[str, Entry], where: str, make_key: Callable[[Node], Any]
+) -> Node:
     """The tree of a structure entry. `where` names the checkpoint in errors."""
     try:
         document = json.loads(data)
@@ -161,7 +196,7 @@ def parse(data: bytes | bytearray, entries: dict[str, Entry], where: str) -> Nod
             raise UnsupportedError(
                 f"{where} has a structure of version {version!r}, which needs a newer ckptd"
             )
-        return _Parser(entries, where).node(document["root"], 0)
+        return _Parser(entries, where, make_key).node(document["root"], 0)
     except (ValueError, KeyError, TypeError, RecursionError, struct.error) as error:
         raise DamagedError(f"{where}: the state's structure is malformed: {error}") from error
 

@@ -3,7 +3,10 @@
 import sys
 from typing import Any
 
+from ckptd import registry
 from ckptd.rng import RngState
+
+_NEVER = frozenset((type(None), bool, int, float, str, bytes, dict, list, tuple))
 
 
 class Handler:
@@ -11,6 +14,8 @@ class Handler:
 
     order = 2  # lower ones are loaded first
     fixed = False  # whether the state's keys, shapes and dtypes are settled at construction
+    replaces = False  # whether loading drops all of the state that the object had
+    last = False  # whether its state is taken after every other object's
 
     def state(self, target: Any) -> Any:
         return target.state_dict()
@@ -22,8 +27,12 @@ class Handler:
         except Exception:  # an object may have no state to give until it has been loaded
             return None
 
+    def caveat(self, target: Any) -> str | None:
+        """What the user should know about saving it, to follow its key path."""
+        return None
+
     def facts(self, target: Any) -> dict[str, Any]:
-        """JSON data that is saved beside the state, for `conflicts`."""
+        """JSON data that is saved beside the state, for `conflicts` and `load`."""
         return {}
 
     def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
@@ -38,28 +47,44 @@ class Handler:
         """An estimate of the state that training will add."""
         return 0
 
-    def load(self, target: Any, state: Any) -> None:
+    def is_unset(self, value: Any) -> bool:
+        """Whether this item of a fixed state has no shape until it is loaded."""
+        return False
+
+    def is_loaded(self, target: Any, state: Any) -> bool:
+        """Whether reading into the tensors of this, its own fixed state, leaves nothing to do."""
+        return False
+
+    def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
         target.load_state_dict(state)
 
 
 class _RngHandler(Handler):
     order = 3  # loading anything else may draw random numbers
+    last = True  # and so may asking a loader for its state
 
     def template(self, target: Any) -> Any:
         return None
 
 
+def _has_methods(value: object) -> bool:
+    try:
+        return all(callable(getattr(value, name)) for name in ("state_dict", "load_state_dict"))
+    except Exception:  # a dict that offers its keys as attributes may raise anything
+        return False
+
+
 def handler_for(value: object) -> Handler | None:
-    """None for a value that does not have both methods."""
-    if isinstance(value, type) or not (
-        callable(getattr(value, "state_dict", None))
-        and callable(getattr(value, "load_state_dict", None))
-    ):
+    """None for a value that is no data loader and does not have both methods."""
+    if type(value) in _NEVER or type(value) in registry.CODECS or isinstance(value, type):
         return None
     if isinstance(value, RngState):
         return _RngHandler()
     if sys.modules.get("torch") is not None:
         from ckptd.adapters import torch_objects
 
-        return torch_objects.handler_for(value) or Handler()
-    return Handler()
+        if (handler := torch_objects.handler_for(value)) is not None:
+            return handler
+    if isinstance(value, dict) and not hasattr(type(value), "state_dict"):
+        return None
+    return Handler() if _has_methods(value) else None

@@ -1,11 +1,15 @@
 """The process's global random number generators, as one object with a state."""
 
-import importlib.util
 import random
 import sys
 from typing import Any
 
+from ckptd.arrays import is_installed
 from ckptd.errors import warn
+
+# CUDA generators that were restored: the state of each while it waits for CUDA to start, and None
+# from then on.
+_restored: dict[int, Any] = {}
 
 
 def _plain(value: Any) -> Any:
@@ -17,11 +21,11 @@ def _plain(value: Any) -> Any:
 def _cuda_states(torch: Any) -> dict[int, Any]:
     """Reading a generator's state creates no context on its device."""
     if not torch.cuda.is_initialized():
-        return {}
+        return {device: state for device, state in _restored.items() if state is not None}
     return {
         device: generator.get_state()
         for device, generator in enumerate(torch.cuda.default_generators)
-        if torch._C._cuda_hasPrimaryContext(device)
+        if device in _restored or torch._C._cuda_hasPrimaryContext(device)
     }
 
 
@@ -29,22 +33,32 @@ def _load_torch(state: dict[str, Any]) -> None:
     import torch
 
     torch.set_rng_state(state["torch"])
-    generators = torch.cuda.default_generators
-    for device, saved in state["cuda"].items():
-        if device < len(generators):
-            generators[device].set_state(saved)
-        else:
-            warn(
-                f"the random number generator of cuda:{device} was not restored, since this "
-                "process does not use that device; move the model there before restoring"
-            )
+    if not state["cuda"]:
+        return
+    _restored.update(state["cuda"])
+
+    def apply() -> None:
+        generators = torch.cuda.default_generators
+        for device, saved in list(_restored.items()):
+            _restored[device] = None
+            if saved is not None and device < len(generators):
+                generators[device].set_state(saved)
+            elif saved is not None:
+                warn(
+                    f"the random number generator of cuda:{device} was not restored, since this "
+                    "process has no such device"
+                )
+
+    # Queued as a seed: torch runs seeds after all other queued calls, so an earlier manual_seed
+    # would undo any other kind.
+    torch.cuda._lazy_call(apply, seed=True)  # type: ignore[no-untyped-call]
 
 
 class RngState:
     """The generators of `random`, NumPy, torch and the CUDA devices in use.
 
     Put one in the state. It reads the generators at each save, and is restored after all else.
-    Saving imports no library and initialises no device.
+    Saving imports no library. No device is initialised: a CUDA generator is set when CUDA starts.
     """
 
     def state_dict(self) -> dict[str, Any]:
@@ -57,10 +71,10 @@ class RngState:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "numpy" in state and importlib.util.find_spec("numpy"):
+        if "numpy" in state and is_installed("numpy"):
             import numpy.random
 
             numpy.random.set_state(state["numpy"])
-        if "torch" in state:
+        if "torch" in state and is_installed("torch"):
             _load_torch(state)
         random.setstate(state["python"])

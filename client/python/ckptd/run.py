@@ -54,15 +54,29 @@ class Save:
 class Run:
     """One thread at a time works on the handle; others wait their turn."""
 
-    def __init__(self, handle: _native.Handle, directory: str) -> None:
-        self.handle = handle
+    def __init__(self, handle: _native.Handle | None, directory: str, pid: int) -> None:
+        """With no handle it is inert, as it is in any process but `pid`."""
+        self._handle = handle
         self.directory = directory
-        self._pid = os.getpid()
+        self._pid = pid
         self._lock = threading.RLock()
         self._busy = False
         self._saves: weakref.WeakSet[Save] = weakref.WeakSet()
         self._final_stats: Stats | None = None
         self._freed = threading.Event()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (Run, (None, self.directory, self._pid))
+
+    @property
+    def _inert(self) -> bool:
+        return self._handle is None or os.getpid() != self._pid
+
+    @property
+    def handle(self) -> _native.Handle:
+        self._check_process()
+        assert self._handle is not None
+        return self._handle
 
     def exclusive(self, work: Callable[[], _T], if_closed: Callable[[], _T] | None = None) -> _T:
         """Do `work` under the lock. Re-entry by the thread that holds it is refused."""
@@ -84,10 +98,10 @@ class Run:
                 self._busy = False
 
     def _check_process(self) -> None:
-        if os.getpid() != self._pid:
+        if self._inert:
             raise ClosedError(
                 f"the Checkpointer of {self.directory} belongs to process {self._pid}, and cannot "
-                "be used in a forked child"
+                "be used in a forked child or through a copy"
             )
 
     def save(self, step: int, table: Table, metrics: tuple[tuple[str, float], ...]) -> Save:
@@ -99,6 +113,8 @@ class Run:
             if number and table.device_arrays:
                 holder = (number, table.device_arrays)
                 threading.Thread(target=self._hold, args=holder, daemon=True).start()
+            if number and table.needs_fence:
+                self.handle.fence()
         save = Save(number)
         self._saves.add(save)
         return save
@@ -137,7 +153,7 @@ class Run:
             return self._final_stats
 
     def close(self) -> None:
-        if os.getpid() == self._pid:
+        if not self._inert:
             self.exclusive(self._close, if_closed=lambda: None)
 
     def close_and_log(self) -> None:

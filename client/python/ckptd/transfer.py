@@ -1,48 +1,73 @@
 """Decides which memory each stored entry is read into, and reads it."""
 
+import itertools
+import math
 from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
-from ckptd import _native, arrays
-from ckptd.arrays import Backend, Layout, Table
+from ckptd import _native
+from ckptd.arrays import HOST, Backend, Layout, Table
 from ckptd.nodes import Array, Entry
 
-# Live arrays that cannot be read into directly are filled from temporaries of about this size.
-_BATCH_BYTES = 64 * 2**20
+# Arrays that cannot be read into directly are filled from temporaries of about this size.
+BATCH_BYTES = 32 * 2**20
+
+_Span: TypeAlias = tuple[int, int, int]  # device, start, end
 
 
 @dataclass(slots=True, eq=False)
 class Target:
-    """Where one array node goes. `array` is the live one, or is set by `Transfer.read`."""
+    """Where one array node goes."""
 
     node: Array
     path: str
+    backend: Backend
+    live: Any  # the value in its place, if any
     device: Any  # for a new array
-    array: Any = None
-    layout: Layout | None = None  # of the live array
+    array: Any = None  # the live value's, or set by `Transfer.allocate`
+    layout: Layout | None = None  # of the live array, if that is read into
     required: bool = False  # whether only the live array will do
 
-
-class _Ranges:
-    """Disjoint address ranges. Adding them in rising order is cheap."""
-
-    def __init__(self) -> None:
-        self._ranges: list[tuple[int, int, int]] = []
-
-    def claim(self, layout: Layout) -> bool:
-        """False if the array's memory overlaps a range that was claimed before."""
-        device, start, end = layout.device, layout.address, layout.address + layout.size_bytes
-        at = bisect_left(self._ranges, (device, start, end))
-        for other_device, other_start, other_end in self._ranges[max(at - 1, 0) : at + 1]:
-            if other_device == device and other_start < end and start < other_end:
-                return False
-        self._ranges.insert(at, (device, start, end))
-        return True
+    def value(self) -> Any:
+        """The result, once all is read."""
+        if self.layout is not None:
+            return self.live
+        return self.array if self.live is None else self.backend.convert(self.array, self.live)
 
 
-def _backend(target: Target) -> Backend:
-    return arrays.backend_for_tag(target.node.tag)
+def _span(layout: Layout) -> _Span:
+    _, _, address, size_bytes, device, view = layout
+    return (device, address, address + size_bytes) if view is None else (device, view[0], view[1])
+
+
+def _overlaps(spans: list[_Span], span: _Span) -> bool:
+    """`spans` are sorted and disjoint."""
+    device, start, end = span
+    at = bisect_left(spans, (device, end, 0))
+    return at > 0 and spans[at - 1][0] == device and spans[at - 1][2] > start
+
+
+def _extend(spans: list[_Span], span: _Span) -> bool:
+    """Add a span that starts at or after all others. False if it had to be merged."""
+    if spans and (last := spans[-1])[0] == span[0] and span[1] < last[2]:
+        spans[-1] = (last[0], last[1], max(last[2], span[2]))
+        return False
+    spans.append(span)
+    return True
+
+
+def _blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[tuple[Any, ...], tuple[int, ...]]]:
+    """The index and shape of consecutive blocks, each of at most so many elements."""
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= most)
+    inner = shape[axis + 1 :]
+    step = most // math.prod(inner)
+    for outer in itertools.product(*map(range, shape[:axis])):
+        for start in range(0, shape[axis], step):
+            rows = min(step, shape[axis] - start)
+            yield (*outer, slice(start, start + rows)), (rows, *inner)
 
 
 class Transfer:
@@ -51,78 +76,141 @@ class Transfer:
     def __init__(self) -> None:
         self.targets: list[Target] = []
         self._blobs: list[tuple[str, bytearray]] = []
-        self._direct: list[tuple[Target, Layout]] = []
+        self._direct: set[Target] = set()
         self._indirect: list[Target] = []
 
     def add_blob(self, entry: Entry) -> bytearray:
         self._blobs.append((entry.name, bytearray(entry.size_bytes)))
         return self._blobs[-1][1]
 
+    def _by_address(self, required: bool) -> list[tuple[_Span, Layout, Target]]:
+        found = [
+            (_span(t.layout), t.layout, t)
+            for t in self.targets
+            if t.required is required and t.layout is not None and t.layout.size_bytes
+        ]
+        return sorted(found, key=lambda item: item[0][0] << 64 | item[0][1])
+
     def assign_memory(self) -> list[tuple[Target, Target]]:
         """Settle who writes where. Returns the pairs that are tied live but were saved apart."""
-        live = [(t, t.layout) for t in self.targets if t.layout and t.layout.size_bytes]
-        live.sort(key=lambda pair: (not pair[0].required, pair[1].device, pair[1].address))
         owners: dict[Layout, Target] = {}
-        ranges, clashes = _Ranges(), []
-        for target, layout in live:
-            owner = owners.get(layout)
-            if owner is not None and owner.node.entry.source == target.node.entry.source:
-                continue
-            if owner is not None and target.required:
+        taken: list[_Span] = []
+        clashes = []
+        for span, layout, target in self._by_address(required=True):
+            owner = owners.setdefault(layout, target)
+            if owner is target:
+                self._route(target, _extend(taken, span) and layout.view is None)
+            elif owner.node.entry.source != target.node.entry.source:
                 clashes.append((target, owner))
-                self.targets.remove(target)
+        borrowed: list[_Span] = []
+        for span, layout, target in self._by_address(required=False):
+            first = owners.get(layout)
+            if first is not None and first.node.entry.source == target.node.entry.source:
                 continue
-            if owner is None and layout.view is None and ranges.claim(layout):
-                self._direct.append((target, layout))
-            elif target.required:
-                self._indirect.append(target)
-            else:
+            if _overlaps(taken, span) or _overlaps(borrowed, span):
                 target.array = target.layout = None
-                continue
-            owners[layout] = target
+            else:
+                borrowed.append(span)
+                owners[layout] = target
+                self._route(target, layout.view is None)
+        if clashes:
+            dropped = {target for target, _ in clashes}
+            self.targets = [target for target in self.targets if target not in dropped]
         return clashes
+
+    def _route(self, target: Target, direct: bool) -> None:
+        if direct:
+            self._direct.add(target)
+        else:
+            self._indirect.append(target)
 
     def allocate(self) -> Table:
         """Make the arrays that have no live counterpart. Returns all that is read directly."""
         table = Table()
-        by_source = {t.node.entry.source: t.array for t in self.targets if t.layout is not None}
-        decorated: dict[tuple[str, str], Any] = {}
+        tied = {t.node.entry.alias_of for t in self.targets}
+        shared = {
+            self._identity(t): t.array
+            for t in self.targets
+            if t.layout is not None and t.node.entry.source in tied
+        }
+        decorated: dict[tuple[Any, ...], Any] = {}
         for target in self.targets:
+            entry, attributes = target.node.entry, target.node.attributes
             if target.layout is not None:
-                continue
-            source, attributes = target.node.entry.source, target.node.attributes
-            if source not in by_source:
-                by_source[source] = self._new_array(target, target.device, table)
-            target.array = by_source[source]
-            if attributes != (_backend(target).attributes(target.array) or {}):
-                key = (source, repr(attributes))
-                if key not in decorated:
-                    decorated[key] = _backend(target).decorate(target.array, attributes)
+                if target in self._direct:
+                    table.add(entry.name, target.backend, target.array, target.layout)
+            elif entry.source not in tied:
+                array = self._new_array(target, table)
+                target.array = target.backend.decorate(array, attributes) if attributes else array
+            else:
+                if (identity := self._identity(target)) not in shared:
+                    shared[identity] = self._new_array(target, table)
+                if (key := (*identity, repr(attributes))) not in decorated:
+                    decorated[key] = target.backend.decorate(shared[identity], attributes)
                 target.array = decorated[key]
-        for target, layout in self._direct:
-            table.add(target.node.entry.name, _backend(target), target.array, layout)
         for name, data in self._blobs:
             table.add_opaque(name, data)
         return table
 
+    @staticmethod
+    def _identity(target: Target) -> tuple[Any, ...]:
+        """Targets with the same one can share an array."""
+        element = target.node.attributes.get("dtype")
+        return (target.node.entry.source, target.backend, repr(element))
+
+    def _new_array(self, target: Target, table: Table) -> Any:
+        backend, entry = target.backend, target.node.entry
+        array = backend.allocate(entry.dtype, entry.shape, target.node.attributes, target.device)
+        layout = backend.layout(array)
+        if layout.view is None:
+            table.add(entry.name, backend, array, layout)
+        else:
+            self._indirect.append(target)
+        return array
+
     def read(self, reader: _native.Reader, table: Table) -> None:
-        """Fill what `allocate` returned, and then the live arrays that need a temporary."""
-        for target, _ in self._direct:
-            _backend(target).mark_written(target.array)
+        """Fill what `allocate` returned, and then the arrays that need a temporary."""
+        written = defaultdict(list)
+        for target in self.targets:
+            if target.layout is not None:
+                written[target.backend].append(target.array)
+        for backend, arrays in written.items():
+            backend.mark_written(arrays)
         reader.read(table.rows)
-        waiting = self._indirect[::-1]
-        while waiting:
-            batch, pairs = Table(), []
-            while waiting and batch.size_bytes < _BATCH_BYTES:
-                target = waiting.pop()
-                pairs.append((target, self._new_array(target, "cpu", batch)))
-            reader.read(batch.rows)
-            for target, temporary in pairs:
-                _backend(target).assign(target.array, temporary)
+        batch: list[Target] = []
+        batch_bytes = 0
+        for target in self._indirect:
+            if target.node.entry.size_bytes > BATCH_BYTES:
+                self._read_in_blocks(reader, target)
+                continue
+            batch.append(target)
+            batch_bytes += target.node.entry.size_bytes
+            if batch_bytes >= BATCH_BYTES:
+                self._read_batch(reader, batch)
+                batch, batch_bytes = [], 0
+        if batch:
+            self._read_batch(reader, batch)
 
     @staticmethod
-    def _new_array(target: Target, device: Any, table: Table) -> Any:
-        backend, entry = _backend(target), target.node.entry
-        array = backend.allocate(entry.dtype, entry.shape, device)
-        table.add(entry.name, backend, array, backend.layout(array))
-        return array
+    def _read_batch(reader: _native.Reader, targets: list[Target]) -> None:
+        table = Table()
+        for target in targets:
+            backend, entry = target.backend, target.node.entry
+            temporary = backend.allocate(entry.dtype, entry.shape, {}, "cpu")
+            table.add(entry.name, backend, temporary, backend.layout(temporary))
+        reader.read(table.rows)
+        for target, temporary in zip(targets, table.host_arrays, strict=True):
+            target.backend.assign(target.array, (), temporary)
+
+    @staticmethod
+    def _read_in_blocks(reader: _native.Reader, target: Target) -> None:
+        backend, (name, _, dtype, shape, size_bytes) = target.backend, target.node.entry
+        item_bytes, start = size_bytes // math.prod(shape), 0
+        most = BATCH_BYTES // item_bytes
+        buffer = backend.allocate(dtype, (most,), {}, "cpu")
+        address = backend.layout(buffer).address
+        for index, block_shape in _blocks(shape, most):
+            count = math.prod(block_shape)
+            reader.read([(name, dtype, shape, address, count * item_bytes, HOST, 0, start, count)])
+            backend.assign(target.array, index, buffer[:count].reshape(block_shape))
+            start += count

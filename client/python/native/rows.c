@@ -2,7 +2,10 @@
 
 #include "client/python/native/call.h"
 
-enum { ALIAS_FIELDS = 2, SHAPE_FIELD = 2 };
+enum { ALIAS_FIELDS = 2, SHAPE_FIELD = 2, RANGE_FIELDS = 9 };
+
+/* A row takes its shape from `dims`, and then the start and count of its range. */
+enum { RANGE_DIMS = 2 };
 
 static bool parse_dtype(const char *name, ckptd_dtype *dtype)
 {
@@ -54,9 +57,19 @@ static bool parse_row(PyObject *row, ckptd_tensor *tensor, uint64_t *dims)
     PyObject *stream = NULL;
     unsigned long long size_bytes = 0;
     int device = 0;
-    if (!PyArg_ParseTuple(row, "ssO!OKiO", &tensor->name, &dtype, &PyTuple_Type, &shape, &data,
-                          &size_bytes, &device, &stream)) {
+    unsigned long long start = 0;
+    unsigned long long count = 0;
+    if (!PyArg_ParseTuple(row, "ssO!OKiO|KK", &tensor->name, &dtype, &PyTuple_Type, &shape, &data,
+                          &size_bytes, &device, &stream, &start, &count)) {
         return false;
+    }
+    if (PyTuple_Size(row) == RANGE_FIELDS) {
+        uint64_t *range = dims + PyTuple_Size(shape);
+        range[0] = start;
+        range[1] = count;
+        tensor->part = CKPTD_RANGE;
+        tensor->part_offset = &range[0];
+        tensor->part_extent = &range[1];
     }
     tensor->size_bytes = size_bytes;
     if (device >= 0) {
@@ -80,6 +93,7 @@ static bool count_dims(const struct rows *table, size_t *total)
         if (PyTuple_Size(row) > SHAPE_FIELD && PyTuple_Check(PyTuple_GetItem(row, SHAPE_FIELD))) {
             *total += (size_t)PyTuple_Size(PyTuple_GetItem(row, SHAPE_FIELD));
         }
+        *total += RANGE_DIMS;
     }
     return true;
 }
@@ -101,7 +115,7 @@ static bool parse_rows(struct rows *table)
         if (!parse_row(PyTuple_GetItem(table->tuple, (Py_ssize_t)i), &table->tensors[i], dims)) {
             return false;
         }
-        dims += table->tensors[i].ndim;
+        dims += table->tensors[i].ndim + RANGE_DIMS;
     }
     return true;
 }

@@ -1,4 +1,4 @@
-"""torch's modules and optimizers."""
+"""torch's optimizers and loss scalers, and the choice of a handler for any of its objects."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ckptd.adapters.torch_loaders import LoaderHandler
+from ckptd.adapters.torch_modules import ModuleHandler, TrainableHandler
 from ckptd.objects import Handler
+from ckptd.trainable import Trainable
 
 # A slot also holds each tensor's name, shape and padding, and the structure grows by a node.
 _BYTES_PER_ENTRY = 512
@@ -19,14 +22,6 @@ _OPTIONS_THAT_ADD_A_MOMENT = ("momentum", "amsgrad", "centered")
 
 # Older releases always cast the state, which `_as_saved` undoes.
 _preserve_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
-
-
-class ModuleHandler(Handler):
-    order = 0
-    fixed = True
-
-    def template(self, target: Any) -> Any:
-        return self.state(target)
 
 
 def _innermost(optimizer: Optimizer) -> Optimizer:
@@ -53,6 +48,7 @@ def _as_saved(loaded: torch.Tensor, saved: torch.Tensor, parameter: torch.Tensor
 
 class OptimizerHandler(Handler):
     order = 1
+    replaces = True
 
     def facts(self, target: Any) -> dict[str, Any]:
         return {
@@ -94,7 +90,7 @@ class OptimizerHandler(Handler):
                     total += moments * size_bytes + (moments + 1) * _BYTES_PER_ENTRY
         return total
 
-    def load(self, target: Any, state: Any) -> None:
+    def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
         with _preserve_dtypes():
             target.load_state_dict(state)
         if not (isinstance(state, dict) and {"state", "param_groups"} <= state.keys()):
@@ -105,6 +101,18 @@ class OptimizerHandler(Handler):
             for key, saved in state["state"].get(number, {}).items():
                 if torch.is_tensor(saved) and torch.is_tensor(loaded.get(key)):
                     loaded[key] = _as_saved(loaded[key], saved, parameter)
+                elif key in loaded and isinstance(saved, str):  # torch takes it for a sequence
+                    loaded[key] = saved
+
+
+class ScalerHandler(Handler):
+    def facts(self, target: Any) -> dict[str, Any]:
+        return {"enabled": target.is_enabled()}
+
+    def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
+        if target.is_enabled() and not facts.get("enabled", True):
+            return ["saved from a disabled GradScaler, but the live one is enabled"]
+        return []
 
 
 def handler_for(value: object) -> Handler | None:
@@ -112,4 +120,10 @@ def handler_for(value: object) -> Handler | None:
         return ModuleHandler()
     if isinstance(value, Optimizer):
         return OptimizerHandler()
+    if isinstance(value, Trainable):
+        return TrainableHandler()
+    if isinstance(value, torch.utils.data.DataLoader):
+        return LoaderHandler()
+    if isinstance(value, torch.amp.GradScaler):
+        return ScalerHandler()
     return None

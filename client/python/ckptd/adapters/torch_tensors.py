@@ -1,28 +1,73 @@
-"""torch tensors as named bytes."""
+"""Dense torch tensors as named bytes."""
 
+import functools
+import sys
 from typing import Any
 
 import torch
 
 from ckptd import _native, names
-from ckptd.arrays import HOST, Backend, Layout, RefusalError
-from ckptd.errors import InvalidError, UnsupportedError
+from ckptd.arrays import HOST, Backend, Layout, RefusalError, View
+from ckptd.errors import DamagedError, InvalidError, UnsupportedError
 
-_DTYPES = {name: getattr(torch, name) for name in _native.DTYPES if hasattr(torch, name)}
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+DTYPES = {str(v)[len("torch.") :]: v for v in vars(torch).values() if isinstance(v, torch.dtype)}
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Dtypes that the format lacks are stored as integers of their size.
+_ELEMENTS = {dtype: name for name, dtype in DTYPES.items() if name not in _native.DTYPES}
+_STORED_NAMES = {
+    dtype: str(_INTEGERS[dtype.itemsize])[len("torch.") :] if dtype in _ELEMENTS else name
+    for name, dtype in DTYPES.items()
+    if not name.startswith(("qint", "quint"))
+}
+_ZERO_MARKS = ("ds_id", "ds_numel", "ds_shape", "ds_status", "ds_tensor")
+_LARGEST_PLACEHOLDER_BYTES = 8
+_new_layout = functools.partial(tuple.__new__, Layout)
 
 
-def _check_kind(tensor: torch.Tensor) -> None:
-    if type(tensor) not in _PLAIN_TYPES:
+def check_gathered(tensor: torch.Tensor, key: str | None = None) -> None:
+    """ZeRO-3 leaves a parameter with no elements, or one, between its uses."""
+    marks = vars(tensor)
+    if marks.keys().isdisjoint(_ZERO_MARKS):
+        return
+    whole = torch.Size(marks["ds_shape"]).numel() if "ds_shape" in marks else marks.get("ds_numel")
+    if tensor.numel() == 0 if whole is None else tensor.numel() != whole:
         raise RefusalError(
-            f"it is a {names.of_type(tensor)}, a tensor subclass whose data may be elsewhere; "
-            "pass a plain tensor"
+            "it is a ZeRO-3 placeholder, whose data is spread over the ranks; gather it first",
+            key,
         )
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise RefusalError("it is a sparse or nested tensor; pass its parts as dense tensors")
-    if tensor.dtype not in _DTYPE_NAMES:
-        raise RefusalError(f"its dtype {tensor.dtype} is not supported; convert it to another")
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _whole_of_dtensor(tensor: Any) -> Any:
+    mesh = tensor.device_mesh
+    whole = (p.is_replicate() or mesh.size(i) == 1 for i, p in enumerate(tensor.placements))
+    if not all(whole) or tensor._local_tensor.shape != tensor.shape:
+        raise RefusalError(
+            "it is a sharded DTensor, of which this process holds only a part; pass full_tensor()"
+        )
+    return tensor._local_tensor
+
+
+def _refusal(tensor: torch.Tensor) -> RefusalError:
+    if torch.nn.parameter.is_lazy(tensor):
+        return RefusalError("it is not initialised yet; run the module once first")
+    if type(tensor) not in PLAIN_TYPES:
+        check_gathered(tensor)
+        return RefusalError(
+            f"it is a {names.of_type(tensor)}, a tensor subclass whose data may be elsewhere; "
+            "pass a plain tensor, or use ckptd.register"
+        )
+    if tensor.is_nested:
+        return RefusalError("it is a nested tensor; pass the list that unbind() gives")
+    if tensor.layout is not torch.strided:
+        return RefusalError(f"its layout is {tensor.layout}, not that of a dense tensor")
+    return RefusalError(f"its dtype is {tensor.dtype}, which is quantized")
 
 
 def _device(tensor: torch.Tensor) -> int:
@@ -37,8 +82,9 @@ def _address(tensor: torch.Tensor, span_bytes: int) -> int:
     """Sharding frameworks free a tensor's storage and leave its shape, so the two are compared."""
     try:
         address = tensor.data_ptr()
-        needed_bytes = int(tensor.storage_offset()) * tensor.element_size() + span_bytes
-        if address and needed_bytes <= tensor.untyped_storage().nbytes():
+        if offset := tensor.storage_offset():
+            span_bytes += int(offset) * tensor.element_size()
+        if address and span_bytes <= tensor.untyped_storage().nbytes():
             return address
     except RuntimeError as error:
         raise RefusalError(f"its memory cannot be reached ({error})") from error
@@ -50,59 +96,115 @@ def _span_bytes(tensor: torch.Tensor) -> int:
     return (1 + sum((extent - 1) * stride for extent, stride in steps)) * tensor.element_size()
 
 
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """As integers where it can, since torch has no strided copy for some dtypes."""
+    integers = _INTEGERS.get(target.element_size())
+    if integers is None or any(t.is_conj() or t.is_neg() for t in (target, source)):
+        target.copy_(source.view(target.dtype) if source.dtype != target.dtype else source)
+    else:
+        target.view(integers).copy_(source.view(integers))
+
+
+@functools.lru_cache(maxsize=64)
+def _usable(device: Any) -> torch.device:
+    try:
+        where = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InvalidError(f"device {device!r} cannot be used: {error}") from error
+    if where.type not in ("cpu", "cuda"):
+        raise InvalidError(f"device must be the CPU or a CUDA device, not {device!r}")
+    if where.type == "cuda" and not torch.cuda.is_available():
+        raise InvalidError(f"device {device!r} cannot be used: torch finds no CUDA device")
+    return where
+
+
+def named_dtype(name: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise UnsupportedError(f"torch {torch.__version__} has no dtype {name}")
+    return DTYPES[name]
+
+
 class TorchBackend(Backend):
     tag = "tensor"
 
+    def adopt(self, value: Any) -> Any:
+        if type(value) in PLAIN_TYPES or not is_dtensor(value):
+            return value
+        return _whole_of_dtensor(value)
+
     def layout(self, array: torch.Tensor) -> Layout:
-        _check_kind(array)
+        if type(array) not in PLAIN_TYPES or array.layout is not torch.strided or array.is_nested:
+            raise _refusal(array)
+        dtype = _STORED_NAMES.get(array.dtype)
+        if dtype is None:
+            raise _refusal(array)
         device = HOST if array.is_cpu else _device(array)
-        dtype, size_bytes = _DTYPE_NAMES[array.dtype], array.nbytes
+        size_bytes = array.nbytes
+        if size_bytes <= _LARGEST_PLACEHOLDER_BYTES and vars(array):
+            check_gathered(array)
         if size_bytes == 0:
             return Layout(dtype, array.shape, 0, 0, HOST, None)
         if array.is_contiguous() and not array.is_conj() and not array.is_neg():
-            return Layout(dtype, array.shape, _address(array, size_bytes), size_bytes, device, None)
-        address = _address(array, _span_bytes(array))
-        view = (array.stride(), array.is_conj(), array.is_neg())
+            address = _address(array, size_bytes)
+            return _new_layout((dtype, array.shape, address, size_bytes, device, None))
+        span_bytes = _span_bytes(array)
+        address = _address(array, span_bytes)
+        how = (array.stride(), array.is_conj(), array.is_neg())
+        view = View(address, address + span_bytes, how)
         return Layout(dtype, array.shape, address, size_bytes, device, view)
 
     def dense(self, array: torch.Tensor) -> torch.Tensor:
-        return array.detach().resolve_conj().resolve_neg().contiguous()
+        copy = torch.empty(array.shape, dtype=array.dtype, device=array.device)
+        _copy(copy, array.detach())
+        return copy
 
     def stream(self, device: int) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)
 
-    def attributes(self, array: torch.Tensor) -> dict[str, Any] | None:
-        if type(array) is torch.nn.Parameter:
-            return {"parameter": True, "requires_grad": array.requires_grad}
-        return {"requires_grad": True} if array.requires_grad else None
+    def element(self, array: torch.Tensor) -> Any:
+        return _ELEMENTS.get(array.dtype)
 
-    def allocate(self, dtype: str, shape: tuple[int, ...], device: Any) -> torch.Tensor:
-        if dtype not in _DTYPES:
-            raise UnsupportedError(f"torch {torch.__version__} has no dtype {dtype}")
-        try:
-            where = torch.device(device)
-        except (RuntimeError, TypeError) as error:
-            raise InvalidError(f"device {device!r} cannot be used: {error}") from error
-        if where.type not in ("cpu", "cuda"):
-            raise InvalidError(f"device must be the CPU or a CUDA device, not {device!r}")
-        if where.type == "cuda" and not torch.cuda.is_available():
-            raise InvalidError(f"device {device!r} cannot be used: torch finds no CUDA device")
-        return torch.empty(shape, dtype=_DTYPES[dtype], device=where)
+    def attributes(self, array: torch.Tensor) -> dict[str, Any] | None:
+        attributes: dict[str, Any] | None = None
+        if type(array) is torch.nn.Parameter:
+            attributes = {"parameter": True, "requires_grad": array.requires_grad}
+        elif array.requires_grad:
+            attributes = {"requires_grad": True}
+        if array.dtype in _ELEMENTS:
+            return {**(attributes or {}), "dtype": _ELEMENTS[array.dtype]}
+        return attributes
+
+    def allocate(
+        self, dtype: str, shape: tuple[int, ...], attributes: dict[str, Any], device: Any
+    ) -> torch.Tensor:
+        element = named_dtype(str(attributes.get("dtype", dtype)))
+        if _STORED_NAMES.get(element) != dtype:
+            raise DamagedError(f"{dtype} cannot hold a tensor of {element}")
+        return torch.empty(shape, dtype=element, device=_usable(device))
 
     def decorate(self, array: torch.Tensor, attributes: dict[str, Any]) -> torch.Tensor:
-        requires_grad = bool(attributes.get("requires_grad"))
-        if attributes.get("parameter"):
-            return torch.nn.Parameter(array, requires_grad)
+        requires_grad, parameter = bool(attributes.get("requires_grad")), "parameter" in attributes
+        if (array.requires_grad, type(array) is torch.nn.Parameter) == (requires_grad, parameter):
+            return array
+        if parameter:
+            return torch.nn.Parameter(array.detach(), requires_grad)
         return array.detach().requires_grad_(requires_grad)
 
-    def writable(self, array: torch.Tensor) -> bool:
-        steps = zip(array.shape, array.stride(), strict=True)
-        return array.numel() == 0 or all(stride or extent == 1 for extent, stride in steps)
+    def repeats(self, array: torch.Tensor) -> list[int]:
+        steps = enumerate(zip(array.shape, array.stride(), strict=True))
+        return [axis for axis, (extent, stride) in steps if extent > 1 and not stride]
 
-    def assign(self, target: torch.Tensor, source: torch.Tensor) -> None:
+    def assign(self, target: torch.Tensor, index: tuple[Any, ...], source: torch.Tensor) -> None:
         with torch.inference_mode(target.is_inference()):
-            target.detach().copy_(source)
+            block = target.detach()[index]
+            for axis in self.repeats(block):
+                block, source = block.narrow(axis, 0, 1), source.narrow(axis, 0, 1)
+            _copy(block, source)
 
-    def mark_written(self, array: torch.Tensor) -> None:
-        if not array.is_inference():
-            torch.autograd.graph.increment_version(array)
+    def mark_written(self, arrays: list[Any]) -> None:
+        tracked = [array for array in arrays if not array.is_inference()]
+        try:
+            torch.autograd.graph.increment_version(tracked)
+        except (TypeError, RuntimeError):  # older releases take one at a time
+            for array in tracked:
+                torch.autograd.graph.increment_version(array)

@@ -1,0 +1,101 @@
+"""Data loaders: torchdata's, Accelerate's, and those that cannot say where they are."""
+
+import base64
+from typing import Any
+
+import torch
+
+from ckptd.errors import warn
+from ckptd.objects import Handler
+
+_REMEDY = (
+    "use torchdata's StatefulDataLoader, or with Accelerate set "
+    "DataLoaderConfiguration(use_stateful_dataloader=True)"
+)
+
+
+def _base(loader: Any) -> Any:
+    """The loader inside Accelerate's."""
+    return vars(loader).get("base_dataloader", loader)
+
+
+def _has_position(loader: Any) -> bool:
+    return hasattr(_base(loader), "state_dict") and hasattr(_base(loader), "load_state_dict")
+
+
+def _next_epoch(loader: Any) -> int:
+    """Accelerate's count, as it is when the next batch is drawn."""
+    active = getattr(getattr(loader, "gradient_state", None), "active_dataloader", None)
+    at_last_batch = active is loader and getattr(loader, "end_of_dataloader", False)
+    return int(loader.iteration) + bool(at_last_batch)
+
+
+def _generators(loader: Any) -> dict[str, torch.Generator]:
+    batched = getattr(loader.batch_sampler, "sampler", None)
+    owners = {"loader": loader, "sampler": loader.sampler, "batch_sampler": batched}
+    found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
+    return {name: item for name, item in found.items() if isinstance(item, torch.Generator)}
+
+
+class _Resumption:
+    """Stands in for a loader's `_get_iterator`, once.
+
+    Making an iterator draws a seed, which the unbroken run did not do in the middle of an epoch.
+    That would shift dropout and the next epoch's order, so the generators are put back.
+    """
+
+    def __init__(self, loader: Any, states: dict[str, str]) -> None:
+        self._loader = loader
+        self._states = states
+
+    def __call__(self) -> Any:
+        del self._loader._get_iterator
+        with torch.random.fork_rng(devices=[]):
+            iterator = self._loader._get_iterator()
+        for name, generator in _generators(self._loader).items():
+            if name in self._states:
+                data = bytearray(base64.b64decode(self._states[name]))
+                generator.set_state(torch.frombuffer(data, dtype=torch.uint8))
+        return iterator
+
+
+class LoaderHandler(Handler):
+    def state(self, target: Any) -> Any:
+        return target.state_dict() if _has_position(target) else {}
+
+    def template(self, target: Any) -> Any:
+        """Asking a fresh loader for its state starts its workers and draws random numbers."""
+        return None
+
+    def caveat(self, target: Any) -> str | None:
+        if _has_position(target):
+            return None
+        return (
+            "is a data loader whose position cannot be saved, so a resumed run starts its epoch "
+            f"again; {_REMEDY}"
+        )
+
+    def facts(self, target: Any) -> dict[str, Any]:
+        facts: dict[str, Any] = {"position": _has_position(target)}
+        if _base(target) is not target and hasattr(target, "iteration"):
+            facts["epoch"] = _next_epoch(target)
+        if facts["position"]:
+            facts["generators"] = {
+                name: base64.b64encode(bytes(generator.get_state().tolist())).decode()
+                for name, generator in _generators(_base(target)).items()
+            }
+        return facts
+
+    def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
+        base, saved_position = _base(target), facts.get("position", True)
+        if base is not target and "epoch" in facts:
+            target.iteration = facts["epoch"]
+        if saved_position != _has_position(target):
+            why = f"this one cannot take it; {_REMEDY}" if saved_position else "none was saved"
+            warn(f"a data loader's position was not restored, since {why}")
+        elif saved_position:
+            target.load_state_dict(state)
+            if base is not target:
+                target.dl_state_dict = state  # what it would report until its next batch
+            if getattr(base, "next_iter_state", None) is not None:
+                base._get_iterator = _Resumption(base, facts.get("generators", {}))

@@ -1,0 +1,173 @@
+"""torch's modules, under the keys that they would have with no wrapper around any part."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from ckptd.adapters.torch_kinds import copy_sparse
+from ckptd.adapters.torch_tensors import check_gathered
+from ckptd.arrays import RefusalError
+from ckptd.objects import Handler
+
+_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+# The wrappers that hold these children take their names out of a state dict themselves.
+_UNNAMED_CHILDREN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_STATE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "set_extra_state")
+_STATE_HOOKS = (
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+_PLAIN_LOADERS = (Module._load_from_state_dict, torch.nn.BatchNorm1d._load_from_state_dict)
+
+
+def _wrapped_child(module: Module) -> str | None:
+    if isinstance(module, _PARALLEL):
+        return "module"
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return "_orig_mod" if frames and isinstance(module, frames.OptimizedModule) else None
+
+
+def _unwrap(module: Any) -> Any:
+    while (child := _wrapped_child(module)) is not None and len(module._modules) == 1:
+        module = module._modules[child]
+    return module
+
+
+def _walk(root: Module) -> Iterator[tuple[Module, str, str]]:
+    """Each module, parents first, with the prefix of its keys as they are and as they are saved."""
+    stack = [(root, "", "")]
+    while stack:
+        yield (visit := stack.pop())
+        module, live, saved = visit
+        wrapped = _wrapped_child(module) if module._modules else None
+        for name, child in module._modules.items():
+            if child is not None:
+                level = "" if name in _UNNAMED_CHILDREN else f"{name}."
+                stack.append((child, live + level, saved if name == wrapped else saved + level))
+
+
+def _saved_key(key: str, prefixes: dict[str, str]) -> str:
+    end = len(key)
+    while (end := key.rfind(".", 0, end)) >= 0:
+        if (prefix := prefixes.get(key[: end + 1])) is not None:
+            return prefix + key[end + 1 :]
+    return key
+
+
+def _renamed(state: Any, keys: dict[str, str], modules: dict[str, str]) -> Any:
+    """`keys` gives the old key for each new one, and `modules` the old prefix for each new one."""
+    result: Any = OrderedDict((new, state[old]) for new, old in keys.items() if old in state)
+    if (metadata := getattr(state, "_metadata", None)) is not None:
+        pairs = ((new[:-1], old[:-1]) for new, old in modules.items())
+        result._metadata = OrderedDict(
+            (new, metadata[old]) for new, old in pairs if old in metadata
+        )
+    return result
+
+
+def _loads_plainly(module: Module) -> bool:
+    cls, attributes = type(module), vars(module)
+    return (
+        cls._load_from_state_dict in _PLAIN_LOADERS
+        and all(getattr(cls, name) is getattr(Module, name) for name in _STATE_METHODS)
+        and not any(map(attributes.get, _STATE_HOOKS + _STATE_METHODS))
+    )
+
+
+class ModuleHandler(Handler):
+    order = 0
+    fixed = True
+    _whole = True
+
+    def _module(self, target: Any) -> Any:
+        return _unwrap(target)
+
+    def _live_state(self, module: Any) -> Any:
+        return module.state_dict()
+
+    def _prefixes(self, module: Module) -> dict[str, str] | None:
+        """None if no part is wrapped. A state dict hides ZeRO's marks, so they are sought here."""
+        prefixes, wrapped = {}, False
+        for part, live, saved in _walk(module):
+            prefixes[live] = saved
+            wrapped |= live != saved
+            for name, parameter in part._parameters.items():
+                if parameter is not None and (self._whole or parameter.requires_grad):
+                    check_gathered(parameter, saved + name)
+        return prefixes if wrapped else None
+
+    def state(self, target: Any) -> Any:
+        module = self._module(target)
+        prefixes, state = self._prefixes(module), self._live_state(module)
+        if prefixes is None:
+            return state
+        keys = {_saved_key(key, prefixes): key for key in state}
+        if len(keys) != len(state):
+            raise RefusalError("two of its keys are the same once its wrappers are taken away")
+        return _renamed(state, keys, {saved: live for live, saved in prefixes.items()})
+
+    def template(self, target: Any) -> Any:
+        return self.state(target)
+
+    def is_unset(self, value: Any) -> bool:
+        return bool(torch.nn.parameter.is_lazy(value))
+
+    def is_loaded(self, target: Any, state: Any) -> bool:
+        """Skipping `load_state_dict` matters: its time is the product of children and keys."""
+        return all(
+            type(item) is torch.Tensor and item.layout is torch.strided and not item.is_quantized
+            for item in state.values()
+        ) and all(map(_loads_plainly, self._module(target).modules()))
+
+    def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
+        module = self._module(target)
+        if (prefixes := self._prefixes(module)) is not None:
+            keys = {key: _saved_key(key, prefixes) for key in self._live_state(module)}
+            state = _renamed(state, keys, prefixes)
+        self._resize_sparse(module, state)
+        if self._whole:
+            module.load_state_dict(state)
+        else:
+            module.load_state_dict(state, strict=False)
+
+    @staticmethod
+    def _resize_sparse(module: Module, state: Any) -> None:
+        """`load_state_dict` cannot change the number of a compressed tensor's elements."""
+        sparse = {k for k, v in state.items() if torch.is_tensor(v) and v.layout != torch.strided}
+        if sparse:
+            for key, live in (*module.named_parameters(), *module.named_buffers()):
+                if key in sparse:
+                    copy_sparse(live, state[key])
+
+
+class TrainableHandler(ModuleHandler):
+    _whole = False
+
+    def _module(self, target: Any) -> Any:
+        return _unwrap(target.model)
+
+    def _live_state(self, module: Any) -> Any:
+        state, trainable = module.state_dict(keep_vars=True), False
+        for key, item in list(state.items()):
+            is_parameter = isinstance(item, torch.nn.Parameter)
+            if is_parameter and not item.requires_grad:
+                del state[key]
+            elif torch.is_tensor(item) and not self.is_unset(item):
+                state[key] = item.detach()
+                trainable |= is_parameter
+        if not trainable:
+            raise RefusalError("none of its parameters requires a gradient; pass the model itself")
+        if hasattr(state, "_metadata"):
+            owners = {key.rpartition(".")[0] for key in state}
+            state._metadata = OrderedDict(p for p in state._metadata.items() if p[0] in owners)
+        return state
+
+    def template(self, target: Any) -> dict[str, Any]:
+        state: dict[str, Any] = self.state(target)
+        return state

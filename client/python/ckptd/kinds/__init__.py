@@ -1,0 +1,58 @@
+"""Values that are saved as simpler ones. The set of kinds is fixed: a file can only pick one."""
+
+import sys
+from typing import Any
+
+from ckptd import objects, registry
+from ckptd.errors import UnsupportedError
+from ckptd.kinds import standard, user
+from ckptd.kinds.kind import Kind
+
+__all__ = ["Kind", "for_tag", "for_value"]
+
+
+def _library_kinds(library: str) -> Any:
+    if library == "torch":
+        from ckptd.adapters import torch_kinds
+
+        return torch_kinds
+    if library == "numpy":
+        from ckptd.adapters import numpy_kinds
+
+        return numpy_kinds
+    from ckptd.adapters import configs
+
+    return configs
+
+
+_LIBRARIES = ("torch", "numpy", "omegaconf", "transformers")
+
+
+def for_value(value: object) -> Kind | None:
+    """None for plain values and containers, dense arrays, stateful objects and the unknown."""
+    cls = type(value)
+    if cls in registry.CODECS:
+        return user.REGISTERED
+    kind = standard.BY_TYPE.get(cls)
+    if kind is not None:
+        return kind
+    roots = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
+    for library in _LIBRARIES:
+        if library in roots and library in sys.modules:
+            kind = kind or _library_kinds(library).for_value(value)
+    if kind is None and objects.handler_for(value) is None:
+        return user.for_value(value)
+    return kind
+
+
+def for_tag(tag: str) -> Kind:
+    kind = standard.BY_TAG.get(tag) or user.BY_TAG.get(tag)
+    library = tag.partition(".")[0]
+    if kind is None and library in _LIBRARIES:
+        try:
+            kind = _library_kinds(library).BY_TAG.get(tag)
+        except ImportError as error:
+            raise UnsupportedError(f"loading a {tag} needs {library}: {error}") from error
+    if kind is None:
+        raise UnsupportedError(f"a value of kind {tag!r} needs a newer ckptd")
+    return kind
