@@ -109,7 +109,7 @@ def describe(value):
         return kind, value.dtype, value.shape, value.tobytes()
     if isinstance(value, dict):
         factory = value.default_factory if isinstance(value, defaultdict) else None
-        metadata = describe(getattr(value, "_metadata", None))
+        metadata = describe(getattr(value, "__dict__", {}).get("_metadata"))
         return kind, factory, metadata, [(describe(k), describe(v)) for k, v in value.items()]
     if isinstance(value, list | tuple | deque):
         return kind, getattr(value, "maxlen", None), [describe(item) for item in value]

@@ -163,7 +163,7 @@ def test_fp32_moments_for_bf16_parameters(ckpt, steps_before):
     assert all(s["master"].dtype == torch.float32 for s in restored["optimizer"].state.values())
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["model", "optimizer", "scheduler"]))
+@pytest.mark.parametrize("order", list(itertools.permutations(["model", "optimizer", "scheduler"])))
 def test_objects_in_any_order(ckpt, order):
     def make(seed):
         state = make_trainer(seed)
