@@ -1,6 +1,7 @@
 """Helpers for the Python package's tests."""
 
 import contextlib
+import dataclasses
 import json
 import socket
 import struct
@@ -8,7 +9,11 @@ import subprocess
 import sys
 import textwrap
 import time
+from argparse import Namespace
+from collections import deque
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import torch
 
@@ -54,11 +59,10 @@ def damage(run, step):
 
 
 def bits(tensor):
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype)
-    if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
-        dense = tensor.detach()
-    else:
-        dense.copy_(tensor.detach())
+    dense = tensor.detach().resolve_conj().resolve_neg()
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    dense = dense.view(integers.get(dense.element_size(), dense.dtype))
+    dense = torch.empty(dense.shape, dtype=dense.dtype).copy_(dense)
     return dense.flatten().view(torch.uint8) if dense.numel() else torch.empty(0)
 
 
@@ -69,7 +73,25 @@ def assert_same(actual, expected):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         assert actual.requires_grad == expected.requires_grad
         assert torch.equal(bits(actual), bits(expected))
+    elif isinstance(expected, np.ndarray | np.generic):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if expected.dtype.hasobject:
+            assert_same(actual.tolist(), expected.tolist())
+        else:
+            assert actual.tobytes() == expected.tobytes()
+    elif isinstance(expected, Namespace | SimpleNamespace) or dataclasses.is_dataclass(expected):
+        assert_same(vars(actual), vars(expected))
+    elif isinstance(expected, set | frozenset):
+        assert actual == expected
+        members = {member: member for member in actual}
+        for member in expected:
+            assert_same(members[member], member)
+    elif isinstance(expected, complex):
+        assert_same((actual.real, actual.imag), (expected.real, expected.imag))
+    elif isinstance(expected, deque):
+        assert_same((actual.maxlen, *actual), (expected.maxlen, *expected))
     elif isinstance(expected, dict):
+        assert getattr(actual, "default_factory", 0) is getattr(expected, "default_factory", 0)
         assert_same(list(actual.items()), list(expected.items()))
         assert_same(getattr(actual, "_metadata", None), getattr(expected, "_metadata", None))
     elif isinstance(expected, list | tuple):

@@ -368,3 +368,22 @@ def test_the_package_brings_its_programs_and_types(ckpt, run):
     scripts = Path(sys.executable).parent
     assert os.access(scripts / "ckptd", os.X_OK)
     subprocess.run([scripts / "ckptctl", "verify", run], check=True)
+
+
+def test_the_collector_runs_after_a_save_and_in_a_child_forked_during_one(run):
+    result = run_python(
+        """
+        import gc, os, sys, ckptd
+        class Forking:
+            def state_dict(self):
+                if os.fork() == 0:
+                    os._exit(gc.isenabled())
+                print(os.waitstatus_to_exitcode(os.wait()[1]))
+            def load_state_dict(self, state): ...
+        with ckptd.Checkpointer(sys.argv[1]) as ckpt:
+            ckpt.save(1, [Forking()])
+        print(gc.isenabled())
+        """,
+        run,
+    )
+    assert result.stdout == "1\nTrue\n", result.stderr

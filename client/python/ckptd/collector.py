@@ -2,16 +2,33 @@
 
 import contextlib
 import gc
+import os
 from collections.abc import Iterator
+
+_paused = False
 
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Its full passes would visit every object of the process, again and again, and free none."""
-    enabled = gc.isenabled()
+    global _paused
+    if not gc.isenabled():
+        yield
+        return
     try:
+        _paused = True
         gc.disable()
         yield
     finally:
-        if enabled:
-            gc.enable()
+        _resume()
+
+
+def _resume() -> None:
+    global _paused
+    if _paused:
+        _paused = False
+        gc.enable()
+
+
+# Asking a loader for its state may fork its workers, which never leave the pause by themselves.
+os.register_at_fork(after_in_child=_resume)

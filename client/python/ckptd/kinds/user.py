@@ -114,7 +114,8 @@ def _refill_subclass(live: Any, contents: Any) -> Any:
 def _is_only_contents(value: Any) -> bool:
     """Whether an instance of a built-in type's subclass has no state besides that type's."""
     attributes = getattr(value, "__dict__", {})
-    if isinstance(value, defaultdict) or getattr(type(value), "__slots__", ()):
+    slots = getattr(type(value), "__slots__", ())
+    if slots or isinstance(value, defaultdict):
         return False
     if isinstance(value, dict):
         return all(key in value or item is None for key, item in attributes.items())
