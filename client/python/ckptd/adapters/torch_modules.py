@@ -14,7 +14,7 @@ from ckptd.arrays import RefusalError
 from ckptd.objects import Handler
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-# The wrappers that hold these children take their names out of a state dict themselves.
+# The wrappers that hold these children take their names out of the keys themselves.
 _UNNAMED_CHILDREN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _STATE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "set_extra_state")
 _STATE_HOOKS = (
@@ -40,16 +40,25 @@ def _unwrap(module: Any) -> Any:
 
 
 def _walk(root: Module) -> Iterator[tuple[Module, str, str]]:
-    """Each module, parents first, with the prefix of its keys as they are and as they are saved."""
+    """Each module in a state dict's order, with its prefix as it is and as it is saved."""
     stack = [(root, "", "")]
     while stack:
         yield (visit := stack.pop())
         module, live, saved = visit
         wrapped = _wrapped_child(module) if module._modules else None
-        for name, child in module._modules.items():
+        for name, child in reversed(module._modules.items()):
             if child is not None:
-                level = "" if name in _UNNAMED_CHILDREN else f"{name}."
-                stack.append((child, live + level, saved if name == wrapped else saved + level))
+                hidden = name == wrapped or name in _UNNAMED_CHILDREN
+                stack.append((child, f"{live}{name}.", saved if hidden else f"{saved}{name}."))
+
+
+def _saved_keys(state: Any, prefixes: dict[str, str]) -> dict[str, str]:
+    """The saved key for each live one."""
+    in_keys = {
+        "".join(f"{name}." for name in live.split(".")[:-1] if name not in _UNNAMED_CHILDREN): saved
+        for live, saved in prefixes.items()
+    }
+    return {key: _saved_key(key, in_keys) for key in state}
 
 
 def _saved_key(key: str, prefixes: dict[str, str]) -> str:
@@ -107,7 +116,7 @@ class ModuleHandler(Handler):
         prefixes, state = self._prefixes(module), self._live_state(module)
         if prefixes is None:
             return state
-        keys = {_saved_key(key, prefixes): key for key in state}
+        keys = {saved: live for live, saved in _saved_keys(state, prefixes).items()}
         if len(keys) != len(state):
             raise RefusalError("two of its keys are the same once its wrappers are taken away")
         return _renamed(state, keys, {saved: live for live, saved in prefixes.items()})
@@ -128,8 +137,7 @@ class ModuleHandler(Handler):
     def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
         module = self._module(target)
         if (prefixes := self._prefixes(module)) is not None:
-            keys = {key: _saved_key(key, prefixes) for key in self._live_state(module)}
-            state = _renamed(state, keys, prefixes)
+            state = _renamed(state, _saved_keys(self._live_state(module), prefixes), prefixes)
         self._resize_sparse(module, state)
         if self._whole:
             module.load_state_dict(state)
@@ -158,9 +166,10 @@ class TrainableHandler(ModuleHandler):
             is_parameter = isinstance(item, torch.nn.Parameter)
             if is_parameter and not item.requires_grad:
                 del state[key]
-            elif torch.is_tensor(item) and not self.is_unset(item):
+                continue
+            trainable |= is_parameter
+            if torch.is_tensor(item) and not self.is_unset(item):
                 state[key] = item.detach()
-                trainable |= is_parameter
         if not trainable:
             raise RefusalError("none of its parameters requires a gradient; pass the model itself")
         if hasattr(state, "_metadata"):
