@@ -16,7 +16,7 @@ def make_trainer(seed, width=8):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     state = {"epoch": seed, "rng": ckptd.RngState(), "scheduler": scheduler}
     state |= {"optimizer": optimizer, "model": model}
-    state |= {"ema": {"mean": torch.randn(3), "counts": np.full(3, seed)}}
+    state |= {"ema": {"mean": torch.randn(3), "counts": np.full(3, seed), "decay": 0.9}}
     train(state, 1 + seed)
     return state
 
@@ -30,7 +30,7 @@ CHANGES = {
     ),
     "ema/mean": lambda state: state["ema"].update(mean=torch.zeros(3, dtype=torch.int32)),
     "ema/counts": lambda state: state["ema"].update(counts=np.zeros(4, int)),
-    "scheduler": lambda state: state.pop("scheduler"),
+    "ema/decay": lambda state: state["ema"].pop("decay"),
     "scaler": lambda state: state.update(scaler=torch.amp.GradScaler("cpu")),
 }
 
@@ -57,6 +57,13 @@ def test_the_error_lists_every_mismatch_and_nothing_is_changed(ckpt, key_paths):
     text = refusal(ckpt, changed(key_paths))
     assert [path for path in CHANGES if f"'{path}'" in text] == key_paths
     assert ckpt.restore(make_trainer(1)) == 1
+
+
+def test_top_level_keys_may_be_left_out_of_the_live_state(ckpt):
+    saved, live = make_trainer(0), {"model": small_model(1)}
+    ckpt.save(1, saved)
+    assert ckpt.restore(live) == 1
+    assert_same(snapshot(live), snapshot({"model": saved["model"]}))
 
 
 def test_it_gives_both_shapes(ckpt):
@@ -89,7 +96,7 @@ def test_without_strict_they_are_reported_and_the_rest_is_restored(ckpt):
     for key, tensor in saved["model"].state_dict().items():
         if f"model/{key}" not in CHANGES:
             expected["model"][key] = tensor
-    expected |= {"epoch": 0, "optimizer": saved["optimizer"].state_dict()}
+    expected |= snapshot({key: saved[key] for key in ("epoch", "optimizer", "scheduler")})
     actual = snapshot(live)
     del actual["rng"], expected["rng"]
     assert_same(actual, expected)
