@@ -1,0 +1,34 @@
+"""Keeps the garbage collector out of work that makes a few objects for every tensor."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+
+_paused = False
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Its full passes would visit every object of the process, again and again, and free none."""
+    global _paused
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        _paused = True
+        gc.disable()
+        yield
+    finally:
+        _resume()
+
+
+def _resume() -> None:
+    global _paused
+    if _paused:
+        _paused = False
+        gc.enable()
+
+
+# Asking a loader for its state may fork its workers, which never leave the pause by themselves.
+os.register_at_fork(after_in_child=_resume)
