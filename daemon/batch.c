@@ -12,7 +12,8 @@
 bool batch_cursor_settle(batch_cursor *cursor, const table *layout)
 {
     while (cursor->tensor < layout->count &&
-           cursor->offset == layout->tensors[cursor->tensor].size_bytes) {
+           cursor->offset == table_data_bytes(&layout->tensors[cursor->tensor]) +
+                                 table_sample_bytes(&layout->tensors[cursor->tensor])) {
         *cursor = (batch_cursor){cursor->tensor + 1, 0};
     }
     return cursor->tensor < layout->count;
@@ -26,8 +27,10 @@ ckptd_code batch_fill(batch *work, const table *layout, batch_cursor *cursor, ck
     work->raw_bytes = 0;
     work->chunk_count = 0;
     while (work->chunk_count < BATCH_MAX_CHUNKS && batch_cursor_settle(cursor, layout)) {
-        const uint64_t left_bytes = layout->tensors[cursor->tensor].size_bytes - cursor->offset;
-        const size_t raw_bytes = size_min(left_bytes, CHUNK_BYTES);
+        const ckptd_tensor *tensor = &layout->tensors[cursor->tensor];
+        const uint64_t left_bytes = table_data_bytes(tensor) - cursor->offset;
+        const size_t raw_bytes =
+            left_bytes > 0 ? size_min(left_bytes, CHUNK_BYTES) : table_sample_bytes(tensor);
         if (work->raw_bytes + raw_bytes > CHUNK_BYTES) {
             break;
         }
@@ -35,6 +38,7 @@ ckptd_code batch_fill(batch *work, const table *layout, batch_cursor *cursor, ck
             .tensor = cursor->tensor,
             .slot_offset = layout->offsets[cursor->tensor] + cursor->offset,
             .raw_bytes = raw_bytes,
+            .is_sample = left_bytes == 0,
         };
         work->raw_bytes += raw_bytes;
         cursor->offset += raw_bytes;
@@ -51,6 +55,10 @@ void batch_encode(batch *work, const table *layout, const char *slot, uint64_t r
         batch_chunk *chunk = &work->chunks[i];
         const uint64_t offset =
             ring_bytes > 0 ? chunk->slot_offset % ring_bytes : chunk->slot_offset;
+        if (chunk->is_sample) {
+            chunk->summary = (chunk_summary){.hash = hash_bytes(slot + offset, chunk->raw_bytes)};
+            continue;
+        }
         chunk->summary = chunk_encode(encoder, codec, layout->tensors[chunk->tensor].dtype,
                                       slot + offset, chunk->raw_bytes, work->buffer + used);
         used += chunk->summary.stored_size;

@@ -18,6 +18,7 @@ typedef struct batch_chunk {
     size_t tensor;
     uint64_t slot_offset;
     size_t raw_bytes;
+    bool is_sample; /* of a replica: it is hashed, and not stored */
     chunk_summary summary;
 } batch_chunk;
 

@@ -7,12 +7,19 @@
 #include <sys/statvfs.h>
 
 #include "daemon/writer.h"
+#include "proto/base/clock.h"
 #include "proto/base/forkguard.h"
 #include "proto/base/pages.h"
 #include "proto/base/text.h"
+#include "proto/store/absence.h"
 #include "proto/store/label.h"
+#include "proto/store/lockfile.h"
+#include "proto/store/meeting.h"
 #include "proto/store/retention.h"
 #include "proto/store/trash.h"
+
+/* How long the last save of a dead trainer keeps the next job out while it only awaits others. */
+enum { ORPHAN_PATIENCE_MS = 2000 };
 
 static short_name epoch_path(const disk *self)
 {
@@ -35,6 +42,9 @@ static ckptd_code open_epoch(disk *self, ckptd_error *error)
     }
     /* The client made this folder, so its mode shows the client's umask. */
     self->epoch.mode = status.st_mode & 0777;
+    if (self->ranks > 1) {
+        absence_retract(&self->epoch, self->rank);
+    }
     return CKPTD_OK;
 }
 
@@ -46,20 +56,8 @@ static bool is_same_writer(const disk *self, uint64_t epoch_number, const token 
 /* Answers for a save that an earlier daemon, or an earlier message, has already dealt with. */
 static ckptd_code acknowledge_again(const disk *self, save *work, ckptd_error *error)
 {
-    catalog list;
-    TRY(catalog_list(&self->run, &list, error));
     bool found = false;
-    for (size_t i = list.count; !found && i-- > 0;) {
-        manifest parsed;
-        if (list.items[i].step == work->meta.step &&
-            catalog_open(&self->run, list.items[i], NULL, &parsed, error) == CKPTD_OK) {
-            found = is_same_writer(self, parsed.meta.epoch, &parsed.meta.writer) &&
-                    parsed.meta.sequence == work->meta.sequence;
-            work->result = (commit_result){list.items[i], parsed.totals};
-            manifest_free(&parsed);
-        }
-    }
-    catalog_free(&list);
+    TRY(commit_find(&self->run, &work->meta, &found, &work->result, error));
     return found ? folder_sync(&self->run, error)
                  : error_set(error, CKPTD_ERR_DAEMON,
                              "it was sent again after it had failed or been overtaken by a later "
@@ -67,44 +65,26 @@ static ckptd_code acknowledge_again(const disk *self, save *work, ckptd_error *e
                              self->run.path);
 }
 
-static ckptd_code write_and_commit(disk *self, save *work, const table *layout, const char *slot,
-                                   ckptd_error *error)
+static ckptd_code write_part(disk *self, save *work, const folder *target, const table *layout,
+                             const char *slot, ckptd_error *error)
 {
-    const uint64_t sequence = work->meta.sequence;
-    TRY(commit_discard(&self->run, epoch_path(self).text, sequence,
-                       error)); /* a dead daemon's attempt */
-    folder pending;
-    ckptd_code code =
-        folder_make_in(&self->epoch, name_number(sequence).text, &pending, NULL, error);
-    if (code == CKPTD_OK) {
-        const writer_input input = {.shared = self->shared,
-                                    .io = self->io,
-                                    .save = &pending,
-                                    .rank = self->rank,
-                                    .meta = &work->meta,
-                                    .codec = work->codec,
-                                    .layout = layout,
-                                    .slot = slot,
-                                    .data = &work->data,
-                                    .files = work->files,
-                                    .file_count = work->file_count,
-                                    .done_bytes = &work->done_bytes};
-        code = writer_write_part(&input, error);
-    }
-    if (code == CKPTD_OK) {
-        code = commit_save(&self->run, epoch_path(self).text, sequence, &pending, &work->result,
-                           error);
-    }
-    folder_close(&pending);
-    if (code != CKPTD_OK) {
-        ckptd_error ignored;
-        commit_discard(&self->run, epoch_path(self).text, sequence, &ignored);
-    }
-    return code;
+    const writer_input input = {.shared = self->shared,
+                                .io = self->io,
+                                .save = target,
+                                .rank = self->rank,
+                                .meta = &work->meta,
+                                .codec = work->codec,
+                                .layout = layout,
+                                .slot = slot,
+                                .data = &work->data,
+                                .files = work->files,
+                                .file_count = work->file_count,
+                                .done_bytes = &work->done_bytes};
+    return writer_write_part(&input, error);
 }
 
-static ckptd_code save_table(disk *self, save *work, const table *layout, const char *slot,
-                             ckptd_error *error)
+static ckptd_code save_table(disk *self, save *work, const folder *target, const table *layout,
+                             const char *slot, ckptd_error *error)
 {
     const uint64_t ring_bytes = work->data.ring_bytes;
     const uint64_t read_bytes = ring_bytes > 0 ? ring_bytes : layout->raw_bytes;
@@ -120,18 +100,18 @@ static ckptd_code save_table(disk *self, save *work, const table *layout, const 
         next_file += work->files[i].size_bytes;
     }
     if (ring_bytes == 0) {
-        return write_and_commit(self, work, layout, slot, error);
+        return write_part(self, work, target, layout, slot, error);
     }
     char *ring = pages_map_ring(work->slot.fd, ring_bytes);
     if (ring == NULL) {
         return error_errno(error, errno, "mapping the slot's ring");
     }
-    const ckptd_code code = write_and_commit(self, work, layout, ring, error);
+    const ckptd_code code = write_part(self, work, target, layout, ring, error);
     munmap(ring, 2 * ring_bytes);
     return code;
 }
 
-static ckptd_code save_slot(disk *self, save *work, ckptd_error *error)
+static ckptd_code save_slot(disk *self, save *work, const folder *target, ckptd_error *error)
 {
     slot_view *view = &self->views[work->slot_number];
     TRY(slot_view_map(view, &work->slot, error));
@@ -139,7 +119,7 @@ static ckptd_code save_slot(disk *self, save *work, ckptd_error *error)
     ckptd_code code = table_read(view->bytes + work->table_offset, work->table_bytes,
                                  work->data.data_bytes, work->meta.ranks, &layout, error);
     if (code == CKPTD_OK) {
-        code = save_table(self, work, &layout, view->bytes, error);
+        code = save_table(self, work, target, &layout, view->bytes, error);
     }
     table_free(&layout);
     if (work->slot_outgrown) {
@@ -148,18 +128,81 @@ static ckptd_code save_slot(disk *self, save *work, ckptd_error *error)
     return code;
 }
 
-static ckptd_code make_durable(disk *self, save *work, ckptd_error *error)
+static ckptd_code save_alone(disk *self, save *work, ckptd_error *error)
 {
-    TRY(open_epoch(self, error));
     catalog_tip tip;
     TRY(catalog_find_tip(&self->run, &tip, error));
     if (work->repeated ||
         (is_same_writer(self, tip.epoch, &tip.writer) && tip.sequence >= work->meta.sequence)) {
-        TRY(acknowledge_again(self, work, error));
-    } else {
-        TRY(save_slot(self, work, error));
+        return acknowledge_again(self, work, error);
     }
-    return work->meta.label_count == 0 ||
+    const short_name name = meta_folder_name(&work->meta);
+    TRY(commit_discard(&self->run, epoch_path(self).text, name.text, error)); /* a dead daemon's */
+    folder pending;
+    ckptd_code code = folder_make_in(&self->epoch, name.text, &pending, NULL, error);
+    if (code == CKPTD_OK) {
+        code = save_slot(self, work, &pending, error);
+    }
+    if (code == CKPTD_OK) {
+        code = commit_save(&self->run, epoch_path(self).text, name.text, &pending, &work->result,
+                           error);
+    }
+    folder_close(&pending);
+    if (code != CKPTD_OK) {
+        ckptd_error ignored;
+        commit_discard(&self->run, epoch_path(self).text, name.text, &ignored);
+    }
+    return code;
+}
+
+typedef struct waiting {
+    const disk *storage;
+    save *work;
+    uint64_t began_ms;
+} waiting;
+
+/* If a node died with the trainers, its part never comes, and the next job need not wait to hear
+ * that: it commits the save itself if it is complete after all. */
+static void on_waiting(void *context)
+{
+    const waiting *state = context;
+    atomic_fetch_add(&state->work->looks, 1);
+    if (atomic_load(&state->work->is_last) && clock_ms() - state->began_ms >= ORPHAN_PATIENCE_MS) {
+        lockfile_release(state->storage->live_fd);
+    }
+}
+
+static ckptd_code save_together(disk *self, save *work, ckptd_error *error)
+{
+    const short_name path = epoch_path(self);
+    waiting state = {self, work, 0};
+    const meeting place = {&self->run, &self->epoch,     path.text,  &work->meta,
+                           self->rank, work->timeout_ms, on_waiting, &state};
+    folder pending;
+    ckptd_code code = meeting_enter(&place, &pending, error);
+    if (code == CKPTD_OK && pending.fd >= 0) {
+        code = work->repeated || work->slot.fd < 0
+                   ? error_set(error, CKPTD_ERR_DAEMON,
+                               "this rank's part is gone, and cannot be written again")
+                   : save_slot(self, work, &pending, error);
+    }
+    folder_close(&pending);
+    if (code != CKPTD_OK) {
+        return meeting_fail(&place, &work->result, error);
+    }
+    self->highest_step =
+        work->meta.step > self->highest_step ? work->meta.step : self->highest_step;
+    atomic_store(&work->part_written, true);
+    work->data.on_consumed(work->data.context);
+    state.began_ms = clock_ms();
+    return meeting_conclude(&place, &work->result, error);
+}
+
+static ckptd_code make_durable(disk *self, save *work, ckptd_error *error)
+{
+    TRY(open_epoch(self, error));
+    TRY(self->ranks == 1 ? save_alone(self, work, error) : save_together(self, work, error));
+    return work->meta.label_count == 0 || self->rank != 0 ||
                    label_publish(&self->run, epoch_path(self).text, error) == CKPTD_OK
                ? CKPTD_OK
                : error_suffix(error, " (the checkpoint itself is durable)");
@@ -222,7 +265,7 @@ void disk_save(disk *self, save *work)
         CKPTD_OK) {
         explain(self, work, &error);
         work->failure = error;
-    } else if (!work->is_removal && prune(self, work, &error) != CKPTD_OK) {
+    } else if (!work->is_removal && self->rank == 0 && prune(self, work, &error) != CKPTD_OK) {
         error_format_prefix(&error, "an old checkpoint could not be pruned");
         work->warning = error;
     }
@@ -230,8 +273,9 @@ void disk_save(disk *self, save *work)
 
 ckptd_code disk_tidy(disk *self, ckptd_error *error)
 {
-    const ckptd_code code =
-        self->epoch.fd < 0 ? CKPTD_OK : trash_empty(&self->run, &self->epoch, error);
+    const ckptd_code code = self->epoch.fd < 0 || self->rank != 0
+                                ? CKPTD_OK
+                                : trash_empty(&self->run, &self->epoch, error);
     /* If the epoch is gone, whoever fenced it has tidied up. */
     return code == CKPTD_OK || code == CKPTD_ERR_NOT_FOUND
                ? CKPTD_OK
@@ -245,8 +289,12 @@ void disk_drop_slots(disk *self)
     }
 }
 
-void disk_close(disk *self)
+void disk_close(disk *self, bool for_good)
 {
+    ckptd_error ignored;
+    if (for_good && self->ranks > 1 && open_epoch(self, &ignored) == CKPTD_OK) {
+        absence_declare(&self->epoch, self->rank, self->highest_step);
+    }
     disk_drop_slots(self);
     pool_free(self->io);
     self->io = NULL;

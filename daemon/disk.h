@@ -14,9 +14,11 @@ typedef struct disk {
     uint64_t epoch_number;
     token writer;
     uint32_t rank;
+    uint32_t ranks;
 
     folder epoch; /* opened by the first save */
     pool *io;
+    int64_t highest_step; /* of which it has written a part, or -1 */
     slot_view views[MESSAGE_MAX_SLOTS];
 } disk;
 
@@ -30,6 +32,7 @@ ckptd_code disk_tidy(disk *self, ckptd_error *error);
 /* Lets go of the client's memory, which is mapped again when it is next needed. */
 void disk_drop_slots(disk *self);
 
-void disk_close(disk *self);
+/* `for_good` unless the client may go on with another daemon. */
+void disk_close(disk *self, bool for_good);
 
 #endif

@@ -97,6 +97,15 @@ void events_room(const run *self, const save *work)
     }
 }
 
+void events_released(const run *self, save *work)
+{
+    if (!work->released && atomic_load(&work->part_written)) {
+        work->released = true;
+        json_out event = begin("released", work);
+        deliver(self, &event);
+    }
+}
+
 void events_progress(run *self)
 {
     if (self->activity != RUN_SAVING || self->client == NULL || self->client->output.size > 0) {
@@ -104,8 +113,10 @@ void events_progress(run *self)
     }
     const save *work = TAILQ_FIRST(&self->queue);
     const uint64_t done_bytes = atomic_load(&work->done_bytes);
-    if (done_bytes != self->reported_bytes) {
-        self->reported_bytes = done_bytes;
+    /* The wait for other ranks has its own timeout, and a better message than the client's. */
+    const uint64_t activity = done_bytes + atomic_load(&work->looks);
+    if (activity != self->reported_bytes) {
+        self->reported_bytes = activity;
         json_out event = begin("progress", work);
         json_add_count(&event, event.root, "done_bytes", done_bytes);
         json_add_count(&event, event.root, "total_bytes", atomic_load(&work->total_bytes));

@@ -13,7 +13,10 @@ void events_superseded(const run *self, const save *work);
 /* How much of a windowed save's data has been consumed. The first lets the client start filling. */
 void events_room(const run *self, const save *work);
 
-/* Says so if bytes have been written since the last call. */
+/* Once, when a part that awaits other ranks has been written: its slot is free. */
+void events_released(const run *self, save *work);
+
+/* Says so if bytes have been written, or other ranks looked for, since the last call. */
 void events_progress(run *self);
 
 #endif

@@ -66,9 +66,14 @@ static ckptd_code handle_open(request *self)
     if (!token_parse(json_text(&in, self->message, "writer"), &identity.writer)) {
         json_reject(&in, "writer", "16 hexadecimal digits");
     }
-    if (json_count_or(&in, self->message, "rank", 0) != 0) {
-        json_reject(&in, "rank", "0, since this daemon commits saves of one rank only");
+    const uint64_t rank = json_count_or(&in, self->message, "rank", 0);
+    const uint64_t ranks = json_count_or(&in, self->message, "ranks", 1);
+    if (rank >= ranks || ranks > CKPTD_MAX_RANKS) {
+        json_reject(&in, "rank", "below \"ranks\", which is at most 100000");
     }
+    identity.rank = (uint32_t)rank;
+    identity.ranks = (uint32_t)ranks;
+    identity.highest_step = (int64_t)json_count_or(&in, self->message, "steps_below", 0) - 1;
     TRY(in.code);
     if (self->client->run != NULL) {
         return error_set(error, CKPTD_ERR_PROTOCOL, "this connection has opened a run already");
@@ -117,7 +122,7 @@ static ckptd_code handle_reserve(request *self)
     return CKPTD_OK;
 }
 
-static ckptd_code handle_save(request *self)
+static ckptd_code enqueue_save(request *self, bool has_slot)
 {
     run *target = self->client->run;
     json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
@@ -127,12 +132,23 @@ static ckptd_code handle_save(request *self)
     target->busy_waits = json_count_or(&in, self->message, "busy_waits", target->busy_waits);
     save *work = NULL;
     if (in.code != CKPTD_OK ||
-        save_from_message(self->message, keep_fd(self, 0), &work, &self->error) != CKPTD_OK ||
+        (has_slot ? save_from_message(self->message, keep_fd(self, 0), &work, &self->error)
+                  : save_from_await(self->message, &work, &self->error)) != CKPTD_OK ||
         run_enqueue(target, work, &self->error) != CKPTD_OK) {
         run_note_refusal(target, sequence);
         return error_code(&self->error);
     }
     return CKPTD_OK;
+}
+
+static ckptd_code handle_save(request *self)
+{
+    return enqueue_save(self, true);
+}
+
+static ckptd_code handle_await(request *self)
+{
+    return enqueue_save(self, false);
 }
 
 static ckptd_code handle_remove(request *self)
@@ -185,8 +201,9 @@ typedef struct operation {
 static const operation operations[] = {
     {"status", ANY_MONITOR, 0, handle_status}, {"open", OWN_USER, 2, handle_open},
     {"reserve", OPEN_RUN, 0, handle_reserve},  {"save", OPEN_RUN, 1, handle_save},
-    {"fill", OPEN_RUN, 0, handle_fill},        {"flush", OPEN_RUN, 0, handle_flush},
-    {"remove", OPEN_RUN, 0, handle_remove},    {"close", OPEN_RUN, 0, handle_close},
+    {"await", OPEN_RUN, 0, handle_await},      {"fill", OPEN_RUN, 0, handle_fill},
+    {"flush", OPEN_RUN, 0, handle_flush},      {"remove", OPEN_RUN, 0, handle_remove},
+    {"close", OPEN_RUN, 0, handle_close},
 };
 
 static ckptd_code perform(request *self, const operation *which)

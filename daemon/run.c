@@ -24,7 +24,7 @@ static void do_activity(pool_task *task, unsigned worker)
         }
         self->tidy_failure.code = disk_tidy(&self->storage, &self->tidy_failure);
     } else {
-        disk_close(&self->storage);
+        disk_close(&self->storage, self->ends_for_good);
     }
     atomic_store(&self->task_finished, true);
     uv_async_send(&self->task_done);
@@ -47,6 +47,7 @@ static void advance(run *self)
         next->cancelled = next->is_removal && self->highest_failed_sequence >= next->needs_from;
     } else if (self->finishing) {
         self->activity = RUN_ENDING;
+        self->ends_for_good = !self->owner->draining || self->said_goodbye;
         budget_release(self);
         /* Before the epoch's lock goes, since the next job asks as soon as it has. */
         if (self->said_goodbye) {
@@ -90,7 +91,7 @@ static void finish_save(run *self)
     snapshot memory = {work->slot.fd, work->slot.size_bytes, work->table_offset, work->table_bytes,
                        work->meta.step};
     work->slot.fd = -1;
-    if (work->failure.code == CKPTD_OK && !work->is_removal && !work->repeated &&
+    if (work->failure.code == CKPTD_OK && memory.fd >= 0 && !work->repeated &&
         work->data.ring_bytes == 0 && !work->slot_outgrown && !self->drop_wanted) {
         const snapshot older = self->last_written;
         self->last_written = memory;
@@ -128,6 +129,7 @@ static void on_task_done(uv_async_t *handle)
     if (!atomic_exchange(&self->task_finished, false)) {
         if (self->activity == RUN_SAVING) {
             events_room(self, TAILQ_FIRST(&self->queue));
+            events_released(self, TAILQ_FIRST(&self->queue));
         }
         return;
     }
@@ -198,6 +200,8 @@ static ckptd_code create(const connection *client, run_identity *identity, run *
     storage->epoch_number = identity->epoch;
     storage->writer = identity->writer;
     storage->rank = identity->rank;
+    storage->ranks = identity->ranks;
+    storage->highest_step = identity->highest_step;
     storage->epoch.fd = -1;
 
     TAILQ_INSERT_TAIL(&owner->runs, self, link);
@@ -264,9 +268,13 @@ save *run_find(const run *self, uint64_t sequence)
 static ckptd_code check_save(const run *self, const save *work, ckptd_error *error)
 {
     if (!work->is_removal && (work->meta.epoch != self->storage.epoch_number ||
+                              work->meta.ranks != self->storage.ranks ||
                               strcmp(work->meta.writer.text, self->storage.writer.text) != 0)) {
         return error_set(error, CKPTD_ERR_PROTOCOL,
-                         "the save's epoch and writer are not those that opened the run");
+                         "the save's epoch, writer and ranks are not those that opened the run");
+    }
+    if (work->is_removal && self->storage.rank != 0) {
+        return error_set(error, CKPTD_ERR_PROTOCOL, "only rank 0 removes");
     }
     return self->queued < MESSAGE_MAX_QUEUED
                ? CKPTD_OK
@@ -343,6 +351,10 @@ void run_finish(run *self)
 {
     cut_feeds(self);
     run_flush(self);
+    save *each = NULL;
+    TAILQ_FOREACH (each, &self->queue, link) {
+        atomic_store(&each->is_last, TAILQ_NEXT(each, link) == NULL && !self->owner->draining);
+    }
     self->finishing = true;
     advance(self);
 }

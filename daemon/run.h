@@ -22,6 +22,7 @@ typedef struct run {
     pid_t pid;
     bool finishing;    /* no more saves will come */
     bool said_goodbye; /* else the trainer died */
+    bool ends_for_good;
     char key[SPARE_KEY_BYTES];
 
     disk storage; /* the thread's, but for the fields that never change */
@@ -60,6 +61,8 @@ typedef struct run_identity {
     uint64_t epoch;
     token writer;
     uint32_t rank;
+    uint32_t ranks;
+    int64_t highest_step; /* that earlier daemons were sent, or -1 */
     int folder_fd;
     int live_fd;
 } run_identity;

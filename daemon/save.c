@@ -82,11 +82,24 @@ static ckptd_code read_save(const cJSON *message, save *made, ckptd_error *error
     made->memory_only = json_flag(&in, message, "memory_only");
     read_feed(&in, message, made);
     TRY(read_files(&in, message, made));
-    if (made->meta.ranks != 1) {
-        return error_set(error, CKPTD_ERR_UNSUPPORTED,
-                         "this daemon commits saves of one rank only");
+    if (made->meta.ranks > 1 && made->memory_only) {
+        json_reject(&in, "memory_only", "false with several ranks");
     }
+    made->timeout_ms = json_count_or(&in, message, "timeout_ms", MESSAGE_USUAL_TIMEOUT_MS);
+    TRY(in.code);
     return check_slot(made, error);
+}
+
+static ckptd_code read_await(const cJSON *message, save *made, ckptd_error *error)
+{
+    TRY(meta_read(message, CKPTD_ERR_PROTOCOL, &made->memory, &made->meta, error));
+    json_in in = {CKPTD_ERR_PROTOCOL, error, CKPTD_OK};
+    made->timeout_ms = json_count_or(&in, message, "timeout_ms", MESSAGE_USUAL_TIMEOUT_MS);
+    made->released = true;
+    if (made->meta.ranks == 1) {
+        json_reject(&in, "ranks", "above 1");
+    }
+    return in.code;
 }
 
 static ckptd_code read_removal(const cJSON *message, save *made, ckptd_error *error)
@@ -131,6 +144,11 @@ static ckptd_code make(const cJSON *message, int slot_fd,
 ckptd_code save_from_message(const cJSON *message, int slot_fd, save **made, ckptd_error *error)
 {
     return make(message, slot_fd, read_save, made, error);
+}
+
+ckptd_code save_from_await(const cJSON *message, save **made, ckptd_error *error)
+{
+    return make(message, -1, read_await, made, error);
 }
 
 ckptd_code save_from_removal(const cJSON *message, save **made, ckptd_error *error)

@@ -1,5 +1,5 @@
 /* One save, or one removal, in the daemon. The loop makes it from a message, a run's thread carries
- * it out, and the loop reports the outcome; only the feed and the two counters are shared in
+ * it out, and the loop reports the outcome; only the feed and the atomic fields are shared in
  * between. */
 #ifndef CKPTD_DAEMON_SAVE_H
 #define CKPTD_DAEMON_SAVE_H
@@ -25,6 +25,8 @@ typedef struct save {
     ckptd_file *files; /* they follow the table, back to back */
     size_t file_count;
     bool memory_only;
+    uint64_t timeout_ms; /* for the other ranks */
+    bool released;       /* the client has been told that its slot is free */
     feed data;
     bool feeder_gone; /* the connection that fills its windows has ended */
     bool cut_off;     /* before the last of them */
@@ -42,6 +44,9 @@ typedef struct save {
 
     _Atomic uint64_t done_bytes;
     _Atomic uint64_t total_bytes;
+    atomic_bool part_written; /* and it awaits the other ranks */
+    _Atomic uint64_t looks;   /* at the directory, while it does */
+    atomic_bool is_last;      /* its trainer is dead, and nothing is queued behind it */
 
     ckptd_error failure; /* CKPTD_OK once durable */
     ckptd_error warning;
@@ -51,6 +56,8 @@ typedef struct save {
 /* Takes ownership of slot_fd, also on failure. It never waits for a disk. */
 ckptd_code save_from_message(const cJSON *message, int slot_fd, save **made, ckptd_error *error);
 
+/* A save of several ranks whose part an earlier daemon wrote, so that only the outcome is left. */
+ckptd_code save_from_await(const cJSON *message, save **made, ckptd_error *error);
 ckptd_code save_from_removal(const cJSON *message, save **made, ckptd_error *error);
 
 void save_free(save *old);

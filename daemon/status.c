@@ -33,6 +33,7 @@ static void add_run(const run *each, json_out *out, cJSON *item)
     json_add_count(out, item, "pid", (uint64_t)each->pid);
     json_add_count(out, item, "epoch", each->storage.epoch_number);
     json_add_count(out, item, "rank", each->storage.rank);
+    json_add_count(out, item, "ranks", each->storage.ranks);
     json_add_flag(out, item, "connected", !each->finishing);
     json_add_count(out, item, "slots", each->slots);
     json_add_count(out, item, "slot_bytes", each->slot_bytes);

@@ -179,6 +179,10 @@ static ckptd_code index_batch(writer *self, const batch *work, uint64_t offset, 
     for (size_t i = 0; i < work->chunk_count; i++) {
         const batch_chunk *chunk = &work->chunks[i];
         TRY(index_tensors(self, chunk->tensor + 1, error));
+        if (chunk->is_sample) {
+            index_add_sample(&self->index, chunk->summary.hash);
+            continue;
+        }
         const chunk_place place = {offset, self->pack_number, (uint32_t)chunk->summary.stored_size,
                                    chunk->summary.hash};
         index_add_chunk(&self->index, &place, chunk->summary.has_nan);

@@ -56,7 +56,8 @@ typedef enum ckptd_code {
     CKPTD_ERR_TIMEOUT = 16,     /* no progress for the timeout */
     CKPTD_ERR_INTERRUPTED = 17, /* the `interrupted` hook ended a wait */
     CKPTD_ERR_CUDA = 18,        /* the CUDA runtime is missing or reported a failure */
-    CKPTD_ERR_CLOSED = 19       /* the handle cannot be used any more, or not in this process */
+    CKPTD_ERR_CLOSED = 19,      /* the handle cannot be used any more, or not in this process */
+    CKPTD_ERR_RANKS = 20        /* a rank did not save, or the ranks do not share the directory */
 } ckptd_code;
 
 #define CKPTD_MESSAGE_BYTES 2048
@@ -85,6 +86,7 @@ typedef struct ckptd_hooks {
 #define CKPTD_MAX_DIMS 64                   /* of a shape */
 #define CKPTD_MAX_TENSOR_BYTES (1ULL << 38) /* that one rank holds of one tensor */
 #define CKPTD_MAX_STEP 999999999999999LL    /* steps start at 0 */
+#define CKPTD_MAX_RANKS 100000              /* of a run */
 #define CKPTD_MAX_METRICS 256               /* per save */
 #define CKPTD_MAX_LABELS 16                 /* per save */
 #define CKPTD_MAX_FILES 64                  /* side files per save */
@@ -149,12 +151,22 @@ typedef struct ckptd_tensor {
     /* Saving: this is a second name for the tensor called alias_of, which is in the same save and
      * is no alias itself. It is stored once. Only `name` is read beside it. */
     const char *alias_of;
-    /* Saving: the parts of a run's ranks must together cover the tensor, so a sole rank's part
-     * must be all of it. Reading: any CKPTD_RANGE may be asked for. */
+    /* Saving: a CKPTD_WHOLE tensor is this rank's own, and other ranks may have another of the same
+     * name. Anything else is a shard: the ranks' shards, all boxes or all ranges, must cover the
+     * tensor exactly, or the commit fails and names it. A shard may be empty.
+     * Reading: any part of any tensor may be asked for, however it was saved. */
     ckptd_part part;
     uint32_t flags; /* none is defined; must be 0 */
     const uint64_t *part_offset;
     const uint64_t *part_extent;
+    /* Saving: with `replicas` above 1, so many ranks hold these very values, whole or as this
+     * shard, and this rank is number `replica` among them. One of them writes it. All record the
+     * hash of a sample, and a difference fails the commit. `replica_group` is any number below
+     * 10^15 that those ranks use for their group and no other; they must list the group's tensors
+     * in the same order. */
+    uint32_t replica;
+    uint32_t replicas;
+    uint64_t replica_group;
 } ckptd_tensor;
 
 /* A number kept in the manifest, such as the loss. This struct never grows. */
@@ -223,8 +235,10 @@ typedef struct ckptd_options {
     ckptd_on_error on_error;
     ckptd_codec codec;
     uint32_t threads; /* that copy and restore; default: from the CPUs that this process may use */
-    /* This process's place among those that write the run, and the epoch that rank 0 took. A
-     * world_size above 1 is refused with CKPTD_ERR_UNSUPPORTED. */
+    /* This process's place among those that write the run. Rank 0 opens first, with no epoch, and
+     * the others give the ckptd_epoch of its handle. All then save the same steps, each its own
+     * tensors; no call talks to another rank. Rank 0's metrics, labels, side files, retention and
+     * removals count, and the others' are ignored. CKPTD_BUSY_SKIP and memory_only are refused. */
     uint32_t rank;
     uint32_t world_size;
     uint64_t epoch;
@@ -241,6 +255,10 @@ typedef struct ckptd_options {
  * the older handle finishes its saves and gives way: it can then only be waited for and closed. */
 CKPTD_API ckptd_code ckptd_open(const char *directory, const ckptd_options *options, ckptd **handle,
                                 ckptd_error *error);
+
+/* What rank 0 passes on to the other ranks. It names this opening of the run, so a rank that sees
+ * another directory under the same path is refused with CKPTD_ERR_RANKS. */
+CKPTD_API uint64_t ckptd_epoch(const ckptd *handle);
 
 /* Checks `tensors` as ckptd_save would, and makes the slots ready for them and for `extra_bytes`
  * of state that does not exist yet: faulted in and, for CUDA tensors, pinned. It reads no data.
@@ -298,7 +316,8 @@ typedef struct ckptd_removal {
 
 /* Queues a removal behind the saves accepted so far, and does not wait for it. It is cancelled, and
  * its ticket fails, if one of them fails or has failed unreported. Only checkpoints of this job's
- * lineage are removed, and never its last whole one. What is not there is fine. */
+ * lineage are removed, and never its last whole one. What is not there is fine. On a rank other
+ * than 0 it does nothing, and gives a ticket of 0. */
 CKPTD_API ckptd_code ckptd_remove(ckptd *handle, const ckptd_removal *removal, ckptd_ticket *ticket,
                                   ckptd_error *error);
 
@@ -428,6 +447,15 @@ typedef struct ckptd_read_options {
     uint32_t threads;
     uint64_t timeout_ms; /* for device copies; default 300 s */
     uint64_t healthy; /* take only a checkpoint without NaN; CKPTD_ERR_NOT_FOUND if there is none */
+    /* Whose own tensors to read, modulo the ranks that saved. For ckptd_reader_open; a handle's
+     * reads use its rank. */
+    uint64_t rank;
+    /* Ranks must all resume from one checkpoint, so on a handle with several, a read that finds
+     * damage does not fall back. Rank 0 opens, and passes on its ckptd_info.commit; the others give
+     * that as `commit`, and wait for it to be visible. If any rank's read fails with
+     * CKPTD_ERR_DAMAGED, all start again, rank 0 with that number as `before_commit`. */
+    uint64_t commit;
+    uint64_t before_commit;
 } ckptd_read_options;
 
 #define CKPTD_READ_OPTIONS_INIT CKPTD_SIZED_(ckptd_read_options)
@@ -466,8 +494,14 @@ CKPTD_API ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options
                                          ckptd_reader **reader, ckptd_error *error);
 CKPTD_API void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader);
 
-/* One stored tensor. The library owns it, and later releases may add fields at the end. An alias
- * has its target's dtype, shape and size_bytes, and no stored bytes. */
+typedef enum ckptd_sharing {
+    CKPTD_PER_RANK = 0,
+    CKPTD_REPLICATED = 1,
+    CKPTD_SHARDED = 2
+} ckptd_sharing;
+
+/* One stored tensor, with all its shards. The library owns it, and later releases may add fields at
+ * the end. An alias has its target's dtype, shape and size_bytes, and no stored bytes. */
 typedef struct ckptd_entry {
     const char *name;
     const char *alias_of;
@@ -477,6 +511,7 @@ typedef struct ckptd_entry {
     uint64_t size_bytes;
     uint64_t stored_bytes;
     uint64_t has_nan;
+    ckptd_sharing sharing;
 } ckptd_entry;
 
 /* These results last until the reader is closed or falls back. Entries are in the order saved;

@@ -2,7 +2,8 @@ add_subdirectory(cuda)
 
 add_library(ckptd_objects OBJECT
   grant.c handle.c handover.c hearing.c keeper.c launch.c ledger.c link.c open.c plan.c prune.c
-  query.c registry.c remove.c restore.c save.c sized.c slot.c speech.c wait.c window.c
+  query.c registry.c remove.c replicas.c
+  restore.c save.c sized.c slot.c speech.c wait.c window.c
   read/crew.c read/fetch.c read/listing.c read/memory.c read/pieces.c read/reader.c read/source.c
   read/verify.c)
 target_link_libraries(ckptd_objects PUBLIC ckptd_proto ckptd_cuda ${CMAKE_DL_LIBS})

@@ -14,8 +14,6 @@
 #include "client/lib/link.h"
 #include "proto/store/epoch.h"
 
-#define HANDLE_DEFAULT_TIMEOUT_MS 300000
-
 /* Device copies that the caller's thread waits for. */
 typedef struct awaited_copies {
     cuda_batch *copies; /* NULL once they have landed or failed */
@@ -36,7 +34,8 @@ struct ckptd {
     folder run;
     char absolute_path[PATH_MAX];
     epoch era;
-    token writer;
+    uint32_t rank;
+    uint32_t ranks;
 
     /* The registry's. */
     LIST_ENTRY(ckptd) registered;
@@ -49,6 +48,7 @@ struct ckptd {
     uint64_t lineage; /* 0 until a restore or the first save settles it */
     retention_policy retention;
     char best_metric[CKPTD_MAX_KEY_BYTES + 1];
+    ARRAY(int64_t) saved_steps; /* with several ranks */
     bool warned_of_metric;
     bool warned_of_memory_only;
     cuda_stager *stager;
@@ -64,6 +64,7 @@ struct ckptd {
     ckptd_stats stats;
     ledger saves;
     uint64_t nan_saves;
+    uint64_t steps_below; /* above every step accepted */
     awaited_copies piece;
     grant memory;
     link_state link;

@@ -100,7 +100,7 @@ static void hear_durable(heard *news)
     handle->stats.last_raw_bytes = count_of(news, "raw_bytes");
     handle->stats.last_stored_bytes = count_of(news, "stored_bytes");
     const uint64_t nan_tensors = json_count_or(&news->in, news->message, "nan_tensors", 0);
-    if (nan_tensors > 0 && handle_is_worth_warning(++handle->nan_saves)) {
+    if (nan_tensors > 0 && handle->rank == 0 && handle_is_worth_warning(++handle->nan_saves)) {
         handle_warn(
             handle,
             "%s: step %" PRId64 " was saved with NaN in %" PRIu64 " of its tensors. The "
@@ -125,6 +125,13 @@ static void hear_superseded(heard *news)
     }
 }
 
+static void hear_released(heard *news)
+{
+    if (news->save != NULL && news->save->await_message.size > 0) {
+        ledger_release(news->handle, news->save);
+    }
+}
+
 static void hear_room(heard *news)
 {
     const uint64_t consumed_bytes = count_of(news, "consumed_bytes");
@@ -145,7 +152,8 @@ static const struct {
     {"op", "save", hear_receipt},       {"op", "remove", hear_receipt},
     {"event", "durable", hear_durable}, {"event", "failed", hear_settled},
     {"event", "removed", hear_settled}, {"event", "superseded", hear_superseded},
-    {"event", "room", hear_room},       {"event", "warning", hear_warning},
+    {"event", "room", hear_room},       {"event", "released", hear_released},
+    {"op", "await", hear_receipt},      {"event", "warning", hear_warning},
 };
 
 static void dispatch(heard *news)

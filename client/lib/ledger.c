@@ -79,6 +79,16 @@ static void record_failure(ledger *saves, const pending *save, const ckptd_error
     }
 }
 
+void ledger_release(ckptd *handle, pending *save)
+{
+    keeper_give_back(handle, save->place);
+    save->place = NULL;
+    save->ring = (window){0};
+    buffer_free(&save->message);
+    save->message = save->await_message;
+    save->await_message = (buffer){0};
+}
+
 static void forget(ckptd *handle, pending *save)
 {
     TAILQ_REMOVE(&handle->saves.unsettled, save, link);
@@ -202,6 +212,7 @@ void pending_free(pending *save)
 {
     if (save != NULL) {
         buffer_free(&save->message);
+        buffer_free(&save->await_message);
         free(save);
     }
 }

@@ -28,9 +28,10 @@ typedef struct pending {
     TAILQ_ENTRY(pending) link;
     uint64_t sequence;
     int64_t step;
-    slot *place; /* NULL for a removal */
+    slot *place; /* NULL for a removal, and once the daemon has released it */
     buffer message;
-    cuda_batch *copies; /* until the handover thread takes them */
+    buffer await_message; /* with several ranks: what replaces it then */
+    cuda_batch *copies;   /* until the handover thread takes them */
     pending_stage stage;
     bool was_sent;
     unsigned daemons_lost; /* while this save was the oldest */
@@ -81,6 +82,9 @@ pending *ledger_find(const ledger *saves, uint64_t sequence);
 
 /* Asks for the newest save to be written out, if it is memory_only and no later than `last`. */
 void ledger_flush(ckptd *handle, uint64_t last);
+
+/* This rank's part is written, and only the outcome is still to come. */
+void ledger_release(ckptd *handle, pending *save);
 
 /* These free the save and its slot. `cause` is NULL for success. A failed save cancels the removals
  * behind it. */

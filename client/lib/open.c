@@ -37,6 +37,31 @@ static ckptd_code take_policy(ckptd *handle, const ckptd_options *options, ckptd
     return CKPTD_OK;
 }
 
+static ckptd_code take_rank(ckptd *handle, const ckptd_options *options, ckptd_error *error)
+{
+    handle->rank = options->rank;
+    handle->ranks = options->world_size != 0 ? options->world_size : 1;
+    if (handle->ranks > CKPTD_MAX_RANKS) {
+        return error_set(error, CKPTD_ERR_LIMIT, "world_size is %u, and the limit is %d",
+                         handle->ranks, CKPTD_MAX_RANKS);
+    }
+    if (handle->rank >= handle->ranks) {
+        return error_set(error, CKPTD_ERR_INVALID, "there is no rank %u in a world of %u",
+                         handle->rank, handle->ranks);
+    }
+    if ((handle->rank == 0) != (options->epoch == 0)) {
+        return error_set(
+            error, CKPTD_ERR_INVALID,
+            "rank 0 is given no epoch, and every other rank the ckptd_epoch of rank 0's handle");
+    }
+    if (handle->ranks > 1 && options->on_busy == CKPTD_BUSY_SKIP) {
+        return error_set(
+            error, CKPTD_ERR_INVALID,
+            "skipping saves is for one rank only, since ranks would choose differently");
+    }
+    return CKPTD_OK;
+}
+
 static ckptd_code take_options(ckptd *handle, const ckptd_options *options, ckptd_error *error)
 {
     if (message_codec_name(options->codec) == NULL) {
@@ -48,18 +73,9 @@ static ckptd_code take_options(ckptd *handle, const ckptd_options *options, ckpt
                          "best_mode, on_busy or on_error has no known value");
     }
     TRY(take_policy(handle, options, error));
-    if (options->world_size > 1) {
-        return error_set(error, CKPTD_ERR_UNSUPPORTED,
-                         "world_size is %u, and ckptd " CKPTD_VERSION
-                         " writes a run from one process",
-                         options->world_size);
-    }
-    if (options->rank != 0 || options->epoch != 0) {
-        return error_set(error, CKPTD_ERR_INVALID,
-                         "a sole process has rank 0 and is given no epoch");
-    }
+    TRY(take_rank(handle, options, error));
     handle->hooks = options->hooks;
-    handle->timeout_ms = options->timeout_ms != 0 ? options->timeout_ms : HANDLE_DEFAULT_TIMEOUT_MS;
+    handle->timeout_ms = options->timeout_ms != 0 ? options->timeout_ms : MESSAGE_USUAL_TIMEOUT_MS;
     handle->on_busy = options->on_busy;
     handle->on_error = options->on_error;
     handle->codec = options->codec;
@@ -70,7 +86,8 @@ static ckptd_code take_options(ckptd *handle, const ckptd_options *options, ckpt
     return launch_init(&handle->link.daemon, options->socket_path, options->daemon_path, error);
 }
 
-static ckptd_code take_run(ckptd *handle, const char *directory, ckptd_error *error)
+static ckptd_code take_run(ckptd *handle, const char *directory, uint64_t ticket,
+                           ckptd_error *error)
 {
     TRY(folder_create(directory, &handle->run, error));
     if (realpath(directory, handle->absolute_path) == NULL) {
@@ -80,9 +97,14 @@ static ckptd_code take_run(ckptd *handle, const char *directory, ckptd_error *er
     TRY(folder_stat(&handle->run, "", &status, error));
     handle->device = status.st_dev;
     handle->inode = status.st_ino;
-    handle->writer = token_make();
-    TRY(registry_replace(directory, &handle->hooks, error));
-    return epoch_begin(&handle->run, handle->timeout_ms, &handle->hooks, &handle->era, error);
+    TRY(registry_replace(directory, handle->rank, &handle->hooks, error));
+    if (handle->rank != 0) {
+        return epoch_join(&handle->run, ticket, handle->ranks, handle->timeout_ms, &handle->hooks,
+                          &handle->era, error);
+    }
+    TRY(epoch_begin(&handle->run, handle->timeout_ms, &handle->hooks, &handle->era, error));
+    return handle->ranks == 1 ? CKPTD_OK
+                              : epoch_invite(&handle->run, &handle->era, handle->ranks, error);
 }
 
 static ckptd_code greet_daemon(ckptd *handle, ckptd_error *error)
@@ -152,6 +174,7 @@ static void destroy(ckptd *handle)
     ledger_free(&handle->saves);
     pthread_mutex_lock(&handle->mutex);
     handle_unlock(handle);
+    free(handle->saved_steps.items);
     free(handle->warnings.items);
     pthread_cond_destroy(&handle->changed);
     pthread_mutex_destroy(&handle->mutex);
@@ -164,7 +187,7 @@ static ckptd_code set_up(ckptd *handle, const char *directory, const ckptd_optio
     ckptd_options options;
     TRY(sized_import(&options, sizeof options, given, "ckptd_options", error));
     TRY(take_options(handle, &options, error));
-    TRY(take_run(handle, directory, error));
+    TRY(take_run(handle, directory, options.epoch, error));
     TRY(keeper_start(handle, error));
     TRY(link_start(handle, error));
     return greet_daemon(handle, error);
@@ -189,6 +212,11 @@ ckptd_code ckptd_open(const char *directory, const ckptd_options *options, ckptd
     registry_add(opened);
     *handle = opened;
     return CKPTD_OK;
+}
+
+uint64_t ckptd_epoch(const ckptd *handle)
+{
+    return handle == NULL ? 0 : epoch_ticket(&handle->era);
 }
 
 /* The wait was cut short, and its own failure is what close returns. */

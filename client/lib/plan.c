@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/lib/replicas.h"
 #include "client/lib/sized.h"
 #include "proto/base/text.h"
 #include "proto/base/thread.h"
@@ -14,9 +15,32 @@
 /* Threads take the slot in pieces of this size, and one is worth starting for every two. */
 #define PIECE_BYTES (2 * MIB)
 
-static bool is_on_device(const ckptd_tensor *tensor)
+/* Appends bytes [from, from + size_bytes) of a tensor to the data. */
+static bool add_copy(plan *made, const ckptd_tensor *tensor, uint64_t from, uint64_t size_bytes)
 {
-    return tensor->memory == CKPTD_CUDA && tensor->size_bytes > 0;
+    if (size_bytes == 0) {
+        return true;
+    }
+    copy_list *list = tensor->memory == CKPTD_CUDA ? &made->from_devices : &made->from_host;
+    const char *source = tensor->data == NULL ? NULL : (const char *)tensor->data + from;
+    const cuda_copy copy = {tensor->name, source, NULL, size_bytes, tensor->device, tensor->stream};
+    const uint64_t offset = made->data_bytes;
+    made->data_bytes += size_bytes;
+    made->layout.raw_bytes += size_bytes;
+    return array_push(&list->copies, copy) && array_push(&list->offsets, offset);
+}
+
+/* From the start, the middle and the end. */
+static bool add_sample(plan *made, const ckptd_tensor *tensor)
+{
+    const uint64_t size_bytes = table_sample_bytes(tensor);
+    if (size_bytes < TABLE_SAMPLE_BYTES) {
+        return add_copy(made, tensor, 0, size_bytes);
+    }
+    const uint64_t third = size_bytes / 3;
+    const uint64_t last = tensor->size_bytes - third;
+    return add_copy(made, tensor, 0, third) && add_copy(made, tensor, last / 2, third) &&
+           add_copy(made, tensor, last, third);
 }
 
 static ckptd_code lay_out(plan *made, ckptd_error *error)
@@ -28,14 +52,10 @@ static ckptd_code lay_out(plan *made, ckptd_error *error)
             *tensor = (ckptd_tensor){.name = tensor->name, .alias_of = tensor->alias_of};
         }
         layout->offsets[i] = made->data_bytes;
-        layout->raw_bytes += tensor->size_bytes;
-        made->data_bytes += size_round_up(tensor->size_bytes, PLAN_ALIGNMENT);
-        const cuda_copy copy = {tensor->name,       tensor->data,   NULL,
-                                tensor->size_bytes, tensor->device, tensor->stream};
-        if (is_on_device(tensor) && !(array_push(&made->device_copies, copy) &&
-                                      array_push(&made->device_offsets, layout->offsets[i]))) {
+        if (!add_copy(made, tensor, 0, table_data_bytes(tensor)) || !add_sample(made, tensor)) {
             return error_no_memory(error);
         }
+        made->data_bytes = size_round_up(made->data_bytes, PLAN_ALIGNMENT);
     }
     made->resident_bytes = made->table_bytes = table_size(layout);
     if (made->table_bytes > TABLE_MAX_BYTES) {
@@ -47,14 +67,15 @@ static ckptd_code lay_out(plan *made, ckptd_error *error)
     return CKPTD_OK;
 }
 
-ckptd_code plan_make(const ckptd_tensor *tensors, size_t count, bool needs_data, plan *made,
-                     ckptd_error *error)
+ckptd_code plan_make(const ckptd_tensor *tensors, size_t count, bool needs_data, uint32_t ranks,
+                     plan *made, ckptd_error *error)
 {
     *made = (plan){0};
     table *layout = &made->layout;
     TRY(sized_import_tensors(tensors, count, needs_data, &layout->tensors, error));
     layout->count = count;
-    TRY(tensor_check_save(layout->tensors, count, 1, error));
+    TRY(tensor_check_save(layout->tensors, count, ranks, error));
+    TRY(replicas_assign(layout->tensors, count, ranks, error));
     layout->offsets = calloc(count + 1, sizeof *layout->offsets);
     return layout->offsets == NULL ? error_no_memory(error) : lay_out(made, error);
 }
@@ -115,13 +136,13 @@ static ckptd_code start_device_copies(const plan *made, const plan_range *range,
                                       cuda_batch **copies, uint64_t *copied_bytes,
                                       ckptd_error *error)
 {
-    const uint64_t *offsets = made->device_offsets.items;
-    const size_t count = made->device_offsets.count;
+    const uint64_t *offsets = made->from_devices.offsets.items;
+    const size_t count = made->from_devices.offsets.count;
     ARRAY(cuda_copy) parts = {0};
     ckptd_code code = CKPTD_OK;
     for (size_t i = find_start(offsets, count, range->from);
          code == CKPTD_OK && i < count && offsets[i] < range->to; i++) {
-        cuda_copy part = made->device_copies.items[i];
+        cuda_copy part = made->from_devices.copies.items[i];
         if (clip(&part, offsets[i], range)) {
             *copied_bytes += part.size_bytes;
             code = array_push(&parts, part) ? CKPTD_OK : error_no_memory(error);
@@ -135,7 +156,7 @@ static ckptd_code start_device_copies(const plan *made, const plan_range *range,
 }
 
 typedef struct copying {
-    const table *layout;
+    const copy_list *list;
     const plan_range *range;
     _Atomic uint64_t next_offset;
 } copying;
@@ -144,17 +165,16 @@ static void copy_pieces(void *argument, unsigned member)
 {
     (void)member;
     copying *work = argument;
-    const table *layout = work->layout;
+    const uint64_t *offsets = work->list->offsets.items;
+    const size_t count = work->list->offsets.count;
     const plan_range *range = work->range;
     for (uint64_t from = 0;
          (from = atomic_fetch_add(&work->next_offset, PIECE_BYTES)) < range->to;) {
         const plan_range piece = {from, size_min(from + PIECE_BYTES, range->to),
                                   range->target + (from - range->from)};
-        for (size_t i = find_start(layout->offsets, layout->count, from);
-             i < layout->count && layout->offsets[i] < piece.to; i++) {
-            const ckptd_tensor *tensor = &layout->tensors[i];
-            cuda_copy part = {.source = tensor->data, .size_bytes = tensor->size_bytes};
-            if (tensor->memory == CKPTD_HOST && clip(&part, layout->offsets[i], &piece)) {
+        for (size_t i = find_start(offsets, count, from); i < count && offsets[i] < piece.to; i++) {
+            cuda_copy part = work->list->copies.items[i];
+            if (clip(&part, offsets[i], &piece)) {
                 copy_streaming(part.target, part.source, part.size_bytes);
             }
         }
@@ -169,7 +189,7 @@ ckptd_code plan_copy(const plan *made, const plan_range *range, cuda_stager *sta
     uint64_t device_bytes = 0;
     TRY(start_device_copies(made, range, stager, pins, copies, &device_bytes, error));
     const uint64_t host_bytes = range->to - range->from - device_bytes;
-    copying work = {&made->layout, range, range->from};
+    copying work = {&made->from_host, range, range->from};
     thread_team((unsigned)size_min(threads, host_bytes / (2 * PIECE_BYTES)), copy_pieces, &work);
     return CKPTD_OK;
 }
@@ -177,6 +197,8 @@ ckptd_code plan_copy(const plan *made, const plan_range *range, cuda_stager *sta
 void plan_free(plan *made)
 {
     table_free(&made->layout);
-    free(made->device_copies.items);
-    free(made->device_offsets.items);
+    free(made->from_host.copies.items);
+    free(made->from_host.offsets.items);
+    free(made->from_devices.copies.items);
+    free(made->from_devices.offsets.items);
 }

@@ -10,20 +10,26 @@
 /* Each tensor starts on a cache line. */
 #define PLAN_ALIGNMENT 64
 
+/* Copies without their targets, and the rising offsets in the slot where they go. */
+typedef struct copy_list {
+    ARRAY(cuda_copy) copies;
+    ARRAY(uint64_t) offsets;
+} copy_list;
+
 typedef struct plan {
     table layout;
     uint64_t data_bytes;
     uint64_t table_bytes;
-    ARRAY(cuda_copy) device_copies; /* without their targets */
-    ARRAY(uint64_t) device_offsets;
+    copy_list from_host;
+    copy_list from_devices;
     const ckptd_file *files; /* the caller's */
     size_t file_count;
     uint64_t resident_bytes; /* of the table and the side files */
 } plan;
 
 /* Checks the caller's tensors. Whatever the result, plan_free must follow. */
-ckptd_code plan_make(const ckptd_tensor *tensors, size_t count, bool needs_data, plan *made,
-                     ckptd_error *error);
+ckptd_code plan_make(const ckptd_tensor *tensors, size_t count, bool needs_data, uint32_t ranks,
+                     plan *made, ckptd_error *error);
 ckptd_code plan_add_files(plan *made, const ckptd_file *files, size_t count, ckptd_error *error);
 
 /* Writes the table and the side files. */

@@ -78,7 +78,7 @@ ckptd_code ckptd_query(const char *socket_path, const char *request, uint64_t ti
     *reply = NULL;
     exchange self = {.fd = -1,
                      .input.max_line_bytes = MESSAGE_MAX_REPLY_BYTES,
-                     .timeout_ms = timeout_ms != 0 ? timeout_ms : HANDLE_DEFAULT_TIMEOUT_MS};
+                     .timeout_ms = timeout_ms != 0 ? timeout_ms : MESSAGE_USUAL_TIMEOUT_MS};
     TRY(address_resolve(socket_path, &self.place, error));
     buffer_append_text(&self.request, request);
     for (size_t i = 0; i < self.request.size; i++) {

@@ -55,8 +55,10 @@ void registry_remove(ckptd *handle)
     unlock();
 }
 
+#define ANY_RANK UINT32_MAX
+
 /* NULL if this process does not write the directory at `path`. */
-static ckptd *borrow(const char *path)
+static ckptd *borrow(const char *path, uint32_t rank)
 {
     struct stat status;
     if (stat(path, &status) != 0) {
@@ -65,7 +67,8 @@ static ckptd *borrow(const char *path)
     ckptd *each = NULL;
     enter();
     LIST_FOREACH (each, &handles, registered) {
-        if (each->device == status.st_dev && each->inode == status.st_ino && !each->gave_way) {
+        if (each->device == status.st_dev && each->inode == status.st_ino && !each->gave_way &&
+            (rank == ANY_RANK || rank == each->rank)) {
             each->borrowers++;
             break;
         }
@@ -83,9 +86,10 @@ static void give_back(ckptd *handle, bool gave_way)
     unlock();
 }
 
-ckptd_code registry_replace(const char *path, const ckptd_hooks *hooks, ckptd_error *error)
+ckptd_code registry_replace(const char *path, uint32_t rank, const ckptd_hooks *hooks,
+                            ckptd_error *error)
 {
-    ckptd *older = borrow(path);
+    ckptd *older = borrow(path, rank);
     if (older == NULL) {
         return CKPTD_OK;
     }
@@ -110,8 +114,8 @@ ckptd_code registry_await_saves(const char *path, const ckptd_hooks *hooks, ckpt
 {
     char copy[PATH_MAX];
     snprintf(copy, sizeof copy, "%s", path);
-    ckptd *handle = borrow(path);
-    handle = handle != NULL ? handle : borrow(dirname(copy));
+    ckptd *handle = borrow(path, ANY_RANK);
+    handle = handle != NULL ? handle : borrow(dirname(copy), ANY_RANK);
     if (handle == NULL) {
         return CKPTD_OK;
     }

@@ -9,8 +9,10 @@ void registry_add(ckptd *handle);
 /* Returns once no other thread is using the handle through the registry. */
 void registry_remove(ckptd *handle);
 
-/* If this process has the run at `path` open, has that handle finish its saves and give way. */
-ckptd_code registry_replace(const char *path, const ckptd_hooks *hooks, ckptd_error *error);
+/* If this process has the run at `path` open as `rank`, has that handle finish its saves and give
+ * way. */
+ckptd_code registry_replace(const char *path, uint32_t rank, const ckptd_hooks *hooks,
+                            ckptd_error *error);
 
 /* Waits for the saves that this process has under way in the run at `path`, or in the run that
  * holds `path`. */

@@ -61,6 +61,9 @@ ckptd_code ckptd_remove(ckptd *handle, const ckptd_removal *removal, ckptd_ticke
     ckptd_removal asked;
     TRY(sized_import(&asked, sizeof asked, removal, "ckptd_removal", error));
     TRY(check_removal(&asked, error));
+    if (handle->rank != 0) {
+        return CKPTD_OK;
+    }
     pending *queued = calloc(1, sizeof *queued);
     if (queued == NULL) {
         return error_no_memory(error);

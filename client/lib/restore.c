@@ -14,6 +14,7 @@ ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options *options,
     ckptd_read_options chosen;
     TRY(sized_import(&chosen, sizeof chosen, options, "ckptd_read_options", error));
     chosen.hooks = handle->hooks;
+    chosen.rank = handle->rank;
     chosen.timeout_ms = chosen.timeout_ms != 0 ? chosen.timeout_ms : handle->timeout_ms;
     chosen.threads = chosen.threads != 0 ? chosen.threads : handle->given_threads;
 
@@ -26,7 +27,7 @@ ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options *options,
     }
     handle_unlock(handle);
     TRY(code);
-    TRY(reader_open_run(&handle->run, &chosen, reader, error));
+    TRY(reader_open_run(&handle->run, &chosen, handle->ranks > 1, reader, error));
 
     pthread_mutex_lock(&handle->mutex);
     const slot *warm = keeper_find_step(&handle->keeper, (*reader)->info.step);
@@ -40,7 +41,9 @@ ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options *options,
 /* What saving the same tensors again would take. */
 static need expected_need(const contents *loaded)
 {
-    need wanted = {.resident_bytes = sizeof(table_header), .slots = MESSAGE_USUAL_SLOTS};
+    need wanted = {.size_bytes = loaded->own_bytes,
+                   .resident_bytes = sizeof(table_header),
+                   .slots = MESSAGE_USUAL_SLOTS};
     for (size_t i = 0; i < loaded->tensors.count; i++) {
         const ckptd_entry *entry = &loaded->tensors.items[i].entry;
         wanted.resident_bytes +=
@@ -48,7 +51,8 @@ static need expected_need(const contents *loaded)
         if (entry->alias_of != NULL) {
             wanted.resident_bytes += strlen(entry->alias_of);
         } else {
-            wanted.size_bytes += size_round_up(entry->size_bytes, PLAN_ALIGNMENT);
+            wanted.size_bytes +=
+                PLAN_ALIGNMENT + (entry->sharing == CKPTD_PER_RANK ? 0U : TABLE_SAMPLE_BYTES);
         }
     }
     wanted.size_bytes += wanted.resident_bytes;
@@ -62,13 +66,13 @@ void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader)
         return;
     }
     handle->lineage = reader->root.meta.lineage;
-    if (reader->damaged_count > 0) {
+    if (reader->damaged_count > 0 || reader->options.before_commit != 0) {
         handle->retention.damaged_from = reader->info.commit + 1;
         handle->retention.damaged_to = reader->from.list.next_commit - 1;
     }
     pthread_mutex_lock(&handle->mutex);
     handle->stats.restored_from_memory_bytes = atomic_load(&reader->memory_bytes);
-    if (handle->link.ever_answered && !handle->replaced) {
+    if (handle->link.ever_answered && !handle->replaced && reader->info.ranks == handle->ranks) {
         const need wanted = expected_need(&reader->index);
         keeper_expect(handle, &wanted);
     }

@@ -15,7 +15,8 @@
 
 static int first_device(const plan *made)
 {
-    return made->device_copies.count > 0 ? made->device_copies.items[0].device : KEEPER_NO_DEVICE;
+    return made->from_devices.copies.count > 0 ? made->from_devices.copies.items[0].device
+                                               : KEEPER_NO_DEVICE;
 }
 
 static need need_of(const plan *made, uint64_t extra_bytes, bool memory_only)
@@ -30,14 +31,14 @@ static ckptd_code check_plan(ckptd *handle, const plan *made, uint64_t extra_byt
     if (!size_fits(made->data_bytes, extra_bytes, MAX_STATE_BYTES)) {
         return error_set(error, CKPTD_ERR_LIMIT, "one rank's state is over 32 TiB");
     }
-    if (made->device_copies.count == 0) {
+    if (made->from_devices.copies.count == 0) {
         return CKPTD_OK;
     }
     if (handover_start(handle, error) != CKPTD_OK) {
-        return error_prefix(error, "tensor '%s'", made->device_copies.items[0].name);
+        return error_prefix(error, "tensor '%s'", made->from_devices.copies.items[0].name);
     }
-    return cuda_stage_check(handle->stager, made->device_copies.items, made->device_copies.count,
-                            error);
+    return cuda_stage_check(handle->stager, made->from_devices.copies.items,
+                            made->from_devices.copies.count, error);
 }
 
 ckptd_code ckptd_prepare(ckptd *handle, const ckptd_tensor *tensors, size_t count,
@@ -46,7 +47,7 @@ ckptd_code ckptd_prepare(ckptd *handle, const ckptd_tensor *tensors, size_t coun
     ERROR_OR_SPARE(error);
     TRY(handle_check(handle, error));
     plan made;
-    ckptd_code code = plan_make(tensors, count, false, &made, error);
+    ckptd_code code = plan_make(tensors, count, false, handle->ranks, &made, error);
     if (code == CKPTD_OK) {
         code = check_plan(handle, &made, extra_bytes, error);
     }
@@ -121,7 +122,14 @@ static void compose(const attempt *self)
         json_add_text(&out, item, "name", self->made.files[i].name);
         json_add_count(&out, item, "size", self->made.files[i].size_bytes);
     }
+    json_add_count(&out, out.root, "timeout_ms", handle->timeout_ms);
     json_end(&out, &save->message);
+    if (handle->ranks > 1) {
+        out = message_request("await");
+        meta_write(&self->meta, &out, out.root);
+        json_add_count(&out, out.root, "timeout_ms", handle->timeout_ms);
+        json_end(&out, &save->await_message);
+    }
 }
 
 /* Settles how the save uses the slot that it got. */
@@ -170,7 +178,7 @@ static ckptd_code begin(attempt *self, ckptd_error *error)
     save->step = self->meta.step;
     TRY(fit(self, error));
     compose(self);
-    return save->message.failed ? error_no_memory(error) : CKPTD_OK;
+    return save->message.failed || save->await_message.failed ? error_no_memory(error) : CKPTD_OK;
 }
 
 /* Without the mutex. The data of a save in windows follows later. */
@@ -235,7 +243,11 @@ static ckptd_code accept_save(attempt *self, ckptd_error *error)
         save->place->held = (slot_contents){++handle->keeper.newest_age, save->step,
                                             self->table_offset, self->made.table_bytes};
     }
-    if (!save->memory_only) {
+    if (handle->ranks > 1) {
+        handle->saved_steps.items[handle->saved_steps.count++] = save->step;
+        handle->steps_below = size_max(handle->steps_below, (uint64_t)save->step + 1);
+    }
+    if (!save->memory_only && handle->rank == 0) {
         check_best_metric(handle, &self->meta);
     }
     adopt_lineage(handle, &self->meta);
@@ -298,6 +310,35 @@ static ckptd_code stage(attempt *self, ckptd_error *error)
     return code;
 }
 
+static uint64_t count_repeats(const ckptd *handle, int64_t step)
+{
+    uint64_t count = 0;
+    for (size_t i = 0; i < handle->saved_steps.count; i++) {
+        count += handle->saved_steps.items[i] == step;
+    }
+    return count;
+}
+
+/* What describes the whole save is rank 0's alone. */
+static ckptd_code fit_to_rank(attempt *self, const ckptd_save_options *options, ckptd_error *error)
+{
+    ckptd *handle = self->handle;
+    if (handle->ranks > 1 && options->memory_only != 0) {
+        return error_set(error, CKPTD_ERR_INVALID, "keeping a save in memory is for one rank only");
+    }
+    if (handle->rank != 0) {
+        self->meta.metric_count = self->meta.label_count = 0;
+        self->meta.retention = (retention_policy){0};
+    } else {
+        TRY(plan_add_files(&self->made, options->files, options->file_count, error));
+    }
+    return handle->ranks == 1 ||
+                   array_make_room(&handle->saved_steps.items, handle->saved_steps.count,
+                                   &handle->saved_steps.capacity, sizeof(int64_t))
+               ? CKPTD_OK
+               : error_no_memory(error);
+}
+
 static ckptd_code describe(attempt *self, int64_t step, const ckptd_tensor *tensors, size_t count,
                            const ckptd_save_options *given, ckptd_error *error)
 {
@@ -306,11 +347,12 @@ static ckptd_code describe(attempt *self, int64_t step, const ckptd_tensor *tens
     TRY(sized_import(&options, sizeof options, given, "ckptd_save_options", error));
     self->meta = (save_meta){
         .epoch = handle->era.number,
-        .writer = handle->writer,
+        .writer = handle->era.writer,
         .lineage = choose_lineage(handle, step),
         .step = step,
         .time_ms = clock_wall_ms(),
-        .ranks = 1,
+        .ranks = handle->ranks,
+        .repeat = count_repeats(handle, step),
         .retention = handle->retention,
         .metrics = options.metrics,
         .metric_count = options.metric_count,
@@ -322,8 +364,8 @@ static ckptd_code describe(attempt *self, int64_t step, const ckptd_tensor *tens
         return error_set(error, CKPTD_ERR_INVALID,
                          "a save that stays in memory cannot have labels");
     }
-    TRY(plan_make(tensors, count, true, &self->made, error));
-    TRY(plan_add_files(&self->made, options.files, options.file_count, error));
+    TRY(plan_make(tensors, count, true, handle->ranks, &self->made, error));
+    TRY(fit_to_rank(self, &options, error));
     TRY(check_plan(handle, &self->made, 0, error));
     self->wanted = need_of(&self->made, 0, options.memory_only != 0);
     self->save = calloc(1, sizeof *self->save);

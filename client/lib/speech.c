@@ -46,14 +46,17 @@ bool speech_has_business(const ckptd *handle)
 static void compose_open(ckptd *handle, conversation *talk)
 {
     char directory[48];
-    snprintf(directory, sizeof directory, "%jx:%jx", (uintmax_t)handle->device,
+    snprintf(directory, sizeof directory, "%u:%jx:%jx", handle->rank, (uintmax_t)handle->device,
              (uintmax_t)handle->inode);
     json_out out = message_request("open");
     json_add_count(&out, out.root, "protocol", PROTOCOL_VERSION);
     json_add_text(&out, out.root, "path", handle->absolute_path);
     json_add_text(&out, out.root, "directory", directory);
     json_add_count(&out, out.root, "epoch", handle->era.number);
-    json_add_text(&out, out.root, "writer", handle->writer.text);
+    json_add_text(&out, out.root, "writer", handle->era.writer.text);
+    json_add_count(&out, out.root, "rank", handle->rank);
+    json_add_count(&out, out.root, "ranks", handle->ranks);
+    json_add_count(&out, out.root, "steps_below", handle->steps_below);
     json_add_flag(&out, out.root, "takes_slot", handle->memory.slot_bytes == 0);
     json_end(&out, &talk->output);
     talk->output_fds[talk->output_fd_count++] = handle->run.fd;
@@ -139,7 +142,9 @@ void speech_fail(ckptd *handle, pending *save, const ckptd_error *cause)
         error_format_prefix(&error, "a removal");
     } else {
         error_format_prefix(&error, "saving step %" PRId64, save->step);
-        save->place->tainted |= save->was_sent;
+        if (save->place != NULL) {
+            save->place->tainted |= save->was_sent;
+        }
     }
     ledger_settle(handle, save, &error);
 }

@@ -36,7 +36,8 @@ static ckptd_code feed(ckptd *handle, const plan *made, uint64_t sequence, slot 
                        ckptd_error *error)
 {
     waiter wait = handle_waiter(handle);
-    for (pending *save = NULL; (save = ledger_find(&handle->saves, sequence)) != NULL;) {
+    for (pending *save = NULL;
+         (save = ledger_find(&handle->saves, sequence)) != NULL && save->place != NULL;) {
         const plan_range piece = next_piece(&save->ring, place);
         const unsigned attempt = save->ring.attempt;
         if (piece.from == piece.to) {
@@ -45,7 +46,7 @@ static ckptd_code feed(ckptd *handle, const plan *made, uint64_t sequence, slot 
         }
         TRY(copy_piece(handle, made, place, &piece, &wait, error));
         save = ledger_find(&handle->saves, sequence);
-        if (save != NULL && save->ring.attempt == attempt) {
+        if (save != NULL && save->place != NULL && save->ring.attempt == attempt) {
             save->ring.filled_bytes = piece.to;
             link_wake(handle);
         }

@@ -6,8 +6,9 @@
 #include "client/lib/handle.h"
 #include "client/lib/plan.h"
 
-/* With the mutex held: feeds a save that has been accepted, and returns its outcome. If the daemon
- * is lost on the way, it starts again with the next one. */
+/* With the mutex held: feeds a save that has been accepted, and returns its outcome, or with
+ * several ranks returns once this rank's part is written. If the daemon is lost on the way, it
+ * starts again with the next one. */
 ckptd_code window_feed(ckptd *handle, const plan *made, uint64_t sequence, ckptd_error *error);
 
 #endif

@@ -28,6 +28,7 @@ static const char *const code_names[] = {
     [CKPTD_ERR_INTERRUPTED] = "interrupted",
     [CKPTD_ERR_CUDA] = "cuda",
     [CKPTD_ERR_CLOSED] = "closed",
+    [CKPTD_ERR_RANKS] = "ranks",
 };
 
 enum { CODE_COUNT = sizeof code_names / sizeof code_names[0] };

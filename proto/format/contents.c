@@ -3,93 +3,42 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/base/dtype.h"
 #include "proto/codec/chunk.h"
+#include "proto/format/cover.h"
 #include "proto/format/member.h"
 #include "proto/format/names.h"
 #include "proto/format/side.h"
 #include "proto/format/tensor.h"
 
-/* Reads an array of at most CKPTD_MAX_DIMS numbers, and returns how many. */
-static uint32_t read_numbers(json_in *in, const cJSON *line, const char *key, uint64_t *numbers)
-{
-    uint32_t count = 0;
-    const cJSON *array = json_array(in, line, key);
-    const cJSON *item = NULL;
-    cJSON_ArrayForEach (item, array) {
-        if (count == CKPTD_MAX_DIMS) {
-            json_reject(in, key, "at most 64 numbers");
-            break;
-        }
-        numbers[count++] = json_as_count(in, item, key);
-    }
-    return count;
-}
+typedef struct loader {
+    contents *loaded;
+    uint32_t ranks;
+    uint32_t viewer;
+    cover shared;                   /* a tally's `user` is its last part's position plus one */
+    ARRAY(size_t) tally_of;         /* for each of the viewer's tensors, or SIZE_MAX */
+    ARRAY(stored_tensor) elsewhere; /* one shard of each tensor, with its tally in last_part */
 
-static void read_part(json_in *in, const cJSON *line, ckptd_tensor *tensor, uint64_t *offset,
-                      uint64_t *extent)
-{
-    const char *kind = json_text(in, line, "part");
-    tensor->part = strcmp(kind, "box") == 0 ? CKPTD_BOX : CKPTD_RANGE;
-    if (tensor->part == CKPTD_RANGE && strcmp(kind, "range") != 0) {
-        json_reject(in, "part", "\"box\" or \"range\"");
-    }
-    const uint32_t dims = tensor_part_dims(tensor);
-    if (read_numbers(in, line, "offset", offset) != dims ||
-        read_numbers(in, line, "extent", extent) != dims) {
-        json_reject(in, "part", "matched by its offset and extent");
-    }
-    tensor->part_offset = offset;
-    tensor->part_extent = extent;
-}
+    /* Of the index at hand. */
+    uint32_t rank;
+    size_t first_pack;
+    size_t first_chunk;
+    size_t tensor_count;
+} loader;
 
-static ckptd_code read_layout(contents *loaded, json_in *in, const cJSON *line, ckptd_entry *entry)
-{
-    uint64_t shape[CKPTD_MAX_DIMS] = {0};
-    uint64_t offset[CKPTD_MAX_DIMS] = {0};
-    uint64_t extent[CKPTD_MAX_DIMS] = {0};
-    ckptd_tensor tensor = {.shape = shape};
-    const char *dtype = json_text(in, line, "dtype");
-    tensor.ndim = read_numbers(in, line, "shape", shape);
-    if (json_find(line, "part") != NULL) {
-        read_part(in, line, &tensor, offset, extent);
-    }
-    TRY(in->code);
-    if (!dtype_from_name(dtype, &tensor.dtype)) {
-        return error_set(in->error, CKPTD_ERR_UNSUPPORTED,
-                         "ckptd " CKPTD_VERSION " does not know the dtype '%s': upgrade ckptd",
-                         dtype);
-    }
-    bool whole = false;
-    if (tensor_measure(&tensor, &entry->size_bytes, &whole, in->error) != CKPTD_OK) {
-        in->error->code = CKPTD_ERR_DAMAGED;
-        return CKPTD_ERR_DAMAGED;
-    }
-    if (!whole) {
-        return error_set(in->error, CKPTD_ERR_DAMAGED, "only a part of the tensor is stored");
-    }
-    uint64_t *kept = arena_alloc(&loaded->memory, tensor.ndim * sizeof *kept);
-    if (kept == NULL) {
-        return error_no_memory(in->error);
-    }
-    entry->dtype = tensor.dtype;
-    entry->ndim = tensor.ndim;
-    entry->shape = memcpy(kept, shape, tensor.ndim * sizeof *kept);
-    return CKPTD_OK;
-}
-
-static chunk_place read_chunk(json_in *in, const cJSON *item, uint64_t raw_bytes)
+static chunk_place read_chunk(const loader *self, json_in *in, const cJSON *item,
+                              uint64_t raw_bytes)
 {
     chunk_place chunk = {0};
     if (!cJSON_IsArray(item) || cJSON_GetArraySize(item) != 4) {
         json_reject(in, "chunks", "a list of [pack, offset, size, hash]");
         return chunk;
     }
-    const uint64_t pack = json_as_count(in, cJSON_GetArrayItem(item, 0), "chunks");
+    const uint64_t pack =
+        self->first_pack + json_as_count(in, cJSON_GetArrayItem(item, 0), "chunks");
     chunk.offset = json_as_count(in, cJSON_GetArrayItem(item, 1), "chunks");
     const uint64_t stored_bytes = json_as_count(in, cJSON_GetArrayItem(item, 2), "chunks");
     chunk.hash = seal_read_hash(in, cJSON_GetArrayItem(item, 3), "chunks");
-    if (pack > UINT32_MAX || stored_bytes == 0 || stored_bytes > raw_bytes + CHUNK_OVERHEAD_BYTES) {
+    if (pack > UINT32_MAX || stored_bytes > raw_bytes + CHUNK_OVERHEAD_BYTES || stored_bytes == 0) {
         json_reject(in, "chunks", "of possible packs and sizes");
     }
     chunk.pack = (uint32_t)pack;
@@ -97,71 +46,129 @@ static chunk_place read_chunk(json_in *in, const cJSON *item, uint64_t raw_bytes
     return chunk;
 }
 
-static ckptd_code read_chunks(contents *loaded, json_in *in, const cJSON *line, ckptd_entry *entry)
+static ckptd_code read_chunks(loader *self, json_in *in, const cJSON *object, uint64_t size_bytes)
 {
-    const cJSON *chunks = json_array(in, line, "chunks");
-    if ((uint64_t)cJSON_GetArraySize(chunks) != size_div_up(entry->size_bytes, CHUNK_BYTES)) {
+    const cJSON *chunks = json_array(in, object, "chunks");
+    if ((uint64_t)cJSON_GetArraySize(chunks) != size_div_up(size_bytes, CHUNK_BYTES)) {
         json_reject(in, "chunks", "as many as the tensor's size needs");
     }
     TRY(in->code);
-    uint64_t left_bytes = entry->size_bytes;
     const cJSON *item = NULL;
     cJSON_ArrayForEach (item, chunks) {
-        const uint64_t raw_bytes = size_min(left_bytes, CHUNK_BYTES);
-        const chunk_place chunk = read_chunk(in, item, raw_bytes);
+        const uint64_t raw_bytes = size_min(size_bytes, CHUNK_BYTES);
+        const chunk_place chunk = read_chunk(self, in, item, raw_bytes);
         TRY(in->code);
-        if (!array_push(&loaded->chunks, chunk)) {
+        if (!array_push(&self->loaded->chunks, chunk)) {
             return error_no_memory(in->error);
         }
-        entry->stored_bytes += chunk.stored_bytes;
-        left_bytes -= raw_bytes;
+        size_bytes -= raw_bytes;
     }
     return CKPTD_OK;
 }
 
-static ckptd_code read_name(contents *loaded, json_in *in, const cJSON *line, const char *key,
-                            const char **name)
+static const uint64_t *keep_numbers(arena *memory, const uint64_t *numbers, uint32_t count)
 {
-    const char *text = json_text(in, line, key);
-    if (text[0] == '\0' || strlen(text) > CKPTD_MAX_NAME_BYTES) {
-        json_reject(in, key, "a name of 1 to 4096 bytes");
-    }
-    TRY(in->code);
-    *name = arena_strdup(&loaded->memory, text);
-    return *name == NULL ? error_no_memory(in->error) : CKPTD_OK;
+    uint64_t *kept = arena_alloc(memory, count * sizeof *kept);
+    return kept == NULL ? NULL : memcpy(kept, numbers, count * sizeof *kept);
 }
 
-static ckptd_code read_tensor(contents *loaded, json_in *in, const cJSON *line)
+/* Makes what a line's tensor points to outlive the line. A shared tensor has its name already. */
+static bool keep_tensor(loader *self, ckptd_tensor *tensor, size_t shared)
 {
-    if (loaded->tensors.count == CKPTD_MAX_TENSORS) {
+    arena *memory = &self->loaded->memory;
+    const size_t last_part = shared == SIZE_MAX ? 0 : self->shared.tallies.items[shared].user;
+    tensor->name = last_part > 0 ? self->loaded->parts.items[last_part - 1].name
+                                 : arena_strdup(memory, tensor->name);
+    tensor->shape = keep_numbers(memory, tensor->shape, tensor->ndim);
+    tensor->part_extent = keep_numbers(memory, tensor->part_extent, tensor_part_dims(tensor));
+    if (tensor->alias_of != NULL &&
+        (tensor->alias_of = arena_strdup(memory, tensor->alias_of)) == NULL) {
+        return false;
+    }
+    return tensor->name != NULL && tensor->shape != NULL && tensor->part_extent != NULL;
+}
+
+/* *last_part is the list that it joins. */
+static ckptd_code add_part(loader *self, json_in *in, const cJSON *object,
+                           const ckptd_tensor *tensor, size_t *last_part)
+{
+    contents *loaded = self->loaded;
+    const stored_part part = {.name = tensor->name,
+                              .held = region_of(tensor),
+                              .size_bytes = tensor->size_bytes,
+                              .first_chunk = loaded->chunks.count,
+                              .earlier = *last_part,
+                              .has_nan = json_flag(in, object, "nan")};
+    TRY(read_chunks(self, in, object, tensor->size_bytes));
+    if (!array_push(&loaded->parts, part)) {
+        return error_no_memory(in->error);
+    }
+    *last_part = loaded->parts.count;
+    loaded->own_bytes += self->rank == self->viewer ? tensor->size_bytes : 0;
+    return CKPTD_OK;
+}
+
+static ckptd_entry entry_of(const ckptd_tensor *tensor)
+{
+    return (ckptd_entry){
+        .name = tensor->name,
+        .alias_of = tensor->alias_of,
+        .dtype = tensor->dtype,
+        .ndim = tensor->ndim,
+        .shape = tensor->shape,
+        .size_bytes =
+            tensor_elements(tensor->shape, tensor->ndim) * ckptd_dtype_size(tensor->dtype),
+        .sharing = tensor->part != CKPTD_WHOLE ? CKPTD_SHARDED
+                   : tensor_is_replica(tensor) ? CKPTD_REPLICATED
+                                               : CKPTD_PER_RANK,
+    };
+}
+
+static ckptd_code read_tensor(loader *self, json_in *in, const cJSON *object)
+{
+    if (self->tensor_count++ == CKPTD_MAX_TENSORS) {
         return error_set(in->error, CKPTD_ERR_LIMIT, "it has over %d tensors", CKPTD_MAX_TENSORS);
     }
-    stored_tensor tensor = {.first_chunk = loaded->chunks.count};
-    TRY(read_name(loaded, in, line, "tensor", &tensor.entry.name));
-    if (json_find(line, "alias_of") != NULL) {
-        TRY(read_name(loaded, in, line, "alias_of", &tensor.entry.alias_of));
-    } else {
-        tensor.entry.has_nan = json_flag(in, line, "nan");
-        TRY(read_layout(loaded, in, line, &tensor.entry));
-        TRY(read_chunks(loaded, in, line, &tensor.entry));
+    tensor_line line;
+    ckptd_tensor *tensor = &line.tensor;
+    TRY(line_read_tensor(in, object, &line));
+    const size_t known = self->shared.tallies.count;
+    size_t shared = SIZE_MAX;
+    TRY(cover_add(&self->shared, self->rank, &line, &shared, in->error));
+    if (!keep_tensor(self, tensor, shared)) {
+        return error_no_memory(in->error);
     }
-    return array_push(&loaded->tensors, tensor) ? CKPTD_OK : error_no_memory(in->error);
+    stored_tensor seen = {entry_of(tensor), 0};
+    if (tensor->alias_of == NULL && !tensor_is_copy(tensor)) {
+        TRY(add_part(self, in, object, tensor,
+                     shared == SIZE_MAX ? &seen.last_part
+                                        : &self->shared.tallies.items[shared].user));
+    }
+    bool pushed = true;
+    if (self->rank == self->viewer) {
+        pushed = array_push(&self->loaded->tensors, seen) && array_push(&self->tally_of, shared);
+    } else if (tensor->part != CKPTD_WHOLE && shared >= known) {
+        seen.last_part = shared;
+        pushed = array_push(&self->elsewhere, seen);
+    }
+    return pushed ? CKPTD_OK : error_no_memory(in->error);
 }
 
-static ckptd_code read_pack(contents *loaded, json_in *in, const cJSON *line)
+static ckptd_code read_pack(loader *self, json_in *in, const cJSON *object)
 {
-    if (json_count(in, line, "pack") != loaded->packs.count) {
+    const size_t number = self->loaded->packs.count - self->first_pack;
+    if (json_count(in, object, "pack") != number) {
         json_reject(in, "pack", "the next number");
     }
-    const file_record record = seal_read_record(in, line);
+    const stored_pack next = {self->rank, (uint32_t)number, seal_read_record(in, object)};
     TRY(in->code);
-    return array_push(&loaded->packs, record) ? CKPTD_OK : error_no_memory(in->error);
+    return array_push(&self->loaded->packs, next) ? CKPTD_OK : error_no_memory(in->error);
 }
 
-static ckptd_code read_file(contents *loaded, json_in *in, const cJSON *line)
+static ckptd_code read_file(contents *loaded, json_in *in, const cJSON *object)
 {
-    const char *name = side_read_name(in, line);
-    const file_record record = seal_read_record(in, line);
+    const char *name = side_read_name(in, object);
+    const file_record record = seal_read_record(in, object);
     if (record.size_bytes > CKPTD_MAX_FILE_BYTES || loaded->files.count == CKPTD_MAX_FILES) {
         json_reject(in, "file", "within the limits for side files");
     }
@@ -174,19 +181,104 @@ static ckptd_code read_file(contents *loaded, json_in *in, const cJSON *line)
 
 static ckptd_code read_line(void *context, const char *text, size_t length, ckptd_error *error)
 {
-    cJSON *line = NULL;
-    TRY(json_parse(text, length, CKPTD_ERR_DAMAGED, &line, error));
+    loader *self = context;
+    cJSON *object = NULL;
+    TRY(json_parse(text, length, CKPTD_ERR_DAMAGED, &object, error));
     json_in in = {CKPTD_ERR_DAMAGED, error, CKPTD_OK};
     ckptd_code code = CKPTD_OK;
-    if (json_find(line, "tensor") != NULL) {
-        code = read_tensor(context, &in, line);
-    } else if (json_find(line, "pack") != NULL) {
-        code = read_pack(context, &in, line);
-    } else if (json_find(line, "file") != NULL) {
-        code = read_file(context, &in, line);
+    if (json_find(object, "tensor") != NULL) {
+        code = read_tensor(self, &in, object);
+    } else if (json_find(object, "pack") != NULL) {
+        code = read_pack(self, &in, object);
+    } else if (json_find(object, "file") != NULL) {
+        code = read_file(self->loaded, &in, object);
     }
-    cJSON_Delete(line);
-    return code;
+    cJSON_Delete(object);
+    return code == CKPTD_ERR_MISMATCH ? CKPTD_ERR_DAMAGED : code; /* no commit lets that through */
+}
+
+/* No stored byte serves twice, so that a small file cannot stand for a vast tensor. */
+static ckptd_code check_places(const loader *self, ckptd_error *error)
+{
+    const contents *loaded = self->loaded;
+    uint64_t *ends = calloc(loaded->packs.count - self->first_pack + 1, sizeof *ends);
+    if (ends == NULL) {
+        return error_no_memory(error);
+    }
+    bool fits = true;
+    for (size_t i = self->first_chunk; fits && i < loaded->chunks.count; i++) {
+        const chunk_place *chunk = &loaded->chunks.items[i];
+        fits = chunk->pack < loaded->packs.count &&
+               chunk->offset >= ends[chunk->pack - self->first_pack] &&
+               size_fits(chunk->offset, chunk->stored_bytes,
+                         loaded->packs.items[chunk->pack].record.size_bytes);
+        if (fits) {
+            ends[chunk->pack - self->first_pack] = chunk->offset + chunk->stored_bytes;
+        }
+    }
+    free(ends);
+    return fits ? CKPTD_OK
+                : error_set(error, CKPTD_ERR_DAMAGED, "a chunk overlaps another or is in no pack");
+}
+
+static ckptd_code load_rank(loader *self, const folder *checkpoint, uint32_t rank,
+                            const file_record *expected, ckptd_error *error)
+{
+    self->rank = rank;
+    self->first_pack = self->loaded->packs.count;
+    self->first_chunk = self->loaded->chunks.count;
+    self->tensor_count = 0;
+    file_record found;
+    TRY(index_scan(checkpoint, rank, expected, read_line, self, &found, error));
+    return check_places(self, error) == CKPTD_OK
+               ? CKPTD_OK
+               : error_prefix(error, "%s/%s", checkpoint->path, name_index(rank).text);
+}
+
+static ckptd_code index_names(contents *loaded, ckptd_error *error)
+{
+    const stored_tensor *first = loaded->tensors.items;
+    namemap_free(&loaded->names);
+    return namemap_build(&loaded->names, first == NULL ? NULL : &first->entry.name, sizeof *first,
+                         loaded->tensors.count, CKPTD_ERR_DAMAGED, error);
+}
+
+/* Gives the viewer's tensors their parts, and adds the sharded ones of which it holds none. */
+static ckptd_code gather_parts(loader *self, ckptd_error *error)
+{
+    contents *loaded = self->loaded;
+    const tally *tallies = self->shared.tallies.items;
+    for (size_t i = 0; i < self->tally_of.count; i++) {
+        if (self->tally_of.items[i] != SIZE_MAX) {
+            loaded->tensors.items[i].last_part = tallies[self->tally_of.items[i]].user;
+        }
+    }
+    TRY(index_names(loaded, error));
+    size_t missing = 0;
+    for (size_t i = 0; i < self->elsewhere.count; i++) {
+        if (contents_find(loaded, self->elsewhere.items[i].entry.name) == NULL) {
+            self->elsewhere.items[missing++] = self->elsewhere.items[i];
+        }
+    }
+    for (size_t i = 0; i < missing; i++) {
+        stored_tensor next = self->elsewhere.items[i];
+        next.last_part = tallies[next.last_part].user;
+        if (!array_push(&loaded->tensors, next)) {
+            return error_no_memory(error);
+        }
+    }
+    return missing == 0 ? CKPTD_OK : index_names(loaded, error);
+}
+
+static void sum_parts(const contents *loaded, stored_tensor *tensor)
+{
+    for (size_t at = tensor->last_part; at > 0; at = loaded->parts.items[at - 1].earlier) {
+        const stored_part *part = &loaded->parts.items[at - 1];
+        tensor->entry.has_nan |= part->has_nan;
+        for (size_t k = 0; k < size_div_up(part->size_bytes, CHUNK_BYTES); k++) {
+            tensor->entry.stored_bytes += loaded->chunks.items[part->first_chunk + k].stored_bytes;
+        }
+    }
 }
 
 static ckptd_code resolve_aliases(contents *loaded, ckptd_error *error)
@@ -210,80 +302,82 @@ static ckptd_code resolve_aliases(contents *loaded, ckptd_error *error)
     return CKPTD_OK;
 }
 
-/* No stored byte serves twice, so that a small file cannot stand for a vast tensor. */
-static ckptd_code check_places(const contents *loaded, ckptd_error *error)
+static ckptd_code link_entries(loader *self, ckptd_error *error)
 {
-    uint64_t *ends = calloc(loaded->packs.count + 1, sizeof *ends);
-    if (ends == NULL) {
-        return error_no_memory(error);
+    if (cover_finish(&self->shared, error) != CKPTD_OK) {
+        error->code = CKPTD_ERR_DAMAGED;
+        return CKPTD_ERR_DAMAGED;
     }
-    bool fits = true;
-    for (size_t i = 0; fits && i < loaded->chunks.count; i++) {
-        const chunk_place *chunk = &loaded->chunks.items[i];
-        fits = chunk->pack < loaded->packs.count && chunk->offset >= ends[chunk->pack] &&
-               size_fits(chunk->offset, chunk->stored_bytes,
-                         loaded->packs.items[chunk->pack].size_bytes);
-        if (fits) {
-            ends[chunk->pack] = chunk->offset + chunk->stored_bytes;
-        }
+    TRY(gather_parts(self, error));
+    for (size_t i = 0; i < self->loaded->tensors.count; i++) {
+        sum_parts(self->loaded, &self->loaded->tensors.items[i]);
     }
-    free(ends);
-    return fits ? CKPTD_OK
-                : error_set(error, CKPTD_ERR_DAMAGED, "a chunk overlaps another or is in no pack");
+    return resolve_aliases(self->loaded, error);
 }
 
-static ckptd_code link_entries(contents *loaded, ckptd_error *error)
+static ckptd_code load_all(loader *self, const folder *checkpoint, const file_record *indexes,
+                           ckptd_error *error)
 {
-    const stored_tensor *first = loaded->tensors.items;
-    TRY(namemap_build(&loaded->names, first == NULL ? NULL : &first->entry.name, sizeof *first,
-                      loaded->tensors.count, CKPTD_ERR_DAMAGED, error));
-    TRY(resolve_aliases(loaded, error));
-    return check_places(loaded, error);
+    for (uint32_t rank = 0; rank < self->ranks; rank++) {
+        TRY(load_rank(self, checkpoint, rank, &indexes[rank], error));
+    }
+    if (link_entries(self, error) != CKPTD_OK) {
+        return error_prefix(error, "%s/%s", checkpoint->path, name_index(self->viewer).text);
+    }
+    /* Frameworks open side files by name, so they are checked now, while there is a way back. */
+    for (size_t i = 0; i < self->loaded->files.count; i++) {
+        const stored_file *side = &self->loaded->files.items[i];
+        TRY(side_read(checkpoint, side->entry.name, &side->record, NULL, error));
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code contents_load(const folder *checkpoint, const file_record *indexes, uint32_t ranks,
+                         uint32_t rank, contents *loaded, ckptd_error *error)
+{
+    *loaded = (contents){0};
+    loader self = {.loaded = loaded, .ranks = ranks, .viewer = rank};
+    const ckptd_code code = load_all(&self, checkpoint, indexes, error);
+    cover_free(&self.shared);
+    free(self.tally_of.items);
+    free(self.elsewhere.items);
+    return code;
 }
 
 /* The first tensor with a chunk in `pack`, to name when the whole pack is wrong. */
-static const char *first_tensor_in(const contents *loaded, uint32_t pack)
+static const char *first_tensor_in(const contents *loaded, size_t pack)
 {
-    for (size_t i = 0; i < loaded->tensors.count; i++) {
-        const stored_tensor *tensor = &loaded->tensors.items[i];
-        for (size_t k = 0; k < size_div_up(tensor->entry.size_bytes, CHUNK_BYTES); k++) {
-            if (loaded->chunks.items[tensor->first_chunk + k].pack == pack) {
-                return tensor->entry.name;
+    for (size_t i = 0; i < loaded->parts.count; i++) {
+        const stored_part *part = &loaded->parts.items[i];
+        for (size_t k = 0; k < size_div_up(part->size_bytes, CHUNK_BYTES); k++) {
+            if (loaded->chunks.items[part->first_chunk + k].pack == pack) {
+                return part->name;
             }
         }
     }
     return "";
 }
 
-static ckptd_code check_packs(const folder *checkpoint, const contents *loaded, ckptd_error *error)
+ckptd_code contents_open_pack(const folder *checkpoint, const contents *loaded, size_t pack,
+                              file *opened, ckptd_error *error)
 {
-    for (uint32_t pack = 0; pack < loaded->packs.count; pack++) {
+    const stored_pack *which = &loaded->packs.items[pack];
+    return member_open(checkpoint, name_pack(which->rank, which->number).text,
+                       which->record.size_bytes, opened, error) == CKPTD_OK
+               ? CKPTD_OK
+               : error_suffix(error, " (it starts with tensor '%s')",
+                              first_tensor_in(loaded, pack));
+}
+
+ckptd_code contents_check_packs(const folder *checkpoint, const contents *loaded,
+                                ckptd_error *error)
+{
+    for (size_t pack = 0; pack < loaded->packs.count; pack++) {
         file opened;
-        if (member_open(checkpoint, name_pack(loaded->rank, pack).text,
-                        loaded->packs.items[pack].size_bytes, &opened, error) != CKPTD_OK) {
-            return error_suffix(error, " (it starts with tensor '%s')",
-                                first_tensor_in(loaded, pack));
-        }
+        TRY(contents_open_pack(checkpoint, loaded, pack, &opened, error));
         file_close(&opened);
     }
     return CKPTD_OK;
-}
-
-ckptd_code contents_load(const folder *checkpoint, uint32_t rank, const file_record *expected,
-                         contents *loaded, ckptd_error *error)
-{
-    *loaded = (contents){.rank = rank};
-    file_record found;
-    TRY(index_scan(checkpoint, rank, expected, read_line, loaded, &found, error));
-    if (link_entries(loaded, error) != CKPTD_OK) {
-        return error_prefix(error, "%s/%s", checkpoint->path, name_index(rank).text);
-    }
-    /* Frameworks open side files by name, so they are checked now, while there is a way back. */
-    for (size_t i = 0; i < loaded->files.count; i++) {
-        const stored_file *side = &loaded->files.items[i];
-        TRY(side_read(checkpoint, side->entry.name, &side->record, NULL, error));
-    }
-    return check_packs(checkpoint, loaded, error);
 }
 
 const stored_tensor *contents_find(const contents *loaded, const char *name)
@@ -295,6 +389,7 @@ const stored_tensor *contents_find(const contents *loaded, const char *name)
 void contents_free(contents *loaded)
 {
     free(loaded->tensors.items);
+    free(loaded->parts.items);
     free(loaded->chunks.items);
     free(loaded->packs.items);
     free(loaded->files.items);

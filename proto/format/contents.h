@@ -1,14 +1,32 @@
-/* A rank's index in memory, checked: its tensors, and where their chunks are. */
+/* A checkpoint's indexes in memory, checked, as one rank sees them: its own tensors, and those that
+ * the ranks share, each with the parts that make it up. */
 #ifndef CKPTD_FORMAT_CONTENTS_H
 #define CKPTD_FORMAT_CONTENTS_H
 
-#include "proto/format/index.h"
+#include "proto/format/manifest.h"
 #include "proto/format/namemap.h"
+#include "proto/format/region.h"
+
+/* What one rank stored of one tensor. */
+typedef struct stored_part {
+    const char *name;
+    region held;
+    uint64_t size_bytes;
+    size_t first_chunk;
+    size_t earlier; /* the position plus one of another part of the same tensor, or 0 */
+    bool has_nan;
+} stored_part;
 
 typedef struct stored_tensor {
     ckptd_entry entry;
-    size_t first_chunk; /* an alias has its target's */
+    size_t last_part; /* its position plus one, or 0; an alias has its target's */
 } stored_tensor;
+
+typedef struct stored_pack {
+    uint32_t rank;
+    uint32_t number;
+    file_record record;
+} stored_pack;
 
 typedef struct stored_file {
     ckptd_file entry;
@@ -16,19 +34,28 @@ typedef struct stored_file {
 } stored_file;
 
 typedef struct contents {
-    uint32_t rank;
     ARRAY(stored_tensor) tensors;
-    ARRAY(chunk_place) chunks; /* within a pack, in rising order and not overlapping */
-    ARRAY(file_record) packs;
+    ARRAY(stored_part) parts;
+    /* `pack` is a position in `packs`. Within a pack they rise, and do not overlap. */
+    ARRAY(chunk_place) chunks;
+    ARRAY(stored_pack) packs;
     ARRAY(stored_file) files;
     namemap names;
     arena memory;
+    uint64_t own_bytes; /* the raw bytes that the rank stored */
 } contents;
 
-/* Checks the index against `expected`, the side files, and that each pack is there at its size.
- * Whatever the result, contents_free must follow. */
-ckptd_code contents_load(const folder *checkpoint, uint32_t rank, const file_record *expected,
-                         contents *loaded, ckptd_error *error);
+/* Checks each index against its record, that they fit together, and the side files. Whatever the
+ * result, contents_free must follow. */
+ckptd_code contents_load(const folder *checkpoint, const file_record *indexes, uint32_t ranks,
+                         uint32_t rank, contents *loaded, ckptd_error *error);
+
+ckptd_code contents_open_pack(const folder *checkpoint, const contents *loaded, size_t pack,
+                              file *opened, ckptd_error *error);
+
+/* Checks that each pack is there at its size. */
+ckptd_code contents_check_packs(const folder *checkpoint, const contents *loaded,
+                                ckptd_error *error);
 
 /* NULL if there is none. */
 const stored_tensor *contents_find(const contents *loaded, const char *name);

@@ -41,9 +41,19 @@ static void add_numbers(buffer *text, const char *key, const uint64_t *numbers, 
 
 static void release_pack_lines(index_writer *writer)
 {
-    if (writer->chunks_left == 0 && writer->pack_lines.size > 0) {
+    if (writer->chunks_left == 0 && !writer->awaits_sample && writer->pack_lines.size > 0) {
         buffer_append(&writer->text, writer->pack_lines.data, writer->pack_lines.size);
         buffer_consume(&writer->pack_lines, writer->pack_lines.size);
+    }
+}
+
+static void end_line_if_done(index_writer *writer)
+{
+    if (writer->chunks_left == 0 && !writer->awaits_sample) {
+        buffer_append_text(&writer->text, writer->tensor_has_nan ? ",\"nan\":true}\n" : "}\n");
+        writer->totals.nan_tensors += writer->tensor_has_nan;
+        writer->tensor_has_nan = false;
+        release_pack_lines(writer);
     }
 }
 
@@ -67,9 +77,17 @@ void index_add_tensor(index_writer *writer, const ckptd_tensor *tensor)
         add_numbers(text, "offset", tensor->part_offset, tensor_part_dims(tensor));
         add_numbers(text, "extent", tensor->part_extent, tensor_part_dims(tensor));
     }
-    writer->totals.raw_bytes += tensor->size_bytes;
-    writer->chunks_left = size_div_up(tensor->size_bytes, CHUNK_BYTES);
-    buffer_append_text(text, writer->chunks_left > 0 ? ",\"chunks\":[" : ",\"chunks\":[]}\n");
+    if (tensor_is_replica(tensor)) {
+        writer->awaits_sample = tensor->size_bytes > 0;
+        buffer_printf(text, ",\"group\":%" PRIu64 "%s", tensor->replica_group,
+                      writer->awaits_sample ? "" : ",\"sample\":\"\"");
+    }
+    if (!tensor_is_copy(tensor)) {
+        writer->totals.raw_bytes += tensor->size_bytes;
+        writer->chunks_left = size_div_up(tensor->size_bytes, CHUNK_BYTES);
+        buffer_append_text(text, writer->chunks_left > 0 ? ",\"chunks\":[" : ",\"chunks\":[]");
+    }
+    end_line_if_done(writer);
 }
 
 void index_add_chunk(index_writer *writer, const chunk_place *chunk, bool has_nan)
@@ -80,12 +98,15 @@ void index_add_chunk(index_writer *writer, const chunk_place *chunk, bool has_na
     buffer_printf(&writer->text, "[%" PRIu32 ",%" PRIu64 ",%" PRIu32 ",\"%s\"]%s", chunk->pack,
                   chunk->offset, chunk->stored_bytes, hash_to_text(chunk->hash).text,
                   writer->chunks_left > 0 ? "," : "]");
-    if (writer->chunks_left == 0) {
-        buffer_append_text(&writer->text, writer->tensor_has_nan ? ",\"nan\":true}\n" : "}\n");
-        writer->totals.nan_tensors += writer->tensor_has_nan;
-        writer->tensor_has_nan = false;
-    }
-    release_pack_lines(writer);
+    end_line_if_done(writer);
+}
+
+void index_add_sample(index_writer *writer, hash128 hash)
+{
+    assert(writer->chunks_left == 0 && writer->awaits_sample);
+    buffer_printf(&writer->text, ",\"sample\":\"%016" PRIx64 "\"", hash.low);
+    writer->awaits_sample = false;
+    end_line_if_done(writer);
 }
 
 static void add_record(index_writer *writer, buffer *text, const file_record *record)

@@ -127,8 +127,12 @@ static ckptd_code gather_rank(const folder *save, uint32_t rank, manifest *gathe
     if (gathered->indexes == NULL) {
         return error_no_memory(error);
     }
+    if (!meta_is_same_save(&part.meta, &gathered->meta)) {
+        return error_set(error, CKPTD_ERR_DAMAGED, "%s/%s is of another save than rank 0's",
+                         save->path, name_index(rank).text);
+    }
     gathered->indexes[rank] = part.record;
-    gathered->totals.tensors += part.totals.tensors;
+    gathered->totals.tensors = size_max(gathered->totals.tensors, part.totals.tensors);
     gathered->totals.nan_tensors += part.totals.nan_tensors;
     gathered->totals.raw_bytes += part.totals.raw_bytes;
     gathered->totals.stored_bytes += part.totals.stored_bytes + part.record.size_bytes;

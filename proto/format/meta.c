@@ -117,6 +117,18 @@ ckptd_code meta_check(const save_meta *meta, ckptd_error *error)
     return check_metrics(meta->metrics, meta->metric_count, error);
 }
 
+short_name meta_folder_name(const save_meta *meta)
+{
+    return meta->ranks == 1 ? name_number(meta->sequence) : name_meeting(meta->step, meta->repeat);
+}
+
+bool meta_is_same_save(const save_meta *a, const save_meta *b)
+{
+    return a->epoch == b->epoch && strcmp(a->writer.text, b->writer.text) == 0 &&
+           a->ranks == b->ranks && a->step == b->step &&
+           strcmp(meta_folder_name(a).text, meta_folder_name(b).text) == 0;
+}
+
 static void add_if_set(json_out *out, cJSON *parent, const char *key, uint64_t value)
 {
     if (value > 0) {
@@ -166,6 +178,7 @@ void meta_write(const save_meta *meta, json_out *out, cJSON *parent)
     json_add_count(out, save, "lineage", meta->lineage);
     json_add_count(out, save, "time_ms", meta->time_ms);
     json_add_count(out, save, "ranks", meta->ranks);
+    add_if_set(out, save, "repeat", meta->repeat);
 
     cJSON *metrics = json_add_object(out, save, "metrics");
     for (size_t i = 0; i < meta->metric_count; i++) {
@@ -235,10 +248,11 @@ ckptd_code meta_read(const cJSON *parent, ckptd_code bad_code, arena *memory, sa
         json_reject(&in, "writer", "16 hexadecimal digits");
     }
     const uint64_t ranks = json_count(&in, save, "ranks");
-    if (ranks < 1 || ranks > META_MAX_RANKS) {
+    if (ranks < 1 || ranks > CKPTD_MAX_RANKS) {
         json_reject(&in, "ranks", "from 1 to 100000");
     }
     meta->ranks = (uint32_t)ranks;
+    meta->repeat = json_count_or(&in, save, "repeat", 0);
     if (meta->sequence == 0) {
         json_reject(&in, "sequence", "at least 1");
     }

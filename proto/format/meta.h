@@ -5,8 +5,7 @@
 
 #include "proto/base/json.h"
 #include "proto/base/token.h"
-
-#define META_MAX_RANKS 100000
+#include "proto/format/names.h"
 
 typedef struct retention_policy {
     uint64_t keep_last; /* as in ckptd_options */
@@ -27,6 +26,9 @@ typedef struct save_meta {
     int64_t step;
     uint64_t time_ms;
     uint32_t ranks;
+    /* How often the job has saved this step before. Ranks meet by step and repeat rather than by
+     * sequence, so that a save which one rank missed does not put all later ones out of step. */
+    uint64_t repeat;
     retention_policy retention;
     const ckptd_metric *metrics;
     size_t metric_count;
@@ -56,6 +58,12 @@ ckptd_code meta_check_count(const void *items, size_t count, size_t limit, const
 void meta_write_policy(const retention_policy *policy, json_out *out, cJSON *parent);
 ckptd_code meta_read_policy(json_in *in, const cJSON *parent, arena *memory,
                             retention_policy *policy);
+
+/* The save's folder in its epoch. */
+short_name meta_folder_name(const save_meta *meta);
+
+/* Whether two ranks' descriptions, or a message and a manifest, are of one save. */
+bool meta_is_same_save(const save_meta *a, const save_meta *b);
 
 /* Checks the fields that come from a user. */
 ckptd_code meta_check(const save_meta *meta, ckptd_error *error);

@@ -68,3 +68,30 @@ inner_path name_in(const char *parent, const char *name)
     snprintf(path.text, sizeof path.text, "%s/%s", parent, name);
     return path;
 }
+
+short_name name_meeting(int64_t step, uint64_t repeat)
+{
+    short_name name;
+    snprintf(name.text, sizeof name.text, "step-%" PRId64 "-%" PRIu64, step, repeat);
+    return name;
+}
+
+bool name_parse_meeting(const char *name, int64_t *step, uint64_t *repeat)
+{
+    uint64_t number = 0;
+    const char *rest = strncmp(name, "step-", strlen("step-")) == 0
+                           ? text_parse_count(name + strlen("step-"), &number)
+                           : NULL;
+    *step = (int64_t)number;
+    return rest != NULL && *rest == '-' && text_parse_count(rest + 1, repeat) != NULL &&
+           strcmp(name, name_meeting(*step, *repeat).text) == 0;
+}
+
+bool name_parse_index(const char *name, uint32_t *rank)
+{
+    uint64_t number = 0;
+    const bool parsed = strncmp(name, "rank-", strlen("rank-")) == 0 &&
+                        text_parse_count(name + strlen("rank-"), &number) != NULL;
+    *rank = (uint32_t)number;
+    return parsed && strcmp(name, name_index(*rank).text) == 0;
+}

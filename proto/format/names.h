@@ -12,6 +12,7 @@
 #define NAME_EPOCH_LOCK "live"
 #define NAME_PRUNED "pruned" /* in NAME_PENDING: the trash of ckptd_prune */
 #define NAME_DISCARDED "discarded"
+#define NAME_JOB "job" /* in an epoch of several ranks: what the others must match */
 #define NAME_FENCED_SUFFIX ".fenced"
 
 typedef struct short_name {
@@ -41,5 +42,11 @@ typedef struct inner_path {
 
 /* "<parent>/<name>" */
 inner_path name_in(const char *parent, const char *name);
+
+/* A save of several ranks in its epoch, the repeat-th of that step: "step-1000-0" */
+short_name name_meeting(int64_t step, uint64_t repeat);
+bool name_parse_meeting(const char *name, int64_t *step, uint64_t *repeat);
+
+bool name_parse_index(const char *name, uint32_t *rank);
 
 #endif

@@ -28,8 +28,7 @@ ckptd_code tensor_check_name(const char *name, ckptd_error *error)
                : error_set(error, CKPTD_ERR_INVALID, "the name '%s' is not UTF-8", name);
 }
 
-/* The product of `dims`, or COUNT_LIMIT if it or any of them is that large. */
-static uint64_t count_elements(const uint64_t *dims, uint32_t ndim)
+uint64_t tensor_elements(const uint64_t *dims, uint32_t ndim)
 {
     uint64_t count = 1;
     for (uint32_t i = 0; i < ndim; i++) {
@@ -59,7 +58,7 @@ static ckptd_code count_part(const ckptd_tensor *tensor, uint64_t all, uint64_t 
             return error_set(error, CKPTD_ERR_INVALID, "its part reaches outside its shape");
         }
     }
-    *held = tensor->part == CKPTD_WHOLE ? all : count_elements(tensor->part_extent, dims);
+    *held = tensor->part == CKPTD_WHOLE ? all : tensor_elements(tensor->part_extent, dims);
     return CKPTD_OK;
 }
 
@@ -77,7 +76,7 @@ ckptd_code tensor_measure(const ckptd_tensor *tensor, uint64_t *size_bytes, bool
     if (tensor->ndim > 0 && tensor->shape == NULL) {
         return error_set(error, CKPTD_ERR_INVALID, "it has dimensions but no shape");
     }
-    const uint64_t all = count_elements(tensor->shape, tensor->ndim);
+    const uint64_t all = tensor_elements(tensor->shape, tensor->ndim);
     uint64_t held = 0;
     TRY(count_part(tensor, all, &held, error));
     if (all >= COUNT_LIMIT || held * element_bytes > CKPTD_MAX_TENSOR_BYTES) {
@@ -105,6 +104,13 @@ static ckptd_code check_contents(const ckptd_tensor *tensor, bool must_be_whole,
     if (must_be_whole && !whole) {
         return error_set(error, CKPTD_ERR_INVALID,
                          "its part leaves a gap, and there is no other rank to fill it");
+    }
+    if (must_be_whole && tensor_is_replica(tensor)) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "it has replicas, and there is no other rank to hold one");
+    }
+    if (tensor->replica_group >= COUNT_LIMIT) {
+        return error_set(error, CKPTD_ERR_INVALID, "its replica_group is not below 10^15");
     }
     if (tensor->flags != 0) {
         return error_set(error, CKPTD_ERR_UNSUPPORTED, "its flags 0x%x are unknown", tensor->flags);

@@ -6,6 +6,20 @@
 
 #include "proto/base/error.h"
 
+static inline bool tensor_is_replica(const ckptd_tensor *tensor)
+{
+    return tensor->replicas > 1;
+}
+
+/* Once writers have been assigned: whether it is a replica that another rank writes. */
+static inline bool tensor_is_copy(const ckptd_tensor *tensor)
+{
+    return tensor->replicas > 1 && tensor->replica != 0;
+}
+
+/* The product of `dims`, or 10^15 if it or any of them is that large. */
+uint64_t tensor_elements(const uint64_t *dims, uint32_t ndim);
+
 /* How many numbers part_offset and part_extent each hold. */
 uint32_t tensor_part_dims(const ckptd_tensor *tensor);
 

@@ -1,12 +1,34 @@
 #include "proto/store/commit.h"
 
+#include <string.h>
+
+#include "proto/format/cover.h"
 #include "proto/store/label.h"
 
-static ckptd_code commit_gathered(const folder *run, const char *epoch_path, uint64_t sequence,
+/* Drafts that a dead daemon left must not become part of a checkpoint. */
+static ckptd_code remove_drafts(const folder *save, ckptd_error *error)
+{
+    folder_items list;
+    TRY(folder_list(save, &list, error));
+    ckptd_code code = CKPTD_OK;
+    for (size_t i = 0; code == CKPTD_OK && i < list.count; i++) {
+        if (strncmp(list.items[i].name, FILE_DRAFT_PREFIX, strlen(FILE_DRAFT_PREFIX)) == 0) {
+            code = folder_remove(save, list.items[i].name, error);
+        }
+    }
+    folder_items_free(&list);
+    return code;
+}
+
+static ckptd_code commit_gathered(const folder *run, const char *epoch_path, const char *name,
                                   const folder *save, const manifest *gathered,
                                   commit_result *result, ckptd_error *error)
 {
     *result = (commit_result){.item.step = gathered->meta.step, .totals = gathered->totals};
+    if (gathered->meta.ranks > 1) {
+        TRY(cover_check(save, gathered->meta.ranks, error));
+    }
+    TRY(remove_drafts(save, error));
     TRY(manifest_publish(save, gathered, error));
     TRY(folder_sync(save, error));
 
@@ -20,28 +42,26 @@ static ckptd_code commit_gathered(const folder *run, const char *epoch_path, uin
     }
 
     TRY(label_draft(run, epoch_path, &gathered->meta, result->item, error));
-    TRY(folder_rename(run, name_in(epoch_path, name_number(sequence).text).text,
-                      catalog_name(result->item).text, error));
+    TRY(folder_rename(run, name_in(epoch_path, name).text, catalog_name(result->item).text, error));
     return folder_sync(run, error);
 }
 
-ckptd_code commit_save(const folder *run, const char *epoch_path, uint64_t sequence,
+ckptd_code commit_save(const folder *run, const char *epoch_path, const char *name,
                        const folder *save, commit_result *result, ckptd_error *error)
 {
     manifest gathered;
     TRY(manifest_gather(save, &gathered, error));
-    const ckptd_code code =
-        commit_gathered(run, epoch_path, sequence, save, &gathered, result, error);
+    const ckptd_code code = commit_gathered(run, epoch_path, name, save, &gathered, result, error);
     manifest_free(&gathered);
     return code;
 }
 
-ckptd_code commit_discard(const folder *run, const char *epoch_path, uint64_t sequence,
+ckptd_code commit_discard(const folder *run, const char *epoch_path, const char *name,
                           ckptd_error *error)
 {
     struct stat status;
     TRY(folder_stat(run, epoch_path, &status, error));
-    const inner_path save = name_in(epoch_path, name_number(sequence).text);
+    const inner_path save = name_in(epoch_path, name);
     const inner_path discarded = name_in(epoch_path, NAME_DISCARDED);
     TRY(folder_remove(run, discarded.text, error));
     const ckptd_code code = folder_rename(run, save.text, discarded.text, error);
@@ -50,4 +70,28 @@ ckptd_code commit_discard(const folder *run, const char *epoch_path, uint64_t se
     }
     /* On a full disk even the rename may fail. */
     return folder_remove(run, code == CKPTD_OK ? discarded.text : save.text, error);
+}
+
+ckptd_code commit_find(const folder *run, const save_meta *meta, bool *found, commit_result *result,
+                       ckptd_error *error)
+{
+    catalog list;
+    *found = false;
+    TRY(catalog_list(run, &list, error));
+    ckptd_code code = CKPTD_OK;
+    for (size_t i = list.count; code == CKPTD_OK && !*found && i-- > 0;) {
+        manifest parsed;
+        code = list.items[i].step == meta->step
+                   ? catalog_open(run, list.items[i], NULL, &parsed, error)
+                   : CKPTD_ERR_NOT_FOUND;
+        if (code == CKPTD_OK) {
+            *found = meta_is_same_save(&parsed.meta, meta);
+            *result = (commit_result){list.items[i], parsed.totals};
+            manifest_free(&parsed);
+        } else if (code != CKPTD_ERR_IO && code != CKPTD_ERR_NO_MEMORY) {
+            code = CKPTD_OK;
+        }
+    }
+    catalog_free(&list);
+    return code;
 }

@@ -6,9 +6,11 @@
 
 typedef struct epoch {
     uint64_t number;
-    /* Held by the trainer alone, to refuse a second live job. */
+    token writer;
+    /* Held by rank 0's trainer alone, to refuse a second live job. */
     int run_lock_fd;
-    /* Shared with the daemon, so it is free once the trainer is dead and its last save done. */
+    /* Shared by all ranks and their daemons, so it is free once the trainers are dead and their
+     * last saves done. */
     int live_fd;
     catalog_tip tip; /* after the older epochs were settled */
 } epoch;
@@ -17,6 +19,17 @@ typedef struct epoch {
  * is fenced all the same. On failure there is nothing to end. */
 ckptd_code epoch_begin(const folder *run, uint64_t timeout_ms, const ckptd_hooks *hooks,
                        epoch *begun, ckptd_error *error);
+
+/* Lets other ranks join an epoch that was just begun. */
+ckptd_code epoch_invite(const folder *run, epoch *begun, uint32_t world_size, ckptd_error *error);
+
+/* What the other ranks need in order to join. */
+uint64_t epoch_ticket(const epoch *begun);
+
+/* Joins rank 0's epoch, waiting a while for it to be visible. On failure there is nothing to end.
+ */
+ckptd_code epoch_join(const folder *run, uint64_t ticket, uint32_t world_size, uint64_t timeout_ms,
+                      const ckptd_hooks *hooks, epoch *joined, ckptd_error *error);
 
 /* Lets the next job in while the descriptors stay open. No save may be under way. */
 void epoch_yield(const folder *run, const epoch *begun);

@@ -77,6 +77,16 @@ ckptd_code lockfile_take(const folder *parent, const char *name, int *fd, lock_o
     return CKPTD_OK;
 }
 
+ckptd_code lockfile_share(const folder *parent, const char *name, int *fd, ckptd_error *error)
+{
+    if (*fd < 0 && (*fd = open_guarded(parent, name, 0)) < 0) {
+        return error_errno(error, errno, "opening %s/%s", parent->path, name);
+    }
+    int result = 0;
+    SYS_RETRY(result, sys_flock(*fd, LOCK_SH | LOCK_NB));
+    return CKPTD_OK;
+}
+
 void lockfile_release(int fd)
 {
     sys_flock(fd, LOCK_UN);

@@ -23,6 +23,10 @@ typedef enum lock_state {
 ckptd_code lockfile_take(const folder *parent, const char *name, int *fd, lock_owner *owner,
                          ckptd_error *error);
 
+/* Takes a lock that others may hold too, on a file that exists. If *fd is open already,
+ * its lock becomes such a one. */
+ckptd_code lockfile_share(const folder *parent, const char *name, int *fd, ckptd_error *error);
+
 void lockfile_release(int fd);
 
 ckptd_code lockfile_probe(const folder *parent, const char *name, lock_state *state,

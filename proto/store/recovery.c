@@ -9,6 +9,7 @@
 #include "proto/store/commit.h"
 #include "proto/store/label.h"
 #include "proto/store/lockfile.h"
+#include "proto/store/roll.h"
 #include "proto/store/trash.h"
 
 enum {
@@ -49,26 +50,7 @@ static ckptd_code list_numbered(const folder *parent, const char *suffix, number
     return pushed ? CKPTD_OK : error_no_memory(error);
 }
 
-/* A number that changes as files in `save` grow, appear or go. */
-static uint64_t fingerprint_save(const folder *save)
-{
-    uint64_t sum = 1;
-    ckptd_error ignored;
-    folder_items list;
-    if (folder_list(save, &list, &ignored) == CKPTD_OK) {
-        for (size_t i = 0; i < list.count; i++) {
-            struct stat status;
-            if (folder_stat(save, list.items[i].name, &status, &ignored) == CKPTD_OK) {
-                sum += (uint64_t)status.st_size + (uint64_t)status.st_mtim.tv_sec * NS_PER_S +
-                       (uint64_t)status.st_mtim.tv_nsec;
-            }
-        }
-        folder_items_free(&list);
-    }
-    return sum;
-}
-
-/* The same over an epoch's saves and trash; 0 if it has none. */
+/* A number that changes as an epoch's saves and trash do; 0 if it has none. */
 static uint64_t fingerprint(const folder *old)
 {
     uint64_t sum = 0;
@@ -76,12 +58,7 @@ static uint64_t fingerprint(const folder *old)
     folder_items list;
     if (folder_list(old, &list, &ignored) == CKPTD_OK) {
         for (size_t i = 0; i < list.count; i++) {
-            folder save;
-            if (list.items[i].is_folder &&
-                folder_open_in(old, list.items[i].name, &save, &ignored) == CKPTD_OK) {
-                sum += fingerprint_save(&save);
-                folder_close(&save);
-            }
+            sum += list.items[i].is_folder ? roll_fingerprint(old, list.items[i].name) : 0;
         }
         folder_items_free(&list);
     }
@@ -141,54 +118,72 @@ static ckptd_code fence(const folder *run, const folder *pending, uint64_t numbe
                          name_epoch_path(number, true).text, error);
 }
 
-/* Drafts that a dead daemon left must not become part of a checkpoint. */
-static ckptd_code remove_drafts(const folder *save, ckptd_error *error)
+typedef struct leftover {
+    uint64_t sequence; /* rank 0's; first, so that compare_numbers sorts by it */
+    short_name name;
+} leftover;
+
+typedef ARRAY(leftover) leftovers;
+
+/* Lists a save if it is complete and newer than every checkpoint, and otherwise deletes it. */
+static ckptd_code sift_save(const folder *run, const folder *old, uint64_t number,
+                            const short_name *name, leftovers *complete, ckptd_error *error)
+{
+    folder save;
+    catalog_tip tip;
+    TRY(catalog_find_tip(run, &tip, error));
+    TRY(folder_open_in(old, name->text, &save, error));
+    manifest gathered;
+    const ckptd_code code = manifest_gather(&save, &gathered, error);
+    const leftover found = {gathered.meta.sequence, *name};
+    manifest_free(&gathered);
+    folder_close(&save);
+    const bool overtaken = tip.epoch > number || (code == CKPTD_OK && tip.epoch == number &&
+                                                  tip.sequence >= found.sequence);
+    if (code == CKPTD_ERR_DAMAGED || overtaken) {
+        /* A stale daemon may still be adding files, so a failure here waits for the next time. */
+        commit_discard(run, name_epoch_path(number, true).text, name->text, error);
+        return CKPTD_OK;
+    }
+    return code != CKPTD_OK || array_push(complete, found) ? code : error_no_memory(error);
+}
+
+static ckptd_code sift_saves(const folder *run, const folder *old, uint64_t number,
+                             leftovers *complete, ckptd_error *error)
 {
     folder_items list;
-    TRY(folder_list(save, &list, error));
+    TRY(folder_list(old, &list, error));
     ckptd_code code = CKPTD_OK;
     for (size_t i = 0; code == CKPTD_OK && i < list.count; i++) {
-        if (strncmp(list.items[i].name, FILE_DRAFT_PREFIX, strlen(FILE_DRAFT_PREFIX)) == 0) {
-            code = folder_remove(save, list.items[i].name, error);
+        uint64_t count = 0;
+        int64_t step = 0;
+        const bool of_one = name_parse_number(list.items[i].name, "", &count);
+        if (list.items[i].is_folder &&
+            (of_one || name_parse_meeting(list.items[i].name, &step, &count))) {
+            const short_name name = of_one ? name_number(count) : name_meeting(step, count);
+            code = sift_save(run, old, number, &name, complete, error);
+            code = code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
         }
     }
     folder_items_free(&list);
+    if (complete->count > 1) {
+        qsort(complete->items, complete->count, sizeof *complete->items, compare_numbers);
+    }
     return code;
 }
 
-/* Deletes a save unless it is complete and newer than every checkpoint. Returns
- * CKPTD_ERR_NOT_FOUND if it is gone. */
-static ckptd_code sift_save(const folder *run, const folder *old, uint64_t number,
-                            uint64_t sequence, const catalog_tip *tip, ckptd_error *error)
+/* One that is gone, or whose ranks' parts do not fit together, is no failure of recovery. */
+static ckptd_code commit_left(const folder *run, const folder *old, uint64_t number,
+                              const char *name, ckptd_error *error)
 {
     folder save;
-    TRY(folder_open_in(old, name_number(sequence).text, &save, error));
-    manifest gathered;
-    ckptd_code code = manifest_gather(&save, &gathered, error);
-    manifest_free(&gathered);
-    const bool overtaken =
-        tip->epoch > number || (tip->epoch == number && tip->sequence >= sequence);
-    if (code == CKPTD_ERR_DAMAGED || overtaken) {
-        /* A stale daemon may still be adding files, so a failure here waits for the next time. */
-        commit_discard(run, name_epoch_path(number, true).text, sequence, error);
-        code = CKPTD_ERR_NOT_FOUND;
-    } else if (code == CKPTD_OK) {
-        code = remove_drafts(&save, error);
+    commit_result result;
+    ckptd_code code = folder_open_in(old, name, &save, error);
+    if (code == CKPTD_OK) {
+        code = commit_save(run, name_epoch_path(number, true).text, name, &save, &result, error);
     }
     folder_close(&save);
-    return code;
-}
-
-static ckptd_code commit_left(const folder *run, const folder *old, uint64_t number,
-                              uint64_t sequence, ckptd_error *error)
-{
-    folder save;
-    TRY(folder_open_in(old, name_number(sequence).text, &save, error));
-    commit_result result;
-    const ckptd_code code =
-        commit_save(run, name_epoch_path(number, true).text, sequence, &save, &result, error);
-    folder_close(&save);
-    return code;
+    return code == CKPTD_ERR_NOT_FOUND || code == CKPTD_ERR_MISMATCH ? CKPTD_OK : code;
 }
 
 /* A daemon that died between its rename and its sync left a checkpoint that is not durable, so the
@@ -202,29 +197,15 @@ static ckptd_code publish_labels(const folder *run, uint64_t number, ckptd_error
 }
 
 /* All deleting comes before any commit, which needs a little space. */
-static ckptd_code salvage(const folder *run, const folder *old, uint64_t number, numbers *saves,
+static ckptd_code salvage(const folder *run, const folder *old, uint64_t number, leftovers *saves,
                           ckptd_error *error)
 {
     ckptd_error ignored;
     trash_empty(run, old, &ignored);
-    TRY(list_numbered(old, "", saves, error));
-    catalog_tip tip = {0};
-    if (saves->count > 0) {
-        TRY(catalog_find_tip(run, &tip, error));
-    }
-    size_t complete = 0;
-    for (size_t i = 0; i < saves->count; i++) {
-        const ckptd_code code = sift_save(run, old, number, saves->items[i], &tip, error);
-        if (code == CKPTD_OK) {
-            saves->items[complete++] = saves->items[i];
-        } else if (code != CKPTD_ERR_NOT_FOUND) {
-            return code;
-        }
-    }
+    TRY(sift_saves(run, old, number, saves, error));
     TRY(publish_labels(run, number, error));
-    for (size_t i = 0; i < complete; i++) {
-        const ckptd_code code = commit_left(run, old, number, saves->items[i], error);
-        TRY(code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code);
+    for (size_t i = 0; i < saves->count; i++) {
+        TRY(commit_left(run, old, number, saves->items[i].name.text, error));
         TRY(publish_labels(run, number, error));
     }
     return CKPTD_OK;
@@ -234,7 +215,7 @@ static ckptd_code settle_fenced(const folder *run, uint64_t number, ckptd_error 
 {
     folder old;
     TRY(folder_open_in(run, name_epoch_path(number, true).text, &old, error));
-    numbers saves = {0};
+    leftovers saves = {0};
     const ckptd_code code = salvage(run, &old, number, &saves, error);
     free(saves.items);
     folder_close(&old);

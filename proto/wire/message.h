@@ -22,6 +22,8 @@
 /* The most saves and removals that one client has under way. */
 #define MESSAGE_MAX_QUEUED 32
 
+#define MESSAGE_USUAL_TIMEOUT_MS 300000
+
 #define MESSAGE_CANCELLED "it was cancelled, because an earlier save failed"
 
 /* {"op": op} */

@@ -9,6 +9,16 @@
 
 #define WORD sizeof(uint64_t)
 
+uint64_t table_data_bytes(const ckptd_tensor *tensor)
+{
+    return tensor_is_copy(tensor) ? 0 : tensor->size_bytes;
+}
+
+uint64_t table_sample_bytes(const ckptd_tensor *tensor)
+{
+    return tensor_is_replica(tensor) ? size_min(tensor->size_bytes, TABLE_SAMPLE_BYTES) : 0;
+}
+
 static table_record record_of(const ckptd_tensor *tensor, uint64_t offset)
 {
     return (table_record){
@@ -19,7 +29,8 @@ static table_record record_of(const ckptd_tensor *tensor, uint64_t offset)
         .dtype = (uint8_t)tensor->dtype,
         .ndim = (uint8_t)tensor->ndim,
         .part = (uint8_t)tensor->part,
-        .flags = (uint8_t)tensor->flags,
+        .replica_group = tensor->replica_group,
+        .role = (uint8_t)(tensor_is_replica(tensor) + tensor_is_copy(tensor)),
     };
 }
 
@@ -80,7 +91,9 @@ static bool read_entry(const table_record *record, ckptd_tensor *tensor)
         .shape = (const uint64_t *)(record + 1),
         .size_bytes = record->size_bytes,
         .part = (ckptd_part)record->part,
-        .flags = record->flags,
+        .replica = record->role == TABLE_REPLICA_COPY,
+        .replicas = record->role == TABLE_SOLE ? 0 : 2,
+        .replica_group = record->replica_group,
     };
     tensor->part_offset = tensor->shape + tensor->ndim;
     tensor->part_extent = tensor->part_offset + tensor_part_dims(tensor);
@@ -88,7 +101,7 @@ static bool read_entry(const table_record *record, ckptd_tensor *tensor)
     if (record->alias_bytes > 0) {
         tensor->alias_of = tensor->name + record->name_bytes + 1;
     }
-    return is_string(tensor->name, record->name_bytes) &&
+    return record->role <= TABLE_REPLICA_COPY && is_string(tensor->name, record->name_bytes) &&
            (tensor->alias_of == NULL ||
             (is_string(tensor->alias_of, record->alias_bytes) && record->size_bytes == 0));
 }
@@ -118,18 +131,19 @@ static ckptd_code check_ranges(table *parsed, uint64_t data_bytes, ckptd_error *
     for (size_t i = 0; i < parsed->count; i++) {
         const ckptd_tensor *tensor = &parsed->tensors[i];
         const uint64_t offset = parsed->offsets[i];
-        if (!size_fits(offset, tensor->size_bytes, data_bytes)) {
+        const uint64_t size_bytes = table_data_bytes(tensor) + table_sample_bytes(tensor);
+        if (!size_fits(offset, size_bytes, data_bytes)) {
             return error_set(error, CKPTD_ERR_PROTOCOL,
                              "tensor '%s': its %" PRIu64 " bytes at %" PRIu64
                              " lie outside the slot's %" PRIu64 " bytes of data",
-                             tensor->name, tensor->size_bytes, offset, data_bytes);
+                             tensor->name, size_bytes, offset, data_bytes);
         }
         if (offset < end) {
             return error_set(error, CKPTD_ERR_PROTOCOL,
                              "tensor '%s' starts before the previous one ends", tensor->name);
         }
-        end = offset + tensor->size_bytes;
-        parsed->raw_bytes += tensor->size_bytes;
+        end = offset + size_bytes;
+        parsed->raw_bytes += size_bytes;
     }
     return CKPTD_OK;
 }

@@ -20,21 +20,30 @@ typedef struct table_header {
 typedef struct table_record {
     uint64_t offset; /* of the tensor's bytes in the slot; ranges rise and do not overlap */
     uint64_t size_bytes;
+    uint64_t replica_group;
     uint16_t name_bytes; /* without the NUL */
     uint16_t alias_bytes;
     uint8_t dtype;
     uint8_t ndim;
     uint8_t part;
-    uint8_t flags;
+    uint8_t role; /* a table_role */
 } table_record;
+
+typedef enum table_role { TABLE_SOLE, TABLE_REPLICA_WRITER, TABLE_REPLICA_COPY } table_role;
+
+/* In the slot, a replica's data is followed by a sample of it, and a copy has the sample alone. */
+#define TABLE_SAMPLE_BYTES 768
+
+uint64_t table_data_bytes(const ckptd_tensor *tensor);
+uint64_t table_sample_bytes(const ckptd_tensor *tensor);
 
 /* Tensors with their places in a slot. */
 typedef struct table {
     ckptd_tensor *tensors; /* an alias has a size of 0 */
     uint64_t *offsets;
     size_t count;
-    uint64_t raw_bytes;
-    void *copy; /* what a parsed table's names and shapes point into */
+    uint64_t raw_bytes; /* in the slot, samples included */
+    void *copy;         /* what a parsed table's names and shapes point into */
 } table;
 
 /* For checked tensors. */

@@ -102,8 +102,7 @@ ckptd_code hand_read(hand *own, uint32_t pack, uint64_t offset, size_t size_byte
     if (own->pack.fd < 0 || own->pack_number != pack) {
         file_close(&own->pack);
         own->pack_number = pack;
-        TRY(member_open(&own->reader->checkpoint, name_pack(index->rank, pack).text,
-                        index->packs.items[pack].size_bytes, &own->pack, error));
+        TRY(contents_open_pack(&own->reader->checkpoint, index, pack, &own->pack, error));
     }
     return file_read(&own->pack, own->stored, size_bytes, offset, error);
 }
@@ -113,7 +112,7 @@ ckptd_code hand_decode(hand *own, const piece *which, const char *stored, void *
 {
     if (chunk_decode(own->decoder, stored, which->chunk->stored_bytes, raw, which->raw_bytes,
                      which->chunk->hash, error) != CKPTD_OK) {
-        error_format_prefix(error, "tensor '%s', the chunk at byte %" PRIu64, which->entry->name,
+        error_format_prefix(error, "tensor '%s', the chunk at byte %" PRIu64, which->part->name,
                             which->chunk->offset);
         return member_blame(&own->pack, error);
     }

@@ -69,22 +69,45 @@ static ckptd_code produce(const fetch *self, hand *own, span *whole, const piece
                        error);
 }
 
+static ckptd_code put(const fetch *self, const hand *own, const ckptd_tensor *tensor, char *target,
+                      const char *from, size_t size_bytes, ckptd_error *error)
+{
+    if (tensor->memory == CKPTD_CUDA) {
+        return cuda_upload_send(self->upload, own->number, tensor->device, target, from, size_bytes,
+                                error);
+    }
+    memcpy(target, from, size_bytes);
+    return CKPTD_OK;
+}
+
+static ckptd_code scatter(const fetch *self, const hand *own, const piece *which, const char *raw,
+                          ckptd_error *error)
+{
+    const ckptd_tensor *tensor = which->tensor;
+    const size_t element_bytes = ckptd_dtype_size(tensor->dtype);
+    region wanted;
+    overlap walk = pieces_overlap(which, &wanted);
+    for (overlap_run run; overlap_next(&walk, &run);) {
+        TRY(put(self, own, tensor, (char *)tensor->data + run.wanted_at * element_bytes,
+                raw + (run.stored_at * element_bytes - which->raw_offset),
+                run.count * element_bytes, error));
+    }
+    return CKPTD_OK;
+}
+
 static ckptd_code deliver(const fetch *self, hand *own, span *whole, const piece *which,
                           ckptd_error *error)
 {
+    void *raw = own->scratch;
     if (which->tensor->memory == CKPTD_CUDA) {
-        void *pinned = NULL;
-        TRY(cuda_upload_buffer(self->upload, own->number, which->raw_bytes, &pinned, error));
-        TRY(produce(self, own, whole, which, pinned, error));
-        return cuda_upload_send(self->upload, own->number, which->tensor->device, which->target,
-                                (char *)pinned + which->skip_bytes, which->take_bytes, error);
-    }
-    if (which->take_bytes == which->raw_bytes) {
+        TRY(cuda_upload_buffer(self->upload, own->number, which->raw_bytes, &raw, error));
+    } else if (which->target != NULL && which->take_bytes == which->raw_bytes) {
         return produce(self, own, whole, which, which->target, error);
     }
-    TRY(produce(self, own, whole, which, own->scratch, error));
-    memcpy(which->target, own->scratch + which->skip_bytes, which->take_bytes);
-    return CKPTD_OK;
+    TRY(produce(self, own, whole, which, raw, error));
+    return which->target == NULL ? scatter(self, own, which, raw, error)
+                                 : put(self, own, which->tensor, which->target,
+                                       (char *)raw + which->skip_bytes, which->take_bytes, error);
 }
 
 static ckptd_code fetch_span(void *context, hand *own, size_t number, ckptd_error *error)

@@ -19,21 +19,24 @@ void memory_open(memory_source *opened, const slot *place)
     }
     ckptd_error ignored;
     table *layout = &opened->layout;
-    if (table_read(opened->bytes + held->table_offset, held->table_bytes, held->table_offset, 1,
-                   layout, &ignored) != CKPTD_OK ||
+    if (table_read(opened->bytes + held->table_offset, held->table_bytes, held->table_offset,
+                   CKPTD_MAX_RANKS, layout, &ignored) != CKPTD_OK ||
         namemap_build(&opened->names, &layout->tensors->name, sizeof *layout->tensors,
                       layout->count, CKPTD_ERR_INVALID, &ignored) != CKPTD_OK) {
         memory_close(opened);
     }
 }
 
+static bool is_same_part(const ckptd_tensor *held, const stored_part *part)
+{
+    return table_data_bytes(held) == part->size_bytes &&
+           region_of(held).first_element == part->held.first_element;
+}
+
 bool memory_copy(const memory_source *from, const piece *which, void *raw)
 {
-    const ckptd_entry *entry = which->entry;
-    const size_t position =
-        namemap_find(&from->names, entry->alias_of != NULL ? entry->alias_of : entry->name);
-    if (position == NAMEMAP_ABSENT ||
-        from->layout.tensors[position].size_bytes != entry->size_bytes) {
+    const size_t position = namemap_find(&from->names, which->part->name);
+    if (position == NAMEMAP_ABSENT || !is_same_part(&from->layout.tensors[position], which->part)) {
         return false;
     }
     /* What is hashed is a private copy, so it is also exactly what is stored. */

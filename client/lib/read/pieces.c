@@ -35,11 +35,6 @@ static ckptd_code check_request(const contents *index, const char *path,
     for (size_t i = 0; i < count; i++) {
         const ckptd_tensor *tensor = &tensors[i];
         TRY(tensor_check(tensor, false, error));
-        if (tensor->part == CKPTD_BOX && tensor_check(tensor, true, error) != CKPTD_OK) {
-            return error_set(error, CKPTD_ERR_UNSUPPORTED,
-                             "tensor '%s': a part is read as a CKPTD_RANGE, not a box",
-                             tensor->name);
-        }
         const stored_tensor *stored = contents_find(index, tensor->name);
         if (stored != NULL && same_layout(tensor, &stored->entry)) {
             continue;
@@ -58,28 +53,49 @@ static ckptd_code check_request(const contents *index, const char *path,
     return mismatches == 0 ? CKPTD_OK : error_code(error);
 }
 
-/* The pieces for bytes [start, end) of a stored tensor. */
-static bool add_pieces(const contents *index, const stored_tensor *stored,
-                       const ckptd_tensor *tensor, uint64_t start, uint64_t end, piece_list *list)
+static piece whole_chunk(const contents *index, const stored_part *part, uint64_t number)
 {
-    for (uint64_t at = start; at < end;) {
-        const uint64_t number = at / CHUNK_BYTES;
-        const uint64_t chunk_start = number * CHUNK_BYTES;
-        const uint64_t chunk_end = size_min(chunk_start + CHUNK_BYTES, stored->entry.size_bytes);
-        const piece next = {
-            .chunk = &index->chunks.items[stored->first_chunk + number],
-            .entry = &stored->entry,
-            .tensor = tensor,
-            .target = tensor == NULL ? NULL : (char *)tensor->data + (at - start),
-            .raw_offset = chunk_start,
-            .raw_bytes = (uint32_t)(chunk_end - chunk_start),
-            .skip_bytes = (uint32_t)(at - chunk_start),
-            .take_bytes = (uint32_t)(size_min(chunk_end, end) - at),
-        };
+    const uint32_t raw_bytes =
+        (uint32_t)size_min(CHUNK_BYTES, part->size_bytes - number * CHUNK_BYTES);
+    return (piece){.chunk = &index->chunks.items[part->first_chunk + number],
+                   .part = part,
+                   .raw_offset = number * CHUNK_BYTES,
+                   .raw_bytes = raw_bytes,
+                   .take_bytes = raw_bytes};
+}
+
+overlap pieces_overlap(const piece *which, region *wanted)
+{
+    const size_t element_bytes = ckptd_dtype_size(which->tensor->dtype);
+    *wanted = region_of(which->tensor);
+    return (overlap){&which->part->held, wanted, which->raw_offset / element_bytes,
+                     (which->raw_offset + which->raw_bytes) / element_bytes};
+}
+
+/* The chunks of one part that a tensor needs. It leaps over those between. */
+static bool add_pieces(const contents *index, const stored_part *part, const ckptd_tensor *tensor,
+                       piece_list *list)
+{
+    const size_t element_bytes = ckptd_dtype_size(tensor->dtype);
+    const region all_wanted = region_of(tensor);
+    overlap rest = {&part->held, &all_wanted, 0, part->size_bytes / element_bytes};
+    while (overlap_seek(&rest)) {
+        piece next = whole_chunk(index, part, rest.next * element_bytes / CHUNK_BYTES);
+        next.tensor = tensor;
+        region wanted;
+        overlap within = pieces_overlap(&next, &wanted);
+        overlap_run run;
+        within.next = rest.next;
+        rest.next = within.end;
+        overlap_next(&within, &run);
+        if (!overlap_seek(&within)) {
+            next.target = (char *)tensor->data + run.wanted_at * element_bytes;
+            next.skip_bytes = (uint32_t)(run.stored_at * element_bytes - next.raw_offset);
+            next.take_bytes = (uint32_t)(run.count * element_bytes);
+        }
         if (!array_push(list, next)) {
             return false;
         }
-        at += next.take_bytes;
     }
     return true;
 }
@@ -114,7 +130,8 @@ static ckptd_code merge_ties(piece_list *list, ckptd_error *error)
     for (size_t i = 0; i < list->count; i++) {
         const piece *next = &list->items[i];
         const piece *last = kept == 0 ? NULL : &list->items[kept - 1];
-        if (last == NULL || (uintptr_t)last->target + last->take_bytes <= (uintptr_t)next->target) {
+        if (last == NULL || last->target == NULL ||
+            (uintptr_t)last->target + last->take_bytes <= (uintptr_t)next->target) {
             list->items[kept++] = *next;
         } else if (last->target != next->target || last->take_bytes != next->take_bytes ||
                    last->skip_bytes != next->skip_bytes ||
@@ -122,7 +139,7 @@ static ckptd_code merge_ties(piece_list *list, ckptd_error *error)
             return error_set(error, CKPTD_ERR_MISMATCH,
                              "'%s' and '%s' share memory here, but are not the same tensor in the "
                              "checkpoint",
-                             last->entry->name, next->entry->name);
+                             last->tensor->name, next->tensor->name);
         }
     }
     list->count = kept;
@@ -148,12 +165,11 @@ ckptd_code pieces_for_tensors(const contents *index, const char *path, const ckp
             return error_set(error, CKPTD_ERR_INVALID, "tensor '%s': its data is NULL",
                              tensor->name);
         }
-        const uint64_t start = tensor->part == CKPTD_RANGE
-                                   ? tensor->part_offset[0] * ckptd_dtype_size(tensor->dtype)
-                                   : 0;
-        if (!add_pieces(index, contents_find(index, tensor->name), tensor, start,
-                        start + tensor->size_bytes, list)) {
-            return error_no_memory(error);
+        for (size_t at = contents_find(index, tensor->name)->last_part; at > 0;
+             at = index->parts.items[at - 1].earlier) {
+            if (!add_pieces(index, &index->parts.items[at - 1], tensor, list)) {
+                return error_no_memory(error);
+            }
         }
     }
     TRY(merge_ties(list, error));
@@ -164,11 +180,12 @@ ckptd_code pieces_for_tensors(const contents *index, const char *path, const ckp
 ckptd_code pieces_for_all(const contents *index, piece_list *list, ckptd_error *error)
 {
     *list = (piece_list){0};
-    for (size_t i = 0; i < index->tensors.count; i++) {
-        const stored_tensor *stored = &index->tensors.items[i];
-        if (stored->entry.alias_of == NULL &&
-            !add_pieces(index, stored, NULL, 0, stored->entry.size_bytes, list)) {
-            return error_no_memory(error);
+    for (size_t i = 0; i < index->parts.count; i++) {
+        const stored_part *part = &index->parts.items[i];
+        for (uint64_t number = 0; number < size_div_up(part->size_bytes, CHUNK_BYTES); number++) {
+            if (!array_push(list, whole_chunk(index, part, number))) {
+                return error_no_memory(error);
+            }
         }
     }
     finish(list);

@@ -6,12 +6,12 @@
 
 typedef struct piece {
     const chunk_place *chunk;
-    const ckptd_entry *entry;
+    const stored_part *part;
     const ckptd_tensor *tensor; /* NULL if the chunk is only to be checked */
-    char *target;
-    uint64_t raw_offset; /* of the chunk in its tensor */
-    uint32_t raw_bytes;  /* of the chunk */
-    uint32_t skip_bytes; /* of those, before the ones wanted */
+    char *target;               /* NULL also if what is wanted of it is scattered */
+    uint64_t raw_offset;        /* of the chunk in its part */
+    uint32_t raw_bytes;         /* of the chunk */
+    uint32_t skip_bytes;        /* of those, before the ones wanted */
     uint32_t take_bytes;
 } piece;
 
@@ -27,6 +27,9 @@ typedef struct piece_list {
  * Whatever the result, the caller frees list->items. */
 ckptd_code pieces_for_tensors(const contents *index, const char *path, const ckptd_tensor *tensors,
                               size_t count, piece_list *list, ckptd_error *error);
+
+/* The walk over what a piece's tensor wants of its chunk. `wanted` must outlive it. */
+overlap pieces_overlap(const piece *which, region *wanted);
 
 /* Every chunk, with no target. */
 ckptd_code pieces_for_all(const contents *index, piece_list *list, ckptd_error *error);

@@ -6,6 +6,7 @@
 
 #include "client/lib/registry.h"
 #include "client/lib/sized.h"
+#include "proto/base/clock.h"
 #include "proto/base/hooks.h"
 #include "proto/base/thread.h"
 #include "proto/format/side.h"
@@ -35,18 +36,18 @@ static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
     const manifest *root = &reader->root;
     reader->is_unhealthy = false;
     TRY(source_open_item(&reader->from, item, &reader->checkpoint, &reader->root, error));
-    if (root->meta.ranks != 1) {
-        return error_set(error, CKPTD_ERR_UNSUPPORTED,
-                         "%s has %u ranks, and ckptd " CKPTD_VERSION " reads one: upgrade ckptd",
-                         reader->checkpoint.path, root->meta.ranks);
-    }
     if (reader->options.healthy != 0 && root->totals.nan_tensors > 0) {
         reader->is_unhealthy = true;
         return error_set(error, CKPTD_ERR_NOT_FOUND, "%s has NaN in %" PRIu64 " of its tensors",
                          reader->checkpoint.path, root->totals.nan_tensors);
     }
-    if (contents_load(&reader->checkpoint, 0, &root->indexes[0], &reader->index, error) !=
-        CKPTD_OK) {
+    /* With many ranks, each opens only the packs that it reads. */
+    const uint32_t ranks = root->meta.ranks;
+    if (contents_load(&reader->checkpoint, root->indexes, ranks,
+                      (uint32_t)(reader->options.rank % ranks), &reader->index,
+                      error) != CKPTD_OK ||
+        (!reader->is_one_of_many &&
+         contents_check_packs(&reader->checkpoint, &reader->index, error) != CKPTD_OK)) {
         return reader_explain(reader, error);
     }
     reader->info = source_describe(reader->checkpoint.path, item, root);
@@ -56,7 +57,7 @@ static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
 
 static bool may_fall_back(const ckptd_reader *reader)
 {
-    return reader->from.is_run && !reader->options.has_step;
+    return reader->from.is_run && !reader->options.has_step && reader->options.commit == 0;
 }
 
 static ckptd_code pass_over(ckptd_reader *reader, ckptd_error *error)
@@ -134,11 +135,45 @@ static ckptd_code no_such_step(const ckptd_reader *reader, ckptd_error *error)
     return error_code(error);
 }
 
+/* Another rank has seen it, so it is there, though this node may be slow to show it. */
+static ckptd_code choose_commit(ckptd_reader *reader, ckptd_error *error)
+{
+    catalog *list = &reader->from.list;
+    const ckptd_read_options *options = &reader->options;
+    for (const uint64_t began_ms = clock_ms();; clock_sleep_ms(HOOKS_POLL_MS)) {
+        for (reader->position = list->count; reader->position-- > 0;) {
+            if (list->items[reader->position].commit == options->commit) {
+                return load(reader, error);
+            }
+        }
+        if (!reader->is_one_of_many || clock_ms() - began_ms >= options->timeout_ms) {
+            return error_set(error, CKPTD_ERR_NOT_FOUND,
+                             "%s shows no checkpoint with the commit number %" PRIu64,
+                             reader->from.top.path, options->commit);
+        }
+        TRY(hooks_check(&options->hooks, error));
+        catalog_free(list);
+        TRY(catalog_list(&reader->from.top, list, error));
+    }
+}
+
 static ckptd_code choose(ckptd_reader *reader, ckptd_error *error)
 {
     const catalog *list = &reader->from.list;
     const ckptd_read_options *options = &reader->options;
+    if (options->commit != 0) {
+        return choose_commit(reader, error);
+    }
     size_t end = list->count;
+    while (options->before_commit != 0 && end > 0 &&
+           list->items[end - 1].commit >= options->before_commit) {
+        end--;
+    }
+    if (end == 0 && options->before_commit != 0) {
+        return error_set(error, CKPTD_ERR_DAMAGED,
+                         "every checkpoint in %s is damaged: there is none before commit %" PRIu64,
+                         reader->from.top.path, options->before_commit);
+    }
     while (reader->from.is_run && options->has_step && end > 0 &&
            list->items[end - 1].step != options->step) {
         end--;
@@ -158,7 +193,7 @@ static ckptd_code choose(ckptd_reader *reader, ckptd_error *error)
 
 /* Exactly one of `path` and `run` is given. */
 static ckptd_code open_on(const char *path, const folder *run, const ckptd_read_options *options,
-                          ckptd_reader **reader, ckptd_error *error)
+                          bool is_one_of_many, ckptd_reader **reader, ckptd_error *error)
 {
     if (reader == NULL) {
         return error_set(error, CKPTD_ERR_INVALID, "there is nowhere to store the reader");
@@ -170,12 +205,13 @@ static ckptd_code open_on(const char *path, const folder *run, const ckptd_read_
     }
     made->checkpoint.fd = -1;
     made->options = *options;
+    made->is_one_of_many = is_one_of_many;
     const uint64_t usual_threads = size_min(size_max(thread_cpu_count(), MIN_THREADS), MAX_THREADS);
     made->options.threads =
         (uint32_t)(options->threads != 0 ? size_min(options->threads, THREAD_MAX_TEAM)
                                          : usual_threads);
     if (options->timeout_ms == 0) {
-        made->options.timeout_ms = HANDLE_DEFAULT_TIMEOUT_MS;
+        made->options.timeout_ms = MESSAGE_USUAL_TIMEOUT_MS;
     }
     const ckptd_code code = run != NULL ? source_open_run(run, &made->from, error)
                                         : source_open(path, &made->from, error);
@@ -188,9 +224,9 @@ static ckptd_code open_on(const char *path, const folder *run, const ckptd_read_
 }
 
 ckptd_code reader_open_run(const folder *run, const ckptd_read_options *options,
-                           ckptd_reader **reader, ckptd_error *error)
+                           bool is_one_of_many, ckptd_reader **reader, ckptd_error *error)
 {
-    return open_on(NULL, run, options, reader, error);
+    return open_on(NULL, run, options, is_one_of_many, reader, error);
 }
 
 ckptd_code ckptd_reader_open(const char *path, const ckptd_read_options *options,
@@ -202,7 +238,7 @@ ckptd_code ckptd_reader_open(const char *path, const ckptd_read_options *options
     if (path != NULL) {
         TRY(registry_await_saves(path, &chosen.hooks, error));
     }
-    return open_on(path, NULL, &chosen, reader, error);
+    return open_on(path, NULL, &chosen, false, reader, error);
 }
 
 ckptd_code reader_check(const ckptd_reader *reader, ckptd_error *error)
@@ -218,6 +254,10 @@ ckptd_code ckptd_reader_fall_back(ckptd_reader *reader, ckptd_error *error)
         return CKPTD_ERR_INVALID;
     }
     TRY(reader_check(reader, error));
+    if (reader->is_one_of_many) {
+        unload(reader);
+        return error_code(error);
+    }
     if (may_fall_back(reader) && error->code == CKPTD_ERR_NOT_FOUND) {
         hooks_warn(&reader->options.hooks, "%s. Reading the latest checkpoint instead",
                    error->message);

@@ -10,6 +10,7 @@
 
 struct ckptd_reader {
     ckptd_read_options options; /* with the defaults filled in */
+    bool is_one_of_many;        /* ranks, which must not choose differently */
     source from;
     size_t position; /* in from.list, of the checkpoint at hand */
     unsigned restarts;
@@ -30,7 +31,7 @@ struct ckptd_reader {
 
 /* Opens a reader on a run that is open already. */
 ckptd_code reader_open_run(const folder *run, const ckptd_read_options *options,
-                           ckptd_reader **reader, ckptd_error *error);
+                           bool is_one_of_many, ckptd_reader **reader, ckptd_error *error);
 
 /* Fails unless the reader has a checkpoint. */
 ckptd_code reader_check(const ckptd_reader *reader, ckptd_error *error);

@@ -27,7 +27,8 @@ static ckptd_code hash_range(hand *own, uint32_t pack, uint64_t from, uint64_t t
 
 static ckptd_code check_bytes(const pack_check *check, hand *own, uint32_t pack, ckptd_error *error)
 {
-    const file_record *record = &own->reader->index.packs.items[pack];
+    const stored_pack *which = &own->reader->index.packs.items[pack];
+    const file_record *record = &which->record;
     hash_stream stream;
     hash_start(&stream);
     uint64_t done = 0;
@@ -44,7 +45,7 @@ static ckptd_code check_bytes(const pack_check *check, hand *own, uint32_t pack,
     }
     return error_set(error, CKPTD_ERR_DAMAGED,
                      "%s/%s is damaged: its hash is wrong, though every tensor in it still decodes",
-                     own->reader->checkpoint.path, name_pack(own->reader->index.rank, pack).text);
+                     own->reader->checkpoint.path, name_pack(which->rank, which->number).text);
 }
 
 static ckptd_code check_pack(void *context, hand *own, size_t pack, ckptd_error *error)

@@ -1,0 +1,264 @@
+#include "proto/store/meeting.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "proto/base/clock.h"
+#include "proto/store/absence.h"
+#include "proto/store/note.h"
+
+#define FAILED_SUFFIX ".failed"
+#define NAME_CAUSE "cause"
+
+enum {
+    MAX_POLL_MS = 200,
+    LOOK_MS = 250, /* between the dearer looks, for progress and for ranks that will not come */
+    CAUSE_PATIENCE_MS = 1000
+};
+
+static short_name own_name(const meeting *place)
+{
+    return meta_folder_name(place->meta);
+}
+
+static short_name failed_name(const meeting *place)
+{
+    short_name name = own_name(place);
+    const size_t length = strlen(name.text);
+    snprintf(name.text + length, sizeof name.text - length, FAILED_SUFFIX);
+    return name;
+}
+
+static bool exists(const folder *parent, const char *name)
+{
+    struct stat status;
+    ckptd_error ignored;
+    return folder_stat(parent, name, &status, &ignored) == CKPTD_OK;
+}
+
+/* Whoever failed the save writes the cause a moment after the rename, if the disk lets it. */
+static ckptd_code read_cause(const meeting *place, ckptd_error *error)
+{
+    const inner_path path = name_in(failed_name(place).text, NAME_CAUSE);
+    cJSON *note = NULL;
+    for (const uint64_t began_ms = clock_ms();
+         note_read(place->epoch, path.text, &note, error) != CKPTD_OK; clock_sleep_ms(10)) {
+        if (clock_ms() - began_ms >= CAUSE_PATIENCE_MS) {
+            return error_set(error, CKPTD_ERR_RANKS,
+                             "another rank failed it: see that rank's error");
+        }
+    }
+    json_in in = {CKPTD_ERR_RANKS, error, CKPTD_OK};
+    const ckptd_code code = error_code_from_name(json_text(&in, note, "code"));
+    const uint64_t rank = json_count(&in, note, "rank");
+    error_format(error, code, "rank %u reports: %s", (unsigned)rank,
+                 json_text(&in, note, "message"));
+    cJSON_Delete(note);
+    return code;
+}
+
+/* Sets *decided if the directory shows an outcome, and returns that. */
+static ckptd_code look_up(const meeting *place, bool *decided, commit_result *result,
+                          ckptd_error *error)
+{
+    *decided = true;
+    if (exists(place->epoch, failed_name(place).text)) {
+        folder_remove(place->epoch, own_name(place).text, error); /* a latecomer's part */
+        return read_cause(place, error);
+    }
+    bool found = false;
+    TRY(commit_find(place->run, place->meta, &found, result, error));
+    if (found) {
+        return folder_sync(place->run, error);
+    }
+    struct stat status;
+    TRY(folder_stat(place->run, place->epoch_path, &status, error));
+    *decided = false;
+    return CKPTD_OK;
+}
+
+static ckptd_code remove_own_packs(const folder *save, uint32_t rank, ckptd_error *error)
+{
+    for (uint32_t pack = 0; exists(save, name_pack(rank, pack).text); pack++) {
+        TRY(folder_remove(save, name_pack(rank, pack).text, error));
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code meeting_enter(const meeting *place, folder *save, ckptd_error *error)
+{
+    save->fd = -1;
+    /* In this order, since a commit takes the part away. */
+    if (exists(place->epoch, name_in(own_name(place).text, name_index(place->rank).text).text) ||
+        exists(place->epoch, failed_name(place).text)) {
+        return CKPTD_OK;
+    }
+    bool found = false;
+    commit_result ignored;
+    TRY(commit_find(place->run, place->meta, &found, &ignored, error));
+    if (found) {
+        return CKPTD_OK;
+    }
+    TRY(folder_make_in(place->epoch, own_name(place).text, save, NULL, error));
+    return remove_own_packs(save, place->rank, error);
+}
+
+/* The folder stays, with the cause alone in it, so that a late rank does not wait. */
+static void leave_cause(const meeting *place, const ckptd_error *cause)
+{
+    ckptd_error ignored;
+    folder failed;
+    folder_items list;
+    if (folder_open_in(place->epoch, failed_name(place).text, &failed, &ignored) != CKPTD_OK) {
+        return;
+    }
+    if (folder_list(&failed, &list, &ignored) == CKPTD_OK) {
+        for (size_t i = 0; i < list.count; i++) {
+            folder_remove(&failed, list.items[i].name, &ignored);
+        }
+        folder_items_free(&list);
+    }
+    json_out note = json_begin();
+    json_add_count(&note, note.root, "rank", place->rank);
+    json_add_text(&note, note.root, "code", ckptd_code_name(cause->code));
+    json_add_text(&note, note.root, "message", cause->message);
+    note_write(&failed, NAME_CAUSE, &note, &ignored);
+    folder_close(&failed);
+}
+
+/* Other daemons that were still writing go on into the renamed folder. Each clears up after itself.
+ */
+static void clear_own(const meeting *place)
+{
+    ckptd_error ignored;
+    folder failed;
+    if (folder_open_in(place->epoch, failed_name(place).text, &failed, &ignored) != CKPTD_OK) {
+        return;
+    }
+    folder_items list;
+    const short_name index = name_index(place->rank);
+    if (folder_list(&failed, &list, &ignored) == CKPTD_OK) {
+        for (size_t i = 0; i < list.count; i++) {
+            if (strncmp(list.items[i].name, index.text, strcspn(index.text, ".")) == 0) {
+                folder_remove(&failed, list.items[i].name, &ignored);
+            }
+        }
+        folder_items_free(&list);
+    }
+    folder_close(&failed);
+}
+
+ckptd_code meeting_fail(const meeting *place, commit_result *result, ckptd_error *error)
+{
+    const ckptd_error cause = *error;
+    const inner_path from = name_in(place->epoch_path, own_name(place).text);
+    const inner_path to = name_in(place->epoch_path, failed_name(place).text);
+    if (!exists(place->epoch, failed_name(place).text) &&
+        folder_rename(place->run, from.text, to.text, error) == CKPTD_OK) {
+        leave_cause(place, &cause);
+    } else if (exists(place->epoch, failed_name(place).text)) {
+        clear_own(place);
+        bool decided = false;
+        return look_up(place, &decided, result, error);
+    } else if (place->rank != 0) {
+        /* Rank 0 may have committed it just now. Rank 0's own failure, such as of its sync, stands.
+         */
+        bool decided = false;
+        if (look_up(place, &decided, result, error) == CKPTD_OK && decided) {
+            return CKPTD_OK;
+        }
+    }
+    *error = cause;
+    return error_code(error);
+}
+
+static ckptd_code commit(const meeting *place, commit_result *result, ckptd_error *error)
+{
+    folder save;
+    TRY(folder_open_in(place->epoch, own_name(place).text, &save, error));
+    const ckptd_code code =
+        commit_save(place->run, place->epoch_path, own_name(place).text, &save, result, error);
+    folder_close(&save);
+    return code;
+}
+
+typedef struct vigil {
+    uint64_t began_ms;
+    uint64_t looked_ms;
+    uint64_t changed_ms;
+    uint64_t fingerprint;
+} vigil;
+
+/* Fails if the wait should end. `called` is NULL if the folder cannot be seen. */
+static ckptd_code check_patience(const meeting *place, vigil *watch, const roll *called,
+                                 ckptd_error *error)
+{
+    const uint64_t now_ms = clock_ms();
+    if (now_ms - watch->looked_ms < size_min(LOOK_MS + place->meta->ranks, place->timeout_ms)) {
+        return CKPTD_OK;
+    }
+    const uint64_t fingerprint = roll_fingerprint(place->epoch, own_name(place).text);
+    watch->changed_ms = fingerprint == watch->fingerprint ? watch->changed_ms : now_ms;
+    watch->fingerprint = fingerprint;
+    watch->looked_ms = now_ms;
+    const double quiet_s = (double)(now_ms - watch->changed_ms) / 1000;
+    const bool is_late = now_ms - watch->changed_ms >= place->timeout_ms;
+    if (called != NULL && called->missing > 0) {
+        TRY(absence_check(place->epoch, place->meta, called, error));
+        return !is_late
+                   ? CKPTD_OK
+                   : error_set(error, CKPTD_ERR_RANKS,
+                               "after %.1f s there is still no part from %s, of %u. Every rank "
+                               "must call save with the same step",
+                               quiet_s, roll_describe(called, false).text, place->meta->ranks);
+    }
+    return !is_late
+               ? CKPTD_OK
+               : error_set(error, CKPTD_ERR_RANKS,
+                           "after %.1f s, rank 0's daemon has still not committed it", quiet_s);
+}
+
+/* One look. It sets *decided with the outcome; a failure without it is this rank's to declare. */
+static ckptd_code look(const meeting *place, vigil *watch, bool *decided, commit_result *result,
+                       ckptd_error *error)
+{
+    *decided = false;
+    roll called;
+    ckptd_code code =
+        roll_call(place->epoch, own_name(place).text, place->meta->ranks, &called, error);
+    const bool is_seen = code == CKPTD_OK;
+    if (code == CKPTD_ERR_NOT_FOUND ||
+        (is_seen &&
+         (exists(place->epoch, failed_name(place).text) || !exists(place->run, place->epoch_path) ||
+          !called.present[place->rank] || clock_ms() - watch->looked_ms >= LOOK_MS))) {
+        code = look_up(place, decided, result, error);
+    }
+    if (code == CKPTD_OK && !*decided && is_seen && called.missing == 0 && place->rank == 0) {
+        code = commit(place, result, error);
+        *decided = code == CKPTD_OK;
+    } else if (code == CKPTD_OK && !*decided) {
+        code = check_patience(place, watch, is_seen ? &called : NULL, error);
+    }
+    roll_free(&called);
+    return code;
+}
+
+ckptd_code meeting_conclude(const meeting *place, commit_result *result, ckptd_error *error)
+{
+    const uint64_t now_ms = clock_ms();
+    vigil watch = {now_ms, now_ms, now_ms, 0};
+    for (;;) {
+        bool decided = false;
+        const ckptd_code code = look(place, &watch, &decided, result, error);
+        if (code != CKPTD_OK) {
+            return meeting_fail(place, result, error);
+        }
+        if (decided) {
+            return CKPTD_OK;
+        }
+        place->on_waiting(place->context);
+        /* Many ranks look less often, so that the filesystem's load stays about the same. */
+        const uint64_t pause_ms = (clock_ms() - watch.began_ms) / 8 + 1 + place->meta->ranks / 8;
+        clock_sleep_ms(size_min(pause_ms, MAX_POLL_MS + place->meta->ranks));
+    }
+}
