@@ -33,7 +33,8 @@ from ckptd.errors import (
     UnsupportedError,
     WaitTimeoutError,
 )
-from ckptd.loading import load, steps
+from ckptd.history import Checkpoint, checkpoints, prune, steps
+from ckptd.loading import load, load_files
 from ckptd.registry import register
 from ckptd.rng import RngState
 from ckptd.run import Stats
@@ -43,6 +44,7 @@ from ckptd.trainable import Trainable
 __version__ = _native.VERSION
 
 __all__ = [
+    "Checkpoint",
     "CheckpointWarning",
     "Checkpointer",
     "ClosedError",
@@ -73,7 +75,10 @@ __all__ = [
     "UnsavableError",
     "UnsupportedError",
     "WaitTimeoutError",
+    "checkpoints",
     "load",
+    "load_files",
+    "prune",
     "register",
     "steps",
 ]

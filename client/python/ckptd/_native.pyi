@@ -1,9 +1,11 @@
 from collections.abc import Sequence
-from typing import TypeAlias, final
+from typing import Any, TypeAlias, final
 
 # (name, dtype, shape, data, size_bytes, device, stream), the same with the start and count of a
 # range of elements, or (name, alias_of)
 _Row: TypeAlias = tuple[object, ...]
+# Fields of one of the library's option structs, by name
+_Options: TypeAlias = dict[str, int | bytes]
 
 VERSION: str
 DTYPES: tuple[str, ...]
@@ -18,6 +20,7 @@ class Reader:
         """Name, alias_of, dtype, shape and size in bytes of each."""
 
     def read(self, rows: Sequence[_Row], /) -> None: ...
+    def files(self) -> dict[str, bytes]: ...
     def fall_back(self) -> bool:
         """Move on after a failed read, or raise the final failure. False if no read failed."""
 
@@ -27,25 +30,39 @@ class Reader:
 class Handle:
     def prepare(self, rows: Sequence[_Row], extra_bytes: int, /) -> None: ...
     def save(
-        self, step: int, rows: Sequence[_Row], metrics: tuple[tuple[str, float], ...], /
+        self,
+        step: int,
+        rows: Sequence[_Row],
+        metrics: tuple[tuple[str, float], ...],
+        labels: tuple[bytes, ...],
+        files: tuple[tuple[bytes, bytes], ...],
+        options: _Options,
+        /,
     ) -> None: ...
+    def remove(self, removal: _Options, /) -> int: ...
+    def flush(self) -> None: ...
     def last_ticket(self) -> int:
         """Of the last call to save, which may have raised; 0 if it accepted nothing."""
 
     def fence(self) -> None: ...
     def wait(self, ticket: int, /) -> None: ...
-    def restore_begin(self, step: int | None, /) -> Reader: ...
+    def restore_begin(self, options: _Options, /) -> Reader: ...
     def restore_end(self, reader: Reader, /) -> None: ...
     def save_state(self, ticket: int, /) -> int: ...
     def stats(self) -> dict[str, int]: ...
     def close(self) -> None:
         """Free the handle without waiting for its saves."""
 
-def open_run(
-    directory: bytes, daemon_path: bytes, timeout_ms: int, keep_last: int, codec: int, /
-) -> Handle:
-    """An empty daemon_path leaves the choice to the library."""
+def open_run(directory: bytes, options: _Options, /) -> Handle: ...
+def open_reader(path: bytes, options: _Options, /) -> Reader: ...
+def list_run(path: bytes, /) -> tuple[dict[str, Any], ...]:
+    """Fields of each checkpoint's ckptd_info, by name."""
 
-def open_reader(path: bytes, step: int | None, /) -> Reader: ...
-def list_run(path: bytes, /) -> list[tuple[str, int, str | None]]:
-    """Path, step and problem of each checkpoint."""
+def prune(path: bytes, options: _Options, /) -> tuple[dict[str, Any], ...]: ...
+def watch_signals() -> None:
+    """Count SIGTERM and SIGUSR1, in front of whatever handlers they have now."""
+
+def unwatch_signals() -> None: ...
+def signal_count() -> int: ...
+def fail_at_exit() -> None:
+    """Turn an exit status of 0 into 1, after everything else that Python does at exit."""

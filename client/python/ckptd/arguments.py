@@ -4,15 +4,22 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ckptd import _native, names
 from ckptd.errors import InvalidError
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+KeepBest: TypeAlias = tuple[str, Literal["min", "max"], int]
+Options: TypeAlias = dict[str, int | bytes]  # fields of one of the library's structs, by name
 
-_CODECS = ("auto", "lz4", "none")  # in the order of ckptd_codec
+# Each in the order of the library's enum.
+CODECS = ("auto", "lz4", "none")
+ON_BUSY = ("wait", "skip")
+ON_ERROR = ("raise", "warn")
+_MODES = ("min", "max")
+
 _LONGEST_TIMEOUT_S = 10**9
 
 
@@ -43,12 +50,41 @@ def step(value: int) -> int:
     return _integer("step", value, 0)
 
 
-def optional_step(value: int | None) -> int | None:
-    return None if value is None else step(value)
+def _name(what: str, value: Any) -> bytes:
+    if not isinstance(value, str) or "\0" in value or not names.is_unicode(value):
+        raise InvalidError(f"{what} must be text, not {value!r:.80}")
+    return value.encode()
 
 
-def keep_last(value: int | None) -> int:
-    return 0 if value is None else _integer("keep_last (None keeps everything)", value, 1)
+def reading(wanted: int | None, healthy: bool) -> Options:
+    options: Options = {"healthy": flag("healthy", healthy)}
+    return options if wanted is None else options | {"has_step": True, "step": step(wanted)}
+
+
+def retention(keep_last: int | None, keep_every: int | None, keep_best: Any) -> Options:
+    options: Options = {}
+    if keep_last is not None:
+        options["keep_last"] = _integer("keep_last (None keeps everything)", keep_last, 1)
+    if keep_every is not None:
+        options["keep_every"] = _integer("keep_every", keep_every, 1)
+    if keep_best is not None:
+        if not isinstance(keep_best, Sequence) or isinstance(keep_best, str) or len(keep_best) != 3:
+            raise InvalidError(f"keep_best must be like ('loss', 'min', 2), not {keep_best!r:.80}")
+        options["best_metric"] = _name("keep_best's metric", keep_best[0])
+        options["best_mode"] = choice("keep_best's mode", keep_best[1], _MODES)
+        options["keep_best"] = _integer("keep_best's count", keep_best[2], 1)
+    return options
+
+
+def lineage(value: int | None) -> int:
+    return 0 if value is None else _integer("lineage", value, 1)
+
+
+def removal(target: int | str, with_checkpoint: bool) -> Options:
+    flag("with_checkpoint", with_checkpoint)
+    if isinstance(target, str):
+        return {"label": _name("a label", target), "with_checkpoint": with_checkpoint}
+    return {"step": step(target)}
 
 
 def flag(name: str, value: Any) -> bool:
@@ -57,10 +93,10 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def codec(value: str) -> int:
-    if value not in _CODECS:
-        raise InvalidError(f"codec must be one of {', '.join(_CODECS)}, not {value!r}")
-    return _CODECS.index(value)
+def choice(name: str, value: Any, known: tuple[str, ...]) -> int:
+    if not isinstance(value, str) or value not in known:
+        raise InvalidError(f"{name} must be one of {', '.join(known)}, not {value!r:.80}")
+    return known.index(value)
 
 
 def timeout_ms(seconds: Any) -> int:
@@ -70,8 +106,7 @@ def timeout_ms(seconds: Any) -> int:
 
 
 def _metric(name: Any, value: Any) -> tuple[str, float]:
-    if not isinstance(name, str) or "\0" in name or not names.is_unicode(name):
-        raise InvalidError(f"a metric's name must be text, not {name!r}")
+    _name("a metric's name", name)
     try:
         number = value.item() if hasattr(value, "item") else value
         if hasattr(number, "__float__"):
@@ -89,3 +124,38 @@ def metrics(values: Mapping[str, Any] | None) -> tuple[tuple[str, float], ...]:
     if not isinstance(values, Mapping):
         raise InvalidError(f"metrics must be a dict of numbers, not {values!r:.80}")
     return tuple(_metric(name, value) for name, value in values.items())
+
+
+def labels(values: str | Iterable[str] | None) -> tuple[bytes, ...]:
+    if values is None:
+        return ()
+    several = isinstance(values, Iterable) and not isinstance(values, str | bytes)
+    return tuple(
+        dict.fromkeys(_name("a label", each) for each in (values if several else [values]))
+    )
+
+
+def _file(name: Any, content: Any) -> tuple[bytes, bytes]:
+    encoded = _name("a side file's name", name)
+    if isinstance(content, str) and names.is_unicode(content):
+        return encoded, content.encode()
+    if isinstance(content, bytes | bytearray | memoryview):
+        return encoded, bytes(content)
+    raise InvalidError(f"side file {name!r} must be bytes or text, not {content!r:.80}")
+
+
+def files(values: Mapping[str, bytes | str] | None) -> tuple[tuple[bytes, bytes], ...]:
+    if values is None:
+        return ()
+    if not isinstance(values, Mapping):
+        raise InvalidError(f"files must be a dict of names to bytes or text, not {values!r:.80}")
+    return tuple(_file(name, content) for name, content in values.items())
+
+
+class Extras(NamedTuple):
+    """What a save carries beside its tensors, in the order of the extension's arguments."""
+
+    metrics: tuple[tuple[str, float], ...]
+    labels: tuple[bytes, ...]
+    files: tuple[tuple[bytes, bytes], ...]
+    options: Options

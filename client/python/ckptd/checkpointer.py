@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
-from ckptd import _native, arguments, collector, live, names
+from ckptd import _native, arguments, collector, ending, live, names
 from ckptd.arrays import Table
 from ckptd.encoding import Encoder
 from ckptd.errors import EmptyError, InvalidError, warn
@@ -18,21 +17,23 @@ from ckptd.run import ALL_SAVES, Run, Save, State, Stats
 
 _BUNDLED_DAEMON = os.path.join(os.path.dirname(os.path.abspath(_native.__file__)), "bin", "ckptd")
 _MOST_FUNCTIONS_SHOWN = 10
+_MODES: Final = ("single-buffered", "double-buffered")
 
 
-def _daemon_path() -> bytes:
+def _daemon_options() -> arguments.Options:
     """Empty where the library should choose."""
     if os.environ.get("CKPTD_DAEMON") or not os.path.exists(_BUNDLED_DAEMON):
-        return b""
-    return os.fsencode(_BUNDLED_DAEMON)
+        return {}
+    return {"daemon_path": os.fsencode(_BUNDLED_DAEMON)}
 
 
 @dataclass(frozen=True)
 class Preparation:
     """What `Checkpointer.prepare` found and reserved."""
 
-    # With one slot, a save waits until the one before it is on disk.
-    mode: Literal["double-buffered", "single-buffered"]
+    # With one slot, a save waits until the one before it is on disk. In windows, until it is
+    # on disk itself.
+    mode: Literal["double-buffered", "single-buffered", "windowed"]
     state_bytes: int  # that exist now
     future_bytes: int  # the estimate of optimizer state to come
     slots: int
@@ -40,31 +41,36 @@ class Preparation:
 
 
 class Ticket:
-    """One accepted save."""
+    """One save or removal. `step` is None for the removal of a label."""
 
-    def __init__(self, checkpointer: "Checkpointer", save: Save, step: int) -> None:
+    def __init__(self, checkpointer: "Checkpointer", save: Save, step: int | None) -> None:
         self.step = step
         self._checkpointer = checkpointer
         self._save = save
 
     @property
     def state(self) -> State:
-        """Where the save stands: "accepted", "staged", "durable" or "failed". It never blocks."""
+        """One of "accepted", "staged", "durable", "failed", "superseded" and "skipped"."""
         return self._checkpointer._run.state(self._save)
 
     def wait(self) -> None:
-        """Return once the save is durable, or raise its failure."""
+        """Return once the save is durable, superseded or skipped, or raise its failure.
+
+        A save with `persist=False` that is still the newest is written out.
+        """
         self._checkpointer._run.wait(self._save)
 
     def __repr__(self) -> str:
-        return f"<ckptd.Ticket for step {self.step}>"
+        return f"<ckptd.Ticket for {'a label' if self.step is None else f'step {self.step}'}>"
 
 
 class Checkpointer:
     """Saves and restores the run in `dir`, which is created if need be.
 
-    `keep_last` prunes all but the newest so many checkpoints; by default all are kept. `codec` is
-    "auto", "lz4" or "none". Any wait fails after `timeout` seconds without progress.
+    By default all checkpoints are kept. Otherwise those stay that are among the `keep_last` newest,
+    at a multiple of `keep_every`, or the best by a metric, as in `keep_best=("loss", "min", 2)`.
+    `on_busy` is what a save does when no slot is free, and `on_error` what it does with an earlier
+    save's failure. Any wait fails after `timeout` seconds without progress.
     `allow_pickle` pickles what cannot be saved otherwise, and lets a restore unpickle it.
 
     Use it in a `with` block, or call `close`: only then is a failure of the last save raised.
@@ -75,23 +81,28 @@ class Checkpointer:
         self,
         dir: arguments.Path,
         keep_last: int | None = None,
-        *,
+        keep_every: int | None = None,
+        keep_best: arguments.KeepBest | None = None,
         codec: Literal["auto", "lz4", "none"] = "auto",
+        *,
+        on_busy: Literal["wait", "skip"] = "wait",
+        on_error: Literal["raise", "warn"] = "raise",
         timeout: float = 300,
         allow_pickle: bool = False,
     ) -> None:
         self._allow_pickle = arguments.flag("allow_pickle", allow_pickle)
         self._warned: set[str] = set()
         directory = arguments.path(dir)
-        handle = _native.open_run(
-            directory,
-            _daemon_path(),
-            arguments.timeout_ms(timeout),
-            arguments.keep_last(keep_last),
-            arguments.codec(codec),
-        )
-        self._run = Run(handle, os.fsdecode(directory), os.getpid())
-        weakref.finalize(self, self._run.close_and_log)  # when it is collected, or at exit
+        options: arguments.Options = {
+            **_daemon_options(),
+            **arguments.retention(keep_last, keep_every, keep_best),
+            "codec": arguments.choice("codec", codec, arguments.CODECS),
+            "on_busy": arguments.choice("on_busy", on_busy, arguments.ON_BUSY),
+            "on_error": arguments.choice("on_error", on_error, arguments.ON_ERROR),
+            "timeout_ms": arguments.timeout_ms(timeout),
+        }
+        self._run = Run(_native.open_run(directory, options), os.fsdecode(directory), os.getpid())
+        ending.adopt(self, self._run)
 
     def _encode(self, state: Any) -> tuple[Table, list[tuple[Handler, Any]]]:
         """Each thing that is not saved in full is warned about once."""
@@ -121,7 +132,7 @@ class Checkpointer:
             self._run.handle.prepare(table.rows, future_bytes)
             stats = self._run.stats()
             return Preparation(
-                "double-buffered" if stats.slots > 1 else "single-buffered",
+                "windowed" if stats.windowed else _MODES[stats.slots > 1],
                 table.size_bytes,
                 future_bytes,
                 stats.slots,
@@ -130,28 +141,60 @@ class Checkpointer:
 
         return self._run.exclusive(work)
 
-    def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None) -> Ticket:
+    def save(
+        self,
+        step: int,
+        state: Any,
+        metrics: Mapping[str, Any] | None = None,
+        persist: bool = True,
+        *,
+        labels: str | Iterable[str] | None = None,
+        files: Mapping[str, bytes | str] | None = None,
+    ) -> Ticket:
         """Copy the state and hand it to the daemon. The state may be changed once this returns.
 
-        `metrics` are numbers or one-element tensors. If an earlier save failed and nothing has
-        reported that yet, this one is accepted and then raises that failure.
+        `metrics` are numbers or one-element tensors. `labels` become links in the run, and `files`
+        lie in the checkpoint's folder as they are. With `persist=False` the save stays in memory
+        until a later one supersedes it, and is written out if this process closes or dies first.
+
+        If an earlier save failed and nothing has reported that yet, this one is accepted and then
+        raises that failure, or warns of it under `on_error="warn"`.
         """
-        step, pairs = arguments.step(step), arguments.metrics(metrics)
+        step = arguments.step(step)
+        extras = arguments.Extras(
+            arguments.metrics(metrics),
+            arguments.labels(labels),
+            arguments.files(files),
+            {"memory_only": not arguments.flag("persist", persist)},
+        )
 
         def work() -> Save:
             with collector.paused():
-                return self._run.save(step, self._encode(state)[0], pairs)
+                return self._run.save(step, self._encode(state)[0], extras)
 
         return Ticket(self, self._run.exclusive(work), step)
 
-    def restore(self, state: Any, step: int | None = None, strict: bool = True) -> int | None:
+    def remove(self, step_or_label: int | str, with_checkpoint: bool = False) -> Ticket:
+        """Queue the removal of a step or a label behind the saves so far, and not if one fails.
+
+        `with_checkpoint` also removes a label's checkpoint, unless that has another label. The
+        last whole checkpoint is never removed, nor any of another lineage.
+        """
+        removal = arguments.removal(step_or_label, with_checkpoint)
+        step = None if isinstance(step_or_label, str) else arguments.step(step_or_label)
+        return Ticket(self, self._run.exclusive(lambda: self._run.remove(removal)), step)
+
+    def restore(
+        self, state: Any, step: int | None = None, strict: bool = True, *, healthy: bool = False
+    ) -> int | None:
         """Restore `state` in place. Returns the step, or None if nothing was saved yet.
 
-        The default step is the latest that is not damaged. Keys, shapes and dtypes are checked
-        before anything is changed. With `strict=False`, what does not fit is warned about and
-        left as it is. The checkpoint may have top-level keys that `state` lacks.
+        The default step is the latest that is not damaged, and with `healthy` the latest that also
+        holds no NaN. Keys, shapes and dtypes are checked before anything is changed. With
+        `strict=False`, what does not fit is warned about and left as it is. The checkpoint may
+        have top-level keys that `state` lacks.
         """
-        wanted = arguments.optional_step(step)
+        options = arguments.reading(step, healthy)
         if not isinstance(state, tuple) and not live.can_be_refilled(state):
             raise InvalidError(
                 f"cannot restore into a {names.of_type(state)}; pass a dict, a list or an object "
@@ -160,9 +203,9 @@ class Checkpointer:
 
         def work() -> int | None:
             try:
-                reader = self._run.handle.restore_begin(wanted)
+                reader = self._run.handle.restore_begin(options)
             except EmptyError:
-                if wanted is None:
+                if step is None:
                     return None
                 raise
             with contextlib.closing(reader), collector.paused():
@@ -177,8 +220,18 @@ class Checkpointer:
         self._run.exclusive(self._run.handle.fence)
 
     def wait(self) -> None:
-        """Return once every save is durable. Raises a failure that was not reported before."""
+        """Return once every save is durable, except one that is to stay in memory.
+
+        Raises a failure that was not reported before.
+        """
         self._run.exclusive(lambda: self._run.handle.wait(ALL_SAVES))
+
+    def should_stop(self) -> bool:
+        """Whether SIGTERM or SIGUSR1 has come. From the first call until `close`, neither kills.
+
+        Handlers that the program has installed still run. Any thread may call it.
+        """
+        return self._run.should_stop()
 
     @property
     def stats(self) -> Stats:
@@ -186,7 +239,10 @@ class Checkpointer:
         return self._run.stats()
 
     def close(self) -> None:
-        """Wait like `wait`, then let go of the run whatever the result. Closing twice is fine."""
+        """Write out a save that is in memory, `wait`, and let go of the run whatever the result.
+
+        Closing twice is fine.
+        """
         self._run.close()
 
     def __enter__(self) -> "Checkpointer":

@@ -1,14 +1,13 @@
 """Reading checkpoints: as new values with `load`, or into a live state."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from ckptd import _native, arguments, collector, live, names, nodes, selection
 from ckptd.arrays import OPAQUE, Table
 from ckptd.building import Builder, Maker
-from ckptd.errors import DamagedError, Error, MismatchError, NotFoundError, warn
+from ckptd.errors import DamagedError, Error, MismatchError, warn
 from ckptd.matching import Plan
 
 _T = TypeVar("_T")
@@ -52,16 +51,18 @@ def load(
     device: Any = "cpu",
     keys: Iterable[Any] | None = None,
     *,
+    healthy: bool = False,
     allow_pickle: bool = False,
 ) -> Any:
     """The saved tree, with each object's state dict in the object's place.
 
-    `path` is a run or one checkpoint's folder. The default step is the latest that is not damaged.
-    `keys` lists the keys or key paths to read, such as `["model"]`. This needs no daemon, and
-    touches CUDA only if `device` names it. With `allow_pickle`, the checkpoint can run any code.
+    `path` is a run, one checkpoint's folder or a label. The default step is the latest that is not
+    damaged, and with `healthy` the latest that also holds no NaN. `keys` lists the keys or key
+    paths to read, such as `["model"]`. This needs no daemon, and touches CUDA only if `device`
+    names it. With `allow_pickle`, the checkpoint can run any code.
     """
     wanted, allow_pickle = selection.check(keys), arguments.flag("allow_pickle", allow_pickle)
-    reader = _native.open_reader(arguments.path(path), arguments.optional_step(step))
+    reader = _native.open_reader(arguments.path(path), arguments.reading(step, healthy))
 
     def attempt() -> Any:
         builder, where = Builder(live.Classes(), allow_pickle, device), reader.info()[0]
@@ -79,21 +80,16 @@ def load(
         return _with_fall_back(reader, attempt)
 
 
-def steps(dir: arguments.Path) -> list[int]:
-    """The committed steps of a run, in commit order. A run that does not exist yet has none."""
-    directory, found = arguments.path(dir), []
-    try:
-        checkpoints = _native.list_run(directory)
-    except NotFoundError:
-        if os.path.islink(directory):
-            raise
-        return []
-    for path, step, problem in checkpoints:
-        if problem is None:
-            found.append(step)
-        else:
-            warn(f"{path} is left out of the steps: {problem}")
-    return found
+def load_files(
+    path: arguments.Path, step: int | None = None, *, healthy: bool = False
+) -> dict[str, bytes]:
+    """A checkpoint's side files by name, checked.
+
+    A damaged one raises, so that an older checkpoint's files never pass for this one's.
+    """
+    reader = _native.open_reader(arguments.path(path), arguments.reading(step, healthy))
+    with contextlib.closing(reader):
+        return reader.files()
 
 
 class Restore:

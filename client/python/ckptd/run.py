@@ -10,16 +10,30 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from ckptd import _native
+from ckptd.arguments import Extras, Options
 from ckptd.arrays import Table
 from ckptd.errors import ClosedError, Error, ReentryError, WaitTimeoutError
 
 _T = TypeVar("_T")
 
-State: TypeAlias = Literal["accepted", "staged", "durable", "failed"]
+State: TypeAlias = Literal["accepted", "staged", "durable", "failed", "superseded", "skipped"]
 
 ALL_SAVES = 0
-_STATES: dict[int, State] = {1: "accepted", 2: "staged", 3: "durable", 4: "failed"}
+_STATES: dict[int, State] = {1: "accepted", 2: "staged", 3: "durable", 4: "failed", 5: "superseded"}
 _HOLD_POLL_S = 0.005
+
+# The open runs that were asked should_stop. Signals are watched for as long as there is one.
+_watching: set["Run"] = set()
+_watch_lock = threading.RLock()
+
+
+def _forget_watchers() -> None:
+    global _watch_lock
+    _watching.clear()
+    _watch_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_watchers)
 
 
 @dataclass(frozen=True)
@@ -40,13 +54,18 @@ class Stats:
     slots: int
     pinned: int  # slots that are pinned for CUDA
     daemon_pid: int  # 0 while not connected
+    saves_skipped: int
+    saves_superseded: int
+    saves_windowed: int
+    windowed: int  # 1 if the slot is smaller than the state
+    restored_from_memory_bytes: int  # by the last restore; the rest came from the disk
 
 
 @dataclass(eq=False)
 class Save:
-    """One accepted save. Its outcome is written here when the run closes."""
+    """One save or removal. Its outcome is written here when the run closes."""
 
-    number: int
+    number: int  # 0 if it was skipped
     final_state: State = "accepted"
     failure: Error | None = None
 
@@ -64,6 +83,9 @@ class Run:
         self._saves: weakref.WeakSet[Save] = weakref.WeakSet()
         self._final_stats: Stats | None = None
         self._freed = threading.Event()
+        self._signals_at_open = _native.signal_count()
+        self._was_signalled = False
+        self.how_closed = "is closed"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (Run, (None, self.directory, self._pid))
@@ -71,6 +93,10 @@ class Run:
     @property
     def _inert(self) -> bool:
         return self._handle is None or os.getpid() != self._pid
+
+    @property
+    def is_open(self) -> bool:
+        return not self._inert and not self._freed.is_set()
 
     @property
     def handle(self) -> _native.Handle:
@@ -89,7 +115,7 @@ class Run:
                 )
             if self._final_stats is not None:
                 if if_closed is None:
-                    raise ClosedError(f"the Checkpointer of {self.directory} is closed")
+                    raise ClosedError(f"the Checkpointer of {self.directory} {self.how_closed}")
                 return if_closed()
             try:
                 self._busy = True
@@ -104,10 +130,10 @@ class Run:
                 "be used in a forked child or through a copy"
             )
 
-    def save(self, step: int, table: Table, metrics: tuple[tuple[str, float], ...]) -> Save:
+    def save(self, step: int, table: Table, extras: Extras) -> Save:
         """Call this under the lock."""
         try:
-            self.handle.save(step, table.rows, metrics)
+            self.handle.save(step, table.rows, *extras)
         finally:  # a save that raises an earlier one's failure has still been accepted
             number = self.handle.last_ticket()
             if number and table.device_arrays:
@@ -115,6 +141,13 @@ class Run:
                 threading.Thread(target=self._hold, args=holder, daemon=True).start()
             if number and table.needs_fence:
                 self.handle.fence()
+        return self._track(number) if number else Save(0, "skipped")
+
+    def remove(self, removal: Options) -> Save:
+        """Call this under the lock."""
+        return self._track(self.handle.remove(removal))
+
+    def _track(self, number: int) -> Save:
         save = Save(number)
         self._saves.add(save)
         return save
@@ -131,18 +164,28 @@ class Run:
     def state(self, save: Save) -> State:
         self._check_process()
         try:
-            return _STATES[self.handle.save_state(save.number)]
+            return _STATES[self.handle.save_state(save.number)] if save.number else "skipped"
         except ClosedError:
             return save.final_state
 
     def wait(self, save: Save) -> None:
         def recall() -> None:
-            if save.final_state != "durable":
+            if save.final_state not in ("durable", "superseded"):
                 raise save.failure or ClosedError(
                     f"the Checkpointer of {self.directory} was closed before this save was durable"
                 )
 
-        self.exclusive(lambda: self.handle.wait(save.number), if_closed=recall)
+        if save.number:
+            self.exclusive(lambda: self.handle.wait(save.number), if_closed=recall)
+
+    def should_stop(self) -> bool:
+        self._check_process()
+        with _watch_lock:
+            if self._freed.is_set():
+                return self._was_signalled
+            _watching.add(self)
+            _native.watch_signals()
+        return _native.signal_count() != self._signals_at_open
 
     def stats(self) -> Stats:
         self._check_process()
@@ -157,7 +200,7 @@ class Run:
             self.exclusive(self._close, if_closed=lambda: None)
 
     def close_and_log(self) -> None:
-        """For where raising would hide another exception, or reach nobody."""
+        """For where raising would hide another exception."""
         try:
             self.close()
         except Exception as error:
@@ -166,6 +209,7 @@ class Run:
     def _close(self) -> None:
         cut_short = False
         try:
+            self.handle.flush()
             self.handle.wait(ALL_SAVES)
         except BaseException as error:
             cut_short = isinstance(error, WaitTimeoutError) or not isinstance(error, Error)
@@ -176,7 +220,15 @@ class Run:
             try:
                 self.handle.close()
             finally:
-                self._freed.set()
+                self._end()
+
+    def _end(self) -> None:
+        with _watch_lock:
+            if _watching == {self}:
+                _native.unwatch_signals()
+            _watching.discard(self)
+            self._was_signalled = _native.signal_count() != self._signals_at_open
+            self._freed.set()
 
     def _record_outcomes(self, log: bool) -> None:
         """Asking for a failure counts as reporting it, so log those that no wait will raise."""

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "client/python/native/call.h"
+#include "client/python/native/options.h"
 #include "client/python/native/reader.h"
 #include "client/python/native/rows.h"
 
@@ -41,14 +42,10 @@ static PyObject *none_if(bool ok)
 
 PyObject *handle_object_open(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    ckptd_options options = CKPTD_OPTIONS_INIT;
     const char *directory = NULL;
-    const char *daemon_path = NULL;
-    unsigned long long timeout_ms = 0;
-    unsigned long long keep_last = 0;
-    int codec = 0;
-    if (!PyArg_ParseTuple(args, "yyKKi", &directory, &daemon_path, &timeout_ms, &keep_last,
-                          &codec)) {
+    PyObject *given = NULL;
+    ckptd_options options;
+    if (!PyArg_ParseTuple(args, "yO", &directory, &given) || !options_for_open(given, &options)) {
         return NULL;
     }
     struct handle_object *self = (struct handle_object *)PyType_GenericAlloc(handle_type, 0);
@@ -58,10 +55,6 @@ PyObject *handle_object_open(PyObject *Py_UNUSED(module), PyObject *args)
     pthread_mutex_init(&self->peek_lock, NULL);
     self->pid = getpid();
     options.hooks = call_hooks(&self->call);
-    options.daemon_path = daemon_path[0] != '\0' ? daemon_path : NULL;
-    options.timeout_ms = timeout_ms;
-    options.keep_last = keep_last;
-    options.codec = (ckptd_codec)codec;
     if (!call_begin(&self->call) ||
         !call_end(&self->call, ckptd_open(directory, &options, &self->handle, &self->call.error))) {
         Py_CLEAR(self);
@@ -85,36 +78,51 @@ static PyObject *handle_prepare(PyObject *object, PyObject *args)
     return none_if(ok);
 }
 
-static bool save(struct handle_object *self, int64_t step, const struct rows *table,
-                 PyObject *pairs)
-{
-    ckptd_metric *metrics = rows_parse_metrics(pairs);
-    bool ok = metrics != NULL && begin(self);
-    if (ok) {
-        ckptd_save_options options = CKPTD_SAVE_OPTIONS_INIT;
-        options.metrics = metrics;
-        options.metric_count = (size_t)Py_SIZE(pairs);
-        self->last_ticket = 0;
-        ok = call_end(&self->call, ckptd_save(self->handle, step, table->tensors, table->count,
-                                              &options, &self->last_ticket, &self->call.error));
-    }
-    PyMem_Free(metrics);
-    return ok;
-}
-
 static PyObject *handle_save(PyObject *object, PyObject *args)
 {
+    struct handle_object *self = (struct handle_object *)object;
     long long step = 0;
     PyObject *rows = NULL;
-    PyObject *pairs = NULL;
+    PyObject *metrics = NULL;
+    PyObject *labels = NULL;
+    PyObject *files = NULL;
+    PyObject *given = NULL;
     struct rows table;
-    if (!PyArg_ParseTuple(args, "LOO!", &step, &rows, &PyTuple_Type, &pairs) ||
+    self->last_ticket = 0;
+    if (!PyArg_ParseTuple(args, "LOO!O!O!O", &step, &rows, &PyTuple_Type, &metrics, &PyTuple_Type,
+                          &labels, &PyTuple_Type, &files, &given) ||
         !rows_parse(&table, rows)) {
         return NULL;
     }
-    const bool ok = save((struct handle_object *)object, step, &table, pairs);
+    ckptd_save_options options;
+    const bool ok =
+        options_for_save(given, metrics, labels, files, &options) && begin(self) &&
+        call_end(&self->call, ckptd_save(self->handle, step, table.tensors, table.count, &options,
+                                         &self->last_ticket, &self->call.error));
+    options_free_save(&options);
     rows_free(&table);
     return none_if(ok);
+}
+
+static PyObject *handle_remove(PyObject *object, PyObject *given)
+{
+    struct handle_object *self = (struct handle_object *)object;
+    ckptd_removal removal;
+    ckptd_ticket ticket = 0;
+    const bool ok =
+        options_for_removal(given, &removal) && begin(self) &&
+        call_end(&self->call, ckptd_remove(self->handle, &removal, &ticket, &self->call.error));
+    return ok ? PyLong_FromUnsignedLongLong(ticket) : NULL;
+}
+
+static PyObject *handle_flush(PyObject *object, PyObject *Py_UNUSED(args))
+{
+    struct handle_object *self = (struct handle_object *)object;
+    if (!begin(self)) {
+        return NULL;
+    }
+    ckptd_flush(self->handle);
+    return none_if(call_end(&self->call, CKPTD_OK));
 }
 
 static PyObject *handle_last_ticket(PyObject *object, PyObject *Py_UNUSED(args))
@@ -137,11 +145,11 @@ static PyObject *handle_wait(PyObject *object, PyObject *args)
                    call_end(&self->call, ckptd_wait(self->handle, ticket, &self->call.error)));
 }
 
-static PyObject *handle_restore_begin(PyObject *object, PyObject *step)
+static PyObject *handle_restore_begin(PyObject *object, PyObject *given)
 {
     struct handle_object *self = (struct handle_object *)object;
     ckptd_read_options options;
-    if (!reader_object_options(step, &options)) {
+    if (!options_for_read(given, &options)) {
         return NULL;
     }
     struct reader_object *reader = reader_object_new(object, &self->call);
@@ -208,11 +216,13 @@ static PyObject *handle_stats(PyObject *object, PyObject *Py_UNUSED(args))
     if (!peek((struct handle_object *)object, 0, NULL, &stats)) {
         return raise_closed();
     }
-    return Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK}", STAT(epoch),
+    return Py_BuildValue("{sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK sK}", STAT(epoch),
                          STAT(saves_accepted), STAT(saves_durable), STAT(saves_failed),
                          STAT(busy_waits), STAT(busy_wait_ns), STAT(last_stall_ns),
                          STAT(total_stall_ns), STAT(last_raw_bytes), STAT(last_stored_bytes),
-                         STAT(slot_bytes), STAT(slots), STAT(pinned), STAT(daemon_pid));
+                         STAT(slot_bytes), STAT(slots), STAT(pinned), STAT(daemon_pid),
+                         STAT(saves_skipped), STAT(saves_superseded), STAT(saves_windowed),
+                         STAT(windowed), STAT(restored_from_memory_bytes));
 }
 
 /* Frees the library's handle without waiting: the caller has waited, or has given up. */
@@ -255,6 +265,8 @@ static void handle_dealloc(PyObject *object)
 static PyMethodDef handle_methods[] = {
     {"prepare", handle_prepare, METH_VARARGS, NULL},
     {"save", handle_save, METH_VARARGS, NULL},
+    {"remove", handle_remove, METH_O, NULL},
+    {"flush", handle_flush, METH_NOARGS, NULL},
     {"last_ticket", handle_last_ticket, METH_NOARGS, NULL},
     {"fence", handle_fence, METH_NOARGS, NULL},
     {"wait", handle_wait, METH_VARARGS, NULL},

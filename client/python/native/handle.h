@@ -7,7 +7,7 @@
 
 bool handle_object_add_type(PyObject *module);
 
-/* open_run(directory, daemon_path, timeout_ms, keep_last, codec) */
+/* open_run(directory, options) */
 PyObject *handle_object_open(PyObject *module, PyObject *args);
 
 #endif

@@ -1,41 +1,10 @@
 /* ckptd._native: the library's verbs for Python. _native.pyi describes them. */
 #include "client/python/native/call.h"
 #include "client/python/native/handle.h"
+#include "client/python/native/listing.h"
+#include "client/python/native/process.h"
 #include "client/python/native/reader.h"
 #include "client/python/native/rows.h"
-
-static PyObject *describe_checkpoint(const ckptd_info *info)
-{
-    PyObject *problem = info->status == CKPTD_OK ? Py_NewRef(Py_None) : call_text(info->problem);
-    return Py_BuildValue("NLN", call_text(info->path), (long long)info->step, problem);
-}
-
-static PyObject *describe_listing(const ckptd_listing *listing)
-{
-    const size_t count = ckptd_listing_count(listing);
-    PyObject *items = PyList_New((Py_ssize_t)count);
-    for (size_t i = 0; items != NULL && i < count; i++) {
-        PyObject *item = describe_checkpoint(ckptd_listing_get(listing, i));
-        if (item == NULL || PyList_SetItem(items, (Py_ssize_t)i, item) < 0) {
-            Py_CLEAR(items);
-        }
-    }
-    return items;
-}
-
-static PyObject *list_run(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    const char *path = NULL;
-    struct call call = {0};
-    ckptd_listing *listing = NULL;
-    if (!PyArg_ParseTuple(args, "y", &path) || !call_begin(&call) ||
-        !call_end(&call, ckptd_list(path, &listing, &call.error))) {
-        return NULL;
-    }
-    PyObject *items = describe_listing(listing);
-    ckptd_listing_free(listing);
-    return items;
-}
 
 static bool add_constants(PyObject *module)
 {
@@ -54,7 +23,12 @@ PyMODINIT_FUNC PyInit__native(void)
     static PyMethodDef functions[] = {
         {"open_run", handle_object_open, METH_VARARGS, NULL},
         {"open_reader", reader_object_open, METH_VARARGS, NULL},
-        {"list_run", list_run, METH_VARARGS, NULL},
+        {"list_run", listing_list_run, METH_VARARGS, NULL},
+        {"prune", listing_prune, METH_VARARGS, NULL},
+        {"watch_signals", process_watch_signals, METH_NOARGS, NULL},
+        {"unwatch_signals", process_unwatch_signals, METH_NOARGS, NULL},
+        {"signal_count", process_signal_count, METH_NOARGS, NULL},
+        {"fail_at_exit", process_fail_at_exit, METH_NOARGS, NULL},
         {NULL, NULL, 0, NULL},
     };
     static PyModuleDef definition = {

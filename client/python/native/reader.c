@@ -1,4 +1,5 @@
 #include "client/python/native/reader.h"
+#include "client/python/native/options.h"
 
 #include "client/python/native/rows.h"
 
@@ -24,20 +25,10 @@ struct reader_object *reader_object_check(PyObject *object)
     return self;
 }
 
-bool reader_object_options(PyObject *step, ckptd_read_options *options)
-{
-    *options = CKPTD_READ_OPTIONS_INIT;
-    if (step != Py_None) {
-        options->has_step = 1;
-        options->step = PyLong_AsLongLong(step);
-    }
-    return PyErr_Occurred() == NULL;
-}
-
-static bool open_path(struct reader_object *self, const char *path, PyObject *step)
+static bool open_path(struct reader_object *self, const char *path, PyObject *given)
 {
     ckptd_read_options options;
-    if (!reader_object_options(step, &options) || !call_begin(self->call)) {
+    if (!options_for_read(given, &options) || !call_begin(self->call)) {
         return false;
     }
     options.hooks = call_hooks(self->call);
@@ -48,12 +39,12 @@ static bool open_path(struct reader_object *self, const char *path, PyObject *st
 PyObject *reader_object_open(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *path = NULL;
-    PyObject *step = NULL;
-    if (!PyArg_ParseTuple(args, "yO", &path, &step)) {
+    PyObject *given = NULL;
+    if (!PyArg_ParseTuple(args, "yO", &path, &given)) {
         return NULL;
     }
     struct reader_object *self = reader_object_new(NULL, NULL);
-    if (self != NULL && !open_path(self, path, step)) {
+    if (self != NULL && !open_path(self, path, given)) {
         Py_CLEAR(self);
     }
     return (PyObject *)self;
@@ -121,6 +112,33 @@ static PyObject *reader_read(PyObject *object, PyObject *rows)
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+static bool add_file(struct reader_object *self, const ckptd_file *file, PyObject *files)
+{
+    PyObject *data = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)file->size_bytes);
+    if (data == NULL) {
+        return false;
+    }
+    char *bytes = PyBytes_AsString(data);
+    const bool ok = call_begin(self->call) &&
+                    call_end(self->call, ckptd_reader_read_file(self->reader, file->name, bytes,
+                                                                &self->call->error)) &&
+                    PyDict_SetItemString(files, file->name, data) == 0;
+    Py_DECREF(data);
+    return ok;
+}
+
+static PyObject *reader_files(PyObject *object, PyObject *Py_UNUSED(args))
+{
+    struct reader_object *self = reader_object_check(object);
+    PyObject *files = self != NULL ? PyDict_New() : NULL;
+    for (size_t i = 0; files != NULL && ckptd_reader_file(self->reader, i) != NULL; i++) {
+        if (!add_file(self, ckptd_reader_file(self->reader, i), files)) {
+            Py_CLEAR(files);
+        }
+    }
+    return files;
+}
+
 static PyObject *reader_fall_back(PyObject *object, PyObject *Py_UNUSED(args))
 {
     struct reader_object *self = reader_object_check(object);
@@ -170,9 +188,13 @@ static void reader_dealloc(PyObject *object)
 }
 
 static PyMethodDef reader_methods[] = {
-    {"info", reader_info, METH_NOARGS, NULL},   {"entries", reader_entries, METH_NOARGS, NULL},
-    {"read", reader_read, METH_O, NULL},        {"fall_back", reader_fall_back, METH_NOARGS, NULL},
-    {"close", reader_close, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL},
+    {"info", reader_info, METH_NOARGS, NULL},
+    {"entries", reader_entries, METH_NOARGS, NULL},
+    {"read", reader_read, METH_O, NULL},
+    {"fall_back", reader_fall_back, METH_NOARGS, NULL},
+    {"files", reader_files, METH_NOARGS, NULL},
+    {"close", reader_close, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 bool reader_object_add_type(PyObject *module)

@@ -21,10 +21,7 @@ struct reader_object *reader_object_new(PyObject *owner, struct call *call);
 /* `object` as an open reader, or NULL with an exception set. */
 struct reader_object *reader_object_check(PyObject *object);
 
-/* `step` is an int, or None for the latest. */
-bool reader_object_options(PyObject *step, ckptd_read_options *options);
-
-/* open_reader(path, step) */
+/* open_reader(path, options) */
 PyObject *reader_object_open(PyObject *module, PyObject *args);
 
 #endif

@@ -1,0 +1,95 @@
+"""Closes the runs that their user did not: when collected, when opened again, and at exit.
+
+No caller is there to raise a failure to, so it is printed, and the process does not exit with 0.
+"""
+
+import atexit
+import contextlib
+import os
+import sys
+import weakref
+from typing import NoReturn
+
+from ckptd import _native
+from ckptd.errors import ReentryError
+from ckptd.run import Run
+
+# Each run of this process, with its directory's device and inode.
+_runs: dict[Run, tuple[int, int] | None] = {}
+_hooked_pid = 0
+_failed_pid = 0
+
+
+def adopt(owner: object, run: Run) -> None:
+    """Close `run` when `owner` is collected or the process ends, and close any that it replaces."""
+    identity = None
+    with contextlib.suppress(OSError):
+        status = os.stat(run.directory)
+        identity = (status.st_dev, status.st_ino)
+    others = _runs.copy()
+    _runs[run] = identity
+    weakref.finalize(owner, _close, run).atexit = False
+    _hook_multiprocessing()
+    for older, place in others.items():
+        if identity is not None and place == identity and older.is_open:
+            older.how_closed = "was closed when this process opened the run again"
+            _close(older)
+
+
+def _close(run: Run) -> None:
+    try:
+        run.close()
+    except ReentryError:
+        return  # it is still open, and is closed later
+    except Warning as warning:  # a filter made it an error, and it may hide a real one
+        if warning.__context__ is not None:
+            _report_loss(run, warning.__context__)
+    except BaseException as error:
+        _report_loss(run, error)
+    _runs.pop(run, None)
+
+
+def _close_all() -> None:
+    for run in _runs.copy():
+        _close(run)
+
+
+def _report_loss(run: Run, error: BaseException) -> None:
+    _fail_at_exit()
+    with contextlib.suppress(OSError, ValueError):  # standard error may be closed
+        print(
+            f"ckptd: closing {run.directory}: {str(error) or type(error).__name__}\n"
+            "ckptd: no call was there to raise this, so the exit status will not be 0",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def _fail_at_exit() -> None:
+    global _failed_pid
+    pid, real_exit = os.getpid(), os._exit
+    if _failed_pid == pid:
+        return
+    _failed_pid = pid
+    _native.fail_at_exit()
+
+    def exit_with_failure(status: int) -> NoReturn:
+        real_exit(status or int(os.getpid() == pid))
+
+    if _hooked_pid == pid:  # multiprocessing ends a forked child with this call, and offers no hook
+        os._exit = exit_with_failure
+
+
+def _hook_multiprocessing() -> None:
+    """A child that multiprocessing forked runs its finalisers, but not atexit's handlers."""
+    global _hooked_pid
+    module = sys.modules.get("multiprocessing")
+    if module is not None and module.parent_process() is not None and _hooked_pid != os.getpid():
+        from multiprocessing.util import Finalize
+
+        _hooked_pid = os.getpid()
+        Finalize(None, _close_all, exitpriority=-sys.maxsize)
+
+
+# Handlers that are registered after this import run earlier, and can still save.
+atexit.register(_close_all)
