@@ -105,7 +105,7 @@ class Builder:
     def _claim(self, hint: Any, node: Node) -> bool:
         """Whether a live value may be refilled: not if it stands for two different saved ones."""
         _, first = self._claims.setdefault(id(hint), (hint, node))
-        return first is node or first == node
+        return first is node or (first == node and repr(first) == repr(node))  # 0 == 0.0
 
     def _build_object(self, node: Object, hint: Any, path: str) -> Maker:
         return self.build(node.state, hint, path)

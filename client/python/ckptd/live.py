@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 import typing
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -56,6 +57,17 @@ def is_history(value: Any, pickled: bool, depth: int = 0) -> bool:
         items = value.values() if isinstance(value, dict) else value
         return all(is_history(item, pickled, depth + 1) for item in items)
     return is_data(value, pickled, depth)
+
+
+def holds_weights(value: Any, depth: int = 0) -> bool:
+    """Whether its containers hold an object or a parameter, which others go on referring to."""
+    if type(value) in _CONTAINERS:
+        items = value.values() if isinstance(value, dict) else value
+        return depth <= nodes.MAX_DEPTH and any(holds_weights(item, depth + 1) for item in items)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.nn.Parameter):
+        return True
+    return objects.handler_for(value) is not None
 
 
 def can_be_refilled(value: Any) -> bool:

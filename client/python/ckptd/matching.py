@@ -82,6 +82,8 @@ class Plan(Builder):
     def _build_object(self, node: Object, hint: Any, path: str) -> Maker:
         if (handler := objects.handler_for(hint)) is not None:
             return self._match_object(node, handler, hint, path)
+        if not isinstance(hint, dict):
+            self.stand_ins.append(f"{names.show(path)}: the state dict of a {node.class_name}")
         return super()._build_object(node, hint, path)
 
     def _keep_other_kind(self, node: Node, value: Any, path: str) -> Maker:
@@ -102,6 +104,9 @@ class Plan(Builder):
         """`value` is of that kind. A plain container will do for its saved parts."""
         same = isinstance(node, Typed) and node.tag == kind.tag
         if kind.parts != "strict":
+            held = live.parts_of(kind, value) if same and kind.refill is not None else None
+            if isinstance(node, Typed) and live.holds_weights(held):
+                return self._refilling(kind, value, self._match_container(node.state, held, path))
             if same or (path and self._is_data(value) and not kind.named):
                 return self._replace(node, value, path)
             return self._keep_other_kind(node, value, path)
@@ -119,17 +124,21 @@ class Plan(Builder):
             if type(parts) in (dict, list) and getattr(state, "kind", None) is not type(parts):
                 return self._keep_other_kind(node, value, path)
             return self._refilling(kind, value, self._replace(state, parts, path))
-        if kind is user.DATACLASS and isinstance(state, Mapping) and same and path:
-            self._fit_attributes(state, value, parts)
+        if kind is user.DATACLASS and isinstance(state, Mapping) and same:
+            self._fit_attributes(state, value, parts, is_root=not path)
         return self._refilling(kind, value, self._match_container(state, parts, path))
 
-    @staticmethod
-    def _fit_attributes(node: Mapping, value: Any, parts: dict[str, Any]) -> None:
-        """Attributes that are no arguments of a dataclass may come and go."""
+    def _fit_attributes(
+        self, node: Mapping, value: Any, parts: dict[str, Any], is_root: bool
+    ) -> None:
+        """Attributes that are no arguments of a dataclass may come, and go unless they matter."""
         assert user.DATACLASS.fields is not None
         for key in parts.keys() - {*node.keys, *user.DATACLASS.fields(type(value))}:
-            del parts[key]
-        for key in node.keys:
+            if user.is_cache(value, key) or live.is_history(parts[key], pickled=True):
+                del parts[key]
+        for key, item in zip(node.keys, node.items, strict=True):
+            if is_root and _holds(item, Object):  # the root may leave it out
+                continue
             if hasattr(value, "__dict__") or key in value.__dataclass_fields__:
                 parts.setdefault(key, None)
 
@@ -201,7 +210,11 @@ class Plan(Builder):
         state, facts = (node.state, node.facts) if isinstance(node, Object) else (node, {})
         if not isinstance(node, Object | Mapping):
             return self._keep_other_kind(node, value, path)
-        if conflicts := handler.conflicts(value, facts):
+        if isinstance(node, Mapping):
+            conflicts = handler.bare_conflicts(value, node)
+        else:
+            conflicts = handler.conflicts(value, facts)
+        if conflicts:
             for conflict in conflicts:
                 self.mismatch(path, conflict)
             return lambda: value

@@ -77,6 +77,9 @@ class Mapping:
     items: list["Node"]
     metadata: "Node | None" = None
 
+    def get(self, key: Any) -> "Node | None":
+        return self.items[self.keys.index(key)] if key in self.keys else None
+
 
 @dataclass(slots=True)
 class Object:

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from ckptd import registry
+from ckptd.nodes import Mapping
 from ckptd.rng import RngState
 
 _NEVER = frozenset((type(None), bool, int, float, str, bytes, dict, list, tuple))
@@ -37,6 +38,10 @@ class Handler:
 
     def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
         """Why the object that gave `facts` cannot be restored into this one."""
+        return []
+
+    def bare_conflicts(self, target: Any, state: Mapping) -> list[str]:
+        """The same for a state dict that was saved in the object's place, and so has no facts."""
         return []
 
     def homes(self, target: Any) -> dict[str, Any]:

@@ -37,6 +37,13 @@ def _generators(loader: Any) -> dict[str, torch.Generator]:
     return {name: item for name, item in found.items() if isinstance(item, torch.Generator)}
 
 
+def _set_generators(loader: Any, states: dict[str, str]) -> None:
+    for name, generator in _generators(loader).items():
+        if name in states:
+            data = bytearray(base64.b64decode(states[name]))
+            generator.set_state(torch.frombuffer(data, dtype=torch.uint8))
+
+
 class _Resumption:
     """Stands in for a loader's `_get_iterator`, once.
 
@@ -52,10 +59,7 @@ class _Resumption:
         del self._loader._get_iterator
         with torch.random.fork_rng(devices=[]):
             iterator = self._loader._get_iterator()
-        for name, generator in _generators(self._loader).items():
-            if name in self._states:
-                data = bytearray(base64.b64decode(self._states[name]))
-                generator.set_state(torch.frombuffer(data, dtype=torch.uint8))
+        _set_generators(self._loader, self._states)
         return iterator
 
 
@@ -79,11 +83,10 @@ class LoaderHandler(Handler):
         facts: dict[str, Any] = {"position": _has_position(target)}
         if _base(target) is not target and hasattr(target, "iteration"):
             facts["epoch"] = _next_epoch(target)
-        if facts["position"]:
-            facts["generators"] = {
-                name: base64.b64encode(bytes(generator.get_state().tolist())).decode()
-                for name, generator in _generators(_base(target)).items()
-            }
+        facts["generators"] = {
+            name: base64.b64encode(bytes(generator.get_state().tolist())).decode()
+            for name, generator in _generators(_base(target)).items()
+        }
         return facts
 
     def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
@@ -99,3 +102,5 @@ class LoaderHandler(Handler):
                 target.dl_state_dict = state  # what it would report until its next batch
             if getattr(base, "next_iter_state", None) is not None:
                 base._get_iterator = _Resumption(base, facts.get("generators", {}))
+        else:  # or it would repeat the orders of the run's first epochs
+            _set_generators(base, facts.get("generators", {}))

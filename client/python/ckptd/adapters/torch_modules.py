@@ -41,15 +41,20 @@ def _unwrap(module: Any) -> Any:
 
 def _walk(root: Module) -> Iterator[tuple[Module, str, str]]:
     """Each module in a state dict's order, with its prefix as it is and as it is saved."""
-    stack = [(root, "", "")]
+    stack: list[tuple[Module, str, str, tuple[int, ...]]] = [(root, "", "", ())]
     while stack:
-        yield (visit := stack.pop())
-        module, live, saved = visit
+        module, live, saved, ancestors = stack.pop()
+        if id(module) in ancestors:
+            reason = "it is a module that contains itself; refer to a parent through a weakref"
+            raise RefusalError(reason, saved[:-1])
+        yield module, live, saved
+        ancestors = (*ancestors, id(module))
         wrapped = _wrapped_child(module) if module._modules else None
         for name, child in reversed(module._modules.items()):
             if child is not None:
                 hidden = name == wrapped or name in _UNNAMED_CHILDREN
-                stack.append((child, f"{live}{name}.", saved if hidden else f"{saved}{name}."))
+                prefix = saved if hidden else f"{saved}{name}."
+                stack.append((child, f"{live}{name}.", prefix, ancestors))
 
 
 def _saved_keys(state: Any, prefixes: dict[str, str]) -> dict[str, str]:

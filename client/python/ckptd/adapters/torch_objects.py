@@ -1,4 +1,4 @@
-"""torch's optimizers and loss scalers, and the choice of a handler for any of its objects."""
+"""torch's optimizers, schedulers and loss scalers, and the choice of a handler for its objects."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ckptd.adapters.torch_loaders import LoaderHandler
 from ckptd.adapters.torch_modules import ModuleHandler, TrainableHandler
+from ckptd.nodes import Array, Mapping, Node, Sequence
 from ckptd.objects import Handler
 from ckptd.trainable import Trainable
 
@@ -19,6 +21,8 @@ _BYTES_PER_ENTRY = 512
 _BASE_MOMENTS = {"SGD": 0, "Adafactor": 0, "Adagrad": 1, "ASGD": 1, "RMSprop": 1, "Muon": 0}
 _DEFAULT_MOMENTS = 2
 _OPTIONS_THAT_ADD_A_MOMENT = ("momentum", "amsgrad", "centered")
+# In torch's own optimizers, these have their parameter's shape.
+_MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "ax", "step_size")
 
 # Older releases always cast the state, which `_as_saved` undoes.
 _preserve_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
@@ -44,6 +48,24 @@ def _as_saved(loaded: torch.Tensor, saved: torch.Tensor, parameter: torch.Tensor
     if exact.shape == parameter.shape and exact.is_contiguous() and not parameter.is_contiguous():
         return torch.empty_like(parameter, dtype=exact.dtype, device=exact.device).copy_(exact)
     return exact
+
+
+def _group_sizes(groups: Node | None) -> list[int] | None:
+    """None unless the groups are laid out as torch's are."""
+    if not isinstance(groups, Sequence):
+        return None
+    members = [g.get("params") if isinstance(g, Mapping) else None for g in groups.items]
+    sizes = [len(node.items) for node in members if isinstance(node, Sequence)]
+    return sizes if len(sizes) == len(members) else None
+
+
+def _moment_shapes(state: Node | None) -> Iterator[tuple[Any, list[int]]]:
+    """Each with its parameter's number."""
+    if isinstance(state, Mapping):
+        for number, node in zip(state.keys, state.items, strict=True):
+            moments = map(node.get, _MOMENTS) if isinstance(node, Mapping) else ()
+            if moment := next((m for m in moments if isinstance(m, Array)), None):
+                yield number, list(moment.entry.shape)
 
 
 class OptimizerHandler(Handler):
@@ -73,6 +95,22 @@ class OptimizerHandler(Handler):
                 zip(saved_shapes, _parameters(target), strict=True)
             )
             if shape != list(parameter.shape)
+        ]
+
+    def bare_conflicts(self, target: Any, state: Mapping) -> list[str]:
+        if not type(_innermost(target)).__module__.startswith("torch.optim."):
+            return []
+        sizes = _group_sizes(state.get("param_groups"))
+        live_sizes = [len(group["params"]) for group in target.param_groups]
+        if sizes is None or state.get("state") is None:
+            return ["the saved dict is not an optimizer's state"]
+        if sizes != live_sizes:
+            return [f"saved with groups of {sizes} parameters, but live with {live_sizes}"]
+        shapes = {i: list(parameter.shape) for i, parameter in enumerate(_parameters(target))}
+        return [
+            f"parameter {number} was saved with shape {shape}, but is {shapes[number]}"
+            for number, shape in _moment_shapes(state.get("state"))
+            if shapes.get(number, shape) != shape
         ]
 
     def homes(self, target: Any) -> dict[str, Any]:
@@ -105,6 +143,26 @@ class OptimizerHandler(Handler):
                     loaded[key] = saved
 
 
+def _scheduler(value: object) -> LRScheduler | None:
+    """The value, or what it wraps if it is Accelerate's."""
+    if str(type(value).__module__).startswith("accelerate."):
+        value = getattr(value, "scheduler", None)
+    return value if isinstance(value, LRScheduler) else None
+
+
+class SchedulerHandler(Handler):
+    """A scheduler takes any dict for its attributes, so it would not refuse another kind's."""
+
+    def facts(self, target: Any) -> dict[str, Any]:
+        return {"scheduler": type(_scheduler(target)).__name__}
+
+    def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
+        live = self.facts(target)["scheduler"]
+        if (name := facts.get("scheduler", live)) != live:
+            return [f"saved from {name}, but the live scheduler is {live}"]
+        return []
+
+
 class ScalerHandler(Handler):
     def facts(self, target: Any) -> dict[str, Any]:
         return {"enabled": target.is_enabled()}
@@ -126,4 +184,4 @@ def handler_for(value: object) -> Handler | None:
         return LoaderHandler()
     if isinstance(value, torch.amp.GradScaler):
         return ScalerHandler()
-    return None
+    return None if _scheduler(value) is None else SchedulerHandler()

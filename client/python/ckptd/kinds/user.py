@@ -50,8 +50,15 @@ def is_frozen(value: Any) -> bool:
     return bool(getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False))
 
 
+def is_cache(value: Any, name: str) -> bool:
+    return isinstance(getattr(type(value), name, None), functools.cached_property)
+
+
 def _refill_dataclass(live: Any, parts: dict[str, Any]) -> Any:
     if not is_frozen(live):
+        for name in getattr(live, "__dict__", {}).keys() - parts.keys():
+            if is_cache(live, name):
+                del vars(live)[name]
         return _set_fields(live, parts)
     if all(getattr(live, name, None) is item for name, item in parts.items()):
         return live
@@ -118,8 +125,8 @@ def _is_only_contents(value: Any) -> bool:
     if slots or isinstance(value, defaultdict):
         return False
     if isinstance(value, dict):
-        return all(key in value or item is None for key, item in attributes.items())
-    return not attributes
+        return all(dict.get(value, key) is item for key, item in attributes.items())
+    return all(is_cache(value, name) for name in attributes)
 
 
 REGISTERED = Kind(
@@ -170,4 +177,4 @@ def for_class(cls: type) -> Kind | None:
 
 def for_value(value: object) -> Kind | None:
     kind = for_class(type(value))
-    return None if kind is SUBCLASS and not _is_only_contents(value) else kind
+    return None if kind in (SUBCLASS, NAMEDTUPLE) and not _is_only_contents(value) else kind
