@@ -1,11 +1,13 @@
 """States that could be restored wrongly without anyone noticing."""
 
 import dataclasses
+import enum
 import functools
 from collections import defaultdict, deque, namedtuple
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from python_support import Box, assert_same
 from torch import nn
 from torch.optim import lr_scheduler
@@ -146,3 +148,40 @@ def test_a_plain_loader_with_a_generator_goes_on_to_the_next_epochs_order(ckpt):
         ckpt.save(1, {"loader": unbroken})
     ckpt.restore({"loader": resumed})
     assert_same(list(resumed), list(unbroken))
+
+
+class Decay(enum.Enum):
+    LINEAR = 1
+    COSINE = 2
+
+
+@dataclasses.dataclass
+class Schedule:
+    rate: float = 0.1
+    decay: Decay = Decay.LINEAR
+    marks: list[int] = dataclasses.field(default_factory=lambda: [1, 2, 3])
+
+
+@dataclasses.dataclass
+class Config:
+    schedule: Schedule = dataclasses.field(default_factory=Schedule)
+    peak: float = "${schedule.rate}"
+    name: str = "???"
+
+
+@pytest.mark.parametrize("marks", [[7], [7, 8, 9, 10]])
+@pytest.mark.parametrize("typed", [True, False])
+def test_a_nested_omegaconf_is_restored_in_place_with_its_enums(ckpt, typed, marks):
+    def make(config):
+        return (
+            OmegaConf.structured(config) if typed else OmegaConf.create(dataclasses.asdict(config))
+        )
+
+    saved = make(Config(Schedule(0.5, Decay.COSINE, marks), name="run"))
+    ckpt.save(1, {"config": saved})
+    live = make(Config(peak=1.0))
+    OmegaConf.set_readonly(live, True)
+    schedule = live.schedule
+    ckpt.restore({"config": live})
+    assert live.schedule is schedule
+    assert_same(OmegaConf.to_container(live), OmegaConf.to_container(saved))

@@ -1,6 +1,8 @@
 """Configurations of OmegaConf and Transformers. Neither library is imported until it is met."""
 
 import contextlib
+import enum
+from collections.abc import MutableSequence
 from typing import Any
 
 from ckptd import arrays, names
@@ -34,20 +36,49 @@ def _decode_omegaconf(data: Any, _: Any) -> Any:
     return OmegaConf.create(data)
 
 
-def _refill_omegaconf(live: Any, data: Any) -> Any:
+def _same_shape(current: Any, data: Any) -> bool:
+    return type(current) is type(data) and type(data) in (dict, list)
+
+
+def _set_item(live: Any, key: Any, current: Any, item: Any) -> None:
+    """Nested configs stay in place, and with them their types and the references to them."""
+    from omegaconf import OmegaConf
+
+    if repr(current) == repr(item):
+        return
+    plain = not OmegaConf.is_interpolation(live, key) and not OmegaConf.is_missing(live, key)
+    value = live[key] if plain else None
+    if plain and _same_shape(current, item):
+        _set_items(value, current, item)
+    elif isinstance(value, enum.Enum) and isinstance(item, str):
+        live[key] = type(value).__members__.get(item, item)
+    else:
+        live[key] = item
+
+
+def _set_items(live: Any, current: Any, data: Any) -> None:
     from omegaconf import open_dict, read_write
 
-    current = _encode_omegaconf(live)
-    if repr(current) == repr(data):
-        return live
-    if not (isinstance(current, dict) and isinstance(data, dict)):
-        return _decode_omegaconf(data, None)
+    if isinstance(data, list):
+        current, data = dict(enumerate(current)), dict(enumerate(data))
     with read_write(live), open_dict(live):
-        for key in current.keys() - data.keys():
-            del live[key]
+        for key in reversed(current):
+            if key not in data:
+                del live[key]
         for key, item in data.items():
-            if key not in current or repr(current[key]) != repr(item):
+            if key in current:
+                _set_item(live, key, current[key], item)
+            elif isinstance(live, MutableSequence):
+                live.append(item)
+            else:
                 live[key] = item
+
+
+def _refill_omegaconf(live: Any, data: Any) -> Any:
+    current = _encode_omegaconf(live)
+    if not _same_shape(current, data):
+        return _decode_omegaconf(data, None)
+    _set_items(live, current, data)
     return live
 
 
