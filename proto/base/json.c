@@ -8,7 +8,8 @@
 #include "proto/base/size.h"
 #include "proto/base/text.h"
 
-enum { MAX_DEPTH = 16, MAX_KEYS = 512 };
+/* cJSON takes 80 bytes for a value that two bytes spell, so their number needs a bound too. */
+enum { MAX_DEPTH = 16, MAX_KEYS = 512, MAX_VALUES = 400000 };
 
 /* Whether the escape at text[0] is one that cJSON would silently turn into the string's end. */
 static bool is_bad_escape(const char *text, size_t available)
@@ -32,6 +33,7 @@ static const char *scan(const char *text, size_t length)
     }
     bool quoted = false;
     int depth = 0;
+    int values = 0;
     for (size_t i = 0; i < length; i++) {
         const unsigned char c = (unsigned char)text[i];
         if (c < 0x20 && (quoted || (c != '\t' && c != '\r' && c != '\n'))) {
@@ -45,6 +47,10 @@ static const char *scan(const char *text, size_t length)
         } else if (c == '"') {
             quoted = !quoted;
         } else if (!quoted) {
+            values += c == ',' || c == '{' || c == '[';
+            if (values > MAX_VALUES) {
+                return "it holds too many values";
+            }
             depth += (c == '{' || c == '[') - (c == '}' || c == ']');
             if (depth > MAX_DEPTH) {
                 return "it is nested too deeply";
