@@ -1,6 +1,6 @@
 # Part of ./run: the parts of `./run test`, each a function test_<part>.
 
-test_parts=(lint c asan tsan demo python)
+test_parts=(lint c asan tsan fuzz demo python)
 
 # Notes something that was not checked, for the summary.
 skip() {
@@ -19,13 +19,17 @@ run_ctest() {
     return "$status"
 }
 
+# Older sanitizer runtimes crash on kernels that randomise 32 bits of each address.
+can_fix_addresses() {
+    setarch -R true 2>/dev/null
+}
+
 # Reports go to files, so that one from a daemon counts even if no test notices its end.
 run_sanitized() {
     local preset=$1 status=0 launcher=() report
     local options="log_path='$scratch/$preset-report'"
     build "$preset"
-    # Older sanitizer runtimes crash on kernels that randomise 32 bits of each address.
-    if setarch -R true 2>/dev/null; then
+    if can_fix_addresses; then
         launcher=(setarch -R)
     fi
     ASAN_OPTIONS=$options UBSAN_OPTIONS=$options TSAN_OPTIONS=$options \
@@ -83,6 +87,9 @@ prepare_tests() {
     need_test_tools
     if [[ " $* " == *" lint "* ]]; then
         need_clang_tools
+    fi
+    if [[ " $* " == *" fuzz "* ]]; then
+        need_fuzz_tools
     fi
     if [[ " $* " == *" lint "* || " $* " == *" python "* ]]; then
         need_python

@@ -1,0 +1,133 @@
+#include "tests/fuzz/example.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "proto/codec/chunk.h"
+#include "proto/format/index.h"
+#include "proto/format/names.h"
+#include "proto/format/side.h"
+#include "tests/fuzz/harness.h"
+
+#define NUMBERS(...) ((const uint64_t[]){__VA_ARGS__})
+
+static float values[64] = {1, -2, NAN};
+
+static ckptd_tensor tensors[] = {
+    {.name = "model/w",
+     .dtype = CKPTD_FLOAT32,
+     .ndim = 2,
+     .shape = NUMBERS(8, 8),
+     .size_bytes = 256},
+    {.name = "tied", .alias_of = "model/w"},
+    {.name = "scalar \"\xc3\xa9\"", .dtype = CKPTD_INT64, .size_bytes = 8},
+    {.name = "empty", .dtype = CKPTD_BFLOAT16, .ndim = 2, .shape = NUMBERS(0, 5)},
+    {.name = "box",
+     .dtype = CKPTD_FLOAT16,
+     .ndim = 2,
+     .shape = NUMBERS(2, 3),
+     .size_bytes = 12,
+     .part = CKPTD_BOX,
+     .part_offset = NUMBERS(0, 0),
+     .part_extent = NUMBERS(2, 3)},
+    {.name = "range",
+     .dtype = CKPTD_BYTES,
+     .ndim = 1,
+     .shape = NUMBERS(7),
+     .size_bytes = 7,
+     .part = CKPTD_RANGE,
+     .part_offset = NUMBERS(0),
+     .part_extent = NUMBERS(7)},
+};
+static uint64_t offsets[] = {0, 256, 256, 320, 320, 384};
+
+const table example_table = {.tensors = tensors, .offsets = offsets, .count = COUNT_OF(tensors)};
+const ckptd_file example_file = {"config.json", "{}\n", 3};
+
+save_meta example_meta(bool full)
+{
+    static const ckptd_metric metrics[] = {{"loss", 0.25}, {"norm", INFINITY}};
+    static const char *const labels[] = {"best", "last"};
+    save_meta meta = {.epoch = 1,
+                      .sequence = 1,
+                      .writer = {"0123456789abcdef"},
+                      .lineage = 1,
+                      .step = 10,
+                      .ranks = 1};
+    if (full) {
+        meta.retention = (retention_policy){
+            .keep_last = 1, .keep_every = 20, .keep_best = 1, .best_metric = "loss"};
+        meta.metrics = metrics;
+        meta.metric_count = COUNT_OF(metrics);
+        meta.labels = labels;
+        meta.label_count = COUNT_OF(labels);
+    }
+    return meta;
+}
+
+static void add_tensors(index_writer *index)
+{
+    chunk_encoder *encoder = chunk_encoder_create();
+    char pack[EXAMPLE_DATA_BYTES];
+    size_t size = 0;
+    for (size_t i = 0; i < COUNT_OF(tensors); i++) {
+        index_add_tensor(index, &tensors[i]);
+        if (tensors[i].size_bytes > 0) {
+            const chunk_summary made = chunk_encode(encoder, CKPTD_CODEC_AUTO, tensors[i].dtype,
+                                                    values, tensors[i].size_bytes, pack + size);
+            index_add_chunk(index, &(chunk_place){size, 0, (uint32_t)made.stored_size, made.hash},
+                            made.has_nan);
+            size += made.stored_size;
+        }
+    }
+    harness_write(name_pack(0, 0).text, pack, size);
+    index_add_pack(index, 0, &(file_record){size, hash_bytes(pack, size)});
+    chunk_encoder_free(encoder);
+}
+
+void example_write_part(const save_meta *meta)
+{
+    index_writer index;
+    file_record record;
+    MUST(index_begin(&index, &harness_folder, 0, meta, &harness_error));
+    MUST(folder_remove(&harness_folder, example_file.name, &harness_error));
+    MUST(side_write(&harness_folder, &example_file, &record, &harness_error));
+    index_add_file(&index, example_file.name, &record);
+    add_tensors(&index);
+    MUST(index_finish(&index, &harness_error));
+    index_writer_free(&index);
+}
+
+static buffer print_meta(const save_meta *meta)
+{
+    buffer text = {0};
+    json_out out = json_begin();
+    meta_write(meta, &out, out.root);
+    json_end(&out, &text);
+    REQUIRE(!text.failed);
+    return text;
+}
+
+void example_check_meta(const save_meta *meta)
+{
+    MUST(meta_check(meta, &harness_error));
+    for (size_t i = 0; i < meta->label_count; i++) {
+        REQUIRE(meta->labels[i][0] != '.' && strchr(meta->labels[i], '/') == NULL);
+    }
+    buffer first = print_meta(meta);
+    cJSON *root = NULL;
+    arena memory = {0};
+    save_meta again;
+    MUST(json_parse(first.data, first.size, CKPTD_ERR_DAMAGED, &root, &harness_error));
+    MUST(meta_read(root, CKPTD_ERR_DAMAGED, &memory, &again, &harness_error));
+    buffer second = print_meta(&again);
+    REQUIRE(strcmp(first.data, second.data) == 0);
+    for (size_t i = 0; i < meta->metric_count; i++) {
+        const double value = meta->metrics[i].value;
+        REQUIRE(isnan(value) ? isnan(again.metrics[i].value) : value == again.metrics[i].value);
+    }
+    buffer_free(&second);
+    arena_free(&memory);
+    cJSON_Delete(root);
+    buffer_free(&first);
+}

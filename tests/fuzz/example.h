@@ -1,0 +1,23 @@
+/* One small save with a little of everything, from which the real writers make seeds. */
+#ifndef CKPTD_TESTS_EXAMPLE_H
+#define CKPTD_TESTS_EXAMPLE_H
+
+#include "proto/format/meta.h"
+#include "proto/wire/table.h"
+
+/* Its tensors lie within this many bytes. */
+#define EXAMPLE_DATA_BYTES 1024
+
+extern const table example_table;
+extern const ckptd_file example_file;
+
+/* Metrics, labels and a retention policy, or none of them. */
+save_meta example_meta(bool full);
+
+/* Writes the save's pack, side file and index into harness_folder, in place of any before. */
+void example_write_part(const save_meta *meta);
+
+/* Requires that the daemon would take `meta`, and that it reads back as it is written. */
+void example_check_meta(const save_meta *meta);
+
+#endif

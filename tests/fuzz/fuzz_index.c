@@ -1,0 +1,129 @@
+/* The input is an index, with its seal made right, beside a real pack and side file. It is read as
+ * a restore reads it, and as a commit does. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/codec/chunk.h"
+#include "proto/format/contents.h"
+#include "proto/format/manifest.h"
+#include "proto/format/names.h"
+#include "tests/fuzz/example.h"
+#include "tests/fuzz/harness.h"
+
+int __real_sys_openat(int folder_fd, const char *name, int flags, mode_t mode);
+int __wrap_sys_openat(int folder_fd, const char *name, int flags, mode_t mode);
+
+static bool reading;
+
+int __wrap_sys_openat(int folder_fd, const char *name, int flags, mode_t mode)
+{
+    if (reading) {
+        REQUIRE(folder_fd == harness_folder.fd && name[0] != '.' && strchr(name, '/') == NULL);
+        REQUIRE((flags & O_NOFOLLOW) != 0 && (flags & (O_ACCMODE | O_CREAT)) == O_RDONLY);
+    }
+    return __real_sys_openat(folder_fd, name, flags, mode);
+}
+
+static void check_tensor(const contents *loaded, const stored_tensor *tensor)
+{
+    const ckptd_entry *entry = &tensor->entry;
+    REQUIRE(contents_find(loaded, entry->name) == tensor && entry->ndim <= CKPTD_MAX_DIMS);
+    double size = (double)ckptd_dtype_size(entry->dtype);
+    REQUIRE(size > 0);
+    for (uint32_t i = 0; i < entry->ndim; i++) {
+        size = entry->shape[i] == 0 ? 0 : size * (double)entry->shape[i];
+    }
+    REQUIRE(size == (double)entry->size_bytes);
+    const uint64_t count = size_div_up(entry->size_bytes, CHUNK_BYTES);
+    REQUIRE(size_fits(tensor->first_chunk, count, loaded->chunks.count));
+    for (uint64_t i = 0; i < count; i++) {
+        const chunk_place *chunk = &loaded->chunks.items[tensor->first_chunk + i];
+        const uint64_t raw_bytes = size_min(entry->size_bytes - i * CHUNK_BYTES, CHUNK_BYTES);
+        REQUIRE(chunk->stored_bytes > 0 && chunk->stored_bytes <= raw_bytes + CHUNK_OVERHEAD_BYTES);
+    }
+}
+
+static uint64_t size_on_disk(const char *name)
+{
+    struct stat status;
+    MUST(folder_stat(&harness_folder, name, &status, &harness_error));
+    return (uint64_t)status.st_size;
+}
+
+static void check_contents(const contents *loaded)
+{
+    for (size_t i = 0; i < loaded->tensors.count; i++) {
+        check_tensor(loaded, &loaded->tensors.items[i]);
+    }
+    /* The folder has one pack, so chunks that rise do not overlap. */
+    uint64_t end = 0;
+    for (size_t i = 0; i < loaded->chunks.count; i++) {
+        const chunk_place *chunk = &loaded->chunks.items[i];
+        REQUIRE(chunk->pack == 0 && chunk->offset >= end);
+        end = chunk->offset + chunk->stored_bytes;
+    }
+    REQUIRE(end <= size_on_disk(name_pack(0, 0).text));
+    for (size_t i = 0; i < loaded->files.count; i++) {
+        const ckptd_file *side = &loaded->files.items[i].entry;
+        REQUIRE(strcmp(side->name, example_file.name) == 0);
+        REQUIRE(side->size_bytes == example_file.size_bytes);
+    }
+}
+
+static bool load(const file_record *record)
+{
+    contents loaded;
+    harness_mark_heap();
+    const ckptd_code code = contents_load(&harness_folder, 0, record, &loaded, &harness_error);
+    REQUIRE(harness_heap_peak_bytes() <= harness_json_allowance(record->size_bytes));
+    if (code == CKPTD_OK) {
+        check_contents(&loaded);
+    } else {
+        harness_check_refusal(code);
+        REQUIRE(code == CKPTD_ERR_DAMAGED || code == CKPTD_ERR_UNSUPPORTED);
+    }
+    contents_free(&loaded);
+    return code == CKPTD_OK;
+}
+
+static bool gather(const file_record *record)
+{
+    manifest gathered;
+    harness_mark_heap();
+    const ckptd_code code = manifest_gather(&harness_folder, &gathered, &harness_error);
+    REQUIRE(harness_heap_peak_bytes() <=
+            harness_json_allowance(record->size_bytes) + META_MAX_RANKS * sizeof *record);
+    if (code != CKPTD_OK) {
+        harness_check_refusal(code);
+        return false;
+    }
+    example_check_meta(&gathered.meta);
+    REQUIRE(gathered.meta.ranks == 1 && hash_equal(gathered.indexes[0].hash, record->hash));
+    manifest_free(&gathered);
+    return true;
+}
+
+bool target_run(const uint8_t *data, size_t size)
+{
+    char *sealed = harness_reseal(data, size);
+    const file_record record = {size, hash_bytes(sealed, size)};
+    harness_write(name_index(0).text, sealed, size);
+    free(sealed);
+    reading = true;
+    const bool loaded = load(&record);
+    const bool gathered = gather(&record);
+    reading = false;
+    return loaded && gathered;
+}
+
+void target_prepare(void)
+{
+    for (int full = 0; full < 2; full++) {
+        const save_meta meta = example_meta(full);
+        example_write_part(&meta);
+        buffer text = harness_read(name_index(0).text);
+        harness_seed(text.data, text.size);
+        buffer_free(&text);
+    }
+}

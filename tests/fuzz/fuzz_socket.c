@@ -1,0 +1,270 @@
+/* The input is a script of what two clients send (script.h). It passes over real sockets into the
+ * daemon's own connections, requests, runs and writers, and ends as checkpoints in a folder. Only
+ * the listener and the timer are left out, and this thread turns the loop. */
+#include <fcntl.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "daemon/run.h"
+#include "proto/base/clock.h"
+#include "proto/base/forkguard.h"
+#include "proto/format/contents.h"
+#include "proto/store/catalog.h"
+#include "tests/fuzz/example.h"
+#include "tests/fuzz/harness.h"
+#include "tests/fuzz/script.h"
+
+enum { WATCHED_FDS = 256, CLOSE_PATIENCE_MS = 20000 };
+
+typedef struct client {
+    int fd; /* -1 until it speaks */
+    inbox input;
+    size_t requests;
+    size_t replies;
+    bool line_has_text;
+} client;
+
+static const settings config = {.memory_bytes = GIB, .hold_ms = 3600000};
+static listener door;
+static server node = {.config = &config, .door = &door, .max_connections = 16};
+
+static client clients[2];
+static folder run_folder = {.fd = -1};
+static int cue_fds[CUE_PIPE + 1];
+static size_t durable_count;
+static size_t most_runs;
+
+static void check_message(client *self, const char *line, size_t length)
+{
+    cJSON *message = NULL;
+    MUST(json_parse(line, length, CKPTD_ERR_PROTOCOL, &message, &harness_error));
+    const char *event = cJSON_GetStringValue(json_find(message, "event"));
+    const cJSON *ok = json_find(message, "ok");
+    const ckptd_code code = message_read_error(message, &harness_error);
+    if (event == NULL) {
+        REQUIRE(code == CKPTD_OK ? cJSON_IsTrue(ok) : cJSON_IsFalse(ok));
+        self->replies++;
+    } else {
+        REQUIRE((code != CKPTD_OK) == (strcmp(event, "failed") == 0));
+        durable_count += strcmp(event, "durable") == 0;
+    }
+    if (code != CKPTD_OK) {
+        harness_check_refusal(code);
+    }
+    cJSON_Delete(message);
+}
+
+static void hear(client *self)
+{
+    for (bool idle = false; self->fd >= 0 && !idle && !self->input.ended;) {
+        MUST(inbox_receive(&self->input, self->fd, &idle, &harness_error));
+        const char *line = NULL;
+        size_t length = 0;
+        while (inbox_next_line(&self->input, &line, &length)) {
+            check_message(self, line, length);
+        }
+    }
+}
+
+static void turn(uv_run_mode mode)
+{
+    uv_run(&node.loop, mode);
+    most_runs = size_max(most_runs, node.run_count);
+    hear(&clients[0]);
+    hear(&clients[1]);
+}
+
+static void hang_up(client *self)
+{
+    forkguard_close(&self->fd);
+    inbox_clear(&self->input);
+    *self = (client){.fd = -1, .input.max_line_bytes = MESSAGE_MAX_REPLY_BYTES};
+}
+
+static void speak(client *self, const uint8_t *text, size_t size, const int *fds, size_t fd_count)
+{
+    if (self->fd < 0) {
+        int pair[2];
+        REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair) == 0);
+        self->fd = pair[0];
+        connection_open(&node, pair[1]);
+    }
+    const ssize_t sent = channel_send(self->fd, text, size, fds, fd_count);
+    for (ssize_t i = 0; i < sent; i++) {
+        if (text[i] == '\n') {
+            self->requests += self->line_has_text;
+            self->line_has_text = false;
+        } else if (text[i] != ' ' && text[i] != '\t' && text[i] != '\r') {
+            self->line_has_text = true;
+        }
+    }
+    do {
+        turn(UV_RUN_NOWAIT);
+    } while (self->replies < self->requests && !self->input.ended);
+    /* Every request has one reply, and only a last refusal comes unasked. */
+    REQUIRE(self->replies <= self->requests + self->input.ended);
+}
+
+/* A save in windows may be waiting for the script, so it does not count. */
+static bool is_busy(void)
+{
+    const run *each = NULL;
+    TAILQ_FOREACH (each, &node.runs, link) {
+        if (each->activity == RUN_SAVING ? TAILQ_FIRST(&each->queue)->data.ring_bytes == 0
+                                         : each->activity != RUN_IDLE) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static int open_run_folder(void)
+{
+    if (run_folder.fd < 0) {
+        MUST(folder_make_in(&harness_folder, "run", &run_folder, NULL, &harness_error));
+        REQUIRE(mkdirat(run_folder.fd, NAME_PENDING, 0700) == 0);
+        REQUIRE(mkdirat(run_folder.fd, name_epoch_path(1, false).text, 0700) == 0);
+    }
+    return run_folder.fd;
+}
+
+static bool is_cue(uint8_t byte)
+{
+    return byte >= CUE_RUN && byte <= CUE_SETTLE;
+}
+
+static void play(const uint8_t *data, size_t size)
+{
+    client *speaker = &clients[0];
+    int fds[CHANNEL_MAX_FDS];
+    size_t fd_count = 0;
+    for (size_t at = 0, end = 1; at < size; at = end++) {
+        if (!is_cue(data[at])) {
+            while (end < size && !is_cue(data[end])) {
+                end++;
+            }
+            speak(speaker, data + at, end - at, fds, fd_count);
+            fd_count = 0;
+        } else if (data[at] == CUE_OTHER_CLIENT) {
+            speaker = &clients[speaker == &clients[0]];
+        } else if (data[at] == CUE_HANG_UP) {
+            hang_up(speaker);
+            turn(UV_RUN_NOWAIT);
+        } else if (data[at] == CUE_SETTLE) {
+            while (is_busy()) {
+                turn(UV_RUN_ONCE);
+            }
+        } else if (fd_count + 2 <= CHANNEL_MAX_FDS) {
+            if (data[at] == CUE_RUN) {
+                fds[fd_count++] = open_run_folder();
+            }
+            fds[fd_count++] = cue_fds[data[at]];
+        }
+    }
+}
+
+static void finish(void)
+{
+    for (size_t i = 0; i < COUNT_OF(clients); i++) {
+        shutdown(clients[i].fd, SHUT_WR);
+    }
+    while (node.connection_count > 0 || node.run_count > 0) {
+        turn(UV_RUN_ONCE);
+    }
+    while (spare_evict(&node) > 0) {
+    }
+    REQUIRE(node.granted_bytes == 0 && node.spare_bytes == 0 && node.spare_count == 0);
+    hang_up(&clients[0]);
+    hang_up(&clients[1]);
+}
+
+/* Whatever was said, all that is listed is whole, and what was acknowledged left something. */
+static void check_run(void)
+{
+    catalog list;
+    MUST(catalog_list(&run_folder, &list, &harness_error));
+    REQUIRE(list.count > 0 || durable_count == 0);
+    for (size_t i = 0; i < list.count; i++) {
+        folder checkpoint;
+        manifest parsed;
+        contents loaded;
+        MUST(catalog_open(&run_folder, list.items[i], &checkpoint, &parsed, &harness_error));
+        MUST(contents_load(&checkpoint, 0, &parsed.indexes[0], &loaded, &harness_error));
+        REQUIRE(loaded.tensors.count == example_table.count);
+        contents_free(&loaded);
+        manifest_free(&parsed);
+        folder_close(&checkpoint);
+    }
+    catalog_free(&list);
+    folder_close(&run_folder);
+    MUST(folder_remove(&harness_folder, "run", &harness_error));
+}
+
+static int count_free_fds(void)
+{
+    struct pollfd all[WATCHED_FDS];
+    for (int fd = 0; fd < WATCHED_FDS; fd++) {
+        all[fd] = (struct pollfd){.fd = fd};
+    }
+    while (poll(all, WATCHED_FDS, 0) < 0) {
+    }
+    int count = 0;
+    for (int fd = 0; fd < WATCHED_FDS; fd++) {
+        count += (all[fd].revents & POLLNVAL) != 0;
+    }
+    return count;
+}
+
+bool target_run(const uint8_t *data, size_t size)
+{
+    const int free_fds = count_free_fds();
+    durable_count = most_runs = 0;
+    harness_mark_heap();
+    play(data, size);
+    finish();
+    REQUIRE(harness_heap_peak_bytes() <=
+            harness_json_allowance(size) + MIB + most_runs * COMPUTE_OWN_BUFFERS * CHUNK_BYTES);
+    if (run_folder.fd >= 0) {
+        check_run();
+    }
+    /* Slots are closed on another thread. */
+    for (const uint64_t started_ms = clock_ms(); count_free_fds() < free_fds; clock_sleep_ms(1)) {
+        REQUIRE(clock_ms() - started_ms < CLOSE_PATIENCE_MS);
+    }
+    return durable_count > 0;
+}
+
+static int make_slot(void)
+{
+    char resident[1024] = {0};
+    const int fd = memfd_create("slot", MFD_ALLOW_SEALING);
+    table_write(&example_table, resident);
+    REQUIRE(pwrite(fd, resident, sizeof resident, SCRIPT_TABLE_OFFSET) == sizeof resident);
+    return fd;
+}
+
+void target_prepare(void)
+{
+    forkguard_disable();
+    TAILQ_INIT(&node.connections);
+    TAILQ_INIT(&node.runs);
+    TAILQ_INIT(&node.spares);
+    REQUIRE(uv_loop_init(&node.loop) == 0);
+    MUST(compute_start(&node.shared, &harness_error));
+
+    int ends[2];
+    REQUIRE(pipe(ends) == 0);
+    cue_fds[CUE_RUN] = memfd_create("lock", 0);
+    cue_fds[CUE_SLOT] = make_slot();
+    cue_fds[CUE_UNSEALED] = make_slot();
+    cue_fds[CUE_PIPE] = ends[0];
+    REQUIRE(fcntl(cue_fds[CUE_SLOT], F_ADD_SEALS, F_SEAL_SHRINK) == 0);
+    for (size_t i = 0; i < COUNT_OF(clients); i++) {
+        clients[i].fd = -1;
+        hang_up(&clients[i]);
+    }
+    script_seed_all();
+}

@@ -1,0 +1,97 @@
+/* The input is a tensor table. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/base/text.h"
+#include "tests/fuzz/example.h"
+#include "tests/fuzz/harness.h"
+
+#define DATA_BYTES (UINT64_C(1) << 40)
+
+/* In floating point, which is exact this far and cannot wrap around. */
+static double bytes_of(const ckptd_tensor *tensor, uint32_t ranks)
+{
+    const bool whole = ranks == 1 || tensor->part == CKPTD_WHOLE;
+    const uint64_t *dims = whole ? tensor->shape : tensor->part_extent;
+    double size = (double)ckptd_dtype_size(tensor->dtype);
+    for (uint32_t i = 0; i < (whole || tensor->part == CKPTD_BOX ? tensor->ndim : 1); i++) {
+        size = dims[i] == 0 ? 0 : size * (double)dims[i];
+    }
+    return size;
+}
+
+static void check_tensor(const table *parsed, const ckptd_tensor *tensor, uint32_t ranks)
+{
+    const size_t length = strlen(tensor->name);
+    REQUIRE(length > 0 && length <= CKPTD_MAX_NAME_BYTES && text_is_utf8(tensor->name, length));
+    size_t namesakes = 0;
+    size_t targets = 0;
+    for (size_t i = 0; i < parsed->count; i++) {
+        const ckptd_tensor *other = &parsed->tensors[i];
+        namesakes += strcmp(other->name, tensor->name) == 0;
+        targets += tensor->alias_of != NULL && other->alias_of == NULL &&
+                   strcmp(other->name, tensor->alias_of) == 0;
+    }
+    REQUIRE(namesakes == 1);
+    if (tensor->alias_of != NULL) {
+        REQUIRE(targets == 1 && tensor->size_bytes == 0);
+    } else {
+        REQUIRE(ckptd_dtype_name(tensor->dtype) != NULL && tensor->ndim <= CKPTD_MAX_DIMS);
+        REQUIRE(tensor->size_bytes <= CKPTD_MAX_TENSOR_BYTES);
+        REQUIRE(bytes_of(tensor, ranks) == (double)tensor->size_bytes);
+    }
+}
+
+static void check_table(const table *parsed, const uint8_t *data, size_t size, uint32_t ranks)
+{
+    uint64_t end = 0;
+    uint64_t raw_bytes = 0;
+    for (size_t i = 0; i < parsed->count; i++) {
+        check_tensor(parsed, &parsed->tensors[i], ranks);
+        REQUIRE(parsed->offsets[i] >= end && parsed->offsets[i] <= DATA_BYTES);
+        end = parsed->offsets[i] + parsed->tensors[i].size_bytes;
+        raw_bytes += parsed->tensors[i].size_bytes;
+    }
+    REQUIRE(end <= DATA_BYTES && raw_bytes == parsed->raw_bytes);
+
+    /* Written again, it may differ in its padding alone, which is written as zeros. */
+    REQUIRE(table_size(parsed) == size);
+    uint8_t *again = malloc(size);
+    table_write(parsed, again);
+    for (size_t i = 0; i < size; i++) {
+        REQUIRE(again[i] == data[i] || again[i] == 0);
+    }
+    free(again);
+}
+
+static bool read_for(const uint8_t *data, size_t size, uint32_t ranks)
+{
+    table parsed;
+    harness_mark_heap();
+    const ckptd_code code = table_read(data, size, DATA_BYTES, ranks, &parsed, &harness_error);
+    REQUIRE(harness_heap_peak_bytes() <= 8 * size + KIB);
+    if (code == CKPTD_OK) {
+        check_table(&parsed, data, size, ranks);
+    } else {
+        harness_check_refusal(code);
+    }
+    table_free(&parsed);
+    return code == CKPTD_OK;
+}
+
+bool target_run(const uint8_t *data, size_t size)
+{
+    const bool alone = read_for(data, size, 1);
+    REQUIRE(read_for(data, size, 2) || !alone);
+    return alone;
+}
+
+void target_prepare(void)
+{
+    for (table layout = example_table; layout.count > 0; layout.count--) {
+        char bytes[1024];
+        REQUIRE(table_size(&layout) <= sizeof bytes);
+        table_write(&layout, bytes);
+        harness_seed(bytes, table_size(&layout));
+    }
+}
