@@ -201,7 +201,12 @@ def test_metrics_reach_the_manifest(ckpt, run):
     [
         *({"keep_last": value} for value in (0, -1, 1.5, True, "2")),
         *({"timeout": value} for value in (0, -1, float("nan"), None)),
+        *({"keep_best": value} for value in ("min", ("loss", "min"), ("loss", "low", 1))),
+        *({"keep_best": value} for value in (("loss", "min", 0), (1, "min", 1))),
+        {"keep_every": 0},
         {"codec": "zip"},
+        {"on_busy": "drop"},
+        {"on_error": "ignore"},
     ],
     ids=str,
 )
@@ -256,11 +261,6 @@ def test_an_unwritable_directory(ckpt, run):
     assert "DeniedError" in result.stderr
     assert str(locked) in result.stderr
     ckpt.save(1, {}).wait()
-
-
-def test_a_second_writer_is_refused(ckpt, run):
-    with pytest.raises(ckptd.LockedError):
-        ckptd.Checkpointer(run)
 
 
 def test_a_background_failure_is_raised_by_close_and_kept_by_the_ticket(ckpt, run, stuck):

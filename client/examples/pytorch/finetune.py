@@ -4,7 +4,7 @@
     python finetune.py runs/b --kill-after 4    dies by SIGKILL as soon as that save returns
     python finetune.py runs/b                   resumes, and prints the same digest as the first
 
-It needs torch and transformers.
+On SIGTERM or SIGUSR1 it saves the step that it is at, and stops. It needs torch and transformers.
 """
 
 import argparse
@@ -65,6 +65,7 @@ def main() -> None:
         "rng": ckptd.RngState(),
     }
     with ckptd.Checkpointer(args.run, keep_last=2) as ckpt:
+        ckpt.should_stop()  # from here on, the two signals no longer kill this process
         last = ckpt.restore(state)
         print("starting afresh" if last is None else f"resumed from step {last}", flush=True)
         ckpt.prepare(state)
@@ -78,13 +79,17 @@ def main() -> None:
             scheduler.step()
             print(f"step {step}: loss {loss.item():.4f}", flush=True)
 
-            if step % args.save_every == 0 or step == args.steps:
+            stopping = ckpt.should_stop()
+            if stopping or step % args.save_every == 0 or step == args.steps:
                 started = time.perf_counter()
                 ckpt.save(step, state, metrics={"loss": loss})
                 if step == args.kill_after:
                     ckpt.fence()  # returns at once, unless a copy from a GPU is under way
                     os.kill(os.getpid(), signal.SIGKILL)
                 print(f"  save stalled for {time.perf_counter() - started:.3f} s", flush=True)
+            if stopping:
+                print(f"stopping after step {step}")
+                return
 
     print(f"weights {digest(model)}")
 

@@ -85,7 +85,8 @@ def load_files(
 ) -> dict[str, bytes]:
     """A checkpoint's side files by name, checked.
 
-    A damaged one raises, so that an older checkpoint's files never pass for this one's.
+    No tensor is read, so damage to one goes unseen. To be sure that the files are those of a state
+    that was restored, pass its step.
     """
     reader = _native.open_reader(arguments.path(path), arguments.reading(step, healthy))
     with contextlib.closing(reader):
