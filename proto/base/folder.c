@@ -54,36 +54,20 @@ ckptd_code folder_open(const char *path, folder *opened, ckptd_error *error)
     return CKPTD_OK;
 }
 
-/* Makes one directory, whose parent exists, and syncs that parent. */
+/* Makes one directory, whose parent exists. */
 static ckptd_code create_level(const char *path, ckptd_error *error)
 {
     int result = 0;
     SYS_RETRY(result, sys_mkdirat(AT_FDCWD, path, 0777));
-    if (result != 0) {
-        const int number = errno;
-        struct stat status;
-        return number == EEXIST || sys_statat(AT_FDCWD, path, &status) == 0
-                   ? CKPTD_OK
-                   : error_errno(error, number, "creating the directory %s", path);
-    }
-    char above[PATH_MAX + 4];
-    snprintf(above, sizeof above, "%s/..", path);
-    folder parent;
-    ckptd_code code = folder_open(above, &parent, error);
-    if (code == CKPTD_OK) {
-        code = folder_sync(&parent, error);
-        folder_close(&parent);
-    }
-    /* A parent that may be written but not read cannot be synced by anyone. */
-    return code == CKPTD_ERR_DENIED ? CKPTD_OK : code;
+    const int number = errno;
+    struct stat status;
+    return result == 0 || number == EEXIST || sys_statat(AT_FDCWD, path, &status) == 0
+               ? CKPTD_OK
+               : error_errno(error, number, "creating the directory %s", path);
 }
 
-ckptd_code folder_create(const char *path, folder *opened, ckptd_error *error)
+static ckptd_code create_levels(const char *path, ckptd_error *error)
 {
-    const ckptd_code code = folder_open(path, opened, error);
-    if (code != CKPTD_ERR_NOT_FOUND) {
-        return code;
-    }
     char partial[PATH_MAX];
     const size_t length = strlen(path);
     for (size_t end = 1; end <= length; end++) {
@@ -92,7 +76,48 @@ ckptd_code folder_create(const char *path, folder *opened, ckptd_error *error)
             TRY(create_level(partial, error));
         }
     }
-    return folder_open(path, opened, error);
+    return CKPTD_OK;
+}
+
+/* Syncs each directory above, up to the top of the filesystem. Whoever made them, be it mkdir(1) or
+ * a job that was killed while it opened its run, may not have. */
+static ckptd_code sync_ancestors(const folder *start, ckptd_error *error)
+{
+    struct stat below;
+    TRY(folder_stat(start, "", &below, error));
+    char path[PATH_MAX] = "..";
+    for (size_t used = strlen(path); used + sizeof "/.." <= sizeof path;) {
+        struct stat status;
+        folder above = FOLDER_CLOSED;
+        ckptd_code code = folder_stat(start, path, &status, error);
+        if (code == CKPTD_OK && (status.st_dev != below.st_dev || status.st_ino == below.st_ino)) {
+            break;
+        }
+        code = code == CKPTD_OK ? folder_open_in(start, path, &above, error) : code;
+        code = code == CKPTD_OK ? folder_sync(&above, error) : code;
+        folder_close(&above);
+        if (code != CKPTD_OK) {
+            /* One that may not be read cannot be synced. */
+            return code == CKPTD_ERR_DENIED ? CKPTD_OK : code;
+        }
+        below = status;
+        used += (size_t)snprintf(path + used, sizeof path - used, "/..");
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code folder_create(const char *path, folder *opened, ckptd_error *error)
+{
+    ckptd_code code = folder_open(path, opened, error);
+    if (code == CKPTD_ERR_NOT_FOUND) {
+        TRY(create_levels(path, error));
+        code = folder_open(path, opened, error);
+    }
+    code = code == CKPTD_OK ? sync_ancestors(opened, error) : code;
+    if (code != CKPTD_OK) {
+        folder_close(opened);
+    }
+    return code;
 }
 
 static ckptd_code open_below(const folder *parent, const char *name, int flags, folder *opened,

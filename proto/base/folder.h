@@ -17,7 +17,7 @@ typedef struct folder {
 
 /* Opens a path that a user gave: links are followed, and a URL is refused. */
 ckptd_code folder_open(const char *path, folder *opened, ckptd_error *error);
-/* The same, but first makes what is missing of the path, durably. */
+/* The same, but first makes what is missing of the path, and makes all of the path durable. */
 ckptd_code folder_create(const char *path, folder *opened, ckptd_error *error);
 /* Takes ownership of a descriptor that was opened elsewhere. */
 void folder_adopt(int fd, const char *path, folder *opened);

@@ -59,6 +59,9 @@ static ckptd_code take_next(const folder *run, const folder *pending, uint64_t t
         return error_set(error, CKPTD_ERR_LIMIT, "%s has used the last epoch number", run->path);
     }
     TRY(make_epoch(pending, begun, error));
+    /* Labels wait in the epoch while their checkpoint commits, so it must outlast power loss. */
+    TRY(folder_sync(pending, error));
+    TRY(folder_sync(run, error));
     recovery_sweep(run, pending);
     return CKPTD_OK;
 }

@@ -60,7 +60,10 @@ static ckptd_code choose(remover *self, ckptd_error *error)
             TRY(is_in_lineage(self, item, &is_in, error));
         }
         if (is_in && !asked) {
-            one_stays = retention_seems_whole(self->run, item, &self->asked->policy);
+            const ckptd_code code =
+                retention_check_whole(self->run, item, &self->asked->policy, error);
+            TRY(code == CKPTD_ERR_IO || code == CKPTD_ERR_NO_MEMORY ? code : CKPTD_OK);
+            one_stays = code == CKPTD_OK;
         } else if (is_in && !array_push(&self->doomed, item)) {
             return error_no_memory(error);
         }

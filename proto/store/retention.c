@@ -20,19 +20,20 @@ typedef struct choice {
     ARRAY(candidate) all;
 } choice;
 
-bool retention_seems_whole(const folder *run, catalog_item item, const retention_policy *policy)
+ckptd_code retention_check_whole(const folder *run, catalog_item item,
+                                 const retention_policy *policy, ckptd_error *error)
 {
-    ckptd_error ignored;
-    folder checkpoint;
-    if ((item.commit >= policy->damaged_from && item.commit <= policy->damaged_to) ||
-        folder_open_in(run, catalog_name(item).text, &checkpoint, &ignored) != CKPTD_OK) {
-        return false;
+    if (item.commit >= policy->damaged_from && item.commit <= policy->damaged_to) {
+        return error_set(error, CKPTD_ERR_DAMAGED, "a restore passed over %s/%s", run->path,
+                         catalog_name(item).text);
     }
+    folder checkpoint;
+    TRY(folder_open_in(run, catalog_name(item).text, &checkpoint, error));
     manifest gathered;
-    const bool whole = manifest_gather(&checkpoint, &gathered, &ignored) == CKPTD_OK;
+    const ckptd_code code = manifest_gather(&checkpoint, &gathered, error);
     manifest_free(&gathered);
     folder_close(&checkpoint);
-    return whole;
+    return code;
 }
 
 static double badness_of(const manifest *parsed, const retention_policy *policy)
@@ -74,7 +75,9 @@ static ckptd_code gather(choice *self, uint64_t lineage, uint64_t newest, ckptd_
 static bool keep(const choice *self, candidate *each)
 {
     if (!each->examined) {
-        each->whole = retention_seems_whole(self->run, each->item, self->policy);
+        ckptd_error ignored;
+        each->whole =
+            retention_check_whole(self->run, each->item, self->policy, &ignored) == CKPTD_OK;
         each->examined = true;
     }
     each->kept = true;

@@ -11,7 +11,9 @@
 ckptd_code retention_choose(const folder *run, const retention_policy *policy, uint64_t lineage,
                             uint64_t newest, catalog *doomed, ckptd_error *error);
 
-/* Whether a checkpoint is good enough to be kept in another's place. Its chunks are not read. */
-bool retention_seems_whole(const folder *run, catalog_item item, const retention_policy *policy);
+/* Checks that a checkpoint is good enough to be kept in another's place. Its chunks are not read.
+ */
+ckptd_code retention_check_whole(const folder *run, catalog_item item,
+                                 const retention_policy *policy, ckptd_error *error);
 
 #endif
