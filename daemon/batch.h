@@ -6,7 +6,9 @@
 #include "proto/codec/chunk.h"
 #include "proto/wire/table.h"
 
+#ifndef BATCH_MAX_CHUNKS
 #define BATCH_MAX_CHUNKS 1024
+#endif
 
 /* A position in a table: the next chunk to take. */
 typedef struct batch_cursor {

@@ -14,7 +14,9 @@
 #include "proto/format/side.h"
 
 /* Raw bytes per pack. It bounds the time that one sync can take without visible progress. */
+#ifndef PACK_RAW_BYTES
 #define PACK_RAW_BYTES (128 * MIB)
+#endif
 
 typedef struct writer writer;
 

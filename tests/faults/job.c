@@ -1,0 +1,172 @@
+#include "tests/faults/job.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "proto/base/error.h"
+#include "proto/base/size.h"
+
+#define SIDE_NAME "config.json"
+
+enum { TENSORS = 5, GROWING = 2, SMALL_BYTES = 4096, LARGE_BYTES = 10 << 20, SIDE_BYTES = 32 };
+
+/* The masks give the codec floats, noise, runs and zeros, and no NaN. */
+static const struct {
+    const char *name;
+    ckptd_dtype dtype;
+    uint64_t size_bytes;
+    uint64_t mask;
+} kinds[TENSORS] = {
+    {"model/weight", CKPTD_FLOAT32, 1024, 0x81ffffff81ffffff},
+    {"rng", CKPTD_UINT8, 64, UINT64_MAX},
+    {"model/embedding", CKPTD_BFLOAT16, 1024, 0x81ff81ff81ff81ff},
+    {"counts", CKPTD_INT64, 512, 0x3},
+    {"bias", CKPTD_FLOAT32, 256, 0},
+};
+
+typedef struct state {
+    ckptd_tensor tensors[TENSORS];
+    uint64_t shapes[TENSORS];
+    char side[SIDE_BYTES];
+    size_t size_bytes;
+    uint64_t words[(SMALL_BYTES + LARGE_BYTES) / sizeof(uint64_t)];
+} state;
+
+/* Static, so that the test's own allocations are not among those that fail. */
+static state expected;
+static state found;
+static unsigned warnings;
+
+bool job_is_large(int64_t step)
+{
+    return step % 10 == 9;
+}
+
+static void make_state(state *made, int64_t step, uint64_t seed)
+{
+    uint64_t *next = made->words;
+    for (size_t i = 0; i < TENSORS; i++) {
+        const uint64_t size_bytes =
+            i == GROWING && job_is_large(step) ? LARGE_BYTES : kinds[i].size_bytes;
+        made->shapes[i] = size_bytes / ckptd_dtype_size(kinds[i].dtype);
+        made->tensors[i] = (ckptd_tensor){.struct_size = sizeof(ckptd_tensor),
+                                          .name = kinds[i].name,
+                                          .dtype = kinds[i].dtype,
+                                          .ndim = 1,
+                                          .shape = &made->shapes[i],
+                                          .data = next,
+                                          .size_bytes = size_bytes};
+        for (uint64_t done = 0; done < size_bytes; done += sizeof *next) {
+            *next++ = seed == 0 ? UINT64_MAX : random_next(&seed) & kinds[i].mask;
+        }
+    }
+    made->size_bytes = (size_t)(next - made->words) * sizeof *next;
+    snprintf(made->side, sizeof made->side, "{\"seed\": %20" PRIu64 "}\n", seed);
+}
+
+static void count_warning(void *user, const char *message)
+{
+    (void)user;
+    (void)message;
+    warnings++;
+}
+
+unsigned job_warnings(void)
+{
+    return warnings;
+}
+
+ckptd_code job_open(const char *run, uint64_t timeout_ms, ckptd **handle, ckptd_error *error)
+{
+    ckptd_options options = CKPTD_OPTIONS_INIT;
+    options.hooks.warn = count_warning;
+    options.timeout_ms = timeout_ms;
+    options.keep_last = JOB_KEEP_LAST;
+    options.on_error = CKPTD_ERROR_WARN;
+    return ckptd_open(run, &options, handle, error);
+}
+
+ckptd_code job_save(ckptd *handle, int64_t step, unsigned flags, ckptd_ticket *ticket,
+                    ckptd_error *error)
+{
+    static const char *const labels[] = {JOB_LABEL};
+    make_state(&expected, step, (uint64_t)step);
+    const ckptd_file side_file = {SIDE_NAME, expected.side, SIDE_BYTES};
+    ckptd_save_options options = CKPTD_SAVE_OPTIONS_INIT;
+    options.files = &side_file;
+    options.file_count = 1;
+    options.labels = labels;
+    options.label_count = (flags & JOB_BEST) != 0;
+    options.memory_only = (flags & JOB_MEMORY_ONLY) != 0;
+    shared->promised.steps[step] =
+        (promise){.tried = control_now(), .is_best = (flags & JOB_BEST) != 0};
+    return ckptd_save(handle, step, expected.tensors, TENSORS, &options, ticket, error);
+}
+
+ckptd_code job_wait(ckptd *handle, int64_t step, ckptd_ticket ticket, ckptd_error *error)
+{
+    const ckptd_code code = ckptd_wait(handle, ticket, error);
+    if (code != CKPTD_OK) {
+        shared->promised.steps[step].failed = control_now();
+    } else if (ckptd_save_state(handle, ticket) != CKPTD_SUPERSEDED) {
+        shared->promised.steps[step].durable = control_now();
+    }
+    return code;
+}
+
+static ckptd_code read_once(ckptd_reader *reader, int64_t step, ckptd_error *error)
+{
+    make_state(&found, step, 0);
+    TRY(ckptd_reader_read(reader, found.tensors, TENSORS, error));
+    const ckptd_file *side_file = ckptd_reader_file(reader, 0);
+    const bool has_side = side_file != NULL && side_file->size_bytes == SIDE_BYTES;
+    if (has_side) {
+        TRY(ckptd_reader_read_file(reader, SIDE_NAME, found.side, error));
+    }
+    make_state(&expected, step, (uint64_t)step);
+    if (!has_side || memcmp(found.side, expected.side, SIDE_BYTES) != 0 ||
+        memcmp(found.words, expected.words, expected.size_bytes) != 0) {
+        complain("%s was read with wrong bytes", ckptd_reader_info(reader)->path);
+        return error_set(error, CKPTD_ERR_MISMATCH, "wrong bytes");
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code job_read(ckptd_reader *reader, int64_t *step, ckptd_error *error)
+{
+    for (;;) {
+        *step = ckptd_reader_info(reader)->step;
+        if (read_once(reader, *step, error) == CKPTD_OK) {
+            return CKPTD_OK;
+        }
+        TRY(ckptd_reader_fall_back(reader, error));
+    }
+}
+
+ckptd_code job_open_reader(const char *path, int64_t step, ckptd_reader **reader,
+                           ckptd_error *error)
+{
+    ckptd_read_options options = CKPTD_READ_OPTIONS_INIT;
+    options.hooks.warn = count_warning;
+    options.threads = 1;
+    options.step = step;
+    options.has_step = step != 0;
+    return ckptd_reader_open(path, &options, reader, error);
+}
+
+ckptd_code job_restore(ckptd *handle, int64_t *step, ckptd_error *error)
+{
+    ckptd_reader *reader = NULL;
+    *step = 0;
+    ckptd_code code = ckptd_restore_begin(handle, NULL, &reader, error);
+    if (code != CKPTD_OK) {
+        return code == CKPTD_ERR_EMPTY ? CKPTD_OK : code;
+    }
+    code = job_read(reader, step, error);
+    if (code == CKPTD_OK) {
+        ckptd_restore_end(handle, reader);
+    }
+    ckptd_reader_close(reader);
+    return code;
+}

@@ -1,0 +1,23 @@
+/* Joins a test daemon to the driver that is to end it. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "daemon/server.h"
+#include "tests/faults/inject.h"
+
+WRAP(ckptd_code, server_run, const settings *config, listener *door, ckptd_error *error)
+{
+    const char *path = getenv(CONTROL_VARIABLE);
+    if (path == NULL) {
+        return error_set(error, CKPTD_ERR_INVALID, "only the crash tests start this program");
+    }
+    own_side = SIDE_DAEMON;
+    control_map(path);
+    for (size_t i = 0; i < MAX_DAEMONS; i++) {
+        pid_t vacant = 0;
+        if (atomic_compare_exchange_strong(&shared->daemons[i], &vacant, getpid())) {
+            return __real_server_run(config, door, error);
+        }
+    }
+    return error_set(error, CKPTD_ERR_LIMIT, "too many test daemons have not been reaped");
+}
