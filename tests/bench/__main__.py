@@ -14,12 +14,12 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
-from . import memory, report, scenarios, shapes, system, workload
+from . import memory, report, restart, scenarios, shapes, system, workload
 from .contenders import CONTENDERS
 from .worker import BenchError, Worker
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ckptd" / "bench"
-SCENARIOS = ("training", "small-state", "many-tensors", "restore-memory")
+SCENARIOS = ("training", "small-state", "many-tensors", "restore-memory", "restart")
 
 Result = TypeVar("Result")
 
@@ -48,7 +48,8 @@ def parse_arguments() -> argparse.Namespace:
         prog="./run bench",
         description="Saves and restores a model with its AdamW state, by ckptd and by its peers "
         "(training). Shorter scenarios time a 1 MB state and 10,000 and 100,000 small tensors, and "
-        "measure the memory that restoring 1.5 GB takes.",
+        "measure the memory that restoring 1.5 GB takes. The last (restart) kills a trainer, and "
+        "times the next one's restore from the daemon's memory.",
         epilog="The defaults need about 14 GB of memory and 12 GB of disk. The trained state is "
         f"kept in {CACHE}.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
@@ -74,7 +75,7 @@ def parse_arguments() -> argparse.Namespace:
         default=",".join(CONTENDERS),
         help="which to run in the training scenario",
     )
-    add("--scale", type=fraction, default=1.0, help="shrinks many-tensors and restore-memory")
+    add("--scale", type=fraction, default=1.0, help="shrinks the last three scenarios")
     add("--dir", type=Path, default=CACHE, help="write in a temporary folder inside this one")
     add("--json", action="store_true", help="print JSON, with every sample")
     return parser.parse_args()
@@ -139,6 +140,8 @@ def run_short(name: str, options: argparse.Namespace) -> report.Scenario:
         if name == "many-tensors":
             rounds = (options.rounds, options.restore_rounds)
             return in_new_process(shapes.many_tensors, root, options.scale, *rounds)
+        if name == "restart":
+            return restart.measure(root, options.scale, options.restore_rounds)
         checksums = in_new_process(memory.save, root, options.scale)
         return in_new_process(memory.restore, root, options.scale, checksums)
 

@@ -21,7 +21,7 @@ FULL_WIDTH = 768  # with twelve layers and AdamW's two moments, 1.5 GB
 LIMIT_MIB = 256
 
 
-def _trainer(scale: float, seed: int) -> dict[str, Any]:
+def trainer(scale: float, seed: int) -> dict[str, Any]:
     """A module shaped like GPT-2, and its AdamW after one step on random gradients."""
     torch.manual_seed(seed)
     width = math.ceil(FULL_WIDTH * math.sqrt(scale))
@@ -35,7 +35,7 @@ def _trainer(scale: float, seed: int) -> dict[str, Any]:
     return {"model": model, "optimizer": optimizer}
 
 
-def _tensors(state: dict[str, Any]) -> list[torch.Tensor]:
+def tensors_of(state: dict[str, Any]) -> list[torch.Tensor]:
     return [
         tensor.detach()
         for parameter in state["model"].parameters()
@@ -43,8 +43,8 @@ def _tensors(state: dict[str, Any]) -> list[torch.Tensor]:
     ]
 
 
-def _checksums(state: dict[str, Any]) -> list[int]:
-    return [zlib.crc32(tensor.numpy().data) for tensor in _tensors(state)]
+def checksums_of(state: dict[str, Any]) -> list[int]:
+    return [zlib.crc32(tensor.numpy().data) for tensor in tensors_of(state)]
 
 
 def _own_bytes(kind: str) -> int:
@@ -59,16 +59,16 @@ def _give_back_free_memory() -> None:
 
 
 def save(root: Path, scale: float) -> list[int]:
-    state = _trainer(scale, seed=0)
+    state = trainer(scale, seed=0)
     with ckptd.Checkpointer(root / "run") as checkpointer:
         checkpointer.save(1, state)
-    return _checksums(state)
+    return checksums_of(state)
 
 
 def restore(root: Path, scale: float, checksums: list[int]) -> Scenario:
     """The peak is the kernel's high-water mark, so that no spike is missed. That makes it an upper
     bound: it includes as much of the slots as was warmed before the mark could be read."""
-    state = _trainer(scale, seed=1)
+    state = trainer(scale, seed=1)
     _give_back_free_memory()
     system.reset_peak_memory()
     resting_bytes, shared_bytes = _own_bytes("VmRSS"), _own_bytes("RssShmem")
@@ -79,10 +79,10 @@ def restore(root: Path, scale: float, checksums: list[int]) -> Scenario:
         system.wait_until_idle([os.getpid()])
         figures["slot_bytes"] = _own_bytes("RssShmem") - shared_bytes
         figures["settled_bytes"] = _own_bytes("VmRSS") - resting_bytes
-    if _checksums(state) != checksums:
+    if checksums_of(state) != checksums:
         raise BenchError("ckptd restored the module or its optimizer wrongly")
 
-    size = f"{sum(tensor.nbytes for tensor in _tensors(state)) / 1e9:.2f} GB"
+    size = f"{sum(tensor.nbytes for tensor in tensors_of(state)) / 1e9:.2f} GB"
     peak_mib = figures["peak_bytes"] / MIB
     return Scenario(
         f"Extra resident memory to restore {size} into a module and an AdamW that has state.\n"

@@ -35,6 +35,7 @@ SCENARIO_TITLES = {
     "first_stall_s": "first stall, ms",
     "stall_s": "steady stall, ms",
     "durable_s": "durable, ms",
+    "open_s": "opening, ms",
     "restore_s": "warm restore, ms",
     "peak_bytes": "peak until it returns",
     "early_slot_bytes": "slots at its return",

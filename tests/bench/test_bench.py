@@ -44,7 +44,7 @@ def test_every_contender_runs_on_a_tiny_model(tmp_path):
 
 
 def test_the_short_scenarios_run_at_a_small_scale(tmp_path):
-    names = ["small-state", "many-tensors", "restore-memory"]
+    names = ["small-state", "many-tensors", "restore-memory", "restart"]
     found = run_bench(tmp_path, f"--scenarios={','.join(names)}", "--scale=0.02")
 
     assert list(found["scenarios"]) == names
@@ -52,7 +52,8 @@ def test_the_short_scenarios_run_at_a_small_scale(tmp_path):
     assert list(counts) == ["torch.save, 200", "ckptd, 200", "ckptd, 2,000"]
     used = found["scenarios"]["restore-memory"]["results"]["ckptd"]
     assert used["settled_bytes"]["median"] >= used["slot_bytes"]["median"] > 20e6
-    assert len(found["targets"]) == 6
+    assert found["scenarios"]["restart"]["results"]["ckptd"].keys() == {"open_s", "restore_s"}
+    assert len(found["targets"]) == 7
     assert all(target["name"] in report.render(found) for target in found["targets"])
 
 
