@@ -156,11 +156,16 @@ class Restore:
                 advice = "; strict=False restores the rest" if helps else ""
                 raise MismatchError(f"{where} does not fit the state{advice}:{listing}")
             warn(f"restoring only part of the state from {where}; these are left out:{listing}")
+        if plan.unasked:
+            warn(
+                f"{where} also holds {', '.join(plan.unasked[:_MOST_SHOWN])}, which the state "
+                "does not ask for and which is not restored"
+            )
         if plan.stand_ins:
             listing = _listing(plan.stand_ins[:_MOST_SHOWN])
             warn(
-                f"{where} names classes or functions that the live state does not hold; pass a "
-                f"class to ckptd.register to have it rebuilt:{listing}"
+                f"{where} names objects, classes or functions that the live state does not "
+                f"hold; a class that is passed to ckptd.register is rebuilt:{listing}"
             )
 
     @staticmethod

@@ -27,6 +27,7 @@ class Plan(Builder):
         self.replaced: list[str] = []  # the paths of objects that will keep nothing of their state
         self._loads: list[tuple[int, Callable[[], None]]] = []
         self._spare_keys = False
+        self.unasked: list[str] = []  # top-level keys that only the checkpoint has
 
     def load_objects(self) -> None:
         for _, load in sorted(self._loads, key=lambda pair: pair[0]):
@@ -166,7 +167,9 @@ class Plan(Builder):
             if key in value:
                 keys.append(key)
                 makers.append(match_item(item, value[key], below(path, key, position, item)))
-            elif not spare_keys:
+            elif spare_keys:
+                self.unasked.append(names.show(below(path, key, position, item)))
+            else:
                 reason = "in the checkpoint, but not in the live state"
                 self.mismatch(below(path, key, position, item), reason)
         if len(keys) != len(value):

@@ -62,7 +62,8 @@ def test_the_error_lists_every_mismatch_and_nothing_is_changed(ckpt, key_paths):
 def test_top_level_keys_may_be_left_out_of_the_live_state(ckpt):
     saved, live = make_trainer(0), {"model": small_model(1)}
     ckpt.save(1, saved)
-    assert ckpt.restore(live) == 1
+    with pytest.warns(ckptd.CheckpointWarning, match="also holds .*'optimizer'.* not restored"):
+        assert ckpt.restore(live) == 1
     assert_same(snapshot(live), snapshot({"model": saved["model"]}))
 
 
