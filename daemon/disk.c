@@ -178,13 +178,13 @@ static ckptd_code save_together(disk *self, save *work, ckptd_error *error)
     waiting state = {self, work, 0};
     const meeting place = {&self->run, &self->epoch,     path.text,  &work->meta,
                            self->rank, work->timeout_ms, on_waiting, &state};
-    folder pending;
-    ckptd_code code = meeting_enter(&place, &pending, error);
+    folder pending = FOLDER_CLOSED;
+    /* With no slot, an earlier daemon wrote the part. */
+    ckptd_code code = work->slot.fd < 0 ? CKPTD_OK : meeting_enter(&place, &pending, error);
     if (code == CKPTD_OK && pending.fd >= 0) {
-        code = work->repeated || work->slot.fd < 0
-                   ? error_set(error, CKPTD_ERR_DAEMON,
-                               "this rank's part is gone, and cannot be written again")
-                   : save_slot(self, work, &pending, error);
+        code = work->repeated ? error_set(error, CKPTD_ERR_DAEMON,
+                                          "this rank's part is gone, and cannot be written again")
+                              : save_slot(self, work, &pending, error);
     }
     folder_close(&pending);
     if (code != CKPTD_OK) {

@@ -19,16 +19,19 @@ static void add_metrics(grid *rows, const ckptd_info *info)
     free(text);
 }
 
-static void add_row(grid *rows, const ckptd_info *info)
+static void add_row(grid *rows, const ckptd_info *info, bool with_ranks)
 {
     grid_add(rows, "%s", checkpoint_name(info));
     grid_add(rows, "%" PRId64, info->step);
     if (info->status != CKPTD_OK) {
-        grid_add_words(rows, "- - - - -");
+        grid_add_words(rows, with_ranks ? "- - - - - -" : "- - - - -");
         grid_add(rows, "%s: %s", checkpoint_verdict(info->status), info->problem);
         return;
     }
     grid_add(rows, "%s", checkpoint_time(info).text);
+    if (with_ranks) {
+        grid_add(rows, "%" PRIu32, info->ranks);
+    }
     grid_add(rows, "%" PRIu64, info->tensor_count);
     grid_add(rows, "%s", text_size(info->raw_bytes).text);
     grid_add(rows, "%s", text_size(info->stored_bytes).text);
@@ -44,10 +47,16 @@ static void print_text(const char *path, const selection *chosen)
         putchar('\n');
         return;
     }
-    grid rows = {.alignment = "lrlrrrrl"};
-    grid_add_words(&rows, "CHECKPOINT STEP SAVED TENSORS RAW STORED RATIO METRICS");
+    bool with_ranks = false;
     for (size_t i = chosen->first; i < chosen->end; i++) {
-        add_row(&rows, ckptd_listing_get(chosen->listing, i));
+        with_ranks |= ckptd_listing_get(chosen->listing, i)->ranks > 1;
+    }
+    grid rows = {.alignment = with_ranks ? "lrlrrrrrl" : "lrlrrrrl"};
+    grid_add_words(&rows, with_ranks
+                              ? "CHECKPOINT STEP SAVED RANKS TENSORS RAW STORED RATIO METRICS"
+                              : "CHECKPOINT STEP SAVED TENSORS RAW STORED RATIO METRICS");
+    for (size_t i = chosen->first; i < chosen->end; i++) {
+        add_row(&rows, ckptd_listing_get(chosen->listing, i), with_ranks);
     }
     grid_print(&rows);
 }

@@ -40,17 +40,29 @@ static void add_shape(grid *rows, const ckptd_entry *entry)
     grid_add(rows, "[%s]", text);
 }
 
+static const char *sharing_name(const ckptd_entry *entry)
+{
+    return entry->sharing == CKPTD_SHARDED      ? "sharded"
+           : entry->sharing == CKPTD_REPLICATED ? "replicated"
+                                                : "per-rank";
+}
+
 static void print_text(const ckptd_reader *reader)
 {
     print_summary(ckptd_reader_info(reader));
     putchar('\n');
-    grid rows = {.alignment = "lllrrl"};
-    grid_add_words(&rows, "NAME DTYPE SHAPE RAW STORED RATIO");
+    const bool of_many = ckptd_reader_info(reader)->ranks > 1;
+    grid rows = {.alignment = of_many ? "llllrrl" : "lllrrl"};
+    grid_add_words(&rows, of_many ? "NAME DTYPE SHAPE SHARING RAW STORED RATIO"
+                                  : "NAME DTYPE SHAPE RAW STORED RATIO");
     for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
         const ckptd_entry *entry = ckptd_reader_entry(reader, i);
         grid_add(&rows, "%s", entry->name);
         grid_add(&rows, "%s", ckptd_dtype_name(entry->dtype));
         add_shape(&rows, entry);
+        if (of_many) {
+            grid_add(&rows, "%s", sharing_name(entry));
+        }
         grid_add(&rows, "%s", text_size(entry->size_bytes).text);
         if (entry->alias_of != NULL) {
             grid_add(&rows, "-");
@@ -72,6 +84,7 @@ static cJSON *entry_json(const ckptd_entry *entry)
     for (uint32_t i = 0; i < entry->ndim; i++) {
         output_add_count(shape, NULL, entry->shape[i]);
     }
+    cJSON_AddStringToObject(object, "sharing", sharing_name(entry));
     output_add_count(object, "raw_bytes", entry->size_bytes);
     output_add_count(object, "stored_bytes", entry->stored_bytes);
     if (entry->alias_of != NULL) {

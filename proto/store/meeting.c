@@ -8,7 +8,7 @@
 #include "proto/store/note.h"
 
 #define FAILED_SUFFIX ".failed"
-#define NAME_CAUSE "cause"
+#define NAME_CAUSE ".cause" /* which no side file can be called */
 
 enum {
     MAX_POLL_MS = 200,
@@ -57,50 +57,82 @@ static ckptd_code read_cause(const meeting *place, ckptd_error *error)
     return code;
 }
 
+/* Side files are rank 0's. A draft may be anyone's, so it is left for the commit to remove. */
+static bool is_own(const meeting *place, const char *name)
+{
+    const short_name index = name_index(place->rank);
+    return strncmp(name, index.text, strcspn(index.text, ".")) == 0 ||
+           (place->rank == 0 && name[0] != '.' && strncmp(name, "rank-", strlen("rank-")) != 0);
+}
+
+static ckptd_code remove_own(const meeting *place, const folder *save, ckptd_error *error)
+{
+    folder_items list;
+    TRY(folder_list(save, &list, error));
+    ckptd_code code = CKPTD_OK;
+    for (size_t i = 0; code == CKPTD_OK && i < list.count; i++) {
+        if (is_own(place, list.items[i].name)) {
+            code = folder_remove(save, list.items[i].name, error);
+        }
+    }
+    folder_items_free(&list);
+    return code;
+}
+
+/* Other daemons that were still writing go on into the renamed folder. Each clears up after itself.
+ */
+static void clear_own(const meeting *place)
+{
+    ckptd_error ignored;
+    folder failed;
+    if (folder_open_in(place->epoch, failed_name(place).text, &failed, &ignored) != CKPTD_OK) {
+        return;
+    }
+    remove_own(place, &failed, &ignored);
+    folder_close(&failed);
+}
+
 /* Sets *decided if the directory shows an outcome, and returns that. */
 static ckptd_code look_up(const meeting *place, bool *decided, commit_result *result,
                           ckptd_error *error)
 {
-    *decided = true;
-    if (exists(place->epoch, failed_name(place).text)) {
+    *decided = exists(place->epoch, failed_name(place).text);
+    if (*decided) {
         folder_remove(place->epoch, own_name(place).text, error); /* a latecomer's part */
+        clear_own(place);
         return read_cause(place, error);
     }
-    bool found = false;
-    TRY(commit_find(place->run, place->meta, &found, result, error));
-    if (found) {
-        return folder_sync(place->run, error);
-    }
+    TRY(commit_find(place->run, place->meta, decided, result, error));
     struct stat status;
-    TRY(folder_stat(place->run, place->epoch_path, &status, error));
-    *decided = false;
-    return CKPTD_OK;
+    return *decided ? folder_sync(place->run, error)
+                    : folder_stat(place->run, place->epoch_path, &status, error);
 }
 
-static ckptd_code remove_own_packs(const folder *save, uint32_t rank, ckptd_error *error)
+/* A part that is whole may be committed at any moment, so an error must not pass for its absence.
+ */
+static ckptd_code probe(const meeting *place, const char *name, bool *found, ckptd_error *error)
 {
-    for (uint32_t pack = 0; exists(save, name_pack(rank, pack).text); pack++) {
-        TRY(folder_remove(save, name_pack(rank, pack).text, error));
-    }
-    return CKPTD_OK;
+    struct stat status;
+    const ckptd_code code = *found ? CKPTD_OK : folder_stat(place->epoch, name, &status, error);
+    *found = code == CKPTD_OK;
+    return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
 }
 
 ckptd_code meeting_enter(const meeting *place, folder *save, ckptd_error *error)
 {
     save->fd = -1;
-    /* In this order, since a commit takes the part away. */
-    if (exists(place->epoch, name_in(own_name(place).text, name_index(place->rank).text).text) ||
-        exists(place->epoch, failed_name(place).text)) {
-        return CKPTD_OK;
-    }
     bool found = false;
     commit_result ignored;
-    TRY(commit_find(place->run, place->meta, &found, &ignored, error));
+    /* In this order, since either outcome takes the part away. */
+    TRY(probe(place, name_in(own_name(place).text, name_index(place->rank).text).text, &found,
+              error));
+    TRY(probe(place, failed_name(place).text, &found, error));
+    TRY(found ? CKPTD_OK : commit_find(place->run, place->meta, &found, &ignored, error));
     if (found) {
         return CKPTD_OK;
     }
     TRY(folder_make_in(place->epoch, own_name(place).text, save, NULL, error));
-    return remove_own_packs(save, place->rank, error);
+    return remove_own(place, save, error); /* what a dead daemon left */
 }
 
 /* The folder stays, with the cause alone in it, so that a late rank does not wait. */
@@ -126,50 +158,48 @@ static void leave_cause(const meeting *place, const ckptd_error *cause)
     folder_close(&failed);
 }
 
-/* Other daemons that were still writing go on into the renamed folder. Each clears up after itself.
- */
-static void clear_own(const meeting *place)
+/* With the folder gone, another rank has decided, and this node may be slow to show how. */
+static ckptd_code await_outcome(const meeting *place, uint64_t patience_ms, bool *decided,
+                                commit_result *result, ckptd_error *error)
 {
-    ckptd_error ignored;
-    folder failed;
-    if (folder_open_in(place->epoch, failed_name(place).text, &failed, &ignored) != CKPTD_OK) {
-        return;
-    }
-    folder_items list;
-    const short_name index = name_index(place->rank);
-    if (folder_list(&failed, &list, &ignored) == CKPTD_OK) {
-        for (size_t i = 0; i < list.count; i++) {
-            if (strncmp(list.items[i].name, index.text, strcspn(index.text, ".")) == 0) {
-                folder_remove(&failed, list.items[i].name, &ignored);
-            }
+    for (const uint64_t began_ms = clock_ms();; clock_sleep_ms(MAX_POLL_MS / 10)) {
+        TRY(look_up(place, decided, result, error));
+        if (*decided || clock_ms() - began_ms >= patience_ms) {
+            return CKPTD_OK;
         }
-        folder_items_free(&list);
+        place->on_waiting(place->context);
     }
-    folder_close(&failed);
 }
 
-ckptd_code meeting_fail(const meeting *place, commit_result *result, ckptd_error *error)
+static ckptd_code fail(const meeting *place, uint64_t patience_ms, commit_result *result,
+                       ckptd_error *error)
 {
     const ckptd_error cause = *error;
     const inner_path from = name_in(place->epoch_path, own_name(place).text);
     const inner_path to = name_in(place->epoch_path, failed_name(place).text);
-    if (!exists(place->epoch, failed_name(place).text) &&
-        folder_rename(place->run, from.text, to.text, error) == CKPTD_OK) {
+    bool decided = false;
+    const ckptd_code code = exists(place->epoch, failed_name(place).text)
+                                ? CKPTD_ERR_RANKS
+                                : folder_rename(place->run, from.text, to.text, error);
+    if (code == CKPTD_OK) {
         leave_cause(place, &cause);
     } else if (exists(place->epoch, failed_name(place).text)) {
-        clear_own(place);
-        bool decided = false;
         return look_up(place, &decided, result, error);
     } else if (place->rank != 0) {
-        /* Rank 0 may have committed it just now. Rank 0's own failure, such as of its sync, stands.
-         */
-        bool decided = false;
-        if (look_up(place, &decided, result, error) == CKPTD_OK && decided) {
-            return CKPTD_OK;
+        /* Rank 0 may have committed it just now. Rank 0's own failure, as of its sync, stands. */
+        const ckptd_code outcome = await_outcome(
+            place, code == CKPTD_ERR_NOT_FOUND ? patience_ms : 0, &decided, result, error);
+        if (decided) {
+            return outcome;
         }
     }
     *error = cause;
     return error_code(error);
+}
+
+ckptd_code meeting_fail(const meeting *place, commit_result *result, ckptd_error *error)
+{
+    return fail(place, 0, result, error);
 }
 
 static ckptd_code commit(const meeting *place, commit_result *result, ckptd_error *error)
@@ -250,11 +280,12 @@ ckptd_code meeting_conclude(const meeting *place, commit_result *result, ckptd_e
     for (;;) {
         bool decided = false;
         const ckptd_code code = look(place, &watch, &decided, result, error);
-        if (code != CKPTD_OK) {
-            return meeting_fail(place, result, error);
-        }
         if (decided) {
-            return CKPTD_OK;
+            return code;
+        }
+        if (code != CKPTD_OK) {
+            const uint64_t quiet_ms = size_min(clock_ms() - watch.changed_ms, place->timeout_ms);
+            return fail(place, place->timeout_ms - quiet_ms, result, error);
         }
         place->on_waiting(place->context);
         /* Many ranks look less often, so that the filesystem's load stays about the same. */

@@ -57,7 +57,7 @@ static ckptd_code load_index(const folder *here)
     const file_record record = {text.size, hash_bytes(text.data, text.size)};
     buffer_free(&text);
     contents loaded;
-    const ckptd_code code = contents_load(here, 0, &record, &loaded, &fixture_error);
+    const ckptd_code code = contents_load(here, &record, 1, 0, &loaded, &fixture_error);
     cr_assert(code != CKPTD_OK || contents_find(&loaded, "c")->entry.size_bytes == 16);
     contents_free(&loaded);
     return code;

@@ -63,7 +63,8 @@ Test(table, a_bad_table_per_rule)
     MUST_REFUSE(second.size_bytes = 1, CKPTD_ERR_PROTOCOL, "entry 1");
     MUST_REFUSE(first.dtype = 200, CKPTD_ERR_INVALID, "no dtype");
     MUST_REFUSE(first.part = 3, CKPTD_ERR_INVALID, "no kind of part");
-    MUST_REFUSE(first.flags = 1, CKPTD_ERR_UNSUPPORTED, "flags");
+    MUST_REFUSE(first.role = 3, CKPTD_ERR_PROTOCOL, "entry 0");
+    MUST_REFUSE(first.role = TABLE_REPLICA_COPY, CKPTD_ERR_INVALID, "no other rank");
     MUST_REFUSE(first_shape[0] = 11, CKPTD_ERR_INVALID, "float32[11] takes 44");
     MUST_REFUSE(first_shape[0] = (1ULL << 62) + 10, CKPTD_ERR_LIMIT, "past the limit");
     MUST_REFUSE(first.offset = 89, CKPTD_ERR_PROTOCOL, "outside");

@@ -56,7 +56,8 @@ static ckptd_code produce(const fetch *self, hand *own, span *whole, const piece
 {
     const memory_source *memory = &own->reader->memory;
     if (memory->bytes != NULL && memory_copy(memory, which, raw)) {
-        atomic_fetch_add(self->memory_bytes, which->take_bytes);
+        atomic_fetch_add(self->memory_bytes,
+                         which->is_scattered ? which->raw_bytes : which->take_bytes);
         return hand_count(own, which, error);
     }
     const chunk_place *first = whole->first->chunk;
@@ -101,13 +102,13 @@ static ckptd_code deliver(const fetch *self, hand *own, span *whole, const piece
     void *raw = own->scratch;
     if (which->tensor->memory == CKPTD_CUDA) {
         TRY(cuda_upload_buffer(self->upload, own->number, which->raw_bytes, &raw, error));
-    } else if (which->target != NULL && which->take_bytes == which->raw_bytes) {
+    } else if (which->take_bytes == which->raw_bytes) {
         return produce(self, own, whole, which, which->target, error);
     }
     TRY(produce(self, own, whole, which, raw, error));
-    return which->target == NULL ? scatter(self, own, which, raw, error)
-                                 : put(self, own, which->tensor, which->target,
-                                       (char *)raw + which->skip_bytes, which->take_bytes, error);
+    return which->is_scattered ? scatter(self, own, which, raw, error)
+                               : put(self, own, which->tensor, which->target,
+                                     (char *)raw + which->skip_bytes, which->take_bytes, error);
 }
 
 static ckptd_code fetch_span(void *context, hand *own, size_t number, ckptd_error *error)

@@ -88,11 +88,10 @@ static bool add_pieces(const contents *index, const stored_part *part, const ckp
         within.next = rest.next;
         rest.next = within.end;
         overlap_next(&within, &run);
-        if (!overlap_seek(&within)) {
-            next.target = (char *)tensor->data + run.wanted_at * element_bytes;
-            next.skip_bytes = (uint32_t)(run.stored_at * element_bytes - next.raw_offset);
-            next.take_bytes = (uint32_t)(run.count * element_bytes);
-        }
+        next.target = (char *)tensor->data + run.wanted_at * element_bytes;
+        next.skip_bytes = (uint32_t)(run.stored_at * element_bytes - next.raw_offset);
+        next.take_bytes = (uint32_t)(run.count * element_bytes);
+        next.is_scattered = overlap_seek(&within);
         if (!array_push(list, next)) {
             return false;
         }
@@ -122,6 +121,26 @@ static void sort(piece_list *list, int (*compare)(const void *, const void *))
     }
 }
 
+static bool is_same_region(region a, region b)
+{
+    return a.first_element == b.first_element && a.run_elements == b.run_elements &&
+           a.run_count == b.run_count && a.inner_elements == b.inner_elements &&
+           a.outer_dims == b.outer_dims &&
+           (a.outer_dims == 0 ||
+            (memcmp(a.extent, b.extent, a.outer_dims * sizeof *a.extent) == 0 &&
+             memcmp(a.shape, b.shape, a.outer_dims * sizeof *a.shape) == 0));
+}
+
+static bool is_same_delivery(const piece *a, const piece *b)
+{
+    return a->target == b->target && a->take_bytes == b->take_bytes &&
+           a->skip_bytes == b->skip_bytes && hash_equal(a->chunk->hash, b->chunk->hash) &&
+           a->is_scattered == b->is_scattered &&
+           (!a->is_scattered ||
+            (a->raw_offset == b->raw_offset && is_same_region(a->part->held, b->part->held) &&
+             is_same_region(region_of(a->tensor), region_of(b->tensor))));
+}
+
 /* The same bytes bound for the same memory are read once. Different ones would race. */
 static ckptd_code merge_ties(piece_list *list, ckptd_error *error)
 {
@@ -130,12 +149,9 @@ static ckptd_code merge_ties(piece_list *list, ckptd_error *error)
     for (size_t i = 0; i < list->count; i++) {
         const piece *next = &list->items[i];
         const piece *last = kept == 0 ? NULL : &list->items[kept - 1];
-        if (last == NULL || last->target == NULL ||
-            (uintptr_t)last->target + last->take_bytes <= (uintptr_t)next->target) {
+        if (last == NULL || (uintptr_t)last->target + last->take_bytes <= (uintptr_t)next->target) {
             list->items[kept++] = *next;
-        } else if (last->target != next->target || last->take_bytes != next->take_bytes ||
-                   last->skip_bytes != next->skip_bytes ||
-                   !hash_equal(last->chunk->hash, next->chunk->hash)) {
+        } else if (!is_same_delivery(last, next)) {
             return error_set(error, CKPTD_ERR_MISMATCH,
                              "'%s' and '%s' share memory here, but are not the same tensor in the "
                              "checkpoint",

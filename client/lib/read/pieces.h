@@ -8,11 +8,12 @@ typedef struct piece {
     const chunk_place *chunk;
     const stored_part *part;
     const ckptd_tensor *tensor; /* NULL if the chunk is only to be checked */
-    char *target;               /* NULL also if what is wanted of it is scattered */
-    uint64_t raw_offset;        /* of the chunk in its part */
-    uint32_t raw_bytes;         /* of the chunk */
-    uint32_t skip_bytes;        /* of those, before the ones wanted */
+    char *target;
+    uint64_t raw_offset; /* of the chunk in its part */
+    uint32_t raw_bytes;  /* of the chunk */
+    uint32_t skip_bytes; /* of those, before the ones wanted */
     uint32_t take_bytes;
+    bool is_scattered; /* more runs of it are wanted, after the one described here */
 } piece;
 
 /* In the order in which they are stored. */

@@ -1,0 +1,173 @@
+/* Shards that must tile their tensor, replicas that must agree, and each rank's own state. */
+#include <stdio.h>
+#include <sys/stat.h>
+
+#include "proto/base/size.h"
+#include "tests/ranks/team.h"
+#include "tests/support/child.h"
+
+TEAM_SUITE(sharing);
+
+static void expect_refusal(int64_t step, const char *words)
+{
+    team_save(step);
+    team_expect_failure(CKPTD_ERR_MISMATCH, words);
+    team_clear_parts();
+}
+
+Test(sharing, shards_that_do_not_tile_fail_every_rank_and_later_saves_work)
+{
+    static const struct {
+        uint64_t shape[2];
+        uint64_t offset[2];
+        uint64_t extent[2];
+        const char *words;
+    } cases[] = {
+        {{4, 4}, {3, 0}, {1, 4}, "'w' leave a gap: they have 12 of its 16"},
+        {{4, 4}, {0, 0}, {0, 0}, "'w' leave a gap: they have 8 of its 16"},
+        {{4, 4}, {1, 0}, {3, 4}, "'w' overlap"},
+        {{4, 4}, {1, 0}, {2, 4}, "'w' overlap, and leave a gap elsewhere"},
+        {{4, 4}, {0, 0}, {2, 4}, "'w' overlap, and leave a gap elsewhere"},
+        {{4, 4}, {0, 2}, {4, 2}, "'w' overlap, and leave a gap elsewhere"},
+        {{8, 2}, {4, 0}, {4, 2}, "'w' is int32[8, 2] on rank 1"},
+    };
+    team_open(2, NULL);
+    team_clear_parts();
+    int64_t step = 0;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        parts_add_rows(&team_parts[0], "w", DIMS(4, 4), 0, 2);
+        parts_add_box(&team_parts[1], "w", cases[i].shape, cases[i].offset, cases[i].extent);
+        expect_refusal(++step, cases[i].words);
+    }
+    parts_add_range(&team_parts[0], "w", DIMS(4, 4), 0, 9);
+    parts_add_range(&team_parts[1], "w", DIMS(4, 4), 8, 7);
+    expect_refusal(++step, "'w' overlap, and leave a gap elsewhere");
+    parts_add_range(&team_parts[0], "w", DIMS(4, 4), 0, 8);
+    parts_add_rows(&team_parts[1], "w", DIMS(4, 4), 1, 2);
+    expect_refusal(++step, "'w' has both boxes and ranges");
+    parts_add_rows(&team_parts[0], "w", DIMS(4, 4), 0, 2);
+    parts_add_rows(&team_parts[1], "w", DIMS(4, 4), 1, 2)->dtype = CKPTD_UINT32;
+    expect_refusal(++step, "'w' is uint32[4, 4] on rank 1");
+    job_expect_steps("run", "");
+
+    EACH_RANK (rank) {
+        team_parts[rank] = parts_usual(rank, 2);
+    }
+    team_commit(step);
+    team_expect_latest(step, 2);
+}
+
+Test(sharing, replicas_that_differ_fail_every_rank)
+{
+    team_open(2, NULL);
+    const test_state *drifter = &team_parts[1];
+    for (int64_t element = 0; element < 500; element += 249 + (element > 0)) {
+        team_save_one(0, element);
+        parts_fill(drifter, element, 1);
+        ((int32_t *)drifter->items[1].data)[element] ^= 1;
+        MUST(ckptd_save(team[1], element, drifter->items, drifter->count, NULL, NULL,
+                        &fixture_error));
+        team_expect_failure(CKPTD_ERR_MISMATCH, "'shared' should be the same on ranks 0 and 1");
+    }
+    team_clear_parts();
+    EACH_RANK (rank) {
+        parts_replicate(state_add(&team_parts[rank], rank == 0 ? "a" : "b", CKPTD_INT32, 9), rank,
+                        2, 0);
+        parts_replicate(state_add(&team_parts[rank], rank == 0 ? "b" : "a", CKPTD_INT32, 9), rank,
+                        2, 0);
+    }
+    expect_refusal(1, "'a' is a replica on rank 0, but 2 ranks of its group wrote it");
+    EACH_RANK (rank) {
+        parts_replicate(state_add(&team_parts[rank], "a", CKPTD_INT32, 900 + rank), rank, 2, 0);
+    }
+    expect_refusal(2, "'a' is int32[901] on rank 1");
+    job_expect_steps("run", "");
+}
+
+static uint64_t pack_bytes(uint32_t rank)
+{
+    char path[64];
+    snprintf(path, sizeof path, "run/000001-step-1/rank-%05u-00000.pack", rank);
+    struct stat status;
+    cr_assert_eq(stat(path, &status), 0, "there is no %s", path);
+    return (uint64_t)status.st_size;
+}
+
+Test(sharing, replicas_are_written_once_and_spread)
+{
+    enum { TENSORS = 12, TENSOR_BYTES = 100000 };
+    team_open(3, NULL);
+    team_clear_parts();
+    EACH_RANK (rank) {
+        for (unsigned i = 0; i <= TENSORS; i++) {
+            char name[16];
+            snprintf(name, sizeof name, "t%u", i);
+            parts_replicate(
+                state_add(&team_parts[rank], name, CKPTD_UINT8, i < TENSORS ? TENSOR_BYTES : 0),
+                rank, 3, 0);
+        }
+    }
+    team_commit(1);
+    EACH_RANK (rank) {
+        cr_assert_geq(pack_bytes(rank), TENSORS / 3 * TENSOR_BYTES);
+        cr_assert_lt(pack_bytes(rank), (TENSORS / 3 + 1) * TENSOR_BYTES);
+    }
+    cr_assert_eq(job_stats(team[2]).last_raw_bytes, TENSORS * TENSOR_BYTES);
+    team_expect_latest(1, 3);
+    MUST(job_verify("run"));
+}
+
+Test(sharing, a_mesh_has_replicated_shards_subgroups_and_aliases_of_both)
+{
+    team_open(4, NULL);
+    team_clear_parts();
+    EACH_RANK (rank) {
+        test_state *own = &team_parts[rank];
+        parts_replicate(parts_add_rows(own, "a", DIMS(5, 100), rank % 2, 2), rank / 2, 2, rank % 2);
+        parts_replicate(parts_add_rows(own, "b", DIMS(1, 100), rank % 2, 2), rank / 2, 2, rank % 2);
+        parts_replicate(state_add(own, "own", CKPTD_INT32, 400), rank % 2, 2, 2 + rank / 2);
+        parts_add_alias(own, "tied_a", "a");
+        parts_add_alias(own, "tied_own", "own");
+        parts_fill(own, 1, rank / 2);
+        MUST(ckptd_save(team[rank], 1, own->items, own->count, NULL, NULL, &fixture_error));
+    }
+    team_wait();
+    cr_assert_eq(job_stats(team[0]).last_raw_bytes, (500 + 100 + 2 * 400) * sizeof(int32_t));
+    EACH_RANK (rank) {
+        test_state wanted = {0};
+        parts_add_range(&wanted, "tied_a", DIMS(5, 100), 0, 500);
+        parts_add_range(&wanted, "b", DIMS(1, 100), 0, 100);
+        state_add(&wanted, "tied_own", CKPTD_INT32, 400);
+        MUST(team_read(&wanted, rank));
+        wanted.items[0].name = "a";
+        wanted.items[2].name = "own";
+        cr_assert(parts_hold(&wanted, 1, rank / 2), "rank %u", rank);
+        state_free(&wanted);
+    }
+    child_expect(COMMAND(CKPTCTL_PATH, "show", "run"), 0, "replicated");
+    child_expect(COMMAND(CKPTCTL_PATH, "show", "run", "--json"), 0, "\"sharded\"");
+    child_expect(COMMAND(CKPTCTL_PATH, "ls", "run"), 0, "RANKS");
+}
+
+Test(sharing, each_rank_gets_its_own_state_back_modulo_the_ranks_that_saved)
+{
+    team_open(2, NULL);
+    team_commit(1);
+    team_expect_latest(1, 2);
+    team_open(3, NULL);
+    team_expect_latest(1, 2);
+    team_open(1, NULL);
+    team_expect_latest(1, 2);
+}
+
+Test(sharing, any_rank_may_have_no_tensors)
+{
+    team_open(2, NULL);
+    EACH_RANK (holder) {
+        team_clear_parts();
+        parts_add_rows(&team_parts[holder], "weight", DIMS(3, 3), 0, 1);
+        team_commit(holder);
+        parts_add_rows(&team_parts[1 - holder], "weight", DIMS(3, 3), 1, 2);
+        team_expect_latest(holder, 2);
+    }
+}
