@@ -29,6 +29,8 @@ def socket_path(monkeypatch):
 def no_stray_warnings():
     with warnings.catch_warnings():
         warnings.simplefilter("error", ckptd.CheckpointWarning)
+        # Random bits and odd values hold NaN. The tests of that warning turn it on again.
+        warnings.filterwarnings("ignore", ".* was saved with NaN", ckptd.CheckpointWarning)
         yield
 
 

@@ -41,7 +41,8 @@ def end_process(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         process.kill()
-        wait_until(lambda: process.status() == psutil.STATUS_ZOMBIE)
+        # Its socket stays open until the last thread has gone.
+        wait_until(lambda: process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
 
 
 def run_python(code, *arguments):

@@ -101,8 +101,9 @@ def test_an_object_is_not_left_with_a_damaged_checkpoints_tensor(ckpt, run):
     with (
         pytest.warns(ckptd.CheckpointWarning),
         pytest.raises(ckptd.MismatchError, match=r"(?s)'box/new'.*partly overwritten"),
+        ckptd.Checkpointer(run) as restarted,  # with no copy of the save in memory
     ):
-        ckpt.restore(live)
+        restarted.restore(live)
 
 
 def test_numpy_serves_where_torch_is_absent(ckpt, run):

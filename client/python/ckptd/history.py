@@ -34,7 +34,7 @@ def _describe(listing: Iterable[dict[str, Any]]) -> list[Checkpoint]:
     found = []
     for fields in listing:
         if (problem := fields.pop("problem")) is None:
-            found.append(Checkpoint(**fields | {"metrics": dict(fields["metrics"])}))
+            found.append(Checkpoint(metrics=dict(fields.pop("metrics")), **fields))
         else:
             warn(f"{fields['path']} is left out of the steps: {problem}")
     return found

@@ -87,8 +87,10 @@ def test_nothing_foreign_is_touched(run):
 def test_the_last_checkpoint_without_nan_is_never_pruned(run):
     state = {"weights": np.ones(1000, np.float32), "mask": np.full(9, -np.inf, np.float32)}
     with ckptd.Checkpointer(run, keep_last=2) as ckpt:
-        for step in (1, 2):
-            ckpt.save(step, state).wait()  # a warning about the mask would be an error here
+        with any_warnings() as seen:
+            for step in (1, 2):
+                ckpt.save(step, state).wait()
+        assert not seen
         state["weights"].view(np.uint32)[777] = 0x7FC01234
         with any_warnings() as seen:
             for step in range(3, 8):
