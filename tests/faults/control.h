@@ -104,7 +104,7 @@ typedef struct control {
     _Atomic pid_t daemons[MAX_DAEMONS];
     bool real_time; /* otherwise recovery's waits for a dead writer take no time */
     checksum ignored;
-    uint64_t saves;
+    _Atomic uint64_t saves;
     uint64_t saves_in_memory;
     uint64_t saves_windowed;
     char complaint[4096];

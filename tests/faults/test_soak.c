@@ -10,7 +10,7 @@
 #include "tests/faults/sandbox.h"
 #include "tests/faults/tests.h"
 
-enum { ROUNDS_PER_RUN = 20, STEPS_PER_LIFE = 80, MAX_LIFE_US = 60000 };
+enum { ROUNDS_PER_RUN = 20, STEPS_PER_LIFE = 80, MAX_SAVES = 12, MAX_DELAY_US = 4000 };
 
 typedef enum target { TARGET_TRAINER, TARGET_DAEMON, TARGET_BOTH, TARGET_COUNT } target;
 
@@ -62,11 +62,23 @@ static bool train(void)
     return true;
 }
 
-static bool run_round(uint64_t life_ns)
+/* The moment follows the trainer's progress, so that a busy machine tests as much as an idle one.
+ */
+static void await_moment(uint64_t saves)
 {
+    const uint64_t deadline_ms = clock_ms() + JOB_TIMEOUT_MS;
+    while (shared->saves < saves && shared->complaint[0] == '\0' && clock_ms() < deadline_ms) {
+        clock_sleep_ms(1);
+    }
+    const struct timespec delay = clock_timespec(random_next(&seed) % MAX_DELAY_US * 1000);
+    nanosleep(&delay, NULL);
+}
+
+static bool run_round(void)
+{
+    const uint64_t saves = shared->saves + random_next(&seed) % MAX_SAVES;
     PASS(sandbox_start_trainer(train));
-    const struct timespec life = clock_timespec(life_ns);
-    nanosleep(&life, NULL);
+    await_moment(saves);
     if (doomed != TARGET_DAEMON) {
         kill(shared->trainer, SIGKILL);
     }
@@ -87,7 +99,7 @@ bool test_soak(void)
         PASS(round % ROUNDS_PER_RUN != 0 || (sandbox_reset() && checker_run(SANDBOX_RUN)));
         doomed = (target)(random_next(&seed) % TARGET_COUNT);
         kills[doomed]++;
-        if (!run_round(random_next(&seed) % MAX_LIFE_US * 1000)) {
+        if (!run_round()) {
             printf("in round %" PRIu64 " of seed %" PRIu64 ", killing %d\n", round, asked.seed,
                    doomed);
             return false;
