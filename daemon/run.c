@@ -1,6 +1,7 @@
 #include "daemon/run.h"
 
 #include <assert.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -330,6 +331,13 @@ void run_flush(run *self)
         work->received_ms = clock_ms();
         push(self, work);
     }
+}
+
+void run_inherit(run *self, const snapshot *memory)
+{
+    spare_release(self->owner, &self->last_written);
+    self->last_written = *memory;
+    self->last_written.fd = fcntl(memory->fd, F_DUPFD_CLOEXEC, 0);
 }
 
 void run_drop_slots(run *self)

@@ -80,6 +80,9 @@ save *run_find(const run *self, uint64_t sequence);
 /* Queues the save that is held in memory, if there is one. */
 void run_flush(run *self);
 
+/* The client is handed a dead trainer's slot, which is kept again if it dies before it saves. */
+void run_inherit(run *self, const snapshot *memory);
+
 /* The client has replaced its slots, so the old ones must not be kept alive by the daemon. */
 void run_drop_slots(run *self);
 

@@ -20,6 +20,7 @@ static void ask(ckptd *handle, const need *wanted)
 {
     grant *own = &handle->memory;
     const bool fits = wanted->size_bytes <= own->slot_bytes;
+    own->needed_bytes = wanted->size_bytes;
     own->asked = *wanted;
     own->asked.size_bytes = fits ? own->slot_bytes : slot_size_for(wanted->size_bytes);
     if (own->asked.size_bytes <= MESSAGE_FREE_SLOT_BYTES) {
@@ -37,7 +38,8 @@ void grant_expect(ckptd *handle, const need *wanted)
     const grant *own = &handle->memory;
     if (!is_awaited(own) &&
         (wanted->size_bytes > size_max(own->slot_bytes, own->asked.size_bytes) ||
-         (wanted->size_bytes <= own->slot_bytes && wanted->slots > own->asked.slots))) {
+         (wanted->size_bytes <= own->slot_bytes &&
+          (wanted->slots > own->asked.slots || own->lacks_second)))) {
         ask(handle, wanted);
     }
 }
@@ -74,16 +76,17 @@ ckptd_code grant_obtain(ckptd *handle, const need *wanted, waiter *wait, ckptd_e
     return CKPTD_OK;
 }
 
-void grant_receive(ckptd *handle, uint64_t request, const need *asked, uint64_t slot_bytes,
-                   unsigned slots)
+void grant_receive(ckptd *handle, uint64_t request, uint64_t slot_bytes, unsigned slots)
 {
     grant *own = &handle->memory;
-    if (slots == 1 && slot_bytes == asked->size_bytes) {
+    const bool lacks_second = slots == 1 && slot_bytes >= own->needed_bytes;
+    if (lacks_second && !own->lacks_second) {
         handle_warn(handle,
                     "%s: there is memory for only one slot of %s, so a save waits until the one "
                     "before it is durable",
                     handle->run.path, text_size(slot_bytes).text);
     }
+    own->lacks_second = lacks_second;
     own->slot_bytes = slot_bytes;
     own->slots = slots;
     own->answers = request;

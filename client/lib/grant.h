@@ -3,6 +3,8 @@
 #ifndef CKPTD_LIB_GRANT_H
 #define CKPTD_LIB_GRANT_H
 
+#include <stdbool.h>
+
 #include "proto/base/error.h"
 
 /* What a save needs. */
@@ -16,6 +18,9 @@ typedef struct grant {
     uint64_t slot_bytes; /* slots of another size are replaced once they are free */
     unsigned slots;
 
+    uint64_t needed_bytes; /* by the state that was last asked for */
+    bool lacks_second;     /* the budget allowed one whole slot only */
+
     need asked;        /* the latest request, with the size of slot in size_bytes */
     uint64_t requests; /* the link sends the latest while `answers` is behind */
     uint64_t answers;
@@ -24,14 +29,14 @@ typedef struct grant {
 
 struct waiter;
 
-/* Asks, without waiting, if the grant and what was last asked for fall short. */
+/* Asks, without waiting, if the grant and what was last asked for fall short, or if a second slot
+ * may have come free. */
 void grant_expect(ckptd *handle, const need *wanted);
 
 /* Returns once the grant serves: its slot holds the state, or else has room for windows. */
 ckptd_code grant_obtain(ckptd *handle, const need *wanted, struct waiter *wait, ckptd_error *error);
 
 /* The daemon's answer to request number `request`. */
-void grant_receive(ckptd *handle, uint64_t request, const need *asked, uint64_t slot_bytes,
-                   unsigned slots);
+void grant_receive(ckptd *handle, uint64_t request, uint64_t slot_bytes, unsigned slots);
 
 #endif

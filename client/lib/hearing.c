@@ -75,7 +75,7 @@ static void hear_reserve(heard *news)
         return;
     }
     talk->told = (need){.size_bytes = slot_bytes, .slots = (unsigned)slots};
-    grant_receive(news->handle, talk->request, &talk->asked, slot_bytes, (unsigned)slots);
+    grant_receive(news->handle, talk->request, slot_bytes, (unsigned)slots);
     talk->request = 0;
 }
 

@@ -52,29 +52,35 @@ static ckptd_code verify(const source *from, catalog_item item, ckptd_error *err
 }
 
 /* A misspelt metric would make no checkpoint the best, and prune the one that is. */
-static ckptd_code require_metric(const source *from, const char *name, ckptd_error *error)
+static ckptd_code require_metric(const source *from, uint64_t lineage, const char *name,
+                                 ckptd_error *error)
 {
     ckptd_listing *listing = NULL;
     TRY(listing_make(from, &from->list, &listing, error));
     bool found = false;
     for (size_t i = 0; !found && i < ckptd_listing_count(listing); i++) {
         const ckptd_info *info = ckptd_listing_get(listing, i);
-        found = meta_find_metric(info->metrics, info->metric_count, name) != NULL;
+        found = info->lineage == lineage &&
+                meta_find_metric(info->metrics, info->metric_count, name) != NULL;
     }
     ckptd_listing_free(listing);
     return found ? CKPTD_OK
-                 : error_set(error, CKPTD_ERR_INVALID, "no checkpoint in %s has the metric '%s'",
-                             from->top.path, name);
+                 : error_set(error, CKPTD_ERR_INVALID,
+                             "no checkpoint of lineage %" PRIu64 " in %s has the metric '%s'",
+                             lineage, from->top.path, name);
 }
 
 static ckptd_code choose(const source *from, const ckptd_prune_options *options, catalog *doomed,
                          ckptd_error *error)
 {
-    const retention_policy given = {.keep_last = options->keep_last,
-                                    .keep_every = options->keep_every,
-                                    .keep_best = options->keep_best,
-                                    .best_metric = options->best_metric,
-                                    .best_is_max = options->best_mode == CKPTD_MAX};
+    if ((unsigned)options->best_mode > CKPTD_MAX) {
+        return error_set(error, CKPTD_ERR_INVALID, "best_mode has no known value");
+    }
+    retention_policy given = {.keep_last = options->keep_last,
+                              .keep_every = options->keep_every,
+                              .keep_best = options->keep_best,
+                              .best_metric = options->best_metric,
+                              .best_is_max = options->best_mode == CKPTD_MAX};
     TRY(meta_check_policy(&given, error));
     if (!from->is_run) {
         return error_set(error, CKPTD_ERR_INVALID, "%s is one checkpoint, not a run",
@@ -83,12 +89,14 @@ static ckptd_code choose(const source *from, const ckptd_prune_options *options,
     catalog_item newest;
     manifest parsed;
     TRY(find_newest(from, options->lineage, &newest, &parsed, error));
+    const uint64_t lineage = parsed.meta.lineage;
+    given.damaged_from = parsed.meta.retention.damaged_from;
+    given.damaged_to = parsed.meta.retention.damaged_to;
     const retention_policy *policy = meta_policy_prunes(&given) ? &given : &parsed.meta.retention;
-    ckptd_code code =
-        retention_choose(&from->top, policy, parsed.meta.lineage, newest.commit, doomed, error);
+    ckptd_code code = retention_choose(&from->top, policy, lineage, newest.commit, doomed, error);
     manifest_free(&parsed);
     if (code == CKPTD_OK && given.keep_best > 0) {
-        code = require_metric(from, given.best_metric, error);
+        code = require_metric(from, lineage, given.best_metric, error);
     }
     return code != CKPTD_OK || doomed->count == 0 ? code : verify(from, newest, error);
 }

@@ -67,8 +67,13 @@ ckptd_code ckptd_fence(ckptd *handle, ckptd_error *error)
     ERROR_OR_SPARE(error);
     TRY(handle_check(handle, error));
     pthread_mutex_lock(&handle->mutex);
-    const ckptd_code code =
+    ckptd_code code =
         wait_for(handle, &handle->hooks, handle->saves.last_sequence, GOAL_STAGED, error);
+    /* A save in windows that was cut short may have left a copy under way. */
+    waiter wait = handle_waiter(handle);
+    while (code == CKPTD_OK && handle->piece.copies != NULL) {
+        code = handle_pause(handle, &wait, "the device to copy a window", error);
+    }
     handle_unlock(handle);
     return code;
 }
@@ -121,7 +126,7 @@ void ckptd_get_stats(ckptd *handle, ckptd_stats *stats)
         ours.epoch = handle->era.number;
         ours.slot_bytes = handle->memory.slot_bytes;
         ours.slots = handle->memory.slots;
-        ours.windowed = handle->memory.slot_bytes < handle->memory.asked.size_bytes &&
+        ours.windowed = handle->memory.slot_bytes < handle->memory.needed_bytes &&
                         handle->memory.answers == handle->memory.requests &&
                         handle->memory.slots > 0;
         ours.pinned = keeper_count_pinned(&handle->keeper);
