@@ -19,7 +19,10 @@ ckptd_add_test(cuda_test
   LIBRARIES ckptd_cuda ckptd_cuda_trainer
   LABELS threads)
 
-ckptd_add_test(cuda_api_test SOURCES api_test.c LIBRARIES ckptd_cuda_trainer LABELS threads)
+ckptd_add_test(cuda_api_test
+  SOURCES api_test.c windows_test.c
+  LIBRARIES ckptd_cuda_trainer
+  LABELS threads)
 
 ckptd_add_test(cuda_toolkit_test SOURCES toolkit_test.c LIBRARIES ckptd_cuda)
 find_package(CUDAToolkit 12 QUIET)

@@ -91,7 +91,9 @@ Test(arguments, options_from_older_and_newer_headers)
     older.world_size = 8;
     MUST_FAIL(ckptd_open("run", &older, &handle, &fixture_error), CKPTD_ERR_UNSUPPORTED,
               "world_size");
-    older.struct_size = offsetof(ckptd_options, rank);
+    older.world_size = 0;
+    older.epoch = 8; /* refused, if it is seen */
+    older.struct_size = offsetof(ckptd_options, epoch);
     handle = job_open("run", &older);
     ckptd_stats stats = {.struct_size = offsetof(ckptd_stats, saves_accepted),
                          .saves_accepted = 77};

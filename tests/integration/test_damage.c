@@ -20,6 +20,8 @@ static void begin(void)
     handle = job_open("run", NULL);
     job_commit(handle, &state, 1);
     job_commit(handle, &state, 2);
+    job_close(handle); /* its slots would serve the restores */
+    handle = job_open("run", NULL);
 }
 
 static void end(void)

@@ -172,13 +172,13 @@ Test(waiting, slots_are_reused_and_grow_with_the_state)
     job_expect_steps("run", "1 2 3 4 5 6 7");
 }
 
-Test(waiting, the_budget_allows_one_slot_or_none)
+Test(waiting, the_budget_allows_one_slot_or_only_windows)
 {
     ckptd *handle = job_open("run", NULL);
-    MUST_FAIL(ckptd_prepare(handle, state.items, state.count, GIB, &fixture_error),
-              CKPTD_ERR_NO_MEMORY, "--memory");
+    MUST(ckptd_prepare(handle, state.items, state.count, GIB, &fixture_error));
+    cr_assert(job_stats(handle).windowed && job_stats(handle).slot_bytes <= 256 * MIB);
     MUST(ckptd_prepare(handle, state.items, state.count, 140 * MIB, &fixture_error));
-    cr_assert_eq(job_stats(handle).slots, 1);
+    cr_assert(job_stats(handle).slots == 1 && !job_stats(handle).windowed);
     MUST_HOLD(fixture_warnings, "only one slot");
     job_save(handle, &state, 1);
     job_save(handle, &state, 2);

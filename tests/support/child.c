@@ -1,6 +1,7 @@
 #include "tests/support/child.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -31,4 +32,20 @@ void child_expect(const char *const *arguments, int exit_code, const char *words
               output.data);
     MUST_HOLD(output.data, words);
     buffer_free(&output);
+}
+
+void child_expect_killed(const char *const *arguments)
+{
+    const int status = fixture_signal(child_start("child.log", arguments), 0);
+    buffer output = tamper_read("child.log");
+    cr_assert(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL, "status 0x%x: %s", status,
+              output.data);
+    buffer_free(&output);
+}
+
+pid_t child_start_until(const char *const *arguments, const char *words)
+{
+    const pid_t pid = child_start("running.log", arguments);
+    EVENTUALLY(tamper_holds("running.log", words));
+    return pid;
 }

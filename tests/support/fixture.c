@@ -34,6 +34,7 @@ void fixture_begin(void)
     setenv("CKPTD_IDLE_EXIT", "20s", 1); /* in case the test crashes */
     unsetenv("CKPTD_AUTOSTART");
     unsetenv("CKPTD_MEMORY");
+    unsetenv("CKPTD_HOLD");
     /* Daemons that detach become this process's children, so they can be found and waited for. */
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
@@ -69,6 +70,17 @@ pid_t fixture_daemon_pid(void)
     cJSON_Delete(parsed);
     free(reply);
     return pid;
+}
+
+bool fixture_status_has(const char *words)
+{
+    char *reply = NULL;
+    ckptd_error error;
+    const bool found =
+        ckptd_query(socket_path, "{\"op\":\"status\"}", 30000, &reply, &error) == CKPTD_OK &&
+        strstr(reply, words) != NULL;
+    free(reply);
+    return found;
 }
 
 pid_t fixture_start_daemon(const char *program, ...)

@@ -12,6 +12,7 @@
 #include <sys/types.h>
 
 #include "ckptd.h"
+#include "proto/base/clock.h"
 
 /* Makes the folder, enters it, and points CKPTD_SOCKET and CKPTD_DAEMON at this test's own. So
  * tests use relative paths, and the library starts a private daemon by itself. */
@@ -29,6 +30,9 @@ pid_t fixture_start_daemon(const char *program, ...);
 /* The pid of the daemon on this test's socket, or 0. */
 pid_t fixture_daemon_pid(void);
 
+/* Whether the daemon's reply to "status" holds `words`. */
+bool fixture_status_has(const char *words);
+
 /* Sends a signal to a process of this test, and waits until it has stopped or ended. Returns its
  * wait status. Signal 0 only waits. */
 int fixture_signal(pid_t pid, int number);
@@ -45,6 +49,13 @@ extern ckptd_error fixture_error;
         cr_assert_not_null(strstr(fixture_error.message, words), "'%s' is not in: %s", words, \
                            fixture_error.message);                                            \
     } while (0)
+
+/* Polls until the condition holds. The limit only ends a test that would hang. */
+#define EVENTUALLY(condition)                                              \
+    for (int polls_ = 0; !(condition); polls_++) {                         \
+        cr_assert_lt(polls_, 20000, "it never came true: %s", #condition); \
+        clock_sleep_ms(2);                                                 \
+    }
 
 /* Hooks that gather warnings, a line each, in fixture_warnings. */
 ckptd_hooks fixture_hooks(void);

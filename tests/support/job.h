@@ -18,11 +18,23 @@ ckptd_stats job_stats(ckptd *handle);
 ckptd_ticket job_save(ckptd *handle, const test_state *state, int64_t step);
 void job_commit(ckptd *handle, const test_state *state, int64_t step);
 
-/* Overwrites the state, restores the latest checkpoint, and checks its step and every byte. */
+/* job_save with options, of which it sets struct_size. */
+ckptd_ticket job_save_with(ckptd *handle, const test_state *state, int64_t step,
+                           ckptd_save_options options);
+ckptd_ticket job_save_in_memory(ckptd *handle, const test_state *state, int64_t step);
+
+/* Waits until all is durable, but for a save that is to stay in memory. */
+void job_wait(ckptd *handle);
+
+/* Overwrites the state, restores the latest checkpoint, and checks its step and every byte. If a
+ * slot served the restore, the checkpoint is also read from the disk. */
 void job_expect_latest(ckptd *handle, const test_state *state, int64_t step);
 
 /* Lists the run and compares its steps, oldest first, with such as "10 20 30". */
 void job_expect_steps(const char *path, const char *steps);
+
+/* job_expect_steps, and that each of them verifies and holds its step's bytes. */
+void job_expect_run(const char *path, const test_state *state, const char *steps);
 
 /* Opens a reader on the latest checkpoint and verifies it. */
 ckptd_code job_verify(const char *path);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "proto/base/size.h"
+#include "proto/base/thread.h"
 
 ckptd_tensor *state_add_shaped(test_state *state, const char *name, ckptd_dtype dtype,
                                uint32_t ndim, const uint64_t *shape)
@@ -40,6 +41,26 @@ test_state state_small(void)
     state_add(&state, "weight", CKPTD_FLOAT32, 20000);
     state_add(&state, "bias", CKPTD_INT64, 10);
     return state;
+}
+
+void state_add_large(test_state *state)
+{
+    state_add(state, "large", CKPTD_FLOAT32, 23 * MIB / 4 + 3);
+}
+
+void state_add_bulk(test_state *state)
+{
+    const uint64_t buffers = size_min(2 * (uint64_t)thread_cpu_count() + 4, 80);
+    state_add(state, "bulk", CKPTD_BYTES, (buffers + 4) * 4 * MIB);
+}
+
+uint64_t state_bytes(const test_state *state)
+{
+    uint64_t sum_bytes = 0;
+    for (size_t i = 0; i < state->count; i++) {
+        sum_bytes += state->items[i].size_bytes;
+    }
+    return sum_bytes;
 }
 
 /* Of every four bytes, two are noise, one has few values and one is constant. */

@@ -20,6 +20,14 @@ ckptd_tensor *state_add(test_state *state, const char *name, ckptd_dtype dtype, 
 /* "weight", float32[20000], and "bias", int64[10]. */
 test_state state_small(void);
 
+/* Adds "large", float32 of 23 MiB and a bit: several chunks, and more than the smallest ring. */
+void state_add_large(test_state *state);
+
+/* Adds more than a save's buffers in the daemon take, so that a stalled disk stalls windows too. */
+void state_add_bulk(test_state *state);
+
+uint64_t state_bytes(const test_state *state);
+
 /* Like real weights, the bytes are part noise and part compressible. */
 void state_fill(const test_state *state, int64_t seed);
 bool state_holds(const test_state *state, int64_t seed);

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "proto/base/folder.h"
 #include "proto/format/seal.h"
 
 buffer tamper_read(const char *path)
@@ -27,6 +28,23 @@ void tamper_write(const char *path, const void *data, size_t size)
     const int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     cr_assert_eq(write(fd, data, size), (ssize_t)size, "cannot write %s", path);
     close(fd);
+}
+
+bool tamper_holds(const char *path, const char *words)
+{
+    buffer text = tamper_read(path);
+    const bool found = strstr(text.data, words) != NULL;
+    buffer_free(&text);
+    return found;
+}
+
+void tamper_remove(const char *path)
+{
+    folder here;
+    ckptd_error error;
+    cr_assert_eq(folder_open(".", &here, &error), CKPTD_OK, "%s", error.message);
+    cr_assert_eq(folder_remove(&here, path, &error), CKPTD_OK, "%s", error.message);
+    folder_close(&here);
 }
 
 void tamper_flip(const char *path, off_t offset)

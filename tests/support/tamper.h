@@ -9,6 +9,10 @@
 /* The caller frees the buffer, whose data is never NULL. */
 buffer tamper_read(const char *path);
 void tamper_write(const char *path, const void *data, size_t size);
+bool tamper_holds(const char *path, const char *words);
+
+/* As `rm -r` would. */
+void tamper_remove(const char *path);
 
 void tamper_flip(const char *path, off_t offset);
 

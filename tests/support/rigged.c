@@ -1,0 +1,55 @@
+/* Linked into the daemon, this springs the traps that tests/support/rig.h describes. */
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "daemon/events.h"
+#include "proto/base/clock.h"
+#include "proto/base/sys.h"
+#include "tests/support/rig.h"
+
+ssize_t __real_sys_pwrite(int fd, const void *data, size_t size, off_t offset);
+ssize_t __wrap_sys_pwrite(int fd, const void *data, size_t size, off_t offset);
+void __real_events_outcome(const run *self, const save *work);
+void __wrap_events_outcome(const run *self, const save *work);
+
+static inner_path path_of(const char *trap)
+{
+    return name_in(getenv(RIG_VARIABLE), trap);
+}
+
+static bool is_set(const char *trap, off_t offset)
+{
+    struct stat status;
+    return stat(path_of(trap).text, &status) == 0 && offset >= status.st_size;
+}
+
+ssize_t __wrap_sys_pwrite(int fd, const void *data, size_t size, off_t offset)
+{
+    if (is_set(RIG_STALL, offset)) {
+        close(open(path_of(RIG_STALLED).text, O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+    }
+    while (is_set(RIG_STALL, offset)) {
+        clock_sleep_ms(2);
+    }
+    if (is_set(RIG_DIE_ALWAYS, offset) ||
+        (is_set(RIG_DIE_WRITING, offset) && unlink(path_of(RIG_DIE_WRITING).text) == 0)) {
+        raise(SIGKILL);
+    }
+    if (is_set(RIG_FULL, offset)) {
+        errno = ENOSPC;
+        return -1;
+    }
+    return __real_sys_pwrite(fd, data, size, offset);
+}
+
+void __wrap_events_outcome(const run *self, const save *work)
+{
+    if (unlink(path_of(RIG_DIE_UNHEARD).text) == 0) {
+        raise(SIGKILL);
+    }
+    __real_events_outcome(self, work);
+}
