@@ -69,6 +69,11 @@ static void add_manifest(cJSON *object, const ckptd_info *info)
     output_add_count(object, "tensor_count", info->tensor_count);
     output_add_count(object, "raw_bytes", info->raw_bytes);
     output_add_count(object, "stored_bytes", info->stored_bytes);
+    output_add_count(object, "nan_tensors", info->nan_tensors);
+    cJSON *labels = cJSON_AddArrayToObject(object, "labels");
+    for (size_t i = 0; i < info->label_count; i++) {
+        cJSON_AddItemToArray(labels, cJSON_CreateString(info->labels[i]));
+    }
     cJSON *metrics = cJSON_AddObjectToObject(object, "metrics");
     for (size_t i = 0; i < info->metric_count; i++) {
         const ckptd_metric *metric = &info->metrics[i];

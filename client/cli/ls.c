@@ -19,12 +19,50 @@ static void add_metrics(grid *rows, const ckptd_info *info)
     free(text);
 }
 
-static void add_row(grid *rows, const ckptd_info *info)
+static void add_labels(grid *rows, const ckptd_info *info)
+{
+    char *text = NULL;
+    size_t length = 0;
+    FILE *stream = output_allocated(open_memstream(&text, &length));
+    for (size_t i = 0; i < info->label_count; i++) {
+        fprintf(stream, "%s%s", i > 0 ? "," : "", info->labels[i]);
+    }
+    fclose(stream);
+    grid_add(rows, "%s", length > 0 ? (char *)output_allocated(text) : "-");
+    free(text);
+}
+
+/* Columns that are left out where they would say nothing. */
+typedef struct extras {
+    bool lineage;
+    bool nan;
+    bool labels;
+} extras;
+
+static extras choose_extras(const ckptd_listing *listing)
+{
+    extras shown = {0};
+    uint64_t lineage = 0;
+    for (size_t i = 0; i < ckptd_listing_count(listing); i++) {
+        const ckptd_info *info = ckptd_listing_get(listing, i);
+        if (info->status == CKPTD_OK) {
+            shown.lineage |= lineage != 0 && info->lineage != lineage;
+            shown.nan |= info->nan_tensors > 0;
+            shown.labels |= info->label_count > 0;
+            lineage = info->lineage;
+        }
+    }
+    return shown;
+}
+
+static void add_row(grid *rows, const ckptd_info *info, extras shown)
 {
     grid_add(rows, "%s", checkpoint_name(info));
     grid_add(rows, "%" PRId64, info->step);
     if (info->status != CKPTD_OK) {
-        grid_add_words(rows, "- - - - -");
+        for (size_t column = 2; rows->alignment[column + 1] != '\0'; column++) {
+            grid_add(rows, "-");
+        }
         grid_add(rows, "%s: %s", checkpoint_verdict(info->status), info->problem);
         return;
     }
@@ -33,6 +71,17 @@ static void add_row(grid *rows, const ckptd_info *info)
     grid_add(rows, "%s", text_size(info->raw_bytes).text);
     grid_add(rows, "%s", text_size(info->stored_bytes).text);
     grid_add(rows, "%s", checkpoint_ratio(info->stored_bytes, info->raw_bytes).text);
+    if (shown.lineage) {
+        grid_add(rows, "%" PRIu64, info->lineage);
+    }
+    if (shown.nan && info->nan_tensors == 0) {
+        grid_add(rows, "-");
+    } else if (shown.nan) {
+        grid_add(rows, "NaN in %" PRIu64, info->nan_tensors);
+    }
+    if (shown.labels) {
+        add_labels(rows, info);
+    }
     add_metrics(rows, info);
 }
 
@@ -44,10 +93,18 @@ static void print_text(const char *path, const selection *chosen)
         putchar('\n');
         return;
     }
-    grid rows = {.alignment = "lrlrrrrl"};
-    grid_add_words(&rows, "CHECKPOINT STEP SAVED TENSORS RAW STORED RATIO METRICS");
+    const extras shown = choose_extras(chosen->listing);
+    char alignment[GRID_MAX_COLUMNS];
+    char header[128];
+    snprintf(alignment, sizeof alignment, "lrlrrrr%s%s%sl", shown.lineage ? "r" : "",
+             shown.nan ? "l" : "", shown.labels ? "l" : "");
+    snprintf(header, sizeof header, "CHECKPOINT STEP SAVED TENSORS RAW STORED RATIO %s%s%sMETRICS",
+             shown.lineage ? "LINEAGE " : "", shown.nan ? "FLAGS " : "",
+             shown.labels ? "LABELS " : "");
+    grid rows = {.alignment = alignment};
+    grid_add_words(&rows, header);
     for (size_t i = chosen->first; i < chosen->end; i++) {
-        add_row(&rows, ckptd_listing_get(chosen->listing, i));
+        add_row(&rows, ckptd_listing_get(chosen->listing, i), shown);
     }
     grid_print(&rows);
 }
@@ -89,6 +146,7 @@ const command command_ls = {
     .summary = "List a run's checkpoints, oldest first",
     .details = "PATH is a run or one checkpoint's folder. Only manifests are read. A checkpoint\n"
                "whose manifest cannot be read is listed with the cause, and the exit status is 1.\n"
+               "LINEAGE, FLAGS (tensors with NaN) and LABELS appear only in runs that have them.\n"
                "\nExamples:\n"
                "  ckptctl ls runs/gpt2\n"
                "  ckptctl ls runs/gpt2 --json | jq '.checkpoints[-1].step'\n",

@@ -6,27 +6,20 @@
 
 #include "ckptd.h"
 #include "client/cli/command.h"
+#include "client/cli/options.h"
 #include "client/cli/output.h"
 #include "proto/base/size.h"
-#include "proto/base/text.h"
 
 static const command *const commands[] = {&command_ls, &command_show, &command_verify,
-                                          &command_status};
+                                          &command_prune, &command_status};
 
-static const struct {
-    unsigned flag;
-    const char *spelling;
-    const char *meaning;
-} option_help[] = {
-    {TAKES_STEP, "--step N", "only step N; a step saved twice means its later commit"},
-    {TAKES_SOCKET, "--socket PATH", "default: $CKPTD_SOCKET, else the service's, else this user's"},
-    {TAKES_JSON, "--json", "print one JSON object"},
-};
+/* What getopt_long returns for the first of option_specs. No letter is as high. */
+enum { FIRST_OPTION = 256 };
 
 static void print_help(FILE *stream)
 {
     fputs("Usage: ckptctl COMMAND [PATH] [OPTION...]\n\n"
-          "Inspects checkpoints and the ckptd daemon.\n\nCommands:\n",
+          "Inspects and prunes checkpoints, and asks the ckptd daemon.\n\nCommands:\n",
           stream);
     for (size_t i = 0; i < COUNT_OF(commands); i++) {
         fprintf(stream, "  %-8s %s\n", commands[i]->name, commands[i]->summary);
@@ -44,9 +37,14 @@ static void print_command_help(const command *chosen)
 {
     printf("Usage: ckptctl %s%s [OPTION...]\n\n%s.\n\nOptions:\n", chosen->name,
            chosen->takes & TAKES_PATH ? " PATH" : "", chosen->summary);
-    for (size_t i = 0; i < COUNT_OF(option_help); i++) {
-        if (chosen->takes & option_help[i].flag) {
-            printf("  %-14s %s\n", option_help[i].spelling, option_help[i].meaning);
+    for (size_t i = 0; i < OPTION_COUNT; i++) {
+        const option_spec *spec = &option_specs[i];
+        char spelling[64];
+        const int length = snprintf(spelling, sizeof spelling, "--%s %s", spec->name,
+                                    spec->placeholder != NULL ? spec->placeholder : "");
+        if (chosen->takes & spec->group) {
+            printf("  %-14s%s %s\n", spelling, length > 14 ? "\n                " : "",
+                   spec->meaning);
         }
     }
     printf("\n%s", chosen->details);
@@ -61,27 +59,31 @@ static exit_status usage_error(const command *chosen, const char *problem, const
     return EXIT_USAGE;
 }
 
-static bool parse_step(const char *text, arguments *given)
+static exit_status take_option(const command *chosen, const option_spec *spec, arguments *given)
 {
-    uint64_t step = 0;
-    const char *rest = text_parse_count(text, &step);
-    given->step = (int64_t)step;
-    given->has_step = true;
-    return rest != NULL && *rest == '\0';
+    if (!(chosen->takes & spec->group)) {
+        return usage_error(chosen, "this command has no option", spec->name);
+    }
+    if (spec->set(given, optarg)) {
+        return EXIT_FINE;
+    }
+    char problem[128];
+    snprintf(problem, sizeof problem, "--%s takes %s, not", spec->name, spec->expected);
+    return usage_error(chosen, problem, optarg);
 }
 
 /* argv[0] is the command's name. Options and the path may come in any order. */
 static exit_status run_command(const command *chosen, int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"step", required_argument, NULL, TAKES_STEP},
-        {"socket", required_argument, NULL, TAKES_SOCKET},
-        {"json", no_argument, NULL, TAKES_JSON},
-        {"help", no_argument, NULL, 'h'},
-        {0},
-    };
-    arguments given = {0};
-    for (int found, index = 0; (found = getopt_long(argc, argv, ":h", options, &index)) != -1;) {
+    struct option options[OPTION_COUNT + 2] = {{"help", no_argument, NULL, 'h'}};
+    for (int i = 0; i < OPTION_COUNT; i++) {
+        options[i + 1] =
+            (struct option){option_specs[i].name,
+                            option_specs[i].placeholder != NULL ? required_argument : no_argument,
+                            NULL, FIRST_OPTION + i};
+    }
+    arguments given = {.pruning = CKPTD_PRUNE_OPTIONS_INIT};
+    for (int found; (found = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
         if (found == 'h') {
             print_command_help(chosen);
             return EXIT_FINE;
@@ -91,16 +93,12 @@ static exit_status run_command(const command *chosen, int argc, char **argv)
         }
         if (found == '?') {
             const char letter[] = {'-', (char)optopt, '\0'};
-            return usage_error(chosen, "unknown option", optopt > ' ' ? letter : argv[optind - 1]);
+            const bool is_letter = optopt > ' ' && optopt < FIRST_OPTION;
+            return usage_error(chosen, "unknown option", is_letter ? letter : argv[optind - 1]);
         }
-        if (!(chosen->takes & (unsigned)found)) {
-            return usage_error(chosen, "this command has no option", options[index].name);
+        if (take_option(chosen, &option_specs[found - FIRST_OPTION], &given) != EXIT_FINE) {
+            return EXIT_USAGE;
         }
-        if (found == TAKES_STEP && !parse_step(optarg, &given)) {
-            return usage_error(chosen, "--step takes a number of up to 15 digits, not", optarg);
-        }
-        given.socket_path = found == TAKES_SOCKET ? optarg : given.socket_path;
-        given.json |= found == TAKES_JSON;
     }
     if (chosen->takes & TAKES_PATH) {
         if (optind == argc) {

@@ -1,11 +1,26 @@
 /* ckptctl show */
 #include <inttypes.h>
+#include <libgen.h>
+#include <limits.h>
 
 #include "client/cli/checkpoints.h"
 #include "client/cli/grid.h"
 #include "client/cli/output.h"
 
-static void print_summary(const ckptd_info *info)
+static void add_attachments(grid *rows, const ckptd_reader *reader, const ckptd_info *info)
+{
+    for (size_t i = 0; i < info->label_count; i++) {
+        grid_add(rows, "%s", i == 0 ? "labels" : "");
+        grid_add(rows, "%s", info->labels[i]);
+    }
+    const ckptd_file *side = NULL;
+    for (size_t i = 0; (side = ckptd_reader_file(reader, i)) != NULL; i++) {
+        grid_add(rows, "%s", i == 0 ? "side files" : "");
+        grid_add(rows, "%s (%s)", side->name, text_size(side->size_bytes).text);
+    }
+}
+
+static void print_summary(const ckptd_reader *reader, const ckptd_info *info)
 {
     grid rows = {.alignment = "ll"};
     grid_add(&rows, "checkpoint");
@@ -22,10 +37,16 @@ static void print_summary(const ckptd_info *info)
     grid_add(&rows, "%s in %" PRIu64 " tensor%s, stored in %s", text_size(info->raw_bytes).text,
              info->tensor_count, output_plural(info->tensor_count),
              text_size(info->stored_bytes).text);
+    if (info->nan_tensors > 0) {
+        grid_add(&rows, "flags");
+        grid_add(&rows, "NaN in %" PRIu64 " tensor%s", info->nan_tensors,
+                 output_plural(info->nan_tensors));
+    }
     for (size_t i = 0; i < info->metric_count; i++) {
         grid_add(&rows, "%s", i == 0 ? "metrics" : "");
         grid_add(&rows, "%s = %s", info->metrics[i].name, text_double(info->metrics[i].value).text);
     }
+    add_attachments(&rows, reader, info);
     grid_print(&rows);
 }
 
@@ -40,9 +61,9 @@ static void add_shape(grid *rows, const ckptd_entry *entry)
     grid_add(rows, "[%s]", text);
 }
 
-static void print_text(const ckptd_reader *reader)
+static void print_text(const ckptd_reader *reader, const ckptd_info *info)
 {
-    print_summary(ckptd_reader_info(reader));
+    print_summary(reader, info);
     putchar('\n');
     grid rows = {.alignment = "lllrrl"};
     grid_add_words(&rows, "NAME DTYPE SHAPE RAW STORED RATIO");
@@ -52,12 +73,14 @@ static void print_text(const ckptd_reader *reader)
         grid_add(&rows, "%s", ckptd_dtype_name(entry->dtype));
         add_shape(&rows, entry);
         grid_add(&rows, "%s", text_size(entry->size_bytes).text);
+        const char *flag = entry->has_nan ? "  NaN" : "";
         if (entry->alias_of != NULL) {
             grid_add(&rows, "-");
-            grid_add(&rows, "alias of %s", entry->alias_of);
+            grid_add(&rows, "alias of %s%s", entry->alias_of, flag);
         } else {
             grid_add(&rows, "%s", text_size(entry->stored_bytes).text);
-            grid_add(&rows, "%s", checkpoint_ratio(entry->stored_bytes, entry->size_bytes).text);
+            grid_add(&rows, "%s%s", checkpoint_ratio(entry->stored_bytes, entry->size_bytes).text,
+                     flag);
         }
     }
     grid_print(&rows);
@@ -74,20 +97,49 @@ static cJSON *entry_json(const ckptd_entry *entry)
     }
     output_add_count(object, "raw_bytes", entry->size_bytes);
     output_add_count(object, "stored_bytes", entry->stored_bytes);
+    cJSON_AddBoolToObject(object, "has_nan", entry->has_nan != 0);
     if (entry->alias_of != NULL) {
         cJSON_AddStringToObject(object, "alias_of", entry->alias_of);
     }
     return object;
 }
 
-static void print_json(const ckptd_reader *reader)
+static void print_json(const ckptd_reader *reader, const ckptd_info *info)
 {
-    cJSON *reply = checkpoint_json(ckptd_reader_info(reader), CKPTD_OK, NULL);
+    cJSON *reply = checkpoint_json(info, CKPTD_OK, NULL);
+    cJSON *files = cJSON_AddArrayToObject(reply, "files");
+    const ckptd_file *side = NULL;
+    for (size_t i = 0; (side = ckptd_reader_file(reader, i)) != NULL; i++) {
+        cJSON *item = cJSON_CreateObject();
+        cJSON_AddStringToObject(item, "name", side->name);
+        output_add_count(item, "size_bytes", side->size_bytes);
+        cJSON_AddItemToArray(files, item);
+    }
     cJSON *tensors = cJSON_AddArrayToObject(reply, "tensors");
     for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
         cJSON_AddItemToArray(tensors, entry_json(ckptd_reader_entry(reader, i)));
     }
     output_json(reply);
+}
+
+/* Labels lie in the run, beside the checkpoint. They last as long as the listing, which may be
+ * NULL. */
+static ckptd_listing *find_labels(ckptd_info *info)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s", info->path);
+    ckptd_listing *listing = NULL;
+    if (info->commit != 0) {
+        ckptd_list(dirname(path), &listing, NULL);
+    }
+    for (size_t i = 0; i < ckptd_listing_count(listing); i++) {
+        const ckptd_info *listed = ckptd_listing_get(listing, i);
+        if (listed->commit == info->commit && listed->time_ms == info->time_ms) {
+            info->labels = listed->labels;
+            info->label_count = listed->label_count;
+        }
+    }
+    return listing;
 }
 
 /* A reader warns when it passes over a newer checkpoint. */
@@ -109,11 +161,10 @@ static exit_status run_show(const arguments *given)
     if (ckptd_reader_open(given->path, &options, &reader, &error) != CKPTD_OK) {
         return output_failure(given, &error);
     }
-    if (given->json) {
-        print_json(reader);
-    } else {
-        print_text(reader);
-    }
+    ckptd_info info = *ckptd_reader_info(reader);
+    ckptd_listing *listing = find_labels(&info);
+    (given->json ? print_json : print_text)(reader, &info);
+    ckptd_listing_free(listing);
     ckptd_reader_close(reader);
     return status;
 }

@@ -35,6 +35,18 @@ static short_text step_of(const cJSON *object, const char *name)
     return out;
 }
 
+static void add_held(grid *rows, const cJSON *status)
+{
+    const cJSON *held = field(status, "held");
+    const cJSON *each = NULL;
+    cJSON_ArrayForEach (each, held) {
+        grid_add(rows, "%s", each == held->child ? "held" : "");
+        grid_add(rows, "step %s of %s, %s, for %" PRIu64 " s more", step_of(each, "step").text,
+                 text_of(each, "path"), text_size(count_of(each, "size_bytes")).text,
+                 size_div_up(count_of(each, "expires_in_ms"), 1000));
+    }
+}
+
 static void print_daemon(const cJSON *status)
 {
     const cJSON *memory = field(status, "memory");
@@ -56,6 +68,7 @@ static void print_daemon(const cJSON *status)
     grid_add(&rows, "memory");
     grid_add(&rows, "%s granted of %s", text_size(count_of(memory, "granted_bytes")).text,
              text_size(count_of(memory, "budget_bytes")).text);
+    add_held(&rows, status);
     grid_add(&rows, "runs");
     grid_add(&rows, "%d", cJSON_GetArraySize(field(status, "runs")));
     grid_print(&rows);
@@ -63,6 +76,11 @@ static void print_daemon(const cJSON *status)
 
 static void add_activity(grid *rows, const cJSON *run)
 {
+    if (cJSON_IsNumber(field(run, "memory_only_step"))) {
+        grid_add(rows, "in memory");
+        grid_add(rows, "step %s, written if the trainer dies or closes",
+                 step_of(run, "memory_only_step").text);
+    }
     const cJSON *writing = field(run, "writing");
     if (cJSON_IsObject(writing)) {
         grid_add(rows, "writing");

@@ -3,9 +3,12 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
+import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -186,6 +189,97 @@ def test_status_shows_the_daemon_and_its_runs(daemon, tmp_path):
     assert "?" not in text
 
 
+def test_status_shows_saves_in_memory_and_the_slots_of_dead_trainers(daemon, tmp_path):
+    script = (
+        "import ckptd, os, sys\n"
+        "checkpointer = ckptd.Checkpointer(sys.argv[1])\n"
+        "checkpointer.save(5, {'data': b'x' * 1000})\n"
+        "os.kill(os.getpid(), 9)"
+    )
+    died = subprocess.run([sys.executable, "-c", script, tmp_path / "dead"], timeout=120)
+    assert died.returncode == -signal.SIGKILL
+    with ckptd.Checkpointer(tmp_path / "live") as checkpointer:
+        checkpointer.save(8, {"weight": torch.ones(1000)}, persist=False)
+        wanted = ("in memory    step 8,", f"held         step 5 of {tmp_path / 'dead'}, 2.0 MiB")
+        deadline = time.monotonic() + 60
+        while not all(words in (text := ckptctl("status")[0]) for words in wanted):
+            assert time.monotonic() < deadline, text
+
+
+@pytest.fixture
+def eventful_run(run):
+    """Steps 10, 20 and 30, and then a relaunch whose step 2 has NaN, labels and a side file."""
+    with warnings.catch_warnings(), ckptd.Checkpointer(run) as checkpointer:
+        warnings.simplefilter("ignore")
+        checkpointer.save(1, {"weight": torch.ones(4)}).wait()
+        state = {"weight": torch.full((4,), float("nan")), "mask": torch.full((4,), -torch.inf)}
+        checkpointer.save(2, state, labels=["last", HOSTILE[:2]], files={"config.json": "{}"})
+    return run
+
+
+def test_ls_shows_lineages_flags_and_labels(eventful_run):
+    header, *lines = ckptctl("ls", eventful_run)[0].splitlines()
+    assert header.split()[-4:] == ["LINEAGE", "FLAGS", "LABELS", "METRICS"]
+    assert lines[0].split()[-4:] == ["1", "-", "-", "loss=2.5"]
+    assert lines[-1].split()[-5:] == ["4", "NaN", "in", "1", "last,é\\x1b"]
+    newest = ckptctl_json("ls", eventful_run)["checkpoints"][-1]
+    assert (newest["nan_tensors"], newest["labels"]) == (1, ["last", HOSTILE[:2]])
+    flip_a_bit(folder_of(eventful_run, 20) / "manifest.json")
+    header, *lines = ckptctl("ls", eventful_run, status=1)[0].splitlines()
+    assert lines[1].index("damaged") == header.index("METRICS")
+
+
+def test_ls_leaves_out_columns_that_would_be_empty(run):
+    assert ckptctl("ls", run)[0].splitlines()[0].split()[-2:] == ["RATIO", "METRICS"]
+
+
+def test_show_marks_nan_and_lists_labels_and_side_files(eventful_run):
+    rows = {line.split()[0]: line for line in ckptctl("show", eventful_run)[0].splitlines() if line}
+    assert rows["weight"].endswith("NaN")
+    assert not rows["mask"].endswith("NaN")
+    assert rows["labels"].endswith("last")
+    assert "config.json (2 B)" in rows["side"]
+    shown = ckptctl_json("show", eventful_run / "last")
+    assert shown["labels"] == ["last", HOSTILE[:2]]
+    assert shown["files"] == [{"name": "config.json", "size_bytes": 2}]
+    assert [each["name"] for each in shown["tensors"] if each["has_nan"]] == ["weight"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "kept"),
+    [
+        ("", [10, 20, 30]),
+        ("--keep-last 2", [20, 30]),
+        ("--keep-every 20", [20, 30]),
+        ("--keep-best loss:min", [20, 30]),
+        ("--keep-best loss:max", [10, 30]),
+        ("--keep-best loss:max:2 --keep-last 1", [10, 20, 30]),
+    ],
+)
+def test_prune_removes_what_its_dry_run_names(run, policy, kept):
+    doomed = [folder_of(run, step) for step in (10, 20, 30) if step not in kept]
+    text = ckptctl("prune", run, *policy.split(), "--dry-run")[0]
+    assert text.startswith(f"would remove {doomed[0].name}\n" if doomed else "nothing to remove")
+    assert ckptd.steps(run) == [10, 20, 30]
+    reply = ckptctl_json("prune", run, *policy.split())
+    assert [each["path"] for each in reply["removed"]] == list(map(str, doomed))
+    assert ckptd.steps(run) == kept
+
+
+def test_prune_keeps_to_a_lineage_and_spares_the_last_healthy_checkpoint(eventful_run):
+    assert ckptctl("prune", eventful_run, "--keep-last", 1)[0] == "nothing to remove\n"
+    text = ckptctl("prune", eventful_run, "--keep-last", 1, "--lineage", 1)[0]
+    assert text.splitlines()[-1].startswith("2 checkpoints, ")
+    assert ckptd.steps(eventful_run) == [30, 1, 2]
+
+
+def test_prune_removes_nothing_on_a_misspelt_metric_or_a_damaged_newest(run):
+    assert "'val:loss'" in ckptctl("prune", run, "--keep-best", "val:loss:min:2", status=1)[1]
+    flip_a_bit(next(folder_of(run, 30).glob("*.pack")))
+    assert ckptctl_json("prune", run, "--keep-last", 1, status=1)["error"]["code"] == "damaged"
+    assert ckptd.steps(run) == [10, 20, 30]
+
+
 def test_status_starts_no_daemon():
     with tempfile.TemporaryDirectory() as folder:
         error = ckptctl_json("status", "--socket", f"{folder}/none.sock", status=1)["error"]
@@ -208,6 +302,14 @@ def test_status_starts_no_daemon():
         ("show a --step -1", "'-1'"),
         ("show a --step 1e3", "'1e3'"),
         ("show a --step 1000000000000000", "15 digits"),
+        ("ls a --dry-run", "dry-run"),
+        ("prune a --dry-run=no", "--dry-run=no"),
+        ("prune a --keep-last 0", "from 1"),
+        ("prune a --keep-every -5", "'-5'"),
+        ("prune a --keep-best loss", "METRIC:min"),
+        ("prune a --keep-best :min", "METRIC:min"),
+        ("prune a --keep-best loss:low", "METRIC:min"),
+        ("prune a --keep-best loss:min:0", "METRIC:min"),
     ],
 )
 def test_wrong_usage(arguments, complaint):
@@ -218,7 +320,7 @@ def test_wrong_usage(arguments, complaint):
 
 def test_help_and_version():
     assert ckptctl("--version")[0] == f"ckptctl {ckptd.__version__}\n"
-    for command in ("ls", "show", "verify", "status"):
+    for command in ("ls", "show", "verify", "prune", "status"):
         assert f"  {command} " in ckptctl("--help")[0]
         assert f"Examples:\n  ckptctl {command}" in ckptctl(command, "--help")[0]
 

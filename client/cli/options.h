@@ -1,0 +1,20 @@
+/* The options of all commands: one table gives their spelling, their help and their parsing. */
+#ifndef CKPTD_CLI_OPTIONS_H
+#define CKPTD_CLI_OPTIONS_H
+
+#include "client/cli/command.h"
+
+typedef struct option_spec {
+    const char *name;
+    unsigned group;          /* the TAKES_ flag of the commands that have it */
+    const char *placeholder; /* NULL if it takes no value */
+    const char *meaning;
+    const char *expected; /* what the value must be */
+    bool (*set)(arguments *given, const char *value);
+} option_spec;
+
+#define OPTION_COUNT 8
+
+extern const option_spec option_specs[OPTION_COUNT];
+
+#endif
