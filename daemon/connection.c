@@ -195,6 +195,13 @@ void connection_end_input(connection *self)
     shutdown(self->fd, SHUT_RD);
 }
 
+void connection_drop_input(connection *self)
+{
+    connection_end_input(self);
+    inbox_clear(&self->input);
+    self->input.ended = true;
+}
+
 static void on_closed(uv_handle_t *watcher)
 {
     connection *self = watcher->data;

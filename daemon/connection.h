@@ -32,6 +32,9 @@ void connection_send_fd(connection *self, json_out *message, int fd);
 /* Takes no input beyond what has already been sent. */
 void connection_end_input(connection *self);
 
+/* Takes no more input at all, and closes the descriptors that came with it. */
+void connection_drop_input(connection *self);
+
 /* Its run, if it has one, finishes without it. */
 void connection_close(connection *self);
 

@@ -14,7 +14,8 @@
 typedef struct request {
     connection *client;
     const cJSON *message;
-    int fds[2]; /* a handler that keeps one sets it to -1 */
+    int fds[2];      /* a handler that keeps one sets it to -1 */
+    bool understood; /* its op is known, and so how many descriptors are its own */
     json_out reply;
     snapshot handed; /* a slot that goes with the reply */
     ckptd_error error;
@@ -40,6 +41,7 @@ static void hand_over_slot(request *self)
                                                       .slots = 1,
                                                       .room_bytes = COUNT_LIMIT,
                                                       .held = true});
+    run_inherit(self->client->run, memory);
     cJSON *slot = json_add_object(&self->reply, self->reply.root, "slot");
     json_add_count(&self->reply, slot, "step", (uint64_t)memory->step);
     json_add_count(&self->reply, slot, "table_offset", memory->table_offset);
@@ -192,6 +194,7 @@ static const operation operations[] = {
 static ckptd_code perform(request *self, const operation *which)
 {
     connection *client = self->client;
+    self->understood = true;
     json_add_text(&self->reply, self->reply.root, "op", which->name);
     /* They are taken whatever follows, or a refused request's would go to the next one. */
     for (size_t i = 0; i < which->fd_count; i++) {
@@ -251,6 +254,11 @@ void request_handle(connection *client, const char *line, size_t length)
         spare_release(client->owner, &self.handed);
     } else {
         send_reply(client, &self.reply, code == CKPTD_OK ? NULL : &self.error);
+    }
+    /* Descriptors pair with messages by order alone, and saves must keep theirs. So nothing may
+     * follow a message that was not understood and may have been one. */
+    if (!self.understood && (client->input.fd_count > 0 || code == CKPTD_ERR_NO_MEMORY)) {
+        connection_drop_input(client);
     }
     cJSON_Delete(message);
     for (size_t i = 0; i < COUNT_OF(self.fds); i++) {

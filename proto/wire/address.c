@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <pwd.h>
 #include <stdio.h>
@@ -9,10 +10,14 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/time.h>
 #include <unistd.h>
 
+#include "proto/base/clock.h"
 #include "proto/base/forkguard.h"
 #include "proto/wire/message.h"
+
+enum { BACKLOG_PATIENCE_MS = 5000 };
 
 static bool is_set(const char *text)
 {
@@ -117,20 +122,36 @@ static ckptd_code check_listener(int fd, const char *path, ckptd_error *error)
                      path, peer.uid);
 }
 
+/* Another client's flood can fill the backlog, and only a blocking socket can wait for room. */
+static bool connect_patiently(int fd, const struct sockaddr_un *name)
+{
+    const uint64_t deadline_ms = clock_ms() + BACKLOG_PATIENCE_MS;
+    const struct timeval slice = {.tv_usec = 100000};
+    if (setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &slice, sizeof slice) != 0) {
+        return false;
+    }
+    while (connect(fd, (const struct sockaddr *)name, sizeof *name) != 0) {
+        if ((errno != EAGAIN && errno != EINTR) || clock_ms() >= deadline_ms) {
+            return false;
+        }
+    }
+    return fcntl(fd, F_SETFL, O_NONBLOCK) == 0;
+}
+
 ckptd_code address_connect(const address *place, bool for_saving, int *fd, ckptd_error *error)
 {
     const char *path = place->socket.sun_path;
     forkguard_begin();
-    *fd = forkguard_end(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+    *fd = forkguard_end(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
     if (*fd < 0) {
         return error_errno(error, errno, "making a socket");
     }
     ckptd_code code = CKPTD_OK;
-    if (connect(*fd, (const struct sockaddr *)&place->socket, sizeof place->socket) != 0) {
+    if (!connect_patiently(*fd, &place->socket)) {
         code = errno == ENOENT || errno == ECONNREFUSED
                    ? error_set(error, CKPTD_ERR_NOT_FOUND, "no daemon listens on %s", path)
                    : error_errno(error, errno, "connecting to the daemon on %s", path);
-    } else if (for_saving) {
+    } else if (for_saving || place->is_private) {
         code = check_listener(*fd, path, error);
     }
     if (code != CKPTD_OK) {

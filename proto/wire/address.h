@@ -25,8 +25,8 @@ ckptd_code address_resolve(const char *path, address *resolved, ckptd_error *err
 ckptd_code address_make_directory(const address *place, ckptd_error *error);
 
 /* Gives a non-blocking socket, to be closed with forkguard_close. If nothing listens, the result is
- * CKPTD_ERR_NOT_FOUND. With `for_saving`, a listener that is neither this user's nor root's is
- * refused before anything is sent. */
+ * CKPTD_ERR_NOT_FOUND. With `for_saving`, or at the private address, a listener that is neither
+ * this user's nor root's is refused before anything is sent. */
 ckptd_code address_connect(const address *place, bool for_saving, int *fd, ckptd_error *error);
 
 #endif

@@ -40,6 +40,19 @@ static bool keep_fds(inbox *in, struct msghdr *message)
     return kept;
 }
 
+/* No message takes a socket. If the sender's own were kept, its death would never be noticed. */
+static bool holds_socket(const inbox *in, size_t first)
+{
+    for (size_t i = first; i < in->fd_count; i++) {
+        int type = 0;
+        socklen_t size = sizeof type;
+        if (getsockopt(in->fds[i], SOL_SOCKET, SO_TYPE, &type, &size) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 ckptd_code inbox_receive(inbox *in, int socket_fd, bool *idle, ckptd_error *error)
 {
     buffer_consume(&in->bytes, in->taken_bytes);
@@ -60,11 +73,15 @@ ckptd_code inbox_receive(inbox *in, int socket_fd, bool *idle, ckptd_error *erro
         in->ended = !*idle;
         return CKPTD_OK;
     }
+    const size_t older_fds = in->fd_count;
     if (!keep_fds(in, &message)) {
         return error_set(error, CKPTD_ERR_LIMIT,
                          "descriptors were lost: over %d came that no message claims, or the "
                          "receiver may open no more",
                          CHANNEL_MAX_FDS);
+    }
+    if (holds_socket(in, older_fds)) {
+        return error_set(error, CKPTD_ERR_PROTOCOL, "a socket's descriptor came with a message");
     }
     const char *end = memchr(bytes, '\n', (size_t)size);
     if (in->bytes.size + (size_t)(end == NULL ? size : end - bytes) > in->max_line_bytes) {
