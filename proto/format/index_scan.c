@@ -71,6 +71,11 @@ static ckptd_code scan_opened(const file *opened, splitter *lines, file_record *
         *sealed = at == body_bytes && seal_matches(bytes, hash_digest(&stream));
         hash_update(&stream, bytes, size);
         split(lines, bytes, size);
+        /* That is damage whatever the seal says, and a sparse file could go on for terabytes. */
+        if (lines->line.size > INDEX_MAX_LINE_BYTES) {
+            *error = lines->failure;
+            return member_blame(opened, error);
+        }
         at += size;
     }
     found->hash = hash_digest(&stream);
