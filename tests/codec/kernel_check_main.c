@@ -4,5 +4,6 @@
 int main(void)
 {
     const kernels *set = kernels_best();
-    return kernel_check_hash(set) && kernel_check_planes(set) && kernel_check_copy(set) ? 0 : 1;
+    return !(kernel_check_hash(set) && kernel_check_planes(set) && kernel_check_copy(set) &&
+             kernel_check_nan(set));
 }

@@ -18,6 +18,7 @@ static void check_set(const char *name)
     cr_expect(kernel_check_hash(set));
     cr_expect(kernel_check_planes(set));
     cr_expect(kernel_check_copy(set));
+    cr_expect(kernel_check_nan(set));
 }
 
 Test(kernels, portable_matches_the_definitions)
