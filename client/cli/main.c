@@ -43,7 +43,7 @@ static void print_command_help(const command *chosen)
         const int length = snprintf(spelling, sizeof spelling, "--%s %s", spec->name,
                                     spec->placeholder != NULL ? spec->placeholder : "");
         if (chosen->takes & spec->group) {
-            printf("  %-14s%s %s\n", spelling, length > 14 ? "\n                " : "",
+            printf("  %-15s%s %s\n", spelling, length > 15 ? "\n                 " : "",
                    spec->meaning);
         }
     }

@@ -213,7 +213,8 @@ def eventful_run(run):
         warnings.simplefilter("ignore")
         checkpointer.save(1, {"weight": torch.ones(4)}).wait()
         state = {"weight": torch.full((4,), float("nan")), "mask": torch.full((4,), -torch.inf)}
-        checkpointer.save(2, state, labels=["last", HOSTILE[:2]], files={"config.json": "{}"})
+        checkpointer.save(2, state, labels=["last"], files={"config.json": "{}"})
+    (run / HOSTILE[:2]).symlink_to(folder_of(run, 2).name)
     return run
 
 
