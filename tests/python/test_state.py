@@ -41,8 +41,8 @@ def save_entries(run, entries):
         else (name, "float32", value.shape, value.data_ptr(), value.nbytes, -1, 0)
         for name, value in entries.items()
     ]
-    handle = _native.open_run(bytes(run), ckptd.checkpointer._daemon_path(), 30_000, 0, 0)
-    handle.save(1, rows, ())
+    handle = _native.open_run(bytes(run), ckptd.checkpointer._daemon_options())
+    handle.save(1, rows, (), (), (), {})
     handle.wait(0)
     handle.close()
 
