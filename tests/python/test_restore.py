@@ -168,7 +168,10 @@ def test_all_mismatches_are_listed_before_anything_changes(ckpt):
 def test_without_strict_the_rest_is_restored(ckpt):
     model, live = mismatched(ckpt)
     before = copy.deepcopy(live["model"][1].state_dict())
-    with pytest.warns(ckptd.CheckpointWarning, match="model/1.weight"):
+    with (
+        pytest.warns(ckptd.CheckpointWarning, match="also holds"),
+        pytest.warns(ckptd.CheckpointWarning, match="model/1.weight"),
+    ):
         assert ckpt.restore(live, strict=False) == 1
     assert live["n"] == 1
     assert_same(live["model"][0].state_dict(), model[0].state_dict())
