@@ -248,6 +248,7 @@ static int make_slot(void)
 
 void target_prepare(void)
 {
+    harness_counts_all_threads = true;
     forkguard_disable();
     TAILQ_INIT(&node.connections);
     TAILQ_INIT(&node.runs);

@@ -20,8 +20,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 folder harness_folder;
 ckptd_error harness_error;
+bool harness_counts_all_threads;
 
 static int report_fd; /* standard error, which -close_fd_mask silences later */
+static _Thread_local bool is_marking_thread;
 static _Atomic int64_t heap_bytes;
 static _Atomic int64_t peak_bytes;
 
@@ -42,6 +44,9 @@ void harness_check_refusal(ckptd_code code)
 static void on_malloc(const volatile void *pointer, size_t size)
 {
     (void)pointer;
+    if (!is_marking_thread && !harness_counts_all_threads) {
+        return;
+    }
     const int64_t now = atomic_fetch_add(&heap_bytes, (int64_t)size) + (int64_t)size;
     int64_t peak = peak_bytes;
     while (now > peak && !atomic_compare_exchange_weak(&peak_bytes, &peak, now)) {
@@ -50,11 +55,14 @@ static void on_malloc(const volatile void *pointer, size_t size)
 
 static void on_free(const volatile void *pointer)
 {
-    heap_bytes -= (int64_t)__sanitizer_get_allocated_size(pointer);
+    if (is_marking_thread || harness_counts_all_threads) {
+        heap_bytes -= (int64_t)__sanitizer_get_allocated_size(pointer);
+    }
 }
 
 void harness_mark_heap(void)
 {
+    is_marking_thread = true;
     heap_bytes = 0;
     peak_bytes = 0;
 }

@@ -29,7 +29,9 @@ _Noreturn void harness_fail(const char *condition, const char *source, int line)
 /* That harness_error has this code and a message. */
 void harness_check_refusal(ckptd_code code);
 
-/* The most heap that was in use at once since the mark, beyond what was in use then. */
+/* The most heap that was in use at once since the mark, beyond what was in use then. libFuzzer
+ * has a thread that allocates too, so only the marking one counts unless the flag is set. */
+extern bool harness_counts_all_threads;
 void harness_mark_heap(void);
 uint64_t harness_heap_peak_bytes(void);
 
