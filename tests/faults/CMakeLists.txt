@@ -16,7 +16,7 @@ faults_wrap(faults_layer INTERFACE
 foreach(daemon faults_daemon faults_small_daemon)
   add_executable(${daemon} wrap_daemon.c ${PROJECT_SOURCE_DIR}/daemon/main.c)
   target_link_libraries(${daemon} PRIVATE faults_layer ckptd_daemon)
-  faults_wrap(${daemon} PRIVATE server_run setpriority)
+  faults_wrap(${daemon} PRIVATE server_run setpriority events_outcome)
 endforeach()
 
 # A state of 3 KiB then takes three batches and two packs.

@@ -80,7 +80,8 @@ typedef struct trace {
 /* When each thing happened to a step: 0 for never, else one more than the trace's length then. */
 typedef struct promise {
     uint32_t tried;
-    uint32_t staged; /* kept only where the daemon outlives the trainer */
+    uint32_t staged;    /* kept only where the daemon outlives the trainer */
+    uint32_t announced; /* by the daemon; it counts once the trainer has heard */
     uint32_t durable;
     uint32_t failed;
     uint32_t removal_asked;

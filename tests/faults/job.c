@@ -77,10 +77,18 @@ unsigned job_warnings(void)
     return warnings;
 }
 
+/* A daemon that has no memory at all cannot even answer, and waiting for the timeout is slow. */
+static int has_starved_daemon(void *user)
+{
+    (void)user;
+    return shared->armed == SIDE_DAEMON && shared->planned.calls == CALL_MEMORY && shared->hits > 1;
+}
+
 ckptd_code job_open(const char *run, uint64_t timeout_ms, ckptd **handle, ckptd_error *error)
 {
     ckptd_options options = CKPTD_OPTIONS_INIT;
     options.hooks.warn = count_warning;
+    options.hooks.interrupted = has_starved_daemon;
     options.timeout_ms = timeout_ms;
     options.keep_last = JOB_KEEP_LAST;
     options.on_error = CKPTD_ERROR_WARN;
@@ -104,13 +112,19 @@ ckptd_code job_save(ckptd *handle, int64_t step, unsigned flags, ckptd_ticket *t
     return ckptd_save(handle, step, expected.tensors, TENSORS, &options, ticket, error);
 }
 
+void job_note_durable(int64_t step)
+{
+    promise *made = &shared->promised.steps[step];
+    made->durable = made->announced != 0 ? made->announced : control_now();
+}
+
 ckptd_code job_wait(ckptd *handle, int64_t step, ckptd_ticket ticket, ckptd_error *error)
 {
     const ckptd_code code = ckptd_wait(handle, ticket, error);
     if (code != CKPTD_OK) {
         shared->promised.steps[step].failed = control_now();
     } else if (ckptd_save_state(handle, ticket) != CKPTD_SUPERSEDED) {
-        shared->promised.steps[step].durable = control_now();
+        job_note_durable(step);
     }
     return code;
 }

@@ -22,6 +22,9 @@ ckptd_code job_save(ckptd *handle, int64_t step, unsigned flags, ckptd_ticket *t
                     ckptd_error *error);
 ckptd_code job_wait(ckptd *handle, int64_t step, ckptd_ticket ticket, ckptd_error *error);
 
+/* For a save that something other than job_wait has acknowledged. */
+void job_note_durable(int64_t step);
+
 /* Reads the whole checkpoint and its side file, falling back if the reader may. A wrong byte is a
  * complaint, and CKPTD_ERR_MISMATCH. */
 ckptd_code job_read(ckptd_reader *reader, int64_t *step, ckptd_error *error);

@@ -10,8 +10,7 @@
 #include "tests/faults/job.h"
 #include "tests/faults/sandbox.h"
 
-/* A daemon that has no memory at all cannot even answer, so the trainer must time out. */
-enum { STARVED_TIMEOUT_MS = 50, LAST_STEP = 9 };
+enum { LAST_STEP = 9 };
 
 typedef struct trainer {
     ckptd *handle;
@@ -31,7 +30,7 @@ static bool is_excused(const ckptd_error *error)
     EXPECT(planned->does == EFFECT_FAIL && shared->hits > 0, "with no cause: %s", error->message);
     if (planned->calls == CALL_MEMORY) {
         EXPECT(error->code == CKPTD_ERR_NO_MEMORY || error->code == CKPTD_ERR_DAEMON ||
-                   (is_starved() && error->code == CKPTD_ERR_TIMEOUT),
+                   (is_starved() && error->code == CKPTD_ERR_INTERRUPTED),
                "a lack of memory is reported as %s: %s", ckptd_code_name(error->code),
                error->message);
         return true;
@@ -97,7 +96,7 @@ static bool close_on(trainer *self, int64_t step)
     const ckptd_code code = ckptd_close(self->handle, &error);
     self->handle = NULL;
     if (code == CKPTD_OK && self->tickets[step] != 0) {
-        shared->promised.steps[step].durable = control_now();
+        job_note_durable(step);
     }
     return code == CKPTD_OK || note_failure(self, &error);
 }
@@ -105,10 +104,9 @@ static bool close_on(trainer *self, int64_t step)
 static bool open_run(trainer *self)
 {
     ckptd_error error;
-    const uint64_t timeout_ms = is_starved() ? STARVED_TIMEOUT_MS : JOB_TIMEOUT_MS;
     /* A job whose start fails is started again. */
     for (int attempt = 0; self->handle == NULL && attempt < 2; attempt++) {
-        PASS(job_open(SANDBOX_RUN, timeout_ms, &self->handle, &error) == CKPTD_OK ||
+        PASS(job_open(SANDBOX_RUN, JOB_TIMEOUT_MS, &self->handle, &error) == CKPTD_OK ||
              note_failure(self, &error));
     }
     return true;

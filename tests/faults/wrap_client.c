@@ -22,7 +22,7 @@ WRAP(ckptd_code, recovery_settle, const folder *run, const folder *pending, uint
 
 WRAP(int, nanosleep, const struct timespec *duration, struct timespec *left)
 {
-    if (hurried && duration->tv_nsec >= (long)NS_PER_MS) {
+    if (hurried) {
         skipped_s += 3;
         return 0;
     }

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "daemon/events.h"
 #include "daemon/server.h"
 #include "tests/faults/inject.h"
 
@@ -28,4 +29,13 @@ WRAP(int, setpriority, int which, id_t who, int priority)
 {
     (void)priority;
     return __real_setpriority(which, who, getpriority(PRIO_PROCESS, who));
+}
+
+/* The trainer may hear late, and by then later syncs could have made up for a missing one. */
+WRAP(void, events_outcome, const run *self, const save *work)
+{
+    if (!work->is_removal && work->meta.step < MAX_STEPS) {
+        shared->promised.steps[work->meta.step].announced = control_now();
+    }
+    __real_events_outcome(self, work);
 }

@@ -8,11 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "proto/base/clock.h"
 #include "tests/faults/inject.h"
-
-/* Lets the trainer note an acknowledgement before the daemon's next change hides its moment. */
-enum { TRACE_PAUSE_NS = 100000 };
 
 static ino_t inode_at(int fd, const char *path)
 {
@@ -49,8 +45,6 @@ static bool begin(void)
 {
     const bool tracing = shared->tracing;
     if (tracing) {
-        const struct timespec pause = clock_timespec(TRACE_PAUSE_NS);
-        nanosleep(&pause, NULL);
         control_lock();
     }
     return tracing;
