@@ -440,9 +440,9 @@ typedef struct ckptd_read_options {
  * run with no checkpoint is CKPTD_ERR_EMPTY, and one with only damaged ones CKPTD_ERR_DAMAGED. If
  * a failure leaves your tensors partly overwritten, the message says so.
  *
- * The directory alone decides which checkpoint that is. Where a slot still holds a chunk of it, be
- * it this handle's or one that the daemon kept when the last trainer died, the chunk is taken from
- * there, with the same check.
+ * The directory alone decides which checkpoint that is. Where the slot that the daemon kept when
+ * the last trainer died still holds a chunk of it, the chunk is taken from there, with the same
+ * check.
  *
  * CUDA tensors are written after the work already queued on their stream, and are complete when
  * the call returns. `options` and `step` may be NULL. */

@@ -352,17 +352,12 @@ void keeper_inherit(ckptd *handle, int fd, const slot_contents *held)
     }
 }
 
-const slot *keeper_find_step(const keeper_state *keeper, int64_t step)
+const slot *keeper_find_inherited(const keeper_state *keeper, int64_t step)
 {
-    const slot *found = NULL;
-    for (size_t i = 0; i < MESSAGE_MAX_SLOTS; i++) {
-        const slot *place = &keeper->slots[i];
-        if (place->state == SLOT_FREE && place->held.step == step &&
-            place->held.age > (found == NULL ? 0 : found->held.age)) {
-            found = place;
-        }
-    }
-    return found;
+    const slot *place = &keeper->slots[0];
+    return place->state == SLOT_FREE && place->held.table_bytes > 0 && place->held.step == step
+               ? place
+               : NULL;
 }
 
 unsigned keeper_count_pinned(const keeper_state *keeper)

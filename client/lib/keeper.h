@@ -42,8 +42,9 @@ ckptd_code keeper_prepare(ckptd *handle, const need *wanted, int device, ckptd_e
 /* Takes over a dead trainer's slot as the first. It owns `fd` then, whatever comes of it. */
 void keeper_inherit(ckptd *handle, int fd, const slot_contents *held);
 
-/* A slot in which the save of `step` may still be whole, or NULL. */
-const slot *keeper_find_step(const keeper_state *keeper, int64_t step);
+/* The dead trainer's slot, if it still holds the save of `step`; else NULL. A handle's own saves
+ * are read back from the disk, so that a restore after one also shows that it is sound. */
+const slot *keeper_find_inherited(const keeper_state *keeper, int64_t step);
 
 unsigned keeper_count_pinned(const keeper_state *keeper);
 

@@ -29,7 +29,7 @@ ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options *options,
     TRY(reader_open_run(&handle->run, &chosen, reader, error));
 
     pthread_mutex_lock(&handle->mutex);
-    const slot *warm = keeper_find_step(&handle->keeper, (*reader)->info.step);
+    const slot *warm = keeper_find_inherited(&handle->keeper, (*reader)->info.step);
     if (warm != NULL) {
         memory_open(&(*reader)->memory, warm);
     }

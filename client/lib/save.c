@@ -232,8 +232,7 @@ static ckptd_code accept_save(attempt *self, ckptd_error *error)
     const bool in_windows = save->ring.ring_bytes > 0;
     const bool on_host = save->stage == PENDING_READY;
     if (!in_windows) {
-        save->place->held = (slot_contents){++handle->keeper.newest_age, save->step,
-                                            self->table_offset, self->made.table_bytes};
+        save->place->held = (slot_contents){.age = ++handle->keeper.newest_age};
     }
     if (!save->memory_only) {
         check_best_metric(handle, &self->meta);

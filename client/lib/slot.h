@@ -15,7 +15,7 @@ typedef enum slot_state {
 /* The save that a slot holds whole. */
 typedef struct slot_contents {
     uint64_t age; /* higher is newer; 0 for none */
-    int64_t step;
+    int64_t step; /* the rest only for a slot that was inherited */
     uint64_t table_offset;
     uint64_t table_bytes;
 } slot_contents;

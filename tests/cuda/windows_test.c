@@ -133,7 +133,7 @@ Test(windows, a_fence_after_an_interrupted_call_waits_for_its_copy)
     ASSERT_COUNT(CUDA_SIM_QUEUED_COPIES, 0);
 }
 
-Test(windows, with_room_saves_in_memory_are_superseded_and_restored_from_the_slot)
+Test(windows, with_room_saves_in_memory_are_superseded_and_the_last_is_written_for_a_restore)
 {
     setenv("CKPTD_MEMORY", "100M", 1);
     handle = job_open("run", NULL);
@@ -143,6 +143,6 @@ Test(windows, with_room_saves_in_memory_are_superseded_and_restored_from_the_slo
     }
     expect_restored(4);
     const ckptd_stats stats = job_stats(handle);
-    cr_assert(stats.saves_superseded == 3 && stats.restored_from_memory_bytes > 22 * MIB);
+    cr_assert(stats.saves_superseded == 3 && stats.restored_from_memory_bytes == 0);
     close_and_expect("4");
 }

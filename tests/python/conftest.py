@@ -35,11 +35,9 @@ def no_stray_warnings():
 
 
 @pytest.fixture
-def run(tmp_path, socket_path):
+def run(tmp_path):
     """A run's directory, not yet created."""
     yield tmp_path / "run"
-    if status := daemon_status(socket_path):  # it may still be pruning
-        end_process(status["pid"])
     shutil.rmtree(tmp_path)
 
 

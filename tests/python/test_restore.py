@@ -255,17 +255,12 @@ def save_two(ckpt):
     return states
 
 
-def reopen(run):
-    """A Checkpointer that has no copy of the saves in memory, and so must read the disk."""
-    return ckptd.Checkpointer(run, timeout=30)
-
-
 def test_a_damaged_file_is_an_error_that_names_it(ckpt, run):
     states = save_two(ckpt)
     pack = damage(run, 2)
     with pytest.raises(ckptd.DamagedError, match=f"{pack.parent.name}/{pack.name}"):
         ckptd.load(run, step=2)
-    with pytest.raises(ckptd.DamagedError, match="partly overwritten"), reopen(run) as ckpt:
+    with pytest.raises(ckptd.DamagedError, match="partly overwritten"):
         ckpt.restore(states[1], step=2)
 
 
@@ -273,17 +268,13 @@ def test_the_latest_falls_back_past_damage_until_there_is_none_left(ckpt, run):
     states = save_two(ckpt)
     damage(run, 2)
     live = {"w": torch.zeros(100_000), "n": 0}
-    with pytest.warns(ckptd.CheckpointWarning, match="step-2"), reopen(run) as ckpt:
+    with pytest.warns(ckptd.CheckpointWarning, match="step-2"):
         assert ckpt.restore(live) == 1
     assert_same(live, states[1])
     with pytest.warns(ckptd.CheckpointWarning, match="step-2"):
         assert_same(ckptd.load(run), states[1])
     damage(run, 1)
-    with (
-        pytest.warns(ckptd.CheckpointWarning),
-        pytest.raises(ckptd.DamagedError),
-        reopen(run) as ckpt,
-    ):
+    with pytest.warns(ckptd.CheckpointWarning), pytest.raises(ckptd.DamagedError):
         ckpt.restore(live)
 
 
@@ -295,6 +286,5 @@ def test_falling_back_never_returns_a_mixed_state(ckpt, run):
     with (
         pytest.warns(ckptd.CheckpointWarning),
         pytest.raises(ckptd.MismatchError, match="partly overwritten"),
-        reopen(run) as ckpt,
     ):
         ckpt.restore(live, strict=False)
