@@ -240,8 +240,7 @@ static ckptd_code accept_save(attempt *self, ckptd_error *error)
     const bool in_windows = save->ring.ring_bytes > 0;
     const bool on_host = save->stage == PENDING_READY;
     if (!in_windows) {
-        save->place->held = (slot_contents){++handle->keeper.newest_age, save->step,
-                                            self->table_offset, self->made.table_bytes};
+        save->place->held = (slot_contents){.age = ++handle->keeper.newest_age};
     }
     if (handle->ranks > 1) {
         handle->saved_steps.items[handle->saved_steps.count++] = save->step;

@@ -80,7 +80,8 @@ typedef struct trace {
 /* When each thing happened to a step: 0 for never, else one more than the trace's length then. */
 typedef struct promise {
     uint32_t tried;
-    uint32_t staged; /* kept only where the daemon outlives the trainer */
+    uint32_t staged;    /* kept only where the daemon outlives the trainer */
+    uint32_t announced; /* by the daemon; it counts once the trainer has heard */
     uint32_t durable;
     uint32_t failed;
     uint32_t removal_asked;
@@ -104,7 +105,7 @@ typedef struct control {
     _Atomic pid_t daemons[MAX_DAEMONS];
     bool real_time; /* otherwise recovery's waits for a dead writer take no time */
     checksum ignored;
-    uint64_t saves;
+    _Atomic uint64_t saves;
     uint64_t saves_in_memory;
     uint64_t saves_windowed;
     char complaint[4096];

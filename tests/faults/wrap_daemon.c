@@ -1,7 +1,9 @@
 /* Joins a test daemon to the driver that is to end it. */
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include "daemon/events.h"
 #include "daemon/server.h"
 #include "tests/faults/inject.h"
 
@@ -20,4 +22,20 @@ WRAP(ckptd_code, server_run, const settings *config, listener *door, ckptd_error
         }
     }
     return error_set(error, CKPTD_ERR_LIMIT, "too many test daemons have not been reaped");
+}
+
+/* On a busy machine, workers at low priority would make each of thousands of cases slow. */
+WRAP(int, setpriority, int which, id_t who, int priority)
+{
+    (void)priority;
+    return __real_setpriority(which, who, getpriority(PRIO_PROCESS, who));
+}
+
+/* The trainer may hear late, and by then later syncs could have made up for a missing one. */
+WRAP(void, events_outcome, const run *self, const save *work)
+{
+    if (!work->is_removal && work->meta.step < MAX_STEPS) {
+        shared->promised.steps[work->meta.step].announced = control_now();
+    }
+    __real_events_outcome(self, work);
 }

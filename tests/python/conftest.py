@@ -29,15 +29,15 @@ def socket_path(monkeypatch):
 def no_stray_warnings():
     with warnings.catch_warnings():
         warnings.simplefilter("error", ckptd.CheckpointWarning)
+        # Random bits and odd values hold NaN. The tests of that warning turn it on again.
+        warnings.filterwarnings("ignore", ".* was saved with NaN", ckptd.CheckpointWarning)
         yield
 
 
 @pytest.fixture
-def run(tmp_path, socket_path):
+def run(tmp_path):
     """A run's directory, not yet created."""
     yield tmp_path / "run"
-    if status := daemon_status(socket_path):  # it may still be pruning
-        end_process(status["pid"])
     shutil.rmtree(tmp_path)
 
 
