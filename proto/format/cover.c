@@ -73,32 +73,50 @@ static bool make_room(cover *all)
     return true;
 }
 
-/* Finds or starts the tally, and checks that the tensor is like those before it. */
-static ckptd_code join(cover *all, uint32_t rank, const tensor_line *line, bool is_replica,
-                       size_t *position, ckptd_error *error)
+/* `scope` is a replica's group, or one of these, which are no group's number. */
+#define SCOPE_SHARDS UINT64_MAX
+#define SCOPE_ALIASES (UINT64_MAX - 1)
+
+static hash128 key_of(const char *name, uint64_t scope)
 {
-    const ckptd_tensor *tensor = &line->tensor;
-    const hash128 of_name = hash_bytes(tensor->name, strlen(tensor->name));
-    const uint64_t identity[] = {of_name.high, of_name.low,
-                                 is_replica ? tensor->replica_group + 1 : 0};
-    tally fresh = {.key = hash_bytes(identity, sizeof identity),
-                   .is_replica = is_replica,
-                   .first_rank = rank,
-                   .layout = hash_layout(tensor, is_replica),
-                   .sample = hash_bytes(line->sample, is_replica ? strlen(line->sample) : 0)};
+    const hash128 of_name = hash_bytes(name, strlen(name));
+    const uint64_t identity[] = {of_name.high, of_name.low, scope};
+    return hash_bytes(identity, sizeof identity);
+}
+
+static ckptd_code find_or_start(cover *all, tally fresh, size_t *position, ckptd_error *error)
+{
     if (!make_room(all)) {
         return error_no_memory(error);
     }
     uint32_t *cell = find_cell(all, fresh.key);
     if (*cell == 0) {
-        fresh.name = arena_strdup(&all->names, tensor->name);
-        fresh.missing_elements = fresh.elements = tensor_elements(tensor->shape, tensor->ndim);
+        fresh.name = arena_strdup(&all->names, fresh.name);
         if (fresh.name == NULL || !array_push(&all->tallies, fresh)) {
             return error_no_memory(error);
         }
         *cell = (uint32_t)all->tallies.count;
     }
     *position = *cell - 1;
+    return CKPTD_OK;
+}
+
+/* Finds the tally, and checks that the tensor is like those before it. */
+static ckptd_code join(cover *all, uint32_t rank, const tensor_line *line, bool is_replica,
+                       size_t *position, ckptd_error *error)
+{
+    const ckptd_tensor *tensor = &line->tensor;
+    const uint64_t elements = tensor_elements(tensor->shape, tensor->ndim);
+    const tally fresh = {
+        .key = key_of(tensor->name, is_replica ? tensor->replica_group : SCOPE_SHARDS),
+        .name = tensor->name,
+        .of = is_replica ? TALLY_REPLICAS : TALLY_SHARDS,
+        .first_rank = rank,
+        .layout = hash_layout(tensor, is_replica),
+        .sample = hash_bytes(line->sample, is_replica ? strlen(line->sample) : 0),
+        .elements = elements,
+        .missing_elements = elements};
+    TRY(find_or_start(all, fresh, position, error));
     const tally *first = &all->tallies.items[*position];
     if (!hash_equal(first->layout, fresh.layout)) {
         return error_set(error, CKPTD_ERR_MISMATCH,
@@ -142,11 +160,44 @@ static ckptd_code add_shard(tally *sum, const ckptd_tensor *shard, ckptd_error *
     return CKPTD_OK;
 }
 
+static ckptd_code add_alias(cover *all, uint32_t rank, const ckptd_tensor *alias,
+                            ckptd_error *error)
+{
+    const tally fresh = {.key = key_of(alias->name, SCOPE_ALIASES),
+                         .name = alias->name,
+                         .of = TALLY_ALIASES,
+                         .first_rank = rank,
+                         .layout = key_of(alias->alias_of, SCOPE_SHARDS)};
+    size_t position = 0;
+    TRY(find_or_start(all, fresh, &position, error));
+    tally *first = &all->tallies.items[position];
+    first->sample = hash_equal(first->layout, fresh.layout) ? first->sample : fresh.layout;
+    return CKPTD_OK;
+}
+
+/* A rank reads all of a sharded tensor through its own aliases, so they must be everyone's. */
+static ckptd_code check_aliases(const cover *all, const tally *sum, ckptd_error *error)
+{
+    const bool is_sharded = *find_cell(all, key_of(sum->name, SCOPE_SHARDS)) != 0;
+    const bool is_varied = !hash_equal(sum->sample, (hash128){0}) &&
+                           (*find_cell(all, sum->layout) != 0 || *find_cell(all, sum->sample) != 0);
+    return is_sharded || is_varied
+               ? error_set(error, CKPTD_ERR_MISMATCH,
+                           "tensor '%s' is an alias on rank %u, and %s on another: ranks must tie "
+                           "the same sharded tensors, also where their shards are empty",
+                           sum->name, sum->first_rank,
+                           is_sharded ? "a shard" : "an alias of something else")
+               : CKPTD_OK;
+}
+
 ckptd_code cover_add(cover *all, uint32_t rank, const tensor_line *line, size_t *shared,
                      ckptd_error *error)
 {
     const ckptd_tensor *tensor = &line->tensor;
     *shared = SIZE_MAX;
+    if (tensor->alias_of != NULL) {
+        return add_alias(all, rank, tensor, error);
+    }
     if (tensor_is_replica(tensor)) {
         TRY(join(all, rank, line, true, shared, error));
         all->tallies.items[*shared].writers += !tensor_is_copy(tensor);
@@ -163,20 +214,23 @@ ckptd_code cover_finish(const cover *all, ckptd_error *error)
 {
     for (size_t i = 0; i < all->tallies.count; i++) {
         const tally *sum = &all->tallies.items[i];
-        if (sum->is_replica && sum->writers != 1) {
+        if (sum->of == TALLY_ALIASES) {
+            TRY(check_aliases(all, sum, error));
+        }
+        if (sum->of == TALLY_REPLICAS && sum->writers != 1) {
             return error_set(
                 error, CKPTD_ERR_MISMATCH,
                 "tensor '%s' is a replica on rank %u, but %u ranks of its group wrote it: "
                 "they must all save the same replicas, in the same order",
                 sum->name, sum->first_rank, sum->writers);
         }
-        if (!sum->is_replica && sum->missing_elements > 0) {
+        if (sum->of == TALLY_SHARDS && sum->missing_elements > 0) {
             return error_set(error, CKPTD_ERR_MISMATCH,
                              "the shards of tensor '%s' leave a gap: they have %" PRIu64
                              " of its %" PRIu64 " elements",
                              sum->name, sum->elements - sum->missing_elements, sum->elements);
         }
-        if (!sum->is_replica && sum->missing_weight != 0) {
+        if (sum->of == TALLY_SHARDS && sum->missing_weight != 0) {
             return error_set(error, CKPTD_ERR_MISMATCH,
                              "the shards of tensor '%s' overlap, and leave a gap elsewhere",
                              sum->name);

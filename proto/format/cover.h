@@ -8,11 +8,14 @@
 #include "proto/codec/hash.h"
 #include "proto/format/line.h"
 
-/* What the ranks say of one sharded tensor, or of one group's replicas of a tensor or shard. */
+typedef enum tally_subject { TALLY_SHARDS, TALLY_REPLICAS, TALLY_ALIASES } tally_subject;
+
+/* What the ranks say of one sharded tensor, of one group's replicas of a tensor or shard, or of one
+ * alias. For an alias, `layout` is the key of its first target, and `sample` that of any other. */
 typedef struct tally {
     hash128 key;
     const char *name;
-    bool is_replica;
+    tally_subject of;
     uint32_t first_rank;
     hash128 layout; /* of what all must agree on */
     hash128 sample;

@@ -199,6 +199,10 @@ static ckptd_code fail(const meeting *place, uint64_t patience_ms, commit_result
 
 ckptd_code meeting_fail(const meeting *place, commit_result *result, ckptd_error *error)
 {
+    folder save; /* to rename, in case this rank is the first and did not get that far */
+    ckptd_error ignored;
+    meeting_enter(place, &save, &ignored);
+    folder_close(&save);
     return fail(place, 0, result, error);
 }
 

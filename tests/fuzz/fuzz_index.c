@@ -25,6 +25,17 @@ int __wrap_sys_openat(int folder_fd, const char *name, int flags, mode_t mode)
     return __real_sys_openat(folder_fd, name, flags, mode);
 }
 
+static void check_part(const contents *loaded, const stored_part *part)
+{
+    const uint64_t count = size_div_up(part->size_bytes, CHUNK_BYTES);
+    REQUIRE(size_fits(part->first_chunk, count, loaded->chunks.count));
+    for (uint64_t i = 0; i < count; i++) {
+        const chunk_place *chunk = &loaded->chunks.items[part->first_chunk + i];
+        const uint64_t raw_bytes = size_min(part->size_bytes - i * CHUNK_BYTES, CHUNK_BYTES);
+        REQUIRE(chunk->stored_bytes > 0 && chunk->stored_bytes <= raw_bytes + CHUNK_OVERHEAD_BYTES);
+    }
+}
+
 static void check_tensor(const contents *loaded, const stored_tensor *tensor)
 {
     const ckptd_entry *entry = &tensor->entry;
@@ -35,13 +46,13 @@ static void check_tensor(const contents *loaded, const stored_tensor *tensor)
         size = entry->shape[i] == 0 ? 0 : size * (double)entry->shape[i];
     }
     REQUIRE(size == (double)entry->size_bytes);
-    const uint64_t count = size_div_up(entry->size_bytes, CHUNK_BYTES);
-    REQUIRE(size_fits(tensor->first_chunk, count, loaded->chunks.count));
-    for (uint64_t i = 0; i < count; i++) {
-        const chunk_place *chunk = &loaded->chunks.items[tensor->first_chunk + i];
-        const uint64_t raw_bytes = size_min(entry->size_bytes - i * CHUNK_BYTES, CHUNK_BYTES);
-        REQUIRE(chunk->stored_bytes > 0 && chunk->stored_bytes <= raw_bytes + CHUNK_OVERHEAD_BYTES);
+    uint64_t parts_bytes = 0;
+    for (size_t at = tensor->last_part; at > 0; at = loaded->parts.items[at - 1].earlier) {
+        REQUIRE(at <= loaded->parts.count);
+        check_part(loaded, &loaded->parts.items[at - 1]);
+        parts_bytes += loaded->parts.items[at - 1].size_bytes;
     }
+    REQUIRE(parts_bytes == entry->size_bytes);
 }
 
 static uint64_t size_on_disk(const char *name)
@@ -75,7 +86,7 @@ static bool load(const file_record *record)
 {
     contents loaded;
     harness_mark_heap();
-    const ckptd_code code = contents_load(&harness_folder, 0, record, &loaded, &harness_error);
+    const ckptd_code code = contents_load(&harness_folder, record, 1, 0, &loaded, &harness_error);
     REQUIRE(harness_heap_peak_bytes() <= harness_json_allowance(record->size_bytes));
     if (code == CKPTD_OK) {
         check_contents(&loaded);
@@ -93,7 +104,7 @@ static bool gather(const file_record *record)
     harness_mark_heap();
     const ckptd_code code = manifest_gather(&harness_folder, &gathered, &harness_error);
     REQUIRE(harness_heap_peak_bytes() <=
-            harness_json_allowance(record->size_bytes) + META_MAX_RANKS * sizeof *record);
+            harness_json_allowance(record->size_bytes) + CKPTD_MAX_RANKS * sizeof *record);
     if (code != CKPTD_OK) {
         harness_check_refusal(code);
         return false;

@@ -192,7 +192,8 @@ static void check_run(void)
         manifest parsed;
         contents loaded;
         MUST(catalog_open(&run_folder, list.items[i], &checkpoint, &parsed, &harness_error));
-        MUST(contents_load(&checkpoint, 0, &parsed.indexes[0], &loaded, &harness_error));
+        MUST(contents_load(&checkpoint, parsed.indexes, parsed.meta.ranks, 0, &loaded,
+                           &harness_error));
         REQUIRE(loaded.tensors.count == example_table.count);
         contents_free(&loaded);
         manifest_free(&parsed);

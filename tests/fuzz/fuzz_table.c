@@ -49,8 +49,10 @@ static void check_table(const table *parsed, const uint8_t *data, size_t size, u
     for (size_t i = 0; i < parsed->count; i++) {
         check_tensor(parsed, &parsed->tensors[i], ranks);
         REQUIRE(parsed->offsets[i] >= end && parsed->offsets[i] <= DATA_BYTES);
-        end = parsed->offsets[i] + parsed->tensors[i].size_bytes;
-        raw_bytes += parsed->tensors[i].size_bytes;
+        const uint64_t slot_bytes =
+            table_data_bytes(&parsed->tensors[i]) + table_sample_bytes(&parsed->tensors[i]);
+        end = parsed->offsets[i] + slot_bytes;
+        raw_bytes += slot_bytes;
     }
     REQUIRE(end <= DATA_BYTES && raw_bytes == parsed->raw_bytes);
 
@@ -82,12 +84,26 @@ static bool read_for(const uint8_t *data, size_t size, uint32_t ranks)
 bool target_run(const uint8_t *data, size_t size)
 {
     const bool alone = read_for(data, size, 1);
-    REQUIRE(read_for(data, size, 2) || !alone);
-    return alone;
+    const bool together = read_for(data, size, 2);
+    REQUIRE(together || !alone);
+    return together;
+}
+
+static void seed_replicas(void)
+{
+    ckptd_tensor pair[] = {example_table.tensors[0], example_table.tensors[4]};
+    uint64_t offsets[] = {0, 512};
+    pair[0].replicas = pair[1].replicas = 2;
+    pair[1].replica = 1;
+    const table layout = {.tensors = pair, .offsets = offsets, .count = COUNT_OF(pair)};
+    char bytes[1024];
+    table_write(&layout, bytes);
+    harness_seed(bytes, table_size(&layout));
 }
 
 void target_prepare(void)
 {
+    seed_replicas();
     for (table layout = example_table; layout.count > 0; layout.count--) {
         char bytes[1024];
         REQUIRE(table_size(&layout) <= sizeof bytes);

@@ -57,6 +57,26 @@ Test(sharing, shards_that_do_not_tile_fail_every_rank_and_later_saves_work)
     team_expect_latest(step, 2);
 }
 
+Test(sharing, ranks_must_tie_the_same_sharded_tensors)
+{
+    team_open(2, NULL);
+    team_clear_parts();
+    for (int64_t step = 0; step < 2; step++) {
+        EACH_RANK (rank) {
+            parts_add_rows(&team_parts[rank], "a", DIMS(1, 4), rank, 2);
+            parts_add_rows(&team_parts[rank], "b", DIMS(1, 4), rank, 2);
+        }
+        if (step == 0) {
+            parts_add_rows(&team_parts[0], "c", DIMS(1, 4), 0, 2);
+        } else {
+            parts_add_alias(&team_parts[0], "c", "b");
+        }
+        parts_add_alias(&team_parts[1], "c", "a");
+        expect_refusal(step, step == 0 ? "'c' is an alias on rank 1, and a shard on another"
+                                       : "'c' is an alias on rank 0, and an alias of something");
+    }
+}
+
 Test(sharing, replicas_that_differ_fail_every_rank)
 {
     team_open(2, NULL);
