@@ -21,7 +21,7 @@ def cached_state_path(cache: Path, model_name: str, steps: int) -> Path:
     return cache / f"{model_name.replace('/', '--')}-{steps}-steps.safetensors"
 
 
-def _model_and_tokens(model_name: str) -> tuple[Any, torch.Tensor]:
+def model_and_tokens(model_name: str) -> tuple[Any, torch.Tensor]:
     """The text is the Python language reference, which comes with the interpreter."""
     import transformers
 
@@ -38,7 +38,7 @@ def _model_and_tokens(model_name: str) -> tuple[Any, torch.Tensor]:
 def train(model_name: str, steps: int, path: Path) -> None:
     """Fine-tunes the model and stores its state at `path`. Tied weights appear once."""
     torch.manual_seed(0)
-    model, tokens = _model_and_tokens(model_name)
+    model, tokens = model_and_tokens(model_name)
     model.train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     for _ in range(steps):

@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias, final
 
-# (name, dtype, shape, data, size_bytes, device, stream), the same with the start and count of a
-# range of elements, or (name, alias_of)
+# (name, dtype, shape, data, size_bytes, device, stream), which may go on with (part, offset,
+# extent) and then with (replica, replicas, replica_group); or (name, alias_of)
 _Row: TypeAlias = tuple[object, ...]
 # Fields of one of the library's option structs, by name
 _Options: TypeAlias = dict[str, int | bytes]
@@ -13,8 +13,8 @@ MAX_STEP: int
 
 @final
 class Reader:
-    def info(self) -> tuple[str, int]:
-        """The checkpoint's path and step."""
+    def info(self) -> tuple[str, int, int, int]:
+        """The checkpoint's path, step, commit number and count of ranks."""
 
     def entries(self) -> list[tuple[str, str | None, str, tuple[int, ...], int]]:
         """Name, alias_of, dtype, shape and size in bytes of each."""
@@ -44,6 +44,7 @@ class Handle:
     def last_ticket(self) -> int:
         """Of the last call to save, which may have raised; 0 if it accepted nothing."""
 
+    def epoch(self) -> int: ...
     def fence(self) -> None: ...
     def wait(self, ticket: int, /) -> None: ...
     def restore_begin(self, options: _Options, /) -> Reader: ...

@@ -50,6 +50,10 @@ def step(value: int) -> int:
     return _integer("step", value, 0)
 
 
+def rank(value: int) -> int:
+    return _integer("rank", value, 0)
+
+
 def _name(what: str, value: Any) -> bytes:
     if not isinstance(value, str) or "\0" in value or not names.is_unicode(value):
         raise InvalidError(f"{what} must be text, not {value!r:.80}")

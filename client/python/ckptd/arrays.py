@@ -10,14 +10,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ckptd import registry
 from ckptd.errors import UnsupportedError
+from ckptd.parts import NO_REPLICA, WHOLE, Part, Region, Replica
 
 HOST = -1
 OPAQUE = "bytes"
 TAGS = ("tensor", "ndarray")
 
-# What the extension takes: (name, dtype, shape, data, size_bytes, device, stream), the same with
-# the start and count of a range of elements, or (name, alias_of).
+# What the extension takes: (name, dtype, shape, data, size_bytes, device, stream), which may go on
+# with (part, offset, extent) and then with a Replica; or (name, alias_of).
 Row: TypeAlias = tuple[Any, ...]
+_PLAIN_ROW_FIELDS = 7
 
 _NO_ARRAYS = (bytes, bytearray, memoryview, stdlib_array.array, type)
 _MOST_CACHED_TYPES = 1024
@@ -51,7 +53,7 @@ class Layout(NamedTuple):
 
 
 class Backend(ABC):
-    """One array library. Apart from `adopt` and `convert`, it is given adopted arrays."""
+    """One array library. Apart from `adopt`, `part` and `convert`, it is given adopted arrays."""
 
     tag: str
     orders_later_work = True  # whether the caller's later writes on a device wait for a save
@@ -59,6 +61,10 @@ class Backend(ABC):
     def adopt(self, value: Any) -> Any:
         """An array with the value's memory. Raises RefusalError if there is none."""
         return value
+
+    def part(self, value: Any) -> Part | None:
+        """What the value is of a tensor that several ranks hold, if it is such a one."""
+        return None
 
     def convert(self, array: Any, like: Any) -> Any:
         """A filled array from `allocate`, as a replacement for the immutable value `like`."""
@@ -125,7 +131,9 @@ class Table:
     def keep(self, array: Any, layout: Layout) -> None:
         (self.host_arrays if layout.device == HOST else self.device_arrays).append(array)
 
-    def add(self, name: str, backend: Backend, array: Any, layout: Layout) -> None:
+    def add(
+        self, name: str, backend: Backend, array: Any, layout: Layout, region: Region | None = None
+    ) -> None:
         """`layout` has no view."""
         dtype, shape, address, size_bytes, device, _ = layout
         if device == HOST:
@@ -134,8 +142,19 @@ class Table:
         else:
             stream = self._stream(backend, device)
             self.device_arrays.append(array)
-        self.rows.append((name, dtype, shape, address, size_bytes, device, stream))
+        if region is None:
+            self.rows.append((name, dtype, shape, address, size_bytes, device, stream))
+        else:
+            row = (name, dtype, region.shape, address, size_bytes, device, stream, *region[1:])
+            self.rows.append(row)
         self.size_bytes += size_bytes
+
+    def mark_replicas(self, replicas: dict[str, Replica]) -> None:
+        """Say, by name, which rows other ranks hold too."""
+        for index, row in enumerate(self.rows):
+            if (replica := replicas.get(row[0], NO_REPLICA)) != NO_REPLICA:
+                whole = (WHOLE, (), ()) if len(row) == _PLAIN_ROW_FIELDS else ()
+                self.rows[index] = (*row, *whole, *replica)
 
     def add_opaque(self, name: str, data: bytes | bytearray) -> None:
         self.rows.append((name, OPAQUE, (len(data),), data, len(data), HOST, 0))
@@ -185,7 +204,7 @@ def _exports_memory(value: Any) -> bool:
 def _choose(value: object) -> Backend | None:
     """A library that was never imported cannot have made the value."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if torch is not None and isinstance(value, torch.Tensor):
+    if torch is not None and isinstance(value, torch.Tensor | Part):
         return backend_for_tag("tensor")
     if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
         return backend_for_tag("ndarray") if type(value) in (numpy.ndarray, numpy.memmap) else None

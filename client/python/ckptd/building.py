@@ -12,6 +12,7 @@ from ckptd.errors import DamagedError, Error, UnsupportedError
 from ckptd.kinds import Kind, user
 from ckptd.kinds.kind import replace_contents
 from ckptd.nodes import Array, Blob, Function, Mapping, Node, Object, Sequence, Typed, Value
+from ckptd.parts import Region
 from ckptd.standins import Placeholder, Record
 from ckptd.transfer import Target, Transfer
 
@@ -38,13 +39,21 @@ def _describe_array(dtype: str, shape: tuple[int, ...], element: Any) -> str:
     return f"{dtype} {list(shape)}" + ("" if element is None else f" holding {element}")
 
 
-def _fitting_layout(node: Array, backend: Backend, array: Any) -> Layout:
+def _fitting_layout(node: Array, backend: Backend, array: Any, region: Region | None) -> Layout:
     layout, element = backend.layout(array), backend.element(array)
-    entry = node.entry
-    if (layout[0], layout[1], element) != (entry.dtype, entry.shape, node.attributes.get("dtype")):
-        found = _describe_array(layout.dtype, layout.shape, element)
+    entry, shape = node.entry, layout[1] if region is None else region.shape
+    if (layout[0], shape, element) != (entry.dtype, entry.shape, node.attributes.get("dtype")):
+        found = _describe_array(layout.dtype, shape, element)
         raise RefusalError(f"saved as {describe(node)}, but the live one is {found}")
     return layout
+
+
+def _is_part(backend: Backend, value: Any) -> bool:
+    """Whether a new, whole array could not take the value's place."""
+    try:
+        return backend.part(value) is not None
+    except RefusalError:
+        return True
 
 
 def below(path: str, key: Any, position: int, node: Node) -> str:
@@ -69,6 +78,7 @@ class Builder:
         self._allow_pickle = allow_pickle
         self._device = device
         self._homes: dict[str, Any] = {}
+        self._blanks: dict[str, Callable[[Array], Any]] = {}
         self._claims: dict[int, tuple[Any, Node]] = {}
         self._generators: list[Maker] = []
 
@@ -120,12 +130,14 @@ class Builder:
     def _live_target(self, node: Array, backend: Backend, value: Any, path: str) -> Target:
         """Raises RefusalError unless the entry fits `value`."""
         array = backend.adopt(value)
-        layout = _fitting_layout(node, backend, array)
+        part = None if array is value else backend.part(value)
+        region = None if part is None else part.region
+        layout = _fitting_layout(node, backend, array, region)
         if backend.immutable(array):
             return Target(node, path, backend, value, "cpu")
         if layout.view and any(axis not in node.repeats for axis in backend.repeats(array)):
             raise RefusalError("the live tensor is an expanded view, but the saved one was not")
-        return Target(node, path, backend, value, None, array, layout)
+        return Target(node, path, backend, value, None, array, layout, part is not None, region)
 
     def _build_array(self, node: Array, hint: Any, path: str) -> Maker:
         home = self._homes.get(path.rpartition("/")[0]) if self._homes else None
@@ -135,11 +147,24 @@ class Builder:
             try:
                 target = self._live_target(node, backend, hint, path)
                 target.device = device
-            except RefusalError:
+            except RefusalError as refusal:
+                if _is_part(backend, hint) and path.rpartition("/")[0] not in self._blanks:
+                    return self.keep(hint, path, refusal)
                 target = Target(node, path, backend, hint, device)
+        if self._blanks and (target is None or target.layout is None):
+            try:
+                target = self._blank_target(node, path) or target
+            except RefusalError as refusal:
+                return self.keep(hint, path, refusal)
         target = target or Target(node, path, arrays.backend_for_tag(node.tag), None, device)
         self.transfer.targets.append(target)
         return target.value
+
+    def _blank_target(self, node: Array, path: str) -> Target | None:
+        make = self._blanks.get(path.rpartition("/")[0])
+        if make is None or (blank := make(node)) is None:
+            return None
+        return self._live_target(node, arrays.backend_for_tag(node.tag), blank, path)
 
     def _build_sequence(self, node: Sequence, hint: Any, path: str, refill: bool) -> Maker:
         hints = hint if isinstance(hint, list | tuple) else ()

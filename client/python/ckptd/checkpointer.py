@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Final, Literal
 
-from ckptd import _native, arguments, collector, ending, live, names
+from ckptd import _native, arguments, collective, collector, ending, live, names, ranks
 from ckptd.arrays import Table
 from ckptd.encoding import Encoder
 from ckptd.errors import EmptyError, InvalidError, warn
@@ -73,6 +73,10 @@ class Checkpointer:
     save's failure. Any wait fails after `timeout` seconds without progress.
     `allow_pickle` pickles what cannot be saved otherwise, and lets a restore unpickle it.
 
+    Under torch.distributed, every rank of `process_group` (by default, all) makes the same calls.
+    Opening, `restore` and `should_stop` wait for the other ranks, and `save` does not. With
+    `distributed=False` this process saves alone.
+
     Use it in a `with` block, or call `close`: only then is a failure of the last save raised.
     A copy that is pickled or forked into another process is inert.
     """
@@ -89,24 +93,37 @@ class Checkpointer:
         on_error: Literal["raise", "warn"] = "raise",
         timeout: float = 300,
         allow_pickle: bool = False,
+        process_group: Any = None,
+        distributed: bool = True,
     ) -> None:
-        self._allow_pickle = arguments.flag("allow_pickle", allow_pickle)
+        timeout_ms = arguments.timeout_ms(timeout)
+        distributed = arguments.flag("distributed", distributed)
+        self._ranks = ranks.find(process_group, distributed, timeout_ms / 1000)
+        self._allow_pickle = allow_pickle
         self._warned: set[str] = set()
-        directory = arguments.path(dir)
-        options: arguments.Options = {
-            **_daemon_options(),
-            **arguments.retention(keep_last, keep_every, keep_best),
-            "codec": arguments.choice("codec", codec, arguments.CODECS),
-            "on_busy": arguments.choice("on_busy", on_busy, arguments.ON_BUSY),
-            "on_error": arguments.choice("on_error", on_error, arguments.ON_ERROR),
-            "timeout_ms": arguments.timeout_ms(timeout),
-        }
-        self._run = Run(_native.open_run(directory, options), os.fsdecode(directory), os.getpid())
+        self._stopping = False
+
+        def settings() -> tuple[bytes, arguments.Options]:
+            arguments.flag("allow_pickle", allow_pickle)
+            return arguments.path(dir), {
+                **_daemon_options(),
+                **arguments.retention(keep_last, keep_every, keep_best),
+                "codec": arguments.choice("codec", codec, arguments.CODECS),
+                "on_busy": arguments.choice("on_busy", on_busy, arguments.ON_BUSY),
+                "on_error": arguments.choice("on_error", on_error, arguments.ON_ERROR),
+                "timeout_ms": timeout_ms,
+            }
+
+        if self._ranks.size > 1:
+            handle = collective.open_run(self._ranks, settings)
+        else:
+            handle = _native.open_run(*settings())
+        self._run = Run(handle, os.fsdecode(dir), os.getpid())
         ending.adopt(self, self._run)
 
     def _encode(self, state: Any) -> tuple[Table, list[tuple[Handler, Any]]]:
         """Each thing that is not saved in full is warned about once."""
-        encoder = Encoder(state, self._allow_pickle)
+        encoder = Encoder(state, self._allow_pickle, self._ranks.writers)
         messages = [caveat for caveat in encoder.caveats if caveat not in self._warned]
         self._warned.update(messages)
         if functions := [pair for pair in encoder.functions if pair[1] not in self._warned]:
@@ -194,14 +211,23 @@ class Checkpointer:
         `strict=False`, what does not fit is warned about and left as it is. The checkpoint may
         have top-level keys that `state` lacks.
         """
-        options = arguments.reading(step, healthy)
-        if not isinstance(state, tuple) and not live.can_be_refilled(state):
-            raise InvalidError(
-                f"cannot restore into a {names.of_type(state)}; pass a dict, a list or an object "
-                "with state_dict and load_state_dict"
-            )
+        size = self._ranks.size
+
+        def request() -> tuple[arguments.Options, Restore]:
+            options = arguments.reading(step, healthy)
+            is_absent = state is None and size > 1
+            if not (is_absent or isinstance(state, tuple) or live.can_be_refilled(state)):
+                raise InvalidError(
+                    f"cannot restore into a {names.of_type(state)}; pass a dict, a list or an "
+                    "object with state_dict and load_state_dict"
+                )
+            return options, Restore(state, strict, self._allow_pickle, size)
 
         def work() -> int | None:
+            if size > 1:
+                with collector.paused():
+                    return collective.JointRestore(self._ranks, self._run.handle, request).run()
+            options, restore = request()
             try:
                 reader = self._run.handle.restore_begin(options)
             except EmptyError:
@@ -209,7 +235,7 @@ class Checkpointer:
                     return None
                 raise
             with contextlib.closing(reader), collector.paused():
-                Restore(reader, state, strict, self._allow_pickle).run()
+                restore.run(reader)
                 self._run.handle.restore_end(reader)
                 return reader.info()[1]
 
@@ -229,9 +255,15 @@ class Checkpointer:
     def should_stop(self) -> bool:
         """Whether SIGTERM or SIGUSR1 has come. From the first call until `close`, neither kills.
 
-        Handlers that the program has installed still run. Any thread may call it.
+        Handlers that the program has installed still run. Any thread may call it. With several
+        ranks it waits for the same call on all of them, and is true on all if one was signalled.
         """
-        return self._run.should_stop()
+        signalled = self._run.should_stop()
+        if self._ranks.size == 1:
+            return signalled
+        if self._run.is_open and not self._stopping:
+            self._stopping = self._ranks.any("call should_stop", signalled)
+        return self._stopping
 
     @property
     def stats(self) -> Stats:

@@ -4,13 +4,14 @@ import base64
 import json
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from ckptd import arrays, kinds, names, nodes, objects
-from ckptd.arrays import Backend, Layout, RefusalError, Table
+from ckptd.arrays import Backend, RefusalError, Table
 from ckptd.errors import Error, UnsavableError
 from ckptd.kinds import Kind, user
+from ckptd.parts import Part, Replica, Writers
 from ckptd.standins import Placeholder, Record
 
 _LARGEST_JSON_INTEGER = 2**53 - 1
@@ -66,24 +67,45 @@ def _ask(get: Callable[[Any], Any], value: Any, path: str) -> Any:
 class Encoder:
     """One pass over a state. `table` ends with the structure's entry."""
 
-    def __init__(self, state: Any, allow_pickle: bool = False) -> None:
+    def __init__(
+        self, state: Any, allow_pickle: bool = False, writers: Writers | None = None
+    ) -> None:
         self.table = Table()
         self.objects: list[tuple[objects.Handler, Any]] = []
         self.functions: list[tuple[str, str]] = []  # key paths and names
         self.caveats: list[str] = []
         self._allow_pickle = allow_pickle
-        self._first_names: dict[Layout, str] = {}
+        self._first_names: dict[Hashable, str] = {}
+        self._writers = writers or Writers()
+        self._replicas: dict[str, Replica] = {}
         self._ancestors: set[int] = set()
         self._backends: dict[type, Backend] = {}
         self._postponed: list[tuple[list[Any], objects.Handler, Any, str]] = []
         self._in_key = False
+        if state is None and self._writers.several:
+            state = {}
         if type(state) in (*_SCALARS, bytes) or arrays.backend_for(state) is not None:
             raise _refuse("", f"it is a bare {names.of_type(state)}; put it in a dict")
         document = {"version": nodes.VERSION, "root": self._node(state, "")}
         for node, handler, value, path in self._postponed:
             self._fill_object(node, handler, value, path)
+        if self._writers.several:
+            self._mark_replicas()
         text = json.dumps(document, separators=(",", ":"), check_circular=False, allow_nan=False)
         self.table.add_opaque(names.STRUCTURE, text.encode("ascii"))
+
+    def _mark_replicas(self) -> None:
+        from ckptd.adapters import torch_replicas
+
+        backend = arrays.backend_for_tag("tensor")
+        for tensor, holders in torch_replicas.replicas([value for _, value in self.objects]):
+            try:
+                name = self._first_names.get(backend.layout(tensor))
+            except RefusalError:  # it was not saved as one array
+                continue
+            if name is not None:
+                self._replicas.setdefault(name, self._writers.replica(holders))
+        self.table.mark_replicas(self._replicas)
 
     def _node(self, value: Any, path: str) -> Any:
         cls = type(value)
@@ -190,26 +212,45 @@ class Encoder:
         node.append(self._node(_ask(handler.state, value, path), path))
         node.append(_ask(handler.facts, value, path))
 
+    def _first_shard_name(self, part: Part, memory: Hashable, path: str) -> str:
+        assert part.region is not None
+        if not self._writers.several and not part.region.is_all:
+            raise _refuse(
+                path,
+                "it is sharded, and this process holds only a part of it; save it from all its "
+                "ranks without distributed=False, or gather it first",
+            )
+        return self._first_names.setdefault((memory or part.identity or part, part.region), path)
+
     def _array(self, backend: Backend, value: Any, path: str) -> Any:
         try:
             array = backend.adopt(value)
+            part = None if array is value else backend.part(value)
             layout = backend.layout(array)
         except RefusalError as refusal:
             if (kind := kinds.for_value(value)) is None:
                 raise _refuse(path, refusal) from None
             return self._nested(value, path, kind)
         path = path or names.ROOT
-        first_name = self._first_names.setdefault(layout, path) if layout.size_bytes else path
+        region = None if part is None else part.region
+        if part is not None and region is not None:
+            first_name = self._first_shard_name(part, layout if layout.size_bytes else None, path)
+        else:
+            first_name = self._first_names.setdefault(layout, path) if layout.size_bytes else path
+        if part is not None and first_name is path:
+            self._replicas[path] = self._writers.replica(part.holders)
         if first_name is not path:
             self.table.rows.append((path, first_name))
         elif layout.view is None:
-            self.table.add(path, backend, array, layout)
+            self.table.add(path, backend, array, layout, region)
         else:
             # Were the original freed, a later tensor could take its address and pass for a tie.
             self.table.keep(array, layout)
             dense = backend.dense(array)
-            self.table.add(path, backend, dense, backend.layout(dense))
+            self.table.add(path, backend, dense, backend.layout(dense), region)
         attributes = backend.attributes(array)
-        if layout.view is not None and (axes := backend.repeats(array)):
+        if part is not None and part is not value:
+            attributes = {**(attributes or {}), "distributed": True}
+        if layout.view is not None and region is None and (axes := backend.repeats(array)):
             attributes = {**(attributes or {}), "repeats": axes}
         return (backend.tag, path) if attributes is None else (backend.tag, path, attributes)

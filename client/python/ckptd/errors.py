@@ -128,6 +128,12 @@ class ClosedError(Error, ValueError):
     code = "closed"
 
 
+class RanksError(Error):
+    """Another rank failed or did not take part, or the ranks do not share the directory."""
+
+    code = "ranks"
+
+
 class CheckpointWarning(UserWarning):
     """Something that the user should know, though the call goes on."""
 
@@ -150,6 +156,7 @@ _BY_CODE: dict[str, type[Error]] = {
         NoSpaceError,
         NotFoundError,
         ProtocolError,
+        RanksError,
         StorageError,
         UnsupportedError,
         WaitTimeoutError,

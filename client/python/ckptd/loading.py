@@ -1,13 +1,13 @@
 """Reading checkpoints: as new values with `load`, or into a live state."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ckptd import _native, arguments, collector, live, names, nodes, selection
 from ckptd.arrays import OPAQUE, Table
 from ckptd.building import Builder, Maker
-from ckptd.errors import DamagedError, Error, MismatchError, warn
+from ckptd.errors import DamagedError, Error, MismatchError, NotFoundError, warn
 from ckptd.matching import Plan
 
 _T = TypeVar("_T")
@@ -53,19 +53,24 @@ def load(
     *,
     healthy: bool = False,
     allow_pickle: bool = False,
+    rank: int = 0,
 ) -> Any:
     """The saved tree, with each object's state dict in the object's place.
 
     `path` is a run, one checkpoint's folder or a label. The default step is the latest that is not
     damaged, and with `healthy` the latest that also holds no NaN. `keys` lists the keys or key
     paths to read, such as `["model"]`. This needs no daemon, and touches CUDA only if `device`
-    names it. With `allow_pickle`, the checkpoint can run any code.
+    names it. With `allow_pickle`, the checkpoint can run any code. Sharded tensors come back
+    whole, and per-rank state is that of `rank`.
     """
     wanted, allow_pickle = selection.check(keys), arguments.flag("allow_pickle", allow_pickle)
-    reader = _native.open_reader(arguments.path(path), arguments.reading(step, healthy))
+    options = arguments.reading(step, healthy) | {"rank": arguments.rank(rank)}
+    reader = _native.open_reader(arguments.path(path), options)
 
     def attempt() -> Any:
-        builder, where = Builder(live.Classes(), allow_pickle, device), reader.info()[0]
+        builder, (where, _, _, ranks) = Builder(live.Classes(), allow_pickle, device), reader.info()
+        if rank >= ranks:
+            raise NotFoundError(f"{where} has no rank {rank}: it was saved by {ranks}")
         tree = _read_tree(reader, builder)
         if wanted is not None:
             tree = selection.select(tree, wanted, where)
@@ -94,22 +99,73 @@ def load_files(
 
 
 class Restore:
-    """Restores one live state from the reader's checkpoint, or from those it falls back to."""
+    """Restores one live state. `check` and `read` are repeated for each checkpoint that is tried.
 
-    def __init__(
-        self, reader: _native.Reader, state: Any, strict: bool, allow_pickle: bool
-    ) -> None:
-        self._reader = reader
+    A state of None is that of a rank which has nothing to restore.
+    """
+
+    def __init__(self, state: Any, strict: bool, allow_pickle: bool, world_size: int = 1) -> None:
         self._state = state
         self._strict = strict
         self._allow_pickle = allow_pickle
+        self._world_size = world_size
         self._classes = live.Classes(state)
         self._started = False
         self._written_paths: set[str] = set()
+        self._attempt: tuple[_native.Reader, Plan, Maker] | None = None
 
-    def run(self) -> None:
+    def run(self, reader: _native.Reader) -> None:
+        """All the steps, for a rank that is alone."""
+
+        def attempt() -> None:
+            self.check(reader)
+            self.read()
+
+        with self.guarded():
+            _with_fall_back(reader, attempt)
+            self.finish()
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Makes a failure say so if the state has been written to."""
         try:
-            plan, make = _with_fall_back(self._reader, self._attempt)
+            yield
+        except BaseException as error:
+            if self._started:
+                self._say_overwritten(error)
+            raise
+
+    def check(self, reader: _native.Reader) -> None:
+        """Find every mismatch, and change nothing."""
+        self._attempt = None
+        if self._state is None:
+            return
+        plan = Plan(self._classes, self._allow_pickle)
+        make = plan.match_root(_read_tree(reader, plan), self._state)
+        for target, owner in plan.transfer.assign_memory():
+            plan.mismatch(target.path, f"tied to '{owner.path}', but the two were saved apart")
+        where, _, _, saved_ranks = reader.info()
+        self._check(plan, where)
+        if saved_ranks != self._world_size:
+            warn(
+                f"{where} was saved by {saved_ranks} rank{'s' * (saved_ranks > 1)} and is restored "
+                f"on {self._world_size}: sharded and replicated tensors are exact, and for all "
+                "else, such as generators and loaders, rank r takes the state of rank r modulo "
+                f"{saved_ranks}"
+            )
+        self._attempt = (reader, plan, make)
+
+    def read(self) -> None:
+        if self._attempt is not None:
+            reader, transfer = self._attempt[0], self._attempt[1].transfer
+            table = transfer.allocate()
+            self._written_paths.update(t.path for t in transfer.targets if t.layout is not None)
+            self._started = bool(self._written_paths)
+            transfer.read(reader, table)
+
+    def finish(self) -> None:
+        if self._attempt is not None:
+            _, plan, make = self._attempt
             self._started = True
             if make() is not self._state:
                 raise MismatchError(
@@ -117,22 +173,6 @@ class Restore:
                     "replaced; put it in a dict"
                 )
             plan.load_objects()
-        except BaseException as error:
-            if self._started:
-                self._say_overwritten(error)
-            raise
-
-    def _attempt(self) -> tuple[Plan, Maker]:
-        plan = Plan(self._classes, self._allow_pickle)
-        make = plan.match_root(_read_tree(self._reader, plan), self._state)
-        for target, owner in plan.transfer.assign_memory():
-            plan.mismatch(target.path, f"tied to '{owner.path}', but the two were saved apart")
-        self._check(plan)
-        table = plan.transfer.allocate()
-        self._written_paths.update(t.path for t in plan.transfer.targets if t.layout is not None)
-        self._started = bool(self._written_paths)
-        plan.transfer.read(self._reader, table)
-        return plan, make
 
     def _left_over(self, plan: Plan) -> list[str]:
         """Tensors that an earlier attempt wrote to, and that this one would leave so."""
@@ -142,8 +182,8 @@ class Restore:
         replaced = tuple(f"{path}/" for path in plan.replaced)
         return sorted(path for path in paths if not path.startswith(replaced))
 
-    def _check(self, plan: Plan) -> None:
-        where, left_over = self._reader.info()[0], self._left_over(plan)
+    def _check(self, plan: Plan, where: str) -> None:
+        left_over = self._left_over(plan)
         for path in left_over:
             plan.mismatch(path, "written from a damaged checkpoint, and not in this one")
         if plan.mismatches:

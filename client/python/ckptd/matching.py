@@ -221,6 +221,9 @@ class Plan(Builder):
             for conflict in conflicts:
                 self.mismatch(path, conflict)
             return lambda: value
+        if (load := handler.match(self, state, facts, value, path)) is not None:
+            self._loads.append((handler.order, load))
+            return lambda: value
         if handler.fixed:
             self._match_fixed(state, handler, value, path)
             return lambda: value
@@ -228,6 +231,7 @@ class Plan(Builder):
         if handler.replaces:
             self.replaced.append(path)
         self._homes.update({names.join(path, k): v for k, v in handler.homes(value).items()})
+        self._blanks.update({names.join(path, k): v for k, v in handler.blanks(value).items()})
         wants_hints = _holds(state, (Array, Object, Typed, Function))
         make = self.build(state, handler.template(value) if wants_hints else None, path)
         self._loads.append((handler.order, lambda: handler.load(value, make(), facts)))

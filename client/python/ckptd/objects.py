@@ -1,10 +1,11 @@
 """How objects with `state_dict` and `load_state_dict` are saved and restored."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from ckptd import registry
-from ckptd.nodes import Mapping
+from ckptd.nodes import Array, Mapping
 from ckptd.rng import RngState
 
 _NEVER = frozenset((type(None), bool, int, float, str, bytes, dict, list, tuple))
@@ -44,8 +45,18 @@ class Handler:
         """The same for a state dict that was saved in the object's place, and so has no facts."""
         return []
 
+    def match(
+        self, plan: Any, node: Any, facts: dict[str, Any], target: Any, path: str
+    ) -> Callable[[], None] | None:
+        """For a handler that pairs the stored node with its target itself: what then loads it."""
+        return None
+
     def homes(self, target: Any) -> dict[str, Any]:
         """The device for new tensors in a dict, by that dict's path within the state."""
+        return {}
+
+    def blanks(self, target: Any) -> dict[str, Callable[[Array], Any]]:
+        """Like `homes`: what makes a sharded tensor to read a node into; None if it is plain."""
         return {}
 
     def future_bytes(self, target: Any) -> int:
@@ -85,6 +96,11 @@ def handler_for(value: object) -> Handler | None:
         return None
     if isinstance(value, RngState):
         return _RngHandler()
+    if sys.modules.get("deepspeed") is not None:
+        from ckptd.adapters import deepspeed
+
+        if (handler := deepspeed.handler_for(value)) is not None:
+            return handler
     if sys.modules.get("torch") is not None:
         from ckptd.adapters import torch_objects
 

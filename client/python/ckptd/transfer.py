@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from ckptd import _native
 from ckptd.arrays import HOST, Backend, Layout, Table
 from ckptd.nodes import Array, Entry
+from ckptd.parts import RANGE, Region
 
 # Arrays that cannot be read into directly are filled from temporaries of about this size.
 BATCH_BYTES = 32 * 2**20
@@ -30,6 +31,7 @@ class Target:
     array: Any = None  # the live value's, or set by `Transfer.allocate`
     layout: Layout | None = None  # of the live array, if that is read into
     required: bool = False  # whether only the live array will do
+    region: Region | None = None  # of the entry, if the live array is only a part of it
 
     def value(self) -> Any:
         """The result, once all is read."""
@@ -131,14 +133,16 @@ class Transfer:
         shared = {
             self._identity(t): t.array
             for t in self.targets
-            if t.layout is not None and t.node.entry.source in tied
+            if t.layout is not None and t.region is None and t.node.entry.source in tied
         }
         decorated: dict[tuple[Any, ...], Any] = {}
         for target in self.targets:
             entry, attributes = target.node.entry, target.node.attributes
             if target.layout is not None:
                 if target in self._direct:
-                    table.add(entry.name, target.backend, target.array, target.layout)
+                    table.add(
+                        entry.name, target.backend, target.array, target.layout, target.region
+                    )
             elif entry.source not in tied:
                 array = self._new_array(target, table)
                 target.array = target.backend.decorate(array, attributes) if attributes else array
@@ -180,7 +184,7 @@ class Transfer:
         batch: list[Target] = []
         batch_bytes = 0
         for target in self._indirect:
-            if target.node.entry.size_bytes > BATCH_BYTES:
+            if target.region is None and target.node.entry.size_bytes > BATCH_BYTES:
                 self._read_in_blocks(reader, target)
                 continue
             batch.append(target)
@@ -196,8 +200,9 @@ class Transfer:
         table = Table()
         for target in targets:
             backend, entry = target.backend, target.node.entry
-            temporary = backend.allocate(entry.dtype, entry.shape, {}, "cpu")
-            table.add(entry.name, backend, temporary, backend.layout(temporary))
+            shape = entry.shape if target.region is None else tuple(target.array.shape)
+            temporary = backend.allocate(entry.dtype, shape, {}, "cpu")
+            table.add(entry.name, backend, temporary, backend.layout(temporary), target.region)
         reader.read(table.rows)
         for target, temporary in zip(targets, table.host_arrays, strict=True):
             target.backend.assign(target.array, (), temporary)
@@ -211,6 +216,7 @@ class Transfer:
         address = backend.layout(buffer).address
         for index, block_shape in _blocks(shape, most):
             count = math.prod(block_shape)
-            reader.read([(name, dtype, shape, address, count * item_bytes, HOST, 0, start, count)])
+            row = (name, dtype, shape, address, count * item_bytes, HOST, 0)
+            reader.read([(*row, RANGE, (start,), (count,))])
             backend.assign(target.array, index, buffer[:count].reshape(block_shape))
             start += count

@@ -130,6 +130,13 @@ static PyObject *handle_last_ticket(PyObject *object, PyObject *Py_UNUSED(args))
     return PyLong_FromUnsignedLongLong(((struct handle_object *)object)->last_ticket);
 }
 
+static PyObject *handle_epoch(PyObject *object, PyObject *Py_UNUSED(args))
+{
+    const struct handle_object *self = (struct handle_object *)object;
+    return self->handle == NULL ? raise_closed()
+                                : PyLong_FromUnsignedLongLong(ckptd_epoch(self->handle));
+}
+
 static PyObject *handle_fence(PyObject *object, PyObject *Py_UNUSED(args))
 {
     struct handle_object *self = (struct handle_object *)object;
@@ -268,6 +275,7 @@ static PyMethodDef handle_methods[] = {
     {"remove", handle_remove, METH_O, NULL},
     {"flush", handle_flush, METH_NOARGS, NULL},
     {"last_ticket", handle_last_ticket, METH_NOARGS, NULL},
+    {"epoch", handle_epoch, METH_NOARGS, NULL},
     {"fence", handle_fence, METH_NOARGS, NULL},
     {"wait", handle_wait, METH_VARARGS, NULL},
     {"restore_begin", handle_restore_begin, METH_O, NULL},

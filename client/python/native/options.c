@@ -48,17 +48,13 @@ static bool fill(PyObject *given, const field *fields, void *options)
 bool options_for_open(PyObject *given, ckptd_options *options)
 {
     static const field fields[] = {
-        {TEXT(ckptd_options, daemon_path)},
-        {NUMBER(ckptd_options, timeout_ms)},
-        {NUMBER(ckptd_options, keep_last)},
-        {NUMBER(ckptd_options, keep_every)},
-        {NUMBER(ckptd_options, keep_best)},
-        {TEXT(ckptd_options, best_metric)},
-        {NUMBER(ckptd_options, best_mode)},
-        {NUMBER(ckptd_options, on_busy)},
-        {NUMBER(ckptd_options, on_error)},
-        {NUMBER(ckptd_options, codec)},
-        {NULL, 0, 0},
+        {TEXT(ckptd_options, daemon_path)}, {NUMBER(ckptd_options, timeout_ms)},
+        {NUMBER(ckptd_options, keep_last)}, {NUMBER(ckptd_options, keep_every)},
+        {NUMBER(ckptd_options, keep_best)}, {TEXT(ckptd_options, best_metric)},
+        {NUMBER(ckptd_options, best_mode)}, {NUMBER(ckptd_options, on_busy)},
+        {NUMBER(ckptd_options, on_error)},  {NUMBER(ckptd_options, codec)},
+        {NUMBER(ckptd_options, rank)},      {NUMBER(ckptd_options, world_size)},
+        {NUMBER(ckptd_options, epoch)},     {NULL, 0, 0},
     };
     *options = CKPTD_OPTIONS_INIT;
     return fill(given, fields, options);
@@ -70,6 +66,9 @@ bool options_for_read(PyObject *given, ckptd_read_options *options)
         {NUMBER(ckptd_read_options, step)},
         {NUMBER(ckptd_read_options, has_step)},
         {NUMBER(ckptd_read_options, healthy)},
+        {NUMBER(ckptd_read_options, rank)},
+        {NUMBER(ckptd_read_options, commit)},
+        {NUMBER(ckptd_read_options, before_commit)},
         {NULL, 0, 0},
     };
     *options = CKPTD_READ_OPTIONS_INIT;

@@ -60,7 +60,8 @@ static PyObject *reader_info(PyObject *object, PyObject *Py_UNUSED(args))
     if (info == NULL) {
         return call_raise(CKPTD_ERR_CLOSED, "the reader has no checkpoint");
     }
-    return Py_BuildValue("NL", call_text(info->path), (long long)info->step);
+    return Py_BuildValue("NLKI", call_text(info->path), (long long)info->step,
+                         (unsigned long long)info->commit, info->ranks);
 }
 
 static PyObject *describe_entry(const ckptd_entry *entry)

@@ -2,10 +2,13 @@
 
 #include "client/python/native/call.h"
 
-enum { ALIAS_FIELDS = 2, SHAPE_FIELD = 2, RANGE_FIELDS = 9 };
+enum { ALIAS_FIELDS = 2, SHAPE_FIELD = 2 };
 
-/* A row takes its shape from `dims`, and then the start and count of its range. */
-enum { RANGE_DIMS = 2 };
+/* A row has room in `dims` for its shape, and then for its part's offset and extent. */
+static size_t room_for(size_t ndim)
+{
+    return 3 * (ndim + 1);
+}
 
 static bool parse_dtype(const char *name, ckptd_dtype *dtype)
 {
@@ -32,17 +35,27 @@ static bool parse_data(PyObject *data, void **address)
     return PyErr_Occurred() == NULL;
 }
 
-static bool parse_shape(PyObject *shape, ckptd_tensor *tensor, uint64_t *dims)
+static bool parse_numbers(PyObject *tuple, uint32_t count, uint64_t *numbers)
 {
-    tensor->ndim = (uint32_t)PyTuple_Size(shape);
-    tensor->shape = dims;
-    for (uint32_t i = 0; i < tensor->ndim; i++) {
-        dims[i] = PyLong_AsUnsignedLongLong(PyTuple_GetItem(shape, i));
+    if (tuple == NULL || PyTuple_Size(tuple) != (Py_ssize_t)count) {
+        call_raise(CKPTD_ERR_INVALID, "a part has another number of dimensions than its tensor");
+        return false;
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        numbers[i] = PyLong_AsUnsignedLongLong(PyTuple_GetItem(tuple, i));
         if (PyErr_Occurred() != NULL) {
             return false;
         }
     }
     return true;
+}
+
+static bool parse_part(PyObject *offset, PyObject *extent, ckptd_tensor *tensor, uint64_t *dims)
+{
+    const uint32_t count = tensor->part == CKPTD_RANGE ? 1 : tensor->ndim;
+    tensor->part_offset = dims;
+    tensor->part_extent = dims + count;
+    return parse_numbers(offset, count, dims) && parse_numbers(extent, count, dims + count);
 }
 
 static bool parse_row(PyObject *row, ckptd_tensor *tensor, uint64_t *dims)
@@ -57,20 +70,19 @@ static bool parse_row(PyObject *row, ckptd_tensor *tensor, uint64_t *dims)
     PyObject *stream = NULL;
     unsigned long long size_bytes = 0;
     int device = 0;
-    unsigned long long start = 0;
-    unsigned long long count = 0;
-    if (!PyArg_ParseTuple(row, "ssO!OKiO|KK", &tensor->name, &dtype, &PyTuple_Type, &shape, &data,
-                          &size_bytes, &device, &stream, &start, &count)) {
+    unsigned int part = CKPTD_WHOLE;
+    PyObject *offset = NULL;
+    PyObject *extent = NULL;
+    unsigned long long group = 0;
+    if (!PyArg_ParseTuple(row, "ssO!OKiO|IO!O!IIK", &tensor->name, &dtype, &PyTuple_Type, &shape,
+                          &data, &size_bytes, &device, &stream, &part, &PyTuple_Type, &offset,
+                          &PyTuple_Type, &extent, &tensor->replica, &tensor->replicas, &group)) {
         return false;
     }
-    if (PyTuple_Size(row) == RANGE_FIELDS) {
-        uint64_t *range = dims + PyTuple_Size(shape);
-        range[0] = start;
-        range[1] = count;
-        tensor->part = CKPTD_RANGE;
-        tensor->part_offset = &range[0];
-        tensor->part_extent = &range[1];
-    }
+    tensor->ndim = (uint32_t)PyTuple_Size(shape);
+    tensor->shape = dims;
+    tensor->part = (ckptd_part)part;
+    tensor->replica_group = group;
     tensor->size_bytes = size_bytes;
     if (device >= 0) {
         tensor->memory = CKPTD_CUDA;
@@ -78,7 +90,8 @@ static bool parse_row(PyObject *row, ckptd_tensor *tensor, uint64_t *dims)
         tensor->stream = PyLong_AsVoidPtr(stream);
     }
     return parse_data(data, &tensor->data) && parse_dtype(dtype, &tensor->dtype) &&
-           parse_shape(shape, tensor, dims);
+           parse_numbers(shape, tensor->ndim, dims) &&
+           (part == CKPTD_WHOLE || parse_part(offset, extent, tensor, dims + tensor->ndim));
 }
 
 /* Also checks that every row is a tuple. */
@@ -91,9 +104,8 @@ static bool count_dims(const struct rows *table, size_t *total)
             return false;
         }
         if (PyTuple_Size(row) > SHAPE_FIELD && PyTuple_Check(PyTuple_GetItem(row, SHAPE_FIELD))) {
-            *total += (size_t)PyTuple_Size(PyTuple_GetItem(row, SHAPE_FIELD));
+            *total += room_for((size_t)PyTuple_Size(PyTuple_GetItem(row, SHAPE_FIELD)));
         }
-        *total += RANGE_DIMS;
     }
     return true;
 }
@@ -115,7 +127,7 @@ static bool parse_rows(struct rows *table)
         if (!parse_row(PyTuple_GetItem(table->tuple, (Py_ssize_t)i), &table->tensors[i], dims)) {
             return false;
         }
-        dims += table->tensors[i].ndim + RANGE_DIMS;
+        dims += table->tensors[i].alias_of != NULL ? 0 : room_for(table->tensors[i].ndim);
     }
     return true;
 }

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
-from ckptd.adapters.torch_tensors import PLAIN_TYPES, is_dtensor, named_dtype
+from ckptd.adapters.torch_shards import is_dtensor, is_sharded_tensor
+from ckptd.adapters.torch_tensors import PLAIN_TYPES, named_dtype
 from ckptd.kinds.kind import Kind, simple
 from ckptd.standins import Record
 
@@ -193,7 +194,9 @@ BY_TAG = {k.tag: k for k in (_SPARSE, _QUANTIZED, _WRAPPER, _SUBCLASS, *_BY_TYPE
 
 
 def _for_subclass(tensor: Any) -> Kind | None:
-    if is_dtensor(tensor) or torch.nn.parameter.is_lazy(tensor) or hasattr(tensor, "ds_id"):
+    if is_dtensor(tensor) or is_sharded_tensor(tensor):
+        return None
+    if torch.nn.parameter.is_lazy(tensor) or hasattr(tensor, "ds_id"):
         return None
     if hasattr(tensor, "__tensor_flatten__"):
         return None if tensor.is_nested else _WRAPPER

@@ -33,6 +33,16 @@ def _wrapped_child(module: Module) -> str | None:
     return "_orig_mod" if frames and isinstance(module, frames.OptimizedModule) else None
 
 
+def _refuse_fsdp1(module: Module, key: str) -> None:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and isinstance(module, fsdp.FullyShardedDataParallel) and module.world_size > 1:
+        raise RefusalError(
+            "it is wrapped in FullyShardedDataParallel, whose state dict needs a gather; use "
+            "fully_shard, or take the state dict yourself and pass that",
+            key or None,
+        )
+
+
 def _unwrap(module: Any) -> Any:
     while (child := _wrapped_child(module)) is not None and len(module._modules) == 1:
         module = module._modules[child]
@@ -111,6 +121,8 @@ class ModuleHandler(Handler):
         for part, live, saved in _walk(module):
             prefixes[live] = saved
             wrapped |= live != saved
+            if "_fsdp_wrapped_module" in part._modules:
+                _refuse_fsdp1(part, saved[:-1])
             for name, parameter in part._parameters.items():
                 if parameter is not None and (self._whole or parameter.requires_grad):
                     check_gathered(parameter, saved + name)

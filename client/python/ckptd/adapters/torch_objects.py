@@ -1,7 +1,9 @@
 """torch's optimizers, schedulers and loss scalers, and the choice of a handler for its objects."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ckptd.adapters.torch_loaders import LoaderHandler
 from ckptd.adapters.torch_modules import ModuleHandler, TrainableHandler
+from ckptd.adapters.torch_shards import empty_beside, is_dtensor
+from ckptd.adapters.torch_tensors import named_dtype
 from ckptd.nodes import Array, Mapping, Node, Sequence
 from ckptd.objects import Handler
 from ckptd.trainable import Trainable
@@ -28,7 +32,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "ax
 _preserve_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
 
 
-def _innermost(optimizer: Optimizer) -> Optimizer:
+def innermost(optimizer: Optimizer) -> Optimizer:
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         if inner is optimizer:
             break
@@ -48,6 +52,21 @@ def _as_saved(loaded: torch.Tensor, saved: torch.Tensor, parameter: torch.Tensor
     if exact.shape == parameter.shape and exact.is_contiguous() and not parameter.is_contiguous():
         return torch.empty_like(parameter, dtype=exact.dtype, device=exact.device).copy_(exact)
     return exact
+
+
+def _blank_state(parameter: torch.Tensor, node: Array) -> Any:
+    """Beside a DTensor, an optimizer's moments are DTensors too, however they were saved."""
+    entry = node.entry
+    is_moment = entry.shape == parameter.shape and not entry.name.endswith("/step")
+    if node.tag != "tensor" or not (is_moment or node.attributes.get("distributed")):
+        return None
+    dtype = named_dtype(str(node.attributes.get("dtype", entry.dtype)))
+    return empty_beside(parameter, entry.shape, dtype)
+
+
+def _local_bytes(parameter: Any) -> int:
+    local = parameter._local_tensor if is_dtensor(parameter) else parameter
+    return int(local.numel() * local.element_size())
 
 
 def _group_sizes(groups: Node | None) -> list[int] | None:
@@ -74,7 +93,7 @@ class OptimizerHandler(Handler):
 
     def facts(self, target: Any) -> dict[str, Any]:
         return {
-            "optimizer": type(_innermost(target)).__name__,
+            "optimizer": type(innermost(target)).__name__,
             "groups": [[p.shape for p in group["params"]] for group in target.param_groups],
         }
 
@@ -98,7 +117,7 @@ class OptimizerHandler(Handler):
         ]
 
     def bare_conflicts(self, target: Any, state: Mapping) -> list[str]:
-        if not type(_innermost(target)).__module__.startswith("torch.optim."):
+        if not type(innermost(target)).__module__.startswith("torch.optim."):
             return []
         sizes = _group_sizes(state.get("param_groups"))
         live_sizes = [len(group["params"]) for group in target.param_groups]
@@ -116,16 +135,21 @@ class OptimizerHandler(Handler):
     def homes(self, target: Any) -> dict[str, Any]:
         return {f"state/{i}": p.device for i, p in enumerate(_parameters(target)) if p.is_cuda}
 
+    def blanks(self, target: Any) -> dict[str, Callable[[Array], Any]]:
+        numbered = enumerate(_parameters(target))
+        return {
+            f"state/{i}": functools.partial(_blank_state, p) for i, p in numbered if is_dtensor(p)
+        }
+
     def future_bytes(self, target: Any) -> int:
-        kinds = (kind.__name__ for kind in type(_innermost(target)).__mro__)
+        kinds = (kind.__name__ for kind in type(innermost(target)).__mro__)
         base = next((_BASE_MOMENTS[k] for k in kinds if k in _BASE_MOMENTS), _DEFAULT_MOMENTS)
         total = 0
         for group in target.param_groups:
             moments = base + sum(bool(group.get(key)) for key in _OPTIONS_THAT_ADD_A_MOMENT)
             for parameter in group["params"]:
                 if parameter.requires_grad and not target.state.get(parameter):
-                    size_bytes = parameter.numel() * parameter.element_size()
-                    total += moments * size_bytes + (moments + 1) * _BYTES_PER_ENTRY
+                    total += moments * _local_bytes(parameter) + (moments + 1) * _BYTES_PER_ENTRY
         return total
 
     def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
@@ -141,6 +165,46 @@ class OptimizerHandler(Handler):
                     loaded[key] = _as_saved(loaded[key], saved, parameter)
                 elif key in loaded and isinstance(saved, str):  # torch takes it for a sequence
                     loaded[key] = saved
+
+
+def _zero_redundancy(optimizer: Optimizer) -> Any:
+    """The ZeroRedundancyOptimizer that this is or wraps, if any."""
+    module, inner = sys.modules.get("torch.distributed.optim"), innermost(optimizer)
+    return inner if module and isinstance(inner, module.ZeroRedundancyOptimizer) else None
+
+
+class ZeroRedundancyHandler(OptimizerHandler):
+    """Its own state dict needs a gather, so each rank saves the optimizer of its own share."""
+
+    def state(self, target: Any) -> Any:
+        zero = _zero_redundancy(target)
+        zero._sync_param_groups(zero.param_groups, zero.optim.param_groups)
+        return zero.optim.state_dict()
+
+    def facts(self, target: Any) -> dict[str, Any]:
+        numbers = {id(parameter): i for i, parameter in enumerate(_parameters(target))}
+        share = [numbers[id(p)] for p in _parameters(_zero_redundancy(target).optim)]
+        return {**super().facts(target), "share": share}
+
+    def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
+        conflicts = super().conflicts(target, facts)
+        if not conflicts and facts.get("share") != self.facts(target)["share"]:
+            return ["a ZeroRedundancyOptimizer is restored only on as many ranks as saved it"]
+        return conflicts
+
+    def bare_conflicts(self, target: Any, state: Mapping) -> list[str]:
+        return ["saved as a dict; read it with ckptd.load, and pass it to load_state_dict"]
+
+    def homes(self, target: Any) -> dict[str, Any]:
+        return super().homes(_zero_redundancy(target).optim)
+
+    def future_bytes(self, target: Any) -> int:
+        return super().future_bytes(_zero_redundancy(target).optim)
+
+    def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
+        zero = _zero_redundancy(target)
+        super().load(zero.optim, state, facts)
+        zero._sync_param_groups(zero.optim.param_groups, zero.param_groups)
 
 
 def _scheduler(value: object) -> LRScheduler | None:
@@ -177,7 +241,7 @@ def handler_for(value: object) -> Handler | None:
     if isinstance(value, torch.nn.Module):
         return ModuleHandler()
     if isinstance(value, Optimizer):
-        return OptimizerHandler()
+        return OptimizerHandler() if _zero_redundancy(value) is None else ZeroRedundancyHandler()
     if isinstance(value, Trainable):
         return TrainableHandler()
     if isinstance(value, torch.utils.data.DataLoader):

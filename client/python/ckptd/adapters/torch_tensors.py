@@ -1,14 +1,15 @@
 """Dense torch tensors as named bytes."""
 
 import functools
-import sys
 from typing import Any
 
 import torch
 
 from ckptd import _native, names
+from ckptd.adapters.torch_shards import part_of
 from ckptd.arrays import HOST, Backend, Layout, RefusalError, View
 from ckptd.errors import DamagedError, InvalidError, UnsupportedError
+from ckptd.parts import Part
 
 DTYPES = {str(v)[len("torch.") :]: v for v in vars(torch).values() if isinstance(v, torch.dtype)}
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -37,21 +38,6 @@ def check_gathered(tensor: torch.Tensor, key: str | None = None) -> None:
             "it is a ZeRO-3 placeholder, whose data is spread over the ranks; gather it first",
             key,
         )
-
-
-def is_dtensor(tensor: torch.Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def _whole_of_dtensor(tensor: Any) -> Any:
-    mesh = tensor.device_mesh
-    whole = (p.is_replicate() or mesh.size(i) == 1 for i, p in enumerate(tensor.placements))
-    if not all(whole) or tensor._local_tensor.shape != tensor.shape:
-        raise RefusalError(
-            "it is a sharded DTensor, of which this process holds only a part; pass full_tensor()"
-        )
-    return tensor._local_tensor
 
 
 def _refusal(tensor: torch.Tensor) -> RefusalError:
@@ -128,9 +114,12 @@ class TorchBackend(Backend):
     tag = "tensor"
 
     def adopt(self, value: Any) -> Any:
-        if type(value) in PLAIN_TYPES or not is_dtensor(value):
+        if type(value) in PLAIN_TYPES or (part := part_of(value)) is None:
             return value
-        return _whole_of_dtensor(value)
+        return part.array
+
+    def part(self, value: Any) -> Part | None:
+        return part_of(value)
 
     def layout(self, array: torch.Tensor) -> Layout:
         if type(array) not in PLAIN_TYPES or array.layout is not torch.strided or array.is_nested:
