@@ -1,7 +1,9 @@
 #include "tests/faults/job.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "proto/base/error.h"
@@ -28,6 +30,8 @@ static const struct {
 typedef struct state {
     ckptd_tensor tensors[TENSORS];
     uint64_t shapes[TENSORS];
+    uint64_t offsets[TENSORS];
+    uint64_t extents[TENSORS];
     char side[SIDE_BYTES];
     size_t size_bytes;
     uint64_t words[(SMALL_BYTES + LARGE_BYTES) / sizeof(uint64_t)];
@@ -84,7 +88,7 @@ static int has_starved_daemon(void *user)
     return shared->armed == SIDE_DAEMON && shared->planned.calls == CALL_MEMORY && shared->hits > 1;
 }
 
-ckptd_code job_open(const char *run, uint64_t timeout_ms, ckptd **handle, ckptd_error *error)
+static ckptd_options usual_options(uint64_t timeout_ms)
 {
     ckptd_options options = CKPTD_OPTIONS_INIT;
     options.hooks.warn = count_warning;
@@ -92,7 +96,46 @@ ckptd_code job_open(const char *run, uint64_t timeout_ms, ckptd **handle, ckptd_
     options.timeout_ms = timeout_ms;
     options.keep_last = JOB_KEEP_LAST;
     options.on_error = CKPTD_ERROR_WARN;
+    return options;
+}
+
+ckptd_code job_open(const char *run, uint64_t timeout_ms, ckptd **handle, ckptd_error *error)
+{
+    const ckptd_options options = usual_options(timeout_ms);
     return ckptd_open(run, &options, handle, error);
+}
+
+ckptd_code job_open_ranks(const char *run, ckptd *handles[JOB_RANKS], ckptd_error *error)
+{
+    ckptd_options options = usual_options(JOB_TIMEOUT_MS);
+    options.world_size = JOB_RANKS;
+    TRY(ckptd_open(run, &options, &handles[0], error));
+    char socket_path[PATH_MAX];
+    snprintf(socket_path, sizeof socket_path, "%s1", getenv("CKPTD_SOCKET"));
+    options.socket_path = socket_path;
+    options.rank = 1;
+    options.epoch = ckptd_epoch(handles[0]);
+    return ckptd_open(run, &options, &handles[1], error);
+}
+
+/* Every other tensor is a replica, and the rank has half of each of the rest. */
+static void take_share(state *own, uint32_t rank)
+{
+    for (size_t i = 0; i < TENSORS; i++) {
+        ckptd_tensor *tensor = &own->tensors[i];
+        if (i % 2 == 1) {
+            tensor->replica = rank;
+            tensor->replicas = JOB_RANKS;
+            continue;
+        }
+        own->extents[i] = own->shapes[i] / JOB_RANKS;
+        own->offsets[i] = own->extents[i] * rank;
+        tensor->part = CKPTD_RANGE;
+        tensor->part_offset = &own->offsets[i];
+        tensor->part_extent = &own->extents[i];
+        tensor->size_bytes /= JOB_RANKS;
+        tensor->data = (char *)tensor->data + tensor->size_bytes * rank;
+    }
 }
 
 ckptd_code job_save(ckptd *handle, int64_t step, unsigned flags, ckptd_ticket *ticket,
@@ -100,6 +143,9 @@ ckptd_code job_save(ckptd *handle, int64_t step, unsigned flags, ckptd_ticket *t
 {
     static const char *const labels[] = {JOB_LABEL};
     make_state(&expected, step, (uint64_t)step);
+    if ((flags & (JOB_RANK_0 | JOB_RANK_1)) != 0) {
+        take_share(&expected, (flags & JOB_RANK_1) != 0);
+    }
     const ckptd_file side_file = {SIDE_NAME, expected.side, SIDE_BYTES};
     ckptd_save_options options = CKPTD_SAVE_OPTIONS_INIT;
     options.files = &side_file;

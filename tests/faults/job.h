@@ -7,7 +7,10 @@
 
 #define JOB_LABEL "best"
 
-enum { JOB_KEEP_LAST = 2, JOB_TIMEOUT_MS = 30000, JOB_BEST = 1, JOB_MEMORY_ONLY = 2 };
+enum { JOB_KEEP_LAST = 2, JOB_TIMEOUT_MS = 30000, JOB_RANKS = 2 };
+
+/* Flags of a save. With a rank, only its share of the state is saved. */
+enum { JOB_BEST = 1, JOB_MEMORY_ONLY = 2, JOB_RANK_0 = 4, JOB_RANK_1 = 8 };
 
 /* A state is a few KiB, but about 10 MiB at the steps that end in 9. */
 bool job_is_large(int64_t step);
@@ -16,6 +19,9 @@ bool job_is_large(int64_t step);
 unsigned job_warnings(void);
 
 ckptd_code job_open(const char *run, uint64_t timeout_ms, ckptd **handle, ckptd_error *error);
+
+/* Each rank has a daemon of its own. */
+ckptd_code job_open_ranks(const char *run, ckptd *handles[JOB_RANKS], ckptd_error *error);
 
 /* Earlier saves' failures are left for job_wait. */
 ckptd_code job_save(ckptd *handle, int64_t step, unsigned flags, ckptd_ticket *ticket,

@@ -101,6 +101,17 @@ bool test_power_loss(void)
     return true;
 }
 
+bool test_power_loss_of_ranks(void)
+{
+    PASS(history_record(&lives[0], workload_train_ranks));
+    for (uint32_t count = 0; count <= lives[0].log.count; count += effort_stride(1)) {
+        PASS(check_prefix(&lives[0], count));
+    }
+    printf("power loss with two ranks: %u events, %" PRIu64 " distinct disks\n", lives[0].log.count,
+           seen.total);
+    return true;
+}
+
 /* Power is lost just after each acknowledgement that followed the failure. */
 static bool check_acknowledgements(const history *past, uint64_t *disks)
 {

@@ -159,6 +159,37 @@ bool workload_train_in_windows(void)
     return close_on(&self, 0);
 }
 
+/* A rank may fail for want of the other's part, if that one knows the cause. Rank 1 is asked first,
+ * since its word must hold whatever rank 0's daemon has yet to do, but for the label. */
+static bool await_ranks(trainer *ranks, int64_t step)
+{
+    ckptd_error second;
+    ckptd_error first;
+    promise *made = &shared->promised.steps[step];
+    second.code = ckptd_wait(ranks[1].handle, ranks[1].tickets[step], &second);
+    const uint32_t told = second.code == CKPTD_OK && !made->is_best ? control_now() : 0;
+    made->durable = told;
+    first.code = job_wait(ranks[0].handle, step, ranks[0].tickets[step], &first);
+    made->durable = told != 0 ? told : made->durable;
+    if (first.code == CKPTD_OK && second.code == CKPTD_OK) {
+        return true;
+    }
+    const bool first_knows = first.code != CKPTD_OK && first.code != CKPTD_ERR_RANKS;
+    return note_failure(&ranks[0], first_knows || second.code == CKPTD_OK ? &first : &second);
+}
+
+bool workload_train_ranks(void)
+{
+    ckptd *handles[JOB_RANKS];
+    ckptd_error error;
+    EXPECT(job_open_ranks(SANDBOX_RUN, handles, &error) == CKPTD_OK, "opening: %s", error.message);
+    trainer ranks[] = {{.handle = handles[0]}, {.handle = handles[1]}};
+    return save(&ranks[0], 1, JOB_BEST | JOB_RANK_0) && save(&ranks[1], 1, JOB_BEST | JOB_RANK_1) &&
+           save(&ranks[1], 2, JOB_RANK_1) && save(&ranks[0], 2, JOB_RANK_0) &&
+           await_ranks(ranks, 1) && await_ranks(ranks, 2) && close_on(&ranks[1], 0) &&
+           close_on(&ranks[0], 0);
+}
+
 /* No fault of the reader's own may make it pass a checkpoint over. */
 static bool is_newest(int64_t step)
 {

@@ -245,8 +245,8 @@ Test(files, rank_count)
     expect_refused(4 * MIB, CKPTD_ERR_DAMAGED, "one per rank");
 
     manifest most = original;
-    most.indexes = calloc(META_MAX_RANKS + 1, sizeof *most.indexes);
-    most.meta.ranks = META_MAX_RANKS;
+    most.indexes = calloc(CKPTD_MAX_RANKS + 1, sizeof *most.indexes);
+    most.meta.ranks = CKPTD_MAX_RANKS;
     MUST(manifest_publish(&checkpoint, &most, &fixture_error));
     manifest parsed;
     MUST(manifest_read(&checkpoint, &parsed, &fixture_error));
