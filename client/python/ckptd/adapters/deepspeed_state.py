@@ -1,0 +1,165 @@
+"""A DeepSpeed engine's state by parameter name, as views of this rank's memory."""
+
+from typing import Any
+
+import torch
+import torch.distributed
+from torch.nn import Module
+
+from ckptd.adapters import deepspeed_layout as layout
+from ckptd.adapters.deepspeed_layout import Buffer, Piece
+from ckptd.adapters.torch_modules import ModuleHandler, _walk
+from ckptd.arrays import RefusalError
+from ckptd.parts import Part
+
+# Optimizer state that depends only on the number of steps, and so is the same for every element.
+STEP_KEYS = frozenset(("step", "mu_product", "eta", "mu"))
+COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class _Parameters(ModuleHandler):
+    """A module's state with the parameters themselves, which ZeRO-3 may have emptied."""
+
+    _whole = False
+
+    def _live_state(self, module: Any) -> Any:
+        return module.state_dict(keep_vars=True)
+
+    def _prefixes(self, module: Module) -> dict[str, str] | None:
+        prefixes = {live: saved for _, live, saved in _walk(module)}
+        return prefixes if any(live != saved for live, saved in prefixes.items()) else None
+
+
+def _range(flat: torch.Tensor, piece: Piece) -> Part:
+    elements = flat.narrow(0, piece.offset, piece.length)
+    return Part.range(elements, layout.shape_of(piece.parameter), piece.start)
+
+
+def _data_parallel_ranks(engine: Any) -> tuple[int, ...]:
+    if not torch.distributed.is_initialized():
+        return ()
+    return tuple(torch.distributed.get_process_group_ranks(engine.seq_data_parallel_group))
+
+
+def _dynamic_scaler(engine: Any) -> Any:
+    """A static scale belongs to the configuration."""
+    if getattr(scaler := getattr(engine.optimizer, "loss_scaler", None), "dynamic", False):
+        return scaler
+    config = getattr(engine.optimizer, "loss_scale_config", None)
+    return config if getattr(config, "dynamic_loss_scale", False) else None
+
+
+def companions(engine: Any) -> dict[str, Any]:
+    """The engine's objects that have `state_dict` and `load_state_dict` of their own."""
+    sampled = engine.training_dataloader is not None and engine.curriculum_learning_enabled()
+    found = {
+        "lr_scheduler": engine.lr_scheduler,
+        "grad_scaler": engine.torch_autocast_z0_gradscaler
+        or getattr(engine.optimizer, "torch_autocast_gradscaler", None),
+        "data_sampler": engine.training_dataloader.data_sampler if sampled else None,
+        "random_ltd": engine.random_ltd_scheduler if engine.random_ltd_enabled() else None,
+    }
+    return {key: value for key, value in found.items() if value is not None}
+
+
+class EngineView:
+    """Raises RefusalError for an engine that cannot be expressed. It runs no collective."""
+
+    def __init__(self, engine: Any) -> None:
+        layout.check_supported(engine)
+        self.engine = engine
+        self.optimizer = layout.inner_optimizer(engine)
+        self.buffers = layout.buffers(engine)
+        self.scaler = _dynamic_scaler(engine)
+        self.module_state: dict[str, Any] = _Parameters().state(engine.module)
+        self._names = {id(value): key for key, value in reversed(self.module_state.items())}
+        self._holders = _data_parallel_ranks(engine)
+        self._check_parameters()
+
+    def _check_parameters(self) -> None:
+        for name, parameter in self.engine.module.named_parameters():
+            if hasattr(parameter, "ds_optim_param"):
+                raise RefusalError(f"{name} is sharded by OptimizedLinear, which is not supported")
+            if layout.is_partitioned(parameter) and id(parameter) not in self._names:
+                raise RefusalError(f"its module's state_dict leaves out or replaces {name}")
+        pieces = (piece for buffer in self.buffers for piece in buffer.pieces)
+        if any(id(piece.parameter) not in self._names for piece in pieces):
+            raise RefusalError("its optimizer has a parameter that its module's state_dict lacks")
+
+    def _replicated(self, tensor: torch.Tensor) -> Part:
+        return Part.whole(tensor, self._holders)
+
+    def name(self, piece: Piece) -> str:
+        """Of tied names, the first."""
+        return self._names[id(piece.parameter)]
+
+    def part(self, buffer: Buffer, piece: Piece, tensor: torch.Tensor) -> Part:
+        """One parameter's share of a tensor that is laid out like the buffer's master."""
+        return _range(tensor, piece) if buffer.sharded else self._replicated(tensor)
+
+    def model(self) -> dict[str, Any]:
+        """Buffers and extra state are each rank's own."""
+        leaves = {
+            id(p): _range(p.ds_tensor, layout.partition_of(p))
+            if layout.is_partitioned(p)
+            else self._replicated(p.detach())
+            for p in self.engine.module.parameters()
+        }
+        return {key: leaves.get(id(value), value) for key, value in self.module_state.items()}
+
+    def masters(self) -> dict[str, Any]:
+        """Only those that hold more than the model's own weights do."""
+        return {
+            self.name(piece): self.part(buffer, piece, buffer.master.detach())
+            for buffer in self.buffers
+            for piece in buffer.pieces
+            if buffer.master.dtype != piece.parameter.dtype
+        }
+
+    def group_names(self) -> list[list[str]]:
+        groups: list[list[str]] = [[] for _ in self.optimizer.param_groups]
+        for buffer in self.buffers:
+            groups[buffer.group].extend(map(self.name, buffer.pieces))
+        return groups
+
+    def _buffer_state(self, buffer: Buffer) -> dict[str, dict[str, Any]]:
+        items: dict[str, list[Any]] = {}
+        for key, value in self.optimizer.state.get(buffer.master, {}).items():
+            is_tensor = torch.is_tensor(value)
+            if key in STEP_KEYS or value is None:
+                items[key] = [self._replicated(value) if is_tensor else value] * len(buffer.pieces)
+            elif is_tensor and value.shape == buffer.master.shape:
+                items[key] = [self.part(buffer, piece, value) for piece in buffer.pieces]
+            else:
+                raise RefusalError(
+                    f"its optimizer, {type(self.optimizer).__name__}, keeps {key!r}, which is not "
+                    "element-wise and so cannot be stored by parameter; use engine.save_checkpoint"
+                )
+        return {
+            self.name(piece): {key: values[index] for key, values in items.items()}
+            for index, piece in enumerate(buffer.pieces if items else ())
+        }
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        groups = zip(self.optimizer.param_groups, self.group_names(), strict=True)
+        return {
+            "param_groups": [{**group, "params": members} for group, members in groups],
+            "state": {k: v for b in self.buffers for k, v in self._buffer_state(b).items()},
+        }
+
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"model": self.model(), "master": self.masters()}
+        if self.optimizer is not None:
+            state["optimizer"] = self._optimizer_state()
+        if self.scaler is not None:
+            state["loss_scaler"] = {key: getattr(self.scaler, key) for key in _SCALER_FIELDS}
+        counters = {key: getattr(self.engine, key) for key in COUNTERS}
+        return state | companions(self.engine) | counters
+
+    def load_scaler(self, saved: dict[str, Any]) -> None:
+        for key in _SCALER_FIELDS:
+            setattr(self.scaler, key, saved[key])
+
+    def load_extra_state(self, state: dict[str, Any]) -> None:
+        _Parameters().load(self.engine.module, state, {})
