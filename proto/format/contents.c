@@ -72,14 +72,17 @@ static const uint64_t *keep_numbers(arena *memory, const uint64_t *numbers, uint
     return kept == NULL ? NULL : memcpy(kept, numbers, count * sizeof *kept);
 }
 
-/* Makes what a line's tensor points to outlive the line. A shared tensor has its name already. */
+/* Makes what a line's tensor points to outlive the line. The parts of one tensor share its name
+ * and shape. */
 static bool keep_tensor(loader *self, ckptd_tensor *tensor, size_t shared)
 {
     arena *memory = &self->loaded->memory;
     const size_t last_part = shared == SIZE_MAX ? 0 : self->shared.tallies.items[shared].user;
-    tensor->name = last_part > 0 ? self->loaded->parts.items[last_part - 1].name
-                                 : arena_strdup(memory, tensor->name);
-    tensor->shape = keep_numbers(memory, tensor->shape, tensor->ndim);
+    const stored_part *earlier = last_part > 0 ? &self->loaded->parts.items[last_part - 1] : NULL;
+    tensor->name = earlier != NULL ? earlier->name : arena_strdup(memory, tensor->name);
+    tensor->shape = earlier != NULL && earlier->held.shape != NULL
+                        ? earlier->held.shape
+                        : keep_numbers(memory, tensor->shape, tensor->ndim);
     tensor->part_extent = keep_numbers(memory, tensor->part_extent, tensor_part_dims(tensor));
     if (tensor->alias_of != NULL &&
         (tensor->alias_of = arena_strdup(memory, tensor->alias_of)) == NULL) {
@@ -93,13 +96,20 @@ static ckptd_code add_part(loader *self, json_in *in, const cJSON *object,
                            const ckptd_tensor *tensor, size_t *last_part)
 {
     contents *loaded = self->loaded;
-    const stored_part part = {.name = tensor->name,
-                              .held = region_of(tensor),
-                              .size_bytes = tensor->size_bytes,
-                              .first_chunk = loaded->chunks.count,
-                              .earlier = *last_part,
-                              .has_nan = json_flag(in, object, "nan")};
+    stored_part part = {.name = tensor->name,
+                        .held = region_of(tensor),
+                        .size_bytes = tensor->size_bytes,
+                        .first_chunk = loaded->chunks.count,
+                        .earlier = *last_part,
+                        .has_nan = json_flag(in, object, "nan")};
     TRY(read_chunks(self, in, object, tensor->size_bytes));
+    if (part.earlier > 0) {
+        part.has_nan |= loaded->parts.items[part.earlier - 1].has_nan;
+        part.stored_bytes = loaded->parts.items[part.earlier - 1].stored_bytes;
+    }
+    for (size_t i = part.first_chunk; i < loaded->chunks.count; i++) {
+        part.stored_bytes += loaded->chunks.items[i].stored_bytes;
+    }
     if (!array_push(&loaded->parts, part)) {
         return error_no_memory(in->error);
     }
@@ -270,17 +280,6 @@ static ckptd_code gather_parts(loader *self, ckptd_error *error)
     return missing == 0 ? CKPTD_OK : index_names(loaded, error);
 }
 
-static void sum_parts(const contents *loaded, stored_tensor *tensor)
-{
-    for (size_t at = tensor->last_part; at > 0; at = loaded->parts.items[at - 1].earlier) {
-        const stored_part *part = &loaded->parts.items[at - 1];
-        tensor->entry.has_nan |= part->has_nan;
-        for (size_t k = 0; k < size_div_up(part->size_bytes, CHUNK_BYTES); k++) {
-            tensor->entry.stored_bytes += loaded->chunks.items[part->first_chunk + k].stored_bytes;
-        }
-    }
-}
-
 static ckptd_code resolve_aliases(contents *loaded, ckptd_error *error)
 {
     for (size_t i = 0; i < loaded->tensors.count; i++) {
@@ -310,7 +309,12 @@ static ckptd_code link_entries(loader *self, ckptd_error *error)
     }
     TRY(gather_parts(self, error));
     for (size_t i = 0; i < self->loaded->tensors.count; i++) {
-        sum_parts(self->loaded, &self->loaded->tensors.items[i]);
+        stored_tensor *tensor = &self->loaded->tensors.items[i];
+        if (tensor->last_part > 0) {
+            const stored_part *last = &self->loaded->parts.items[tensor->last_part - 1];
+            tensor->entry.has_nan = last->has_nan;
+            tensor->entry.stored_bytes = last->stored_bytes;
+        }
     }
     return resolve_aliases(self->loaded, error);
 }

@@ -14,6 +14,8 @@ typedef struct stored_part {
     uint64_t size_bytes;
     size_t first_chunk;
     size_t earlier; /* the position plus one of another part of the same tensor, or 0 */
+    /* Of this part and the earlier ones together. */
+    uint64_t stored_bytes;
     bool has_nan;
 } stored_part;
 

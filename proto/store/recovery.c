@@ -125,34 +125,52 @@ typedef struct leftover {
 
 typedef ARRAY(leftover) leftovers;
 
+/* An older epoch that has been fenced. */
+typedef struct remains {
+    const folder *run;
+    folder old;
+    uint64_t number;
+    const ckptd_hooks *hooks;
+} remains;
+
+static void warn_of_drop(const remains *left, const char *name, const char *reason)
+{
+    hooks_warn(left->hooks,
+               "%s: the save '%s' of an earlier job (epoch %" PRIu64 ") is dropped: %s",
+               left->run->path, name, left->number, reason);
+}
+
 /* Lists a save if it is complete and newer than every checkpoint, and otherwise deletes it. */
-static ckptd_code sift_save(const folder *run, const folder *old, uint64_t number,
-                            const short_name *name, leftovers *complete, ckptd_error *error)
+static ckptd_code sift_save(const remains *left, const short_name *name, leftovers *complete,
+                            ckptd_error *error)
 {
     folder save;
     catalog_tip tip;
-    TRY(catalog_find_tip(run, &tip, error));
-    TRY(folder_open_in(old, name->text, &save, error));
+    TRY(catalog_find_tip(left->run, &tip, error));
+    TRY(folder_open_in(&left->old, name->text, &save, error));
     manifest gathered;
     const ckptd_code code = manifest_gather(&save, &gathered, error);
     const leftover found = {gathered.meta.sequence, *name};
     manifest_free(&gathered);
     folder_close(&save);
-    const bool overtaken = tip.epoch > number || (code == CKPTD_OK && tip.epoch == number &&
-                                                  tip.sequence >= found.sequence);
+    const bool overtaken =
+        tip.epoch > left->number ||
+        (code == CKPTD_OK && tip.epoch == left->number && tip.sequence >= found.sequence);
+    if (code == CKPTD_ERR_DAMAGED && !overtaken) {
+        warn_of_drop(left, name->text, "it was never completed");
+    }
     if (code == CKPTD_ERR_DAMAGED || overtaken) {
         /* A stale daemon may still be adding files, so a failure here waits for the next time. */
-        commit_discard(run, name_epoch_path(number, true).text, name->text, error);
+        commit_discard(left->run, name_epoch_path(left->number, true).text, name->text, error);
         return CKPTD_OK;
     }
     return code != CKPTD_OK || array_push(complete, found) ? code : error_no_memory(error);
 }
 
-static ckptd_code sift_saves(const folder *run, const folder *old, uint64_t number,
-                             leftovers *complete, ckptd_error *error)
+static ckptd_code sift_saves(const remains *left, leftovers *complete, ckptd_error *error)
 {
     folder_items list;
-    TRY(folder_list(old, &list, error));
+    TRY(folder_list(&left->old, &list, error));
     ckptd_code code = CKPTD_OK;
     for (size_t i = 0; code == CKPTD_OK && i < list.count; i++) {
         uint64_t count = 0;
@@ -161,7 +179,7 @@ static ckptd_code sift_saves(const folder *run, const folder *old, uint64_t numb
         if (list.items[i].is_folder &&
             (of_one || name_parse_meeting(list.items[i].name, &step, &count))) {
             const short_name name = of_one ? name_number(count) : name_meeting(step, count);
-            code = sift_save(run, old, number, &name, complete, error);
+            code = sift_save(left, &name, complete, error);
             code = code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
         }
     }
@@ -173,16 +191,19 @@ static ckptd_code sift_saves(const folder *run, const folder *old, uint64_t numb
 }
 
 /* One that is gone, or whose ranks' parts do not fit together, is no failure of recovery. */
-static ckptd_code commit_left(const folder *run, const folder *old, uint64_t number,
-                              const char *name, ckptd_error *error)
+static ckptd_code commit_left(const remains *left, const char *name, ckptd_error *error)
 {
     folder save;
     commit_result result;
-    ckptd_code code = folder_open_in(old, name, &save, error);
+    ckptd_code code = folder_open_in(&left->old, name, &save, error);
     if (code == CKPTD_OK) {
-        code = commit_save(run, name_epoch_path(number, true).text, name, &save, &result, error);
+        code = commit_save(left->run, name_epoch_path(left->number, true).text, name, &save,
+                           &result, error);
     }
     folder_close(&save);
+    if (code == CKPTD_ERR_MISMATCH) {
+        warn_of_drop(left, name, error->message);
+    }
     return code == CKPTD_ERR_NOT_FOUND || code == CKPTD_ERR_MISMATCH ? CKPTD_OK : code;
 }
 
@@ -197,28 +218,28 @@ static ckptd_code publish_labels(const folder *run, uint64_t number, ckptd_error
 }
 
 /* All deleting comes before any commit, which needs a little space. */
-static ckptd_code salvage(const folder *run, const folder *old, uint64_t number, leftovers *saves,
-                          ckptd_error *error)
+static ckptd_code salvage(const remains *left, leftovers *saves, ckptd_error *error)
 {
     ckptd_error ignored;
-    trash_empty(run, old, &ignored);
-    TRY(sift_saves(run, old, number, saves, error));
-    TRY(publish_labels(run, number, error));
+    trash_empty(left->run, &left->old, &ignored);
+    TRY(sift_saves(left, saves, error));
+    TRY(publish_labels(left->run, left->number, error));
     for (size_t i = 0; i < saves->count; i++) {
-        TRY(commit_left(run, old, number, saves->items[i].name.text, error));
-        TRY(publish_labels(run, number, error));
+        TRY(commit_left(left, saves->items[i].name.text, error));
+        TRY(publish_labels(left->run, left->number, error));
     }
     return CKPTD_OK;
 }
 
-static ckptd_code settle_fenced(const folder *run, uint64_t number, ckptd_error *error)
+static ckptd_code settle_fenced(const folder *run, uint64_t number, const ckptd_hooks *hooks,
+                                ckptd_error *error)
 {
-    folder old;
-    TRY(folder_open_in(run, name_epoch_path(number, true).text, &old, error));
+    remains left = {.run = run, .number = number, .hooks = hooks};
+    TRY(folder_open_in(run, name_epoch_path(number, true).text, &left.old, error));
     leftovers saves = {0};
-    const ckptd_code code = salvage(run, &old, number, &saves, error);
+    const ckptd_code code = salvage(&left, &saves, error);
     free(saves.items);
-    folder_close(&old);
+    folder_close(&left.old);
     return code;
 }
 
@@ -238,7 +259,7 @@ ckptd_code recovery_settle(const folder *run, const folder *pending, uint64_t ti
     }
     for (size_t i = 0; code == CKPTD_OK && i < epochs.count; i++) {
         *highest = epochs.items[i];
-        code = settle_fenced(run, epochs.items[i], error);
+        code = settle_fenced(run, epochs.items[i], hooks, error);
     }
     free(epochs.items);
     return code == CKPTD_OK ? CKPTD_OK : error_prefix(error, "settling an earlier job's saves");

@@ -58,6 +58,7 @@ static void overtake(uint32_t node, const char *gate, const char *steps)
 Test(restart, a_save_whose_part_hangs_is_dropped_whole_and_for_good)
 {
     overtake(1, "node1.index", "");
+    MUST_HOLD(fixture_warnings, "'step-5-0' of an earlier job (epoch 1) is dropped");
     cr_assert_eq(team_count_files("run/.pending/*/*/"), 0);
     team_commit(5);
     team_expect_latest(5, 2);
@@ -96,6 +97,7 @@ Test(restart, a_complete_save_whose_shards_do_not_fit_is_not_salvaged)
     tamper_edit("run/.pending/1/step-1-0/rank-00001.jsonl", "\"offset\":[4,", "\"offset\":[3,");
     team_open(2, NULL);
     job_expect_steps("run", "");
+    MUST_HOLD(fixture_warnings, "is dropped: the shards of tensor 'weight' overlap");
 }
 
 static ckptd_code restore(uint32_t rank, uint64_t commit, uint64_t before_commit, int64_t *step)
