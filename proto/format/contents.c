@@ -144,7 +144,9 @@ static ckptd_code read_tensor(loader *self, json_in *in, const cJSON *object)
     TRY(line_read_tensor(in, object, &line));
     const size_t known = self->shared.tallies.count;
     size_t shared = SIZE_MAX;
-    TRY(cover_add(&self->shared, self->rank, &line, &shared, in->error));
+    if (self->ranks > 1 || tensor->alias_of == NULL) {
+        TRY(cover_add(&self->shared, self->rank, &line, &shared, in->error));
+    }
     if (!keep_tensor(self, tensor, shared)) {
         return error_no_memory(in->error);
     }

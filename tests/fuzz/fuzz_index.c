@@ -86,7 +86,8 @@ static bool load(const file_record *record)
 {
     contents loaded;
     harness_mark_heap();
-    const ckptd_code code = contents_load(&harness_folder, record, 1, 0, &loaded, &harness_error);
+    ckptd_code code = contents_load(&harness_folder, record, 1, 0, &loaded, &harness_error);
+    code = code == CKPTD_OK ? contents_check_packs(&harness_folder, &loaded, &harness_error) : code;
     REQUIRE(harness_heap_peak_bytes() <= harness_json_allowance(record->size_bytes));
     if (code == CKPTD_OK) {
         check_contents(&loaded);

@@ -88,9 +88,8 @@ Test(arguments, options_from_older_and_newer_headers)
     job_close(job_open("run", &newer.known));
 
     ckptd_options older = job_options();
-    older.world_size = 8;
-    MUST_FAIL(ckptd_open("run", &older, &handle, &fixture_error), CKPTD_ERR_UNSUPPORTED,
-              "world_size");
+    older.world_size = CKPTD_MAX_RANKS + 1;
+    MUST_FAIL(ckptd_open("run", &older, &handle, &fixture_error), CKPTD_ERR_LIMIT, "world_size");
     older.world_size = 0;
     older.epoch = 8; /* refused, if it is seen */
     older.struct_size = offsetof(ckptd_options, epoch);

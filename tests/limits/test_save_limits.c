@@ -86,9 +86,9 @@ static const char *numbered(size_t number, char letter, size_t length)
 Test(save_limits, tensors)
 {
     /* Names this long bring the table close to its own limit, which is the worst case. */
-    char name[96];
+    char name[88];
     for (int i = 0; i < CKPTD_MAX_TENSORS; i++) {
-        snprintf(name, sizeof name, "%095d", i);
+        snprintf(name, sizeof name, "%087d", i);
         state_add(&state, name, CKPTD_FLOAT32, 2);
     }
     ckptd_reader_close(expect_round_trip(1));

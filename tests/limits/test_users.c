@@ -152,7 +152,7 @@ static ckptd_code take_snapshot(ckptd_error *error)
     const int length =
         snprintf(text, sizeof text,
                  "{\"op\":\"open\",\"protocol\":1,\"path\":\"run-61001\",\"takes_slot\":true,"
-                 "\"directory\":\"%jx:%jx\",\"epoch\":2,\"writer\":\"0123456789abcdef\"}\n",
+                 "\"directory\":\"0:%jx:%jx\",\"epoch\":2,\"writer\":\"0123456789abcdef\"}\n",
                  (uintmax_t)run.st_dev, (uintmax_t)run.st_ino);
     channel_send(fd, text, (size_t)length, fds, COUNT_OF(fds));
     inbox input = {.max_line_bytes = MIB};

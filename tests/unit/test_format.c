@@ -57,7 +57,8 @@ static ckptd_code load_index(const folder *here)
     const file_record record = {text.size, hash_bytes(text.data, text.size)};
     buffer_free(&text);
     contents loaded;
-    const ckptd_code code = contents_load(here, &record, 1, 0, &loaded, &fixture_error);
+    ckptd_code code = contents_load(here, &record, 1, 0, &loaded, &fixture_error);
+    code = code == CKPTD_OK ? contents_check_packs(here, &loaded, &fixture_error) : code;
     cr_assert(code != CKPTD_OK || contents_find(&loaded, "c")->entry.size_bytes == 16);
     contents_free(&loaded);
     return code;
@@ -116,7 +117,12 @@ Test(format, index_rules)
         {"[4]", "[40000000]", CKPTD_ERR_DAMAGED, "as many as"},
         {"[4]", "[0]", CKPTD_ERR_DAMAGED, "as many as"},
         {"[4]", "[4],\"part\":\"range\",\"offset\":[0],\"extent\":[2]", CKPTD_ERR_DAMAGED,
-         "only a part"},
+         "leave a gap"},
+        {"[4]", "[4],\"part\":\"range\",\"offset\":[1],\"extent\":[4]", CKPTD_ERR_DAMAGED,
+         "outside its shape"},
+        {"[4]", "[4],\"part\":\"box\",\"offset\":[],\"extent\":[4]", CKPTD_ERR_DAMAGED, "\"part\""},
+        {"\"chunks\"", "\"group\":0,\"sample\":\"\",\"other\"", CKPTD_ERR_DAMAGED,
+         "0 ranks of its group wrote it"},
         {"[0,32,16,", "[0,32,", CKPTD_ERR_DAMAGED, "\"chunks\""},
         {"[0,32,16,", "[0,32,4294967312,", CKPTD_ERR_DAMAGED, "\"chunks\""},
         {"[0,32,16,", "[0,15,16,", CKPTD_ERR_DAMAGED, "overlaps"},
