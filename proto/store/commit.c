@@ -20,6 +20,20 @@ static ckptd_code remove_drafts(const folder *save, ckptd_error *error)
     return code;
 }
 
+/* The rename goes by name. If one rank has just failed the save, another that does not see that yet
+ * may have made a new folder of that name, which must not pass for the checkpoint. */
+static ckptd_code check_renamed(const folder *run, const char *from, const char *to,
+                                ckptd_error *error)
+{
+    struct stat status;
+    const ckptd_code code = folder_stat(run, name_in(to, NAME_MANIFEST).text, &status, error);
+    if (code != CKPTD_ERR_NOT_FOUND) {
+        return code;
+    }
+    TRY(folder_rename(run, to, from, error));
+    return error_set(error, CKPTD_ERR_RANKS, "another rank failed it during the commit");
+}
+
 static ckptd_code commit_gathered(const folder *run, const char *epoch_path, const char *name,
                                   const folder *save, const manifest *gathered,
                                   commit_result *result, ckptd_error *error)
@@ -42,7 +56,12 @@ static ckptd_code commit_gathered(const folder *run, const char *epoch_path, con
     }
 
     TRY(label_draft(run, epoch_path, &gathered->meta, result->item, error));
-    TRY(folder_rename(run, name_in(epoch_path, name).text, catalog_name(result->item).text, error));
+    const inner_path from = name_in(epoch_path, name);
+    const short_name to = catalog_name(result->item);
+    TRY(folder_rename(run, from.text, to.text, error));
+    if (gathered->meta.ranks > 1) {
+        TRY(check_renamed(run, from.text, to.text, error));
+    }
     return folder_sync(run, error);
 }
 

@@ -1,9 +1,10 @@
 /* The commit across daemons, when they die and when the directory misleads them. */
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-#include "proto/base/clock.h"
 #include "tests/ranks/team.h"
 #include "tests/support/child.h"
 #include "tests/support/tamper.h"
@@ -182,6 +183,28 @@ Test(commit, a_new_daemon_waits_to_see_a_commit_that_shows_up_late)
     team_save_one(0, 3);
     team_wait();
     job_expect_steps("run", "1 2 3");
+}
+
+Test(commit, a_new_folder_in_a_failed_ones_place_is_not_committed)
+{
+    ckptd_options options = job_options();
+    options.keep_last = 1;
+    team_open(2, &options);
+    team_commit(1);
+    team_touch("node0.commit");
+    team_save(2);
+    team_await_file("node0.held");
+    const pid_t pid = team_daemon_pid(1);
+    fixture_signal(pid, SIGSTOP);
+    cr_assert_eq(rename("run/.pending/1/step-2-0", "taken"), 0);
+    cr_assert_eq(mkdir("run/.pending/1/step-2-0", 0700), 0);
+    unlink("node0.commit");
+    const ckptd_code code = ckptd_wait(team[0], CKPTD_ALL_SAVES, NULL);
+    fixture_signal(pid, SIGCONT);
+    cr_assert_eq(code, CKPTD_ERR_RANKS);
+    MUST_FAIL(ckptd_wait(team[1], CKPTD_ALL_SAVES, &fixture_error), CKPTD_ERR_RANKS,
+              "during the commit");
+    job_expect_steps("run", "1");
 }
 
 Test(commit, a_budget_too_small_for_a_nodes_ranks_starves_none)

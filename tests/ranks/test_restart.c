@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "proto/base/clock.h"
 #include "tests/ranks/team.h"
 #include "tests/support/child.h"
 #include "tests/support/tamper.h"
