@@ -1,7 +1,7 @@
 # All but main, so that tests can link the daemon with another storage layer.
 add_library(ckptd_daemon STATIC
   batch.c budget.c compute.c connection.c detach.c disk.c events.c feed.c
-  listener.c log.c request.c
+  listener.c log.c orphan.c request.c
   run.c save.c server.c settings.c slot.c spare.c status.c writer.c)
 target_link_libraries(ckptd_daemon PUBLIC ckptd_proto ckptd_encoder PkgConfig::uv)
 

@@ -202,6 +202,14 @@ void connection_drop_input(connection *self)
     self->input.ended = true;
 }
 
+void connection_stop_waiting(connection *self)
+{
+    if (is_paused(self)) {
+        stop_writing(self);
+        uv_poll_start(&self->watcher, UV_READABLE, on_ready);
+    }
+}
+
 static void on_closed(uv_handle_t *watcher)
 {
     connection *self = watcher->data;

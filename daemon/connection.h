@@ -35,6 +35,10 @@ void connection_end_input(connection *self);
 /* Takes no more input at all, and closes the descriptors that came with it. */
 void connection_drop_input(connection *self);
 
+/* If it is paused because it reads no replies, drops those, so that the rest of its input is seen.
+ */
+void connection_stop_waiting(connection *self);
+
 /* Its run, if it has one, finishes without it. */
 void connection_close(connection *self);
 

@@ -170,6 +170,10 @@ static ckptd_code remove_asked(disk *self, const save *work, ckptd_error *error)
     if (work->cancelled) {
         return error_set(error, CKPTD_ERR_INTERRUPTED, MESSAGE_CANCELLED);
     }
+    /* Done again, it could take away what a later save has made since. */
+    if (work->repeated) {
+        return CKPTD_OK;
+    }
     TRY(open_epoch(self, error));
     return removal_apply(&self->run, epoch_path(self).text, &work->to_remove, error);
 }

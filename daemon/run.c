@@ -79,6 +79,17 @@ static void count_outcome(run *self, const save *work)
     }
 }
 
+/* What is held in memory gives way to a later save that is held too, or that is durable. */
+static void supersede_held(run *self, uint64_t sequence)
+{
+    if (self->held != NULL && self->held->meta.sequence < sequence) {
+        events_superseded(self, self->held);
+        save_free(self->held);
+        self->held = NULL;
+        self->flush_wanted = false;
+    }
+}
+
 static void finish_save(run *self)
 {
     save *work = TAILQ_FIRST(&self->queue);
@@ -86,6 +97,11 @@ static void finish_save(run *self)
     self->queued--;
     self->tidy_wanted = true;
     count_outcome(self, work);
+    if (!work->is_removal && work->failure.code == CKPTD_OK) {
+        supersede_held(self, work->meta.sequence);
+    } else if (!work->is_removal && self->finishing && !self->said_goodbye) {
+        orphan_keep(&self->owner->unheard, self->key, &work->failure);
+    }
     events_outcome(self, work);
 
     snapshot memory = {work->slot.fd, work->slot.size_bytes, work->table_offset, work->table_bytes,
@@ -139,6 +155,9 @@ static void on_task_done(uv_async_t *handle)
     }
     if (self->activity == RUN_SAVING) {
         finish_save(self);
+        if (self->flush_wanted) {
+            run_flush(self);
+        }
     } else {
         events_warning(self, &self->tidy_failure);
     }
@@ -248,6 +267,9 @@ ckptd_code run_attach(connection *client, run_identity *identity, ckptd_error *e
     client->run = self;
     log_line(LOG_LEVEL_INFO, "%s: epoch %" PRIu64 " opened by pid %d", self->storage.run.path,
              identity->epoch, client->pid);
+    ckptd_error lost;
+    orphan_take(&client->owner->unheard, self->key, &lost);
+    events_warning(self, &lost);
     return CKPTD_OK;
 }
 
@@ -304,15 +326,10 @@ ckptd_code run_enqueue(run *self, save *work, ckptd_error *error)
         return CKPTD_OK;
     }
     self->last_staged_step = work->meta.step;
-    /* A save in windows is not whole until it is written, so what is held must outlast it. */
-    if (work->data.ring_bytes > 0) {
-        run_flush(self);
-    } else if (self->held != NULL) {
-        events_superseded(self, self->held);
-        save_free(self->held);
-    }
-    self->held = work->memory_only ? work : NULL;
-    if (!work->memory_only) {
+    if (work->memory_only) {
+        supersede_held(self, work->meta.sequence);
+        self->held = work;
+    } else {
         push(self, work);
     }
     return CKPTD_OK;
@@ -326,8 +343,17 @@ void run_note_refusal(run *self, uint64_t sequence)
 void run_flush(run *self)
 {
     save *work = self->held;
-    self->held = NULL;
+    self->flush_wanted = work != NULL;
+    /* Saves commit in order. If the later one succeeds, this one is not needed at all. */
+    const save *each = NULL;
+    TAILQ_FOREACH (each, &self->queue, link) {
+        if (work != NULL && !each->is_removal && each->meta.sequence > work->meta.sequence) {
+            return;
+        }
+    }
     if (work != NULL) {
+        self->held = NULL;
+        self->flush_wanted = false;
         work->received_ms = clock_ms();
         push(self, work);
     }

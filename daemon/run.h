@@ -37,7 +37,8 @@ typedef struct run {
 
     TAILQ_HEAD(, save) queue;
     size_t queued;
-    save *held; /* the newest save, if it is memory_only */
+    save *held;        /* the newest memory_only save, until a later one is durable */
+    bool flush_wanted; /* for that one, once the later saves in the queue have failed */
     snapshot last_written;
     uint64_t highest_sequence;
     uint64_t highest_failed_sequence;

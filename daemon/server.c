@@ -63,8 +63,12 @@ static void begin_draining(server *self, const char *reason)
 static void on_signal(uv_signal_t *handle, int number)
 {
     server *self = handle->data;
+    /* A scheduler and a job's script may each send SIGTERM, and neither means to lose a save. */
+    if (self->draining && number == SIGTERM) {
+        return;
+    }
     if (self->draining) {
-        log_line(LOG_LEVEL_WARNING, "a second signal: leaving %zu runs unfinished",
+        log_line(LOG_LEVEL_WARNING, "SIGINT while stopping: leaving %zu runs unfinished",
                  self->run_count);
         _exit(1);
     }
@@ -82,6 +86,12 @@ static void on_tick(uv_timer_t *handle)
     const uint64_t now_ms = clock_ms();
     const uint64_t idle_exit_ms = self->config->idle_exit_ms;
     if (self->draining) {
+        connection *client = NULL;
+        TAILQ_FOREACH (client, &self->connections, link) {
+            if (now_ms - self->draining_since_ms >= DRAIN_GRACE_MS) {
+                connection_stop_waiting(client);
+            }
+        }
         while (self->run_count == 0 && self->connection_count > 0 &&
                now_ms - self->draining_since_ms >= DRAIN_GRACE_MS) {
             connection_close(TAILQ_FIRST(&self->connections));

@@ -7,6 +7,7 @@
 
 #include "daemon/compute.h"
 #include "daemon/listener.h"
+#include "daemon/orphan.h"
 #include "daemon/settings.h"
 
 #define SERVER_MAX_CONNECTIONS 1024
@@ -33,6 +34,7 @@ typedef struct server {
     TAILQ_HEAD(, spare) spares;
     size_t spare_count;
     uint64_t spare_bytes;
+    orphans unheard;
 
     uint64_t started_ms;
     uint64_t idle_since_ms;

@@ -118,7 +118,7 @@ void settings_print_help(FILE *stream)
     fputs("Usage: ckptd [OPTION]...\n\n"
           "Writes the checkpoints that this user's trainers hand over. The library starts one by\n"
           "itself when none is running. SIGTERM or SIGINT finishes the saves under way and then\n"
-          "exits; a second signal exits at once.\n\n",
+          "exits; SIGINT while it does so exits at once.\n\n",
           stream);
     for (size_t i = 0; i < COUNT_OF(all_settings); i++) {
         const setting *which = &all_settings[i];

@@ -298,7 +298,8 @@ typedef struct ckptd_removal {
 
 /* Queues a removal behind the saves accepted so far, and does not wait for it. It is cancelled, and
  * its ticket fails, if one of them fails or has failed unreported. Only checkpoints of this job's
- * lineage are removed, and never its last whole one. What is not there is fine. */
+ * lineage are removed, and never its last whole one, nor its last without NaN. A memory_only save
+ * before it is written out. What is not there is fine. */
 CKPTD_API ckptd_code ckptd_remove(ckptd *handle, const ckptd_removal *removal, ckptd_ticket *ticket,
                                   ckptd_error *error);
 

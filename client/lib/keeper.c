@@ -244,13 +244,14 @@ static void note_busy(ckptd *handle, uint64_t *count, const char *consequence)
     }
 }
 
-/* A memory_only save that has been overtaken frees its slot as soon as the daemon hears of that. */
+/* A memory_only save that another has overtaken frees its slot as soon as the daemon hears of that.
+ */
 static bool awaits_daemon_only(const ckptd *handle)
 {
     bool overtakable = false;
     const pending *each = NULL;
     TAILQ_FOREACH (each, &handle->saves.unsettled, link) {
-        if (overtakable && !each->is_removal) {
+        if (overtakable && each->memory_only) {
             return true;
         }
         overtakable |= each->memory_only && !each->flush_wanted;
@@ -277,10 +278,10 @@ ckptd_code keeper_take(ckptd *handle, const need *wanted, int device, slot **tak
     waiter wait = handle_waiter(handle);
     TRY(grant_obtain(handle, wanted, &wait, error));
     aim_for(handle, count_in(&handle->keeper, SLOT_BUSY) + 1, device);
-    if (handle->memory.slots == 1) {
-        ledger_flush(handle, UINT64_MAX); /* or it would hold the only slot for ever */
-    }
     while ((*taken = find(handle, is_ready)) == NULL) {
+        if (handle->memory.slots == 1) {
+            ledger_flush(handle, UINT64_MAX); /* or it would hold the only slot for ever */
+        }
         TRY(handle_check_current(handle, error));
         if (!all_busy(handle)) {
             TRY(await_keeper(handle, &wait, error));

@@ -33,6 +33,7 @@ static ckptd_code enqueue(ckptd *handle, const ckptd_removal *asked, pending *qu
                           ckptd_error *error)
 {
     TRY(link_ensure(handle, 0, error));
+    ledger_flush(handle, UINT64_MAX); /* what is removed may be all that the disk has */
     waiter wait = handle_waiter(handle);
     while (ledger_count(&handle->saves) >= MESSAGE_MAX_QUEUED - MESSAGE_MAX_SLOTS) {
         TRY(handle_pause(handle, &wait, "earlier removals", error));

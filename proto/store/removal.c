@@ -35,7 +35,7 @@ static bool is_asked_checkpoint(const remover *self, catalog_item item)
 }
 
 static ckptd_code is_in_lineage(const remover *self, catalog_item item, bool *is_in,
-                                ckptd_error *error)
+                                bool *is_healthy, ckptd_error *error)
 {
     manifest parsed;
     *is_in = false;
@@ -45,6 +45,7 @@ static ckptd_code is_in_lineage(const remover *self, catalog_item item, bool *is
         return code == CKPTD_ERR_IO || code == CKPTD_ERR_NO_MEMORY ? code : CKPTD_OK;
     }
     *is_in = parsed.meta.lineage == self->asked->lineage;
+    *is_healthy = parsed.totals.nan_tensors == 0;
     manifest_free(&parsed);
     return CKPTD_OK;
 }
@@ -52,27 +53,35 @@ static ckptd_code is_in_lineage(const remover *self, catalog_item item, bool *is
 static ckptd_code choose(remover *self, ckptd_error *error)
 {
     bool one_stays = false;
+    bool healthy_stays = false;
+    bool healthy_goes = false;
     for (size_t i = self->all.count; i-- > 0;) {
         const catalog_item item = self->all.items[i];
         const bool asked = is_asked_checkpoint(self, item);
         bool is_in = false;
-        if (asked || !one_stays) {
-            TRY(is_in_lineage(self, item, &is_in, error));
+        bool is_healthy = false;
+        if (asked || !healthy_stays) {
+            TRY(is_in_lineage(self, item, &is_in, &is_healthy, error));
         }
-        if (is_in && !asked) {
+        if (is_in && asked) {
+            healthy_goes |= is_healthy;
+            if (!array_push(&self->doomed, item)) {
+                return error_no_memory(error);
+            }
+        } else if (is_in && (is_healthy || !one_stays)) {
             const ckptd_code code =
                 retention_check_whole(self->run, item, &self->asked->policy, error);
             TRY(code == CKPTD_ERR_IO || code == CKPTD_ERR_NO_MEMORY ? code : CKPTD_OK);
-            one_stays = code == CKPTD_OK;
-        } else if (is_in && !array_push(&self->doomed, item)) {
-            return error_no_memory(error);
+            one_stays |= code == CKPTD_OK;
+            healthy_stays = code == CKPTD_OK && is_healthy;
         }
     }
-    return one_stays || self->doomed.count == 0
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_INVALID,
-                           "%s/%s is the last whole checkpoint of its lineage, so it stays",
-                           self->run->path, catalog_name(self->doomed.items[0]).text);
+    if (self->doomed.count == 0 || (healthy_goes ? healthy_stays : one_stays)) {
+        return CKPTD_OK;
+    }
+    return error_set(error, CKPTD_ERR_INVALID, "%s/%s is the last %s of its lineage, so it stays",
+                     self->run->path, catalog_name(self->doomed.items[0]).text,
+                     one_stays ? "checkpoint without NaN" : "whole checkpoint");
 }
 
 /* Labels go first, and durably, so that none is ever left pointing at nothing. */

@@ -13,7 +13,8 @@ typedef struct removal {
 } removal;
 
 /* Moves them into the epoch, durably; trash_empty deletes them. What is not there is fine. It
- * refuses to take the lineage's last whole checkpoint, and then removes nothing. */
+ * refuses to take the lineage's last whole checkpoint, or its last without NaN, and then removes
+ * nothing. */
 ckptd_code removal_apply(const folder *run, const char *epoch_path, const removal *asked,
                          ckptd_error *error);
 

@@ -182,3 +182,26 @@ Test(memory_only, it_cannot_have_labels)
               "labels");
     job_close(handle);
 }
+
+Test(memory_only, it_outlasts_a_later_save_that_fails)
+{
+    ckptd *handle = hold_third();
+    rig_set(RIG_FULL, 0);
+    job_save(handle, &state, 4);
+    MUST_FAIL(ckptd_wait(handle, CKPTD_ALL_SAVES, &fixture_error), CKPTD_ERR_NO_SPACE, "step 4");
+    cr_assert_eq(ckptd_save_state(handle, 3), CKPTD_STAGED);
+    rig_clear(RIG_FULL);
+    job_close(handle);
+    job_expect_run("run", &state, "3");
+}
+
+Test(memory_only, the_next_job_hears_that_it_was_lost_after_the_crash)
+{
+    rig_set(RIG_FULL, 0);
+    child_expect_killed(COMMAND(TRAINER_PATH, "run", "m7", "die"));
+    ckptd *handle = job_open("run", NULL);
+    rig_clear(RIG_FULL);
+    job_commit(handle, &state, 1);
+    MUST_HOLD(fixture_warnings, "lost after its trainer died: saving step 7");
+    job_close(handle);
+}

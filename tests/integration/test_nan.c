@@ -99,3 +99,18 @@ Test(nan_flags, with_none_healthy_asking_for_one_fails_and_is_no_fresh_start)
               CKPTD_ERR_NOT_FOUND, "has NaN");
     cr_assert(state_holds(&state, 99));
 }
+
+Test(nan_flags, a_removal_spares_the_last_checkpoint_without_nan)
+{
+    handle = job_open("run", NULL);
+    job_commit(handle, &state, 1);
+    commit_with(2, &state.items[0], NAN);
+    const ckptd_removal first = {.struct_size = sizeof first, .step = 1};
+    MUST(ckptd_remove(handle, &first, NULL, &fixture_error));
+    MUST_FAIL(ckptd_wait(handle, CKPTD_ALL_SAVES, &fixture_error), CKPTD_ERR_INVALID,
+              "the last checkpoint without NaN");
+    job_commit(handle, &state, 3);
+    MUST(ckptd_remove(handle, &first, NULL, &fixture_error));
+    job_wait(handle);
+    job_expect_steps("run", "2 3");
+}

@@ -203,3 +203,12 @@ Test(removals, a_reader_beside_a_job_that_prunes_gets_one_whole_step_each_time)
     }
     cr_assert_null(strstr(fixture_warnings, "damaged"), "%s", fixture_warnings);
 }
+
+Test(removals, one_does_not_overtake_a_save_in_memory)
+{
+    job_commit(handle, &state, 1);
+    job_commit(handle, &state, 2);
+    job_save_in_memory(handle, &state, 3);
+    MUST(remove_now((ckptd_removal){.step = 2}));
+    job_expect_run("run", &state, "1 3");
+}

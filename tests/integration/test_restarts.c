@@ -249,7 +249,20 @@ Test(restarts, a_save_made_while_the_daemon_drains_goes_to_the_next_one)
     job_expect_run("run", &state, "1 2 3");
 }
 
-Test(restarts, a_second_signal_ends_the_daemon_and_the_client_makes_up_for_it)
+Test(restarts, a_second_sigterm_does_not_cut_the_draining_short)
+{
+    ckptd *handle = stage_two(NULL);
+    const pid_t pid = fixture_daemon_pid();
+    kill(pid, SIGTERM);
+    EVENTUALLY(fixture_daemon_pid() == 0);
+    kill(pid, SIGTERM);
+    rig_clear(RIG_STALL);
+    cr_assert_eq(fixture_signal(pid, 0), 0);
+    job_expect_run("run", &state, "1 2 3");
+    job_close(handle);
+}
+
+Test(restarts, sigint_ends_a_draining_daemon_and_the_client_makes_up_for_it)
 {
     ckptd *handle = stage_two(NULL);
     const pid_t pid = fixture_daemon_pid();
