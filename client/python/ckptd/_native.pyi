@@ -65,5 +65,8 @@ def watch_signals() -> None:
 
 def unwatch_signals() -> None: ...
 def signal_count() -> int: ...
+def poll_count() -> int:
+    """Grows while a call reads or is in one of the library's bounded waits."""
+
 def fail_at_exit() -> None:
     """Turn an exit status of 0 into 1, after everything else that Python does at exit."""

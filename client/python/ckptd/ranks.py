@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ckptd import errors, names
+from ckptd import _native, errors, names
 from ckptd.errors import DamagedError, Error, InvalidError, RanksError
 from ckptd.parts import Writers
 
@@ -24,6 +24,7 @@ _LEAD_KEY = "ckptd/lead"
 _SPOKE = 1 << 32  # a round's counter has arrivals below this, and words above
 _SHORTEST_POLL_S = 0.0001
 _LONGEST_POLL_S = 0.02
+_LONGEST_BEAT_S = 5
 _LONGEST_MESSAGE = 2000
 _MOST_RANKS_SHOWN = 16
 
@@ -100,7 +101,8 @@ class Ranks:
     def together(self, what: str, work: Callable[[], Any]) -> Any:
         """Do `work` on every rank. Returns rank 0's result, or raises on all if one failed."""
         try:
-            result = work()
+            with self._beating():
+                result = work()
         except BaseException as error:
             if isinstance(error, Exception):
                 gravest = _gravest(self._exchange_quietly(what, _describe(error)))
@@ -120,6 +122,25 @@ class Ranks:
         """Whether any rank's flag is set."""
         with self._any_lock:
             return bool(self._exchange("any", what, {} if flag else None))
+
+    @contextlib.contextmanager
+    def _beating(self) -> Iterator[None]:
+        """Shows the waiting ranks that the library is making progress here, while it is."""
+        done = threading.Event()
+
+        def beat() -> None:
+            seen = _native.poll_count()
+            while not done.wait(min(self._timeout_s / 4, _LONGEST_BEAT_S)):
+                if seen != (seen := _native.poll_count()):
+                    with contextlib.suppress(RuntimeError):  # the next exchange reports it
+                        self._store.add(self._key("beat", 0), 1)
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def _exchange_quietly(self, what: str, word: Any) -> dict[int, Any]:
         try:
@@ -173,10 +194,16 @@ class Ranks:
         return {rank: word for rank, word in words.items() if word is not None}
 
     def _polls(self) -> Iterator[None]:
-        start = time.monotonic()
+        """Ends after the timeout without progress on any rank."""
+        start = progress = time.monotonic()
+        beats = None
         yield
-        while (waited_s := time.monotonic() - start) < self._timeout_s:
-            time.sleep(min(max(waited_s / 8, _SHORTEST_POLL_S), _LONGEST_POLL_S))
+        while (now := time.monotonic()) - progress < self._timeout_s:
+            pause_s = min(max((now - start) / 8, _SHORTEST_POLL_S), _LONGEST_POLL_S)
+            time.sleep(pause_s)
+            if pause_s == _LONGEST_POLL_S:
+                earlier, beats = beats, self._store.add(self._key("beat", 0), 0)
+                progress = progress if earlier in (None, beats) else now
             yield
 
     def _late(self, missing: list[int], what: str) -> RanksError:

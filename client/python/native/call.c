@@ -5,6 +5,8 @@
 /* Taking the GIL can cost a whole switch interval, so a short call never does. */
 #define SIGNAL_POLL_MS 50
 
+static unsigned long long poll_count; /* under the GIL */
+
 PyObject *call_text(const char *text)
 {
     return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace");
@@ -91,6 +93,7 @@ static int on_poll(void *user)
     struct call *call = user;
     if (!call->stop && clock_ms() - call->polled_ms >= SIGNAL_POLL_MS) {
         PyEval_RestoreThread(call->thread);
+        poll_count++;
         if (PyErr_CheckSignals() < 0) {
             catch_exception(call);
         }
@@ -98,6 +101,11 @@ static int on_poll(void *user)
         call->polled_ms = clock_ms();
     }
     return call->stop;
+}
+
+PyObject *call_poll_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromUnsignedLongLong(poll_count);
 }
 
 ckptd_hooks call_hooks(struct call *call)

@@ -19,6 +19,9 @@ struct call {
 
 ckptd_hooks call_hooks(struct call *call);
 
+/* A number that grows while a call reads or is in one of the library's bounded waits. */
+PyObject *call_poll_count(PyObject *module, PyObject *args);
+
 /* Releases the GIL. Fails, with an exception set, if another call is under way. */
 bool call_begin(struct call *call);
 

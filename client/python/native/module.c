@@ -27,6 +27,7 @@ PyMODINIT_FUNC PyInit__native(void)
         {"prune", listing_prune, METH_VARARGS, NULL},
         {"watch_signals", process_watch_signals, METH_NOARGS, NULL},
         {"unwatch_signals", process_unwatch_signals, METH_NOARGS, NULL},
+        {"poll_count", call_poll_count, METH_NOARGS, NULL},
         {"signal_count", process_signal_count, METH_NOARGS, NULL},
         {"fail_at_exit", process_fail_at_exit, METH_NOARGS, NULL},
         {NULL, NULL, 0, NULL},
