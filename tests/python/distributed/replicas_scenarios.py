@@ -1,0 +1,117 @@
+"""Four ranks save what is the same on them, what is not, and what only looks so."""
+
+import random
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import ckptd
+from distributed.outcomes import outcome, restore, save
+
+
+def _draw():
+    return torch.rand(1).item(), random.random()
+
+
+def own_state(folder):
+    rank = dist.get_rank()
+    torch.manual_seed(rank)
+    random.seed(rank)
+    state = {"rng": ckptd.RngState(), "tensor": torch.full((3,), rank), "seen": 10 * rank}
+    save(folder / "own_state", state)
+    expected = _draw()
+    state |= {"tensor": torch.full((3,), -1), "seen": None}
+    restore(folder / "own_state", state)
+    return expected, _draw(), state["tensor"].tolist(), state["seen"]
+
+
+def fewer_saved(folder):
+    pair, state = dist.new_group([2, 3]), {"rank": dist.get_rank()}
+    if dist.get_rank() >= 2:
+        save(folder / "fewer_saved", state, process_group=pair)
+    dist.barrier()
+    return outcome(restore, folder / "fewer_saved", state), state["rank"]
+
+
+def absent_parts(folder):
+    def state(value):
+        return [{"model": {"w": torch.full((4,), value)}}, None, {}, {"model": None}]
+
+    save(folder / "absent_parts", state(7.0)[dist.get_rank()])
+    live = state(0.0)[dist.get_rank()]
+    return restore(folder / "absent_parts", live), live
+
+
+def _ddp(seed, group=None, ignored=(), optimizer=torch.optim.AdamW):
+    """After one step on this rank's own data."""
+    torch.manual_seed(seed + dist.get_rank())
+    layers = (torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4))
+    model = torch.nn.Sequential(*layers)
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(ignored))
+    model = DistributedDataParallel(model, process_group=group)
+    state = {"model": model, "optimizer": optimizer(list(model.parameters()))}
+    _step(state)
+    return state
+
+
+def _step(state):
+    state["optimizer"].zero_grad()
+    state["model"](torch.randn(5, 4)).square().sum().backward()
+    state["optimizer"].step()
+
+
+def _own_values(state):
+    optimizer = getattr(state["optimizer"], "optim", state["optimizer"])
+    moments = {f"moment {i}": each["exp_avg"] for i, each in enumerate(optimizer.state.values())}
+    return {k: v.clone() for k, v in (state["model"].module.state_dict() | moments).items()}
+
+
+def _round_trip(run, **options):
+    saved, restored = _ddp(0, **options), _ddp(10, **options)
+    save(run, saved)
+    restore(run, restored)
+    return _own_values(saved), _own_values(restored)
+
+
+def _zero(parameters, group=None):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, group)
+
+
+def _split(parameters):
+    """Sharding by hand: each rank steps its share with a plain optimizer, and sends it round."""
+
+    def send_round(*_):
+        for number, parameter in enumerate(parameters):
+            dist.broadcast(parameter.data, number % 4)
+
+    optimizer = torch.optim.AdamW(parameters[dist.get_rank() :: 4])
+    optimizer.register_step_post_hook(send_round)
+    return optimizer
+
+
+def partly_shared(folder):
+    rank = dist.get_rank()
+    pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
+    results = {
+        "subgroups": _round_trip(folder / "subgroups", group=pair),
+        "ignored": _round_trip(folder / "ignored", ignored=["2.weight"]),
+        "zero": _round_trip(folder / "zero", optimizer=_zero),
+        "split": _round_trip(folder / "split", optimizer=_split),
+    }
+    if rank < 2:
+        state = _ddp(0, pair, optimizer=lambda parameters: _zero(parameters, pair))
+        results["zero_on_two"] = outcome(restore, folder / "zero", state, process_group=pair)
+    return results
+
+
+def drifted(folder):
+    state = _ddp(0)
+    if dist.get_rank() == 2:
+        state["model"].module[2].weight.data += 1e-3
+    return outcome(save, folder / "drifted", state)
+
+
+SCENARIOS = (own_state, fewer_saved, absent_parts, partly_shared, drifted)

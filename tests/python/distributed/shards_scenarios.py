@@ -1,0 +1,132 @@
+"""Four ranks save and restore DTensors."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import ckptd
+from distributed.outcomes import outcome, restore, save
+from distributed.training_worker import gathered, whole
+
+# The shape, and the placements on a line of four ranks or on a square.
+LAYOUTS = {
+    "six_rows": ((6, 3), [Shard(0)]),
+    "one_row": ((1, 5), [Shard(0)]),
+    "columns": ((3, 7), [Shard(1)]),
+    "replicated": ((4, 2), [Replicate()]),
+    "blocks": ((5, 7), [Shard(0), Shard(1)]),
+    "rows_twice": ((7, 2), [Shard(0), Shard(0)]),
+    "hybrid": ((5, 3), [Replicate(), Shard(0)]),
+    "hybrid_one_row": ((1, 3), [Replicate(), Shard(0)]),
+}
+
+
+def values(name):
+    shape = torch.Size(LAYOUTS[name][0])
+    return torch.arange(shape.numel(), dtype=torch.float32).view(shape) + len(name)
+
+
+def _distributed(meshes, placements_of, scale):
+    state = {}
+    for name in LAYOUTS:
+        placements = placements_of(name)
+        mesh = meshes[len(placements)]
+        state[name] = distribute_tensor(values(name) * scale, mesh, placements, src_data_rank=None)
+    return state | {"tied": state["one_row"].detach()}
+
+
+def _restore_whole(run, state, group=None):
+    result = outcome(restore, run, state, process_group=group)
+    result.value = {name: whole(value) for name, value in state.items()}
+    return result
+
+
+def layouts(folder):
+    run, rank = folder / "layouts", dist.get_rank()
+    meshes = {1: init_device_mesh("cpu", (4,)), 2: init_device_mesh("cpu", (2, 2))}
+    three = dist.new_group([0, 1, 2])
+
+    def state(meshes, placements_of, scale=0):
+        return _distributed(meshes, placements_of, scale) | {"own": torch.tensor(rank * scale)}
+
+    save(run, state(meshes, lambda name: LAYOUTS[name][1], 1))
+    results = {
+        "same": _restore_whole(run, state(meshes, lambda name: LAYOUTS[name][1])),
+        "crosswise": _restore_whole(run, state(meshes, lambda _: [Shard(1), Shard(0)])),
+    }
+    if rank < 3:
+        line = {1: DeviceMesh.from_group(three, "cpu")}
+        results["three"] = _restore_whole(run, state(line, lambda _: [Shard(0)]), three)
+    return results
+
+
+def _network(mesh, seed, tensor_parallel):
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.ReLU(), torch.nn.Linear(8, 5))
+    if tensor_parallel:
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        parallel.parallelize_module(model, mesh["inner"], plan)
+    fully_shard(model, mesh=mesh["outer"] if tensor_parallel else mesh)
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), foreach=False)}
+
+
+def _step(state):
+    state["model"](torch.randn(3, 6)).square().sum().backward()
+    state["optimizer"].step()
+
+
+def square(folder):
+    """HSDP and FSDP2 over tensor parallelism, each restored as the other."""
+    mesh, results = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner")), {}
+    for name, tensor_parallel in (("hsdp", False), ("tensor_parallel", True)):
+        state, other = _network(mesh, 0, tensor_parallel), _network(mesh, 1, not tensor_parallel)
+        _step(state)
+        save(folder / name, state)
+        restore(folder / name, other)
+        results[name] = {"saved": gathered(state), "restored": gathered(other)}
+        _step(other)
+    return results
+
+
+def unsavable(folder):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    mesh, local = init_device_mesh("cpu", (4,)), torch.ones(2, 2)
+    values = {
+        "partial": DTensor.from_local(local, mesh, [Partial()]),
+        "strided": DTensor.from_local(local, mesh, [_StridedShard(0, split_factor=2)]),
+        "misshapen": DTensor.from_local(local, mesh, [Shard(0)], shape=(12, 2), stride=(2, 1)),
+        "fsdp1": FullyShardedDataParallel(torch.nn.Linear(4, 4), device_id=torch.device("cpu")),
+    }
+    with ckptd.Checkpointer(folder / "unsavable") as ckpt:
+        results = {name: outcome(ckpt.save, 1, {name: value}) for name, value in values.items()}
+    alone = {"alone": DTensor.from_local(local, mesh, [Shard(0)])}
+    results["alone"] = outcome(save, folder / f"alone-{dist.get_rank()}", alone, distributed=False)
+    return results
+
+
+def sharded_tensor(folder):
+    from torch.distributed._shard import sharded_tensor as module
+
+    def rows(count, scale):
+        starts = range(count * dist.get_rank(), count * (dist.get_rank() + 1))
+        place = f"rank:{dist.get_rank()}/cpu"
+        shards = [
+            module.Shard(torch.full((1, 2), scale * i), module.ShardMetadata([i, 0], [1, 2], place))
+            for i in starts
+        ]
+        return module.init_from_local_shards(shards, 4 * count, 2)
+
+    save(folder / "sharded_tensor", {"rows": rows(1, 1.0)})
+    state = {"rows": rows(1, 0.0)}
+    restore(folder / "sharded_tensor", state)
+    refused = outcome(save, folder / "sharded_tensor", {"rows": rows(2, 1.0)})
+    return state["rows"].local_shards()[0].tensor, refused
+
+
+SCENARIOS = (layouts, square, unsavable, sharded_tensor)
