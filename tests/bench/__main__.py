@@ -14,12 +14,15 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
-from . import memory, report, restart, scenarios, shapes, system, workload
+from . import fsdp, memory, report, restart, scaling, scenarios, shapes, system, workload, zero
 from .contenders import CONTENDERS
 from .worker import BenchError, Worker
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ckptd" / "bench"
-SCENARIOS = ("training", "small-state", "many-tensors", "restore-memory", "restart")
+SCENARIOS = (
+    *("training", "small-state", "many-tensors", "restore-memory", "restart"),
+    *("fsdp2", "zero3", "many-ranks"),
+)
 
 Result = TypeVar("Result")
 
@@ -48,8 +51,9 @@ def parse_arguments() -> argparse.Namespace:
         prog="./run bench",
         description="Saves and restores a model with its AdamW state, by ckptd and by its peers "
         "(training). Shorter scenarios time a 1 MB state and 10,000 and 100,000 small tensors, and "
-        "measure the memory that restoring 1.5 GB takes. The last (restart) kills a trainer, and "
-        "times the next one's restore from the daemon's memory.",
+        "measure the memory that restoring 1.5 GB takes. One (restart) kills a trainer, and "
+        "times the next one's restore from the daemon's memory. Two time the stall on two ranks "
+        "(fsdp2, zero3), and the last the commit of 1,024 simulated ranks' parts (many-ranks).",
         epilog="The defaults need about 14 GB of memory and 12 GB of disk. The trained state is "
         f"kept in {CACHE}.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
@@ -75,7 +79,7 @@ def parse_arguments() -> argparse.Namespace:
         default=",".join(CONTENDERS),
         help="which to run in the training scenario",
     )
-    add("--scale", type=fraction, default=1.0, help="shrinks the last three scenarios")
+    add("--scale", type=fraction, default=1.0, help="shrinks the scenarios that have no model")
     add("--dir", type=Path, default=CACHE, help="write in a temporary folder inside this one")
     add("--json", action="store_true", help="print JSON, with every sample")
     return parser.parse_args()
@@ -142,6 +146,12 @@ def run_short(name: str, options: argparse.Namespace) -> report.Scenario:
             return in_new_process(shapes.many_tensors, root, options.scale, *rounds)
         if name == "restart":
             return restart.measure(root, options.scale, options.restore_rounds)
+        if name == "fsdp2":
+            return fsdp.measure(root, options.model, options.rounds)
+        if name == "zero3":
+            return zero.measure(root, options.model, options.rounds)
+        if name == "many-ranks":
+            return scaling.measure(root, options.scale, options.rounds)
         checksums = in_new_process(memory.save, root, options.scale)
         return in_new_process(memory.restore, root, options.scale, checksums)
 

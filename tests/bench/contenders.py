@@ -126,7 +126,8 @@ class Dcp(Contender):
         super().__init__(root, state, memory)
         os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
         store = f"file://{root.absolute()}/store"
-        dist.init_process_group("gloo", init_method=store, rank=0, world_size=1)
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", init_method=store, rank=0, world_size=1)
         self.dcp: Any = torch.distributed.checkpoint
         self.pending: Any = None
 

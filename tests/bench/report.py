@@ -35,6 +35,8 @@ SCENARIO_TITLES = {
     "first_stall_s": "first stall, ms",
     "stall_s": "steady stall, ms",
     "durable_s": "durable, ms",
+    "commit_s": "commit, ms",
+    "plan_s": "restore planning, ms",
     "open_s": "opening, ms",
     "restore_s": "warm restore, ms",
     "peak_bytes": "peak until it returns",
