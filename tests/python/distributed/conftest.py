@@ -52,8 +52,11 @@ def plain_state(shared_cluster, folder):
 
 
 @pytest.fixture(scope="package")
-def four_ranks(shared_cluster, first_job, plain_state):
-    """Four ranks on two nodes. The last scenario kills one."""
+def four_ranks(shared_cluster, second_job, plain_state):
+    """Four ranks on two nodes, of which the last scenario kills one.
+
+    They come after the second job, which needs the slots that the daemons hold from the first.
+    """
     from distributed.rows_worker import SCENARIOS
 
     return shared_cluster.run("distributed.rows_worker", 4, list(SCENARIOS), nodes=2, check=False)
