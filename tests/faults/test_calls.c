@@ -146,8 +146,8 @@ bool test_kills(void)
 bool test_ranks(void)
 {
     static const sweep all[] = {
-        {{"EIO once", CALL_STORAGE, EFFECT_FAIL, EIO, false, 0}, 1, 0},
-        {{"killed", CALL_STORAGE, EFFECT_KILL, 0, false, 0}, 1, 0},
+        {{"EIO once", CALL_STORAGE, EFFECT_FAIL, EIO, false, 0}, 3, 0},
+        {{"killed", CALL_STORAGE, EFFECT_KILL, 0, false, 0}, 3, 0},
         {{"killed with the trainer", CALL_STORAGE, EFFECT_KILL_BOTH, 0, false, 0}, 7, 0},
     };
     for (size_t i = 0; i < COUNT_OF(all); i++) {
