@@ -45,6 +45,7 @@ CONFIGS = {
     SCALED: _config(3, "fp32"),
 }
 
+CPU_ADAM = "cpu-adam"  # zero3-bf16-offload, with the optimizer that DeepSpeed has to compile
 KILLED = "zero3-fp32"
 # What two ranks saved, and the engine that takes it on another number of ranks.
 RESHARDED = [

@@ -7,11 +7,12 @@ from itertools import chain
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from distributed.deepspeed_configs import CONFIGS, MOMENTS, SCALED
+from distributed.deepspeed_configs import CONFIGS, CPU_ADAM, MOMENTS, SCALED
 
 # Otherwise DeepSpeed compiles its shared-memory collectives at start-up.
 deepspeed.ops.__compatible_ops__ = {}
@@ -46,6 +47,8 @@ class Model(GPT2LMHeadModel):
 
 
 def build(name, seed, optimizer=ADAMW, model=None, **zero):
+    if name == CPU_ADAM:
+        name, optimizer = "zero3-bf16-offload", partial(DeepSpeedCPUAdam, lr=0.01)
     config = copy.deepcopy(CONFIGS[name])
     config["zero_optimization"].update(zero)
     model = model or Model(seed)

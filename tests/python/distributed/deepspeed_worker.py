@@ -155,18 +155,19 @@ def refusals(folder):
     engine = engines.build("zero3-fp32-offload", 1)
     zero, subclass = engine._config.zero_config, type("Other", (type(engine.optimizer),), {})
     settings = {
-        "NVMe": (zero.offload_optimizer, {"device": "nvme"}),
-        "ZeRO++": (zero, {"zero_quantized_weights": True}),
-        "mixture-of-experts": (engine, {"has_moe_layers": True}),
-        "tensor parallelism": (engine, {"mp_world_size": 2}),
-        "reload_states": (engine.optimizer, {"offloaded_states": {"hp_params"}}),
-        "wrapper Other": (engine, {"optimizer": subclass.__new__(subclass)}),
+        "NVMe": (vars(zero.offload_optimizer), {"device": "nvme"}),
+        "ZeRO++": (vars(zero), {"zero_quantized_weights": True}),
+        "mixture-of-experts": (vars(engine), {"has_moe_layers": True}),
+        "tensor parallelism": (vars(engine), {"mp_world_size": 2}),
+        "reload_states": (vars(engine.optimizer), {"offloaded_states": {"hp_params"}}),
+        "Muon": (engine.basic_optimizer.param_groups[0], {"use_muon": True}),
+        "wrapper Other": (vars(engine), {"optimizer": subclass.__new__(subclass)}),
     }
     layers = deepspeed.PipelineModule([torch.nn.Linear(2, 2) for _ in range(2)], num_stages=1)
     found = {}
     with checkpointer(folder, "refused") as ckpt:
         for reason, (owner, values) in settings.items():
-            with mock.patch.dict(vars(owner), values):
+            with mock.patch.dict(owner, values):
                 found[reason] = error_of(ckpt.save, 1, {"engine": engine})
         normed = trained("zero2-fp32", optimizer=partial(Normed, lr=0.1))
         found["element-wise"] = error_of(ckpt.save, 1, {"engine": normed})

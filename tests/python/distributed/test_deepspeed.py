@@ -10,7 +10,7 @@ import torch
 from python_support import assert_same, run_python
 
 import ckptd
-from distributed.deepspeed_configs import CONFIGS, KILLED, MOMENTS, RESHARDED, SCALED
+from distributed.deepspeed_configs import CONFIGS, CPU_ADAM, KILLED, MOMENTS, RESHARDED, SCALED
 from distributed.launching import Cluster
 
 pytestmark = [
@@ -110,6 +110,16 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(saved, resumed, run_name,
         assert not torch.equal(result["final"]["master"]["gain"], result["saved"]["master"]["gain"])
 
 
+@pytest.mark.skipif(
+    not os.environ.get("TEST_CPU_ADAM"), reason="compiles for a minute; set TEST_CPU_ADAM=1"
+)
+def test_cpu_adam_resumes_bit_for_bit(cluster):
+    names = [f"save:{CPU_ADAM}", f"resume:{CPU_ADAM}:{CPU_ADAM}"]
+    job = launch(cluster, 2, names)
+    for unbroken, result in zip(*map(job.results, names), strict=True):
+        assert_same(result["final"], unbroken["final"])
+
+
 def test_the_loss_scale_goes_on_from_where_it_was(resumed):
     result = resumed.results(f"resume:{SCALED}:{SCALED}")[0]
     assert (result["saved"]["scaler"], result["final"]["scaler"]) == ([8, 2], [32, 4])
@@ -149,7 +159,7 @@ def test_an_engine_with_no_optimizer(resumed):
 
 def test_what_cannot_be_expressed_is_refused_with_the_reason(cluster, resumed):
     refusals = resumed.results("refusals")[0]
-    assert len(refusals) == 8
+    assert len(refusals) == 9
     for reason, message in refusals.items():
         assert message.startswith("UnsavableError: cannot save 'engine'")
         assert reason in message

@@ -15,6 +15,9 @@ from ckptd.errors import MismatchError
 from ckptd.matching import Plan
 from ckptd.nodes import Array, Mapping, Node, Sequence, Value
 
+# A power of beta below this makes no difference to a bias correction in fp32.
+_NEGLIGIBLE_POWER = 2.0**-30
+
 
 def _items(node: Node | None) -> dict[Any, Node]:
     return dict(zip(node.keys, node.items, strict=True)) if isinstance(node, Mapping) else {}
@@ -28,6 +31,18 @@ def _below(path: str, *keys: str) -> str:
     for key in keys:
         path = names.join(path, names.component(key, 0))
     return path
+
+
+def _wind_cpu_adam(optimizer: Any) -> None:
+    """DeepSpeedCPUAdam's kernel keeps the betas' powers as running products, out of Python's reach.
+
+    After a jump in the step it calls pow, which rounds otherwise. So count up on a scratch value.
+    """
+    steps = int(next(iter(optimizer.state.values()))["step"])
+    betas = optimizer.param_groups[-1]["betas"]
+    scratch = [torch.zeros(1, dtype=torch.float32, device="cpu") for _ in range(4)]
+    for step in range(steps + 1 if max(betas) ** steps > _NEGLIGIBLE_POWER else 0):
+        optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, 0, *betas, 1, 0, False, *scratch)
 
 
 class EngineRestore:
@@ -132,6 +147,8 @@ class EngineRestore:
                 if makers and whole:
                     optimizer.state[buffer.master] = {key: make() for key, make in makers.items()}
             self._relink()
+            if hasattr(optimizer, "ds_opt_adam") and optimizer.state:
+                _wind_cpu_adam(optimizer)
 
         self._loads.append(load)
 

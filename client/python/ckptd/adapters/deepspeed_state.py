@@ -73,7 +73,9 @@ class EngineView:
         self.buffers = layout.buffers(engine)
         self.scaler = _dynamic_scaler(engine)
         self.module_state: dict[str, Any] = _Parameters().state(engine.module)
-        self._names = {id(value): key for key, value in reversed(self.module_state.items())}
+        self._names: dict[int, str] = {
+            id(value): key for key, value in reversed(self.module_state.items())
+        }
         self._holders = _data_parallel_ranks(engine)
         self._check_parameters()
 
