@@ -1,13 +1,12 @@
 #include "client/lib/read/memory.h"
 
-#include <string.h>
 #include <sys/mman.h>
 
 #include "proto/base/pages.h"
 #include "proto/codec/copy.h"
 
-/* Small enough to stay in the first-level cache between the hash and the store. */
-#define TILE_BYTES (4 * KIB)
+/* Small enough to stay in the cache between the copy and the hash. */
+#define TILE_BYTES (64 * KIB)
 
 void memory_open(memory_source *opened, const slot *place)
 {
@@ -36,16 +35,14 @@ bool memory_copy(const memory_source *from, const piece *which, void *raw)
         from->layout.tensors[position].size_bytes != entry->size_bytes) {
         return false;
     }
-    /* What is hashed is a private copy, so it is also exactly what is stored. */
+    /* The slot's trainer is dead. The hash comes second, so a later save into it would show. */
     const char *source = from->bytes + from->layout.offsets[position] + which->raw_offset;
-    _Alignas(64) char tile[TILE_BYTES];
     hash_stream stream;
     hash_start(&stream);
     for (size_t at = 0; at < which->raw_bytes; at += TILE_BYTES) {
         const size_t size = size_min(TILE_BYTES, which->raw_bytes - at);
-        memcpy(tile, source + at, size);
-        hash_update(&stream, tile, size);
-        copy_streaming((char *)raw + at, tile, size);
+        copy_streaming((char *)raw + at, source + at, size);
+        hash_update(&stream, source + at, size);
     }
     return hash_equal(hash_digest(&stream), which->chunk->hash);
 }
