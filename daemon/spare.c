@@ -1,5 +1,6 @@
 #include "daemon/spare.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,6 +43,7 @@ static snapshot unlist(server *owner, spare *old)
 {
     const snapshot memory = old->memory;
     TAILQ_REMOVE(&owner->spares, old, link);
+    assert(TAILQ_FIRST(&owner->spares) != old); /* which the analyser cannot see for itself */
     owner->spare_count--;
     owner->spare_bytes -= memory.size_bytes;
     free(old);

@@ -12,7 +12,7 @@ skip() {
 run_ctest() {
     local preset=$1 status=0 line
     shift
-    "$@" ctest --preset "$preset" || status=$?
+    "$@" ctest --preset "$preset" --parallel "$(nproc)" || status=$?
     while read -r line; do
         skip "$preset: ${line#*] }"
     done < <(grep -aF '[SKIP]' "build/$preset/Testing/Temporary/LastTest.log")
