@@ -231,11 +231,10 @@ class EngineRestore:
                     target.copy_(source)
 
     def _drop_gathered(self) -> None:
-        """ZeRO-3's gathered copies are stale. Gathering the persistent ones again is collective."""
+        """ZeRO-3's gathered copies are stale. The next forward pass gathers what it needs."""
         wrapper = self._view.engine.optimizer
         if hasattr(wrapper, "checkpoint_event_prologue"):
             wrapper.checkpoint_event_prologue()
-            wrapper.checkpoint_event_epilogue()
         elif hasattr(wrapper, "partition_all_parameters"):
             wrapper.partition_all_parameters()
 
