@@ -102,6 +102,7 @@ class Checkpointer:
         self._allow_pickle = allow_pickle
         self._warned: set[str] = set()
         self._stopping = False
+        self._missed_steps: set[int] = set()  # that this rank failed to save, and others may have
 
         def settings() -> tuple[bytes, arguments.Options]:
             arguments.flag("allow_pickle", allow_pickle)
@@ -178,6 +179,9 @@ class Checkpointer:
         raises that failure, or warns of it under `on_error="warn"`.
         """
         step = arguments.step(step)
+        was_missed = step in self._missed_steps
+        if self._ranks.size > 1:
+            self._missed_steps.add(step)
         extras = arguments.Extras(
             arguments.metrics(metrics),
             arguments.labels(labels),
@@ -187,7 +191,17 @@ class Checkpointer:
 
         def work() -> Save:
             with collector.paused():
-                return self._run.save(step, self._encode(state)[0], extras)
+                table = self._encode(state)[0]
+                if was_missed:
+                    raise InvalidError(
+                        f"an earlier save of step {step} raised on this rank, so this one could be "
+                        "joined with the other ranks' parts of that one; save another step"
+                    )
+                try:
+                    return self._run.save(step, table, extras)
+                finally:
+                    if self._run.handle.last_ticket():
+                        self._missed_steps.discard(step)
 
         return Ticket(self, self._run.exclusive(work), step)
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from ckptd import _native, arguments, collector, live, names, nodes, selection
 from ckptd.arrays import OPAQUE, Table
 from ckptd.building import Builder, Maker
-from ckptd.errors import DamagedError, Error, MismatchError, NotFoundError, warn
+from ckptd.errors import DamagedError, Error, InvalidError, MismatchError, NotFoundError, warn
 from ckptd.matching import Plan
 
 _T = TypeVar("_T")
@@ -98,6 +98,15 @@ def load_files(
         return reader.files()
 
 
+def _refuse_shards(plan: Plan) -> None:
+    for target in plan.transfer.targets:
+        if target.region is not None and not target.region.is_all:
+            raise InvalidError(
+                f"cannot restore {names.show(target.path)}: it is sharded, and this process holds "
+                "only a part of it; restore it on all its ranks, without distributed=False"
+            )
+
+
 class Restore:
     """Restores one live state. `check` and `read` are repeated for each checkpoint that is tried.
 
@@ -144,6 +153,8 @@ class Restore:
         make = plan.match_root(_read_tree(reader, plan), self._state)
         for target, owner in plan.transfer.assign_memory():
             plan.mismatch(target.path, f"tied to '{owner.path}', but the two were saved apart")
+        if self._world_size == 1:
+            _refuse_shards(plan)
         where, _, _, saved_ranks = reader.info()
         self._check(plan, where)
         if saved_ranks != self._world_size:

@@ -56,7 +56,8 @@ def refusals(folder):
     }
     with ckptd.Checkpointer(run, timeout=60) as ckpt:
         results["empty"] = outcome(ckpt.restore, _state(0))
-        results["memory"] = outcome(ckpt.save, 1, _state(1), persist=False)
+        results["memory"] = outcome(ckpt.save, 7, _state(1), persist=False)
+        results["again"] = outcome(ckpt.save, 7, _state(1))
         ckpt.save(1, _state(1))
         state = {"w": torch.zeros(3)} if rank == 3 else _state(0)
         results["mismatch"] = outcome(ckpt.restore, state)

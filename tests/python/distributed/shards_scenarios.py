@@ -55,6 +55,11 @@ def layouts(folder):
         "same": _restore_whole(run, state(meshes, lambda name: LAYOUTS[name][1])),
         "crosswise": _restore_whole(run, state(meshes, lambda _: [Shard(1), Shard(0)])),
     }
+    alone = state(meshes, lambda name: LAYOUTS[name][1])
+    dist.barrier()
+    if rank == 0:
+        results["alone"] = outcome(restore, run, alone, distributed=False)
+    dist.barrier()
     if rank < 3:
         line = {1: DeviceMesh.from_group(three, "cpu")}
         results["three"] = _restore_whole(run, state(line, lambda _: [Shard(0)]), three)

@@ -43,6 +43,7 @@ def test_a_rank_that_skips_a_collective_call_is_named(four_ranks, call, awaited)
         ("argument", ckptd.InvalidError, "keep_last"),
         ("skip", ckptd.InvalidError, "one rank only"),
         ("memory", ckptd.InvalidError, "one rank only"),
+        ("again", ckptd.InvalidError, "save another step"),
         ("mismatch", ckptd.MismatchError, "float32 [3]"),
         ("no_step", ckptd.NotFoundError, "9"),
         ("other_step", ckptd.InvalidError, "another step"),

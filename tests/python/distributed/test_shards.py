@@ -19,6 +19,11 @@ def test_every_layout_restores_to_the_exact_global_values(four_ranks, way, ranks
         assert len(results[way].warnings) == (ranks != 4)
 
 
+def test_one_rank_alone_cannot_restore_into_shards(four_ranks):
+    result = four_ranks.results("layouts")[0]["alone"]
+    assert_raised(result, ckptd.InvalidError, "'six_rows'", "distributed=False")
+
+
 def test_load_merges_the_shards_and_keeps_a_tie_that_is_empty_on_most_ranks(four_ranks, folder):
     for rank in (0, 3):
         loaded = ckptd.load(folder / "layouts", rank=rank)
