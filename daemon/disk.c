@@ -18,7 +18,7 @@
 #include "proto/store/retention.h"
 #include "proto/store/trash.h"
 
-/* How long the last save of a dead trainer keeps the next job out while it only awaits others. */
+/* How long a dead trainer's save keeps the next job out while it only awaits others. */
 enum { ORPHAN_PATIENCE_MS = 2000 };
 
 static short_name epoch_path(const disk *self)
@@ -167,7 +167,8 @@ static void on_waiting(void *context)
 {
     const waiting *state = context;
     atomic_fetch_add(&state->work->looks, 1);
-    if (atomic_load(&state->work->is_last) && clock_ms() - state->began_ms >= ORPHAN_PATIENCE_MS) {
+    if (atomic_load(&state->work->is_orphan) &&
+        clock_ms() - state->began_ms >= ORPHAN_PATIENCE_MS) {
         lockfile_release(state->storage->live_fd);
     }
 }
@@ -178,6 +179,9 @@ static ckptd_code save_together(disk *self, save *work, ckptd_error *error)
     waiting state = {self, work, 0};
     const meeting place = {&self->run, &self->epoch,     path.text,  &work->meta,
                            self->rank, work->timeout_ms, on_waiting, &state};
+    if (atomic_load(&work->is_orphan)) { /* the save before it may have let the lock go */
+        TRY(lockfile_share(&self->epoch, NAME_EPOCH_LOCK, &self->live_fd, error));
+    }
     folder pending = FOLDER_CLOSED;
     /* With no slot, an earlier daemon wrote the part. */
     ckptd_code code = work->slot.fd < 0 ? CKPTD_OK : meeting_enter(&place, &pending, error);

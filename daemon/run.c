@@ -387,7 +387,7 @@ void run_finish(run *self)
     run_flush(self);
     save *each = NULL;
     TAILQ_FOREACH (each, &self->queue, link) {
-        atomic_store(&each->is_last, TAILQ_NEXT(each, link) == NULL && !self->owner->draining);
+        atomic_store(&each->is_orphan, !self->owner->draining);
     }
     self->finishing = true;
     advance(self);

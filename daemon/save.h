@@ -46,7 +46,7 @@ typedef struct save {
     _Atomic uint64_t total_bytes;
     atomic_bool part_written; /* and it awaits the other ranks */
     _Atomic uint64_t looks;   /* at the directory, while it does */
-    atomic_bool is_last;      /* its trainer is dead, and nothing is queued behind it */
+    atomic_bool is_orphan;    /* its trainer is dead */
 
     ckptd_error failure; /* CKPTD_OK once durable */
     ckptd_error warning;

@@ -243,7 +243,6 @@ static ckptd_code accept_save(attempt *self, ckptd_error *error)
         save->place->held = (slot_contents){.age = ++handle->keeper.newest_age};
     }
     if (handle->ranks > 1) {
-        handle->saved_steps.items[handle->saved_steps.count++] = save->step;
         handle->steps_below = size_max(handle->steps_below, (uint64_t)save->step + 1);
     }
     if (!save->memory_only && handle->rank == 0) {
@@ -331,17 +330,19 @@ static ckptd_code fit_to_rank(attempt *self, const ckptd_save_options *options, 
     } else {
         TRY(plan_add_files(&self->made, options->files, options->file_count, error));
     }
-    return handle->ranks == 1 ||
-                   array_make_room(&handle->saved_steps.items, handle->saved_steps.count,
-                                   &handle->saved_steps.capacity, sizeof(int64_t))
-               ? CKPTD_OK
-               : error_no_memory(error);
+    return CKPTD_OK;
 }
 
 static ckptd_code describe(attempt *self, int64_t step, const ckptd_tensor *tensors, size_t count,
                            const ckptd_save_options *given, ckptd_error *error)
 {
     ckptd *handle = self->handle;
+    /* A call counts even if it is refused here, since other ranks may have accepted theirs: the
+     * next one, of a state that may have changed, must not be joined with those. */
+    const uint64_t repeat = count_repeats(handle, step);
+    if (handle->ranks > 1 && !array_push(&handle->saved_steps, step)) {
+        return error_no_memory(error);
+    }
     ckptd_save_options options;
     TRY(sized_import(&options, sizeof options, given, "ckptd_save_options", error));
     self->meta = (save_meta){
@@ -351,7 +352,7 @@ static ckptd_code describe(attempt *self, int64_t step, const ckptd_tensor *tens
         .step = step,
         .time_ms = clock_wall_ms(),
         .ranks = handle->ranks,
-        .repeat = count_repeats(handle, step),
+        .repeat = repeat,
         .retention = handle->retention,
         .metrics = options.metrics,
         .metric_count = options.metric_count,

@@ -100,3 +100,15 @@ Test(absence, places_and_options_that_cannot_work_are_refused)
     MUST_FAIL(ckptd_prepare(team[0], team_parts[0].items, 3, 0, &fixture_error), CKPTD_ERR_INVALID,
               "'shared': it cannot be replica 0 of 3");
 }
+
+Test(absence, a_save_that_one_rank_refused_is_not_joined_with_its_next_try)
+{
+    team_open(2, NULL);
+    const ckptd_ticket first = team_save_one(0, 5);
+    MUST_FAIL(ckptd_save(team[1], 5, NULL, 1, NULL, NULL, &fixture_error), CKPTD_ERR_INVALID,
+              "NULL");
+    team_save(5);
+    MUST_FAIL(ckptd_wait(team[0], first, &fixture_error), CKPTD_ERR_RANKS, "without it");
+    team_wait();
+    job_expect_steps("run", "5");
+}
