@@ -35,9 +35,11 @@ def no_stray_warnings():
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, socket_path):
     """A run's directory, not yet created."""
     yield tmp_path / "run"
+    if status := daemon_status(socket_path):  # it may still be pruning
+        end_process(status["pid"])
     shutil.rmtree(tmp_path)
 
 
