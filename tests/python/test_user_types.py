@@ -104,7 +104,7 @@ def test_an_object_is_not_handed_its_own_containers(ckpt):
 def test_a_registered_class_is_rebuilt_only_where_it_is_registered(ckpt, run):
     ckptd.register(Words, lambda value: value.words, Words)
     ckpt.save(1, {"words": Words(["a"])})
-    ckpt.restore(live := {"words": Words([]), "n": 0})
+    ckpt.restore(live := {"words": Words([])})
     assert live["words"].words == ckptd.load(run)["words"].words == ["a"]
     registry.CLASSES.clear()
     assert ckptd.load(run)["words"] == {"value": ["a"]}
@@ -125,7 +125,7 @@ def test_pickle_is_needed_at_both_ends(run):
     state = {"words": Words(["a"]), "n": 1}
     with ckptd.Checkpointer(run, allow_pickle=True) as ckpt:
         ckpt.save(1, state)
-        ckpt.restore(live := {"words": Words([])})
+        ckpt.restore(live := {"words": Words([]), "n": 0})
     assert live["words"].words == ckptd.load(run, allow_pickle=True)["words"].words == ["a"]
     assert ckptd.load(run, keys=["n"]) == {"n": 1}
     with ckptd.Checkpointer(run) as ckpt:
