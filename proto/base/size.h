@@ -14,6 +14,9 @@
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
+/* -1, 0 or 1, for qsort. */
+#define COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
+
 static inline uint64_t size_min(uint64_t a, uint64_t b)
 {
     return a < b ? a : b;

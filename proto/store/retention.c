@@ -92,8 +92,6 @@ static void keep_newest(const choice *self, uint64_t count, bool without_nan)
     }
 }
 
-#define COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
-
 static int by_commit(const void *left, const void *right)
 {
     return COMPARE(((const candidate *)left)->item.commit, ((const candidate *)right)->item.commit);

@@ -9,7 +9,6 @@ import mmap
 import os
 import resource
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -23,7 +22,7 @@ import ckptd
 from . import system, workload
 from .contenders import TunedDcp
 from .report import Scenario, ratio_target
-from .scenarios import Samples
+from .torchrun import measure_stalls
 from .worker import BenchError
 
 RANKS = 2
@@ -114,25 +113,11 @@ def _rank(root: Path, model_name: str, rounds: int) -> None:
 
 
 def measure(root: Path, model_name: str, rounds: int) -> Scenario:
-    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    ranks = [f"--nproc-per-node={RANKS}", "-m", __name__, str(root), model_name, str(rounds)]
-    paths = [str(Path(__file__).parents[__name__.count(".")]), os.environ.get("PYTHONPATH")]
-    settings = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    command = [sys.executable, "-m", *launcher, *ranks]
-    done = subprocess.run(
-        command, env=os.environ | settings, capture_output=True, text=True, check=False
-    )
-    if done.returncode:
-        raise BenchError(f"the FSDP2 ranks failed:\n{done.stderr[-4000:]}")
-    result = json.loads((root / "result.json").read_text())
-    samples: Samples = {
-        name: {"first_stall_s": stalls[:1], "stall_s": stalls[1:]}
-        for name, stalls in result["stalls"].items()
-    }
+    samples, raw_bytes = measure_stalls(__name__, RANKS, root, [model_name, str(rounds)], {})
     name = f"FSDP2 stall / {THEIRS}"
     return Scenario(
         f"{model_name} with AdamW under FSDP2, on {RANKS} CPU ranks of "
-        f"{result['raw_bytes'] / 1e9:.2f} GB each.\nA stall is the slower rank's.",
+        f"{raw_bytes / 1e9:.2f} GB each.\nA stall is the slower rank's.",
         samples,
         [ratio_target(name, samples["ckptd"], samples[THEIRS], "stall_s", 1, strict=True)],
     )

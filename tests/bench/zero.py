@@ -7,7 +7,6 @@ import importlib
 import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -22,7 +21,7 @@ import ckptd
 
 from . import system, workload
 from .report import Scenario, ratio_target
-from .scenarios import Samples
+from .torchrun import measure_stalls
 from .worker import BenchError
 
 RANKS = 2
@@ -84,30 +83,17 @@ def _rank(root: Path, model_name: str, rounds: int) -> None:
 
 
 def measure(root: Path, model_name: str, rounds: int) -> Scenario:
-    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    ranks = [f"--nproc-per-node={RANKS}", "-m", __name__, str(root), model_name, str(rounds)]
-    paths = [str(Path(__file__).parents[__name__.count(".")]), os.environ.get("PYTHONPATH")]
-    settings = {
-        "DS_ACCELERATOR": "cpu",
-        "LOCAL_SIZE": str(RANKS),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-    }
-    command = [sys.executable, "-m", *launcher, *ranks]
-    done = subprocess.run(
-        command, env=os.environ | settings, capture_output=True, text=True, check=False
+    samples, raw_bytes = measure_stalls(
+        __name__,
+        RANKS,
+        root,
+        [model_name, str(rounds)],
+        {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": str(RANKS)},
     )
-    if done.returncode:
-        raise BenchError(f"the ZeRO-3 ranks failed:\n{done.stderr[-4000:]}")
-    result = json.loads((root / "result.json").read_text())
-    samples: Samples = {
-        name: {"first_stall_s": stalls[:1], "stall_s": stalls[1:]}
-        for name, stalls in result["stalls"].items()
-    }
     name = f"ZeRO-3 stall / {THEIRS}"
     return Scenario(
         f"{model_name} with AdamW under ZeRO-3 in fp32, on {RANKS} CPU ranks of "
-        f"{result['raw_bytes'] / 1e9:.2f} GB each.\nA stall is the slower rank's. "
+        f"{raw_bytes / 1e9:.2f} GB each.\nA stall is the slower rank's. "
         f"{THEIRS} returns without syncing, and ckptd's slots are prepared.",
         samples,
         [ratio_target(name, samples["ckptd"], samples[THEIRS], "stall_s", LIMIT)],

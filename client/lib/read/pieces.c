@@ -99,8 +99,6 @@ static bool add_pieces(const contents *index, const stored_part *part, const ckp
     return true;
 }
 
-#define COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
-
 static int compare_targets(const void *left, const void *right)
 {
     return COMPARE((uintptr_t)((const piece *)left)->target,
