@@ -2,7 +2,7 @@
  *
  *     link      owns the socket: connects, sends saves in order, and hears their outcomes
  *     keeper    makes, warms, pins and frees slots
- *     handover  waits for device copies, and paces them; started by the first CUDA save
+ *     handover  waits for device copies, and paces them; started by the first use of CUDA
  *
  * Deferred host tensors are copied by threads that share only the copier.
  *

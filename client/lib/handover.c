@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "proto/base/clock.h"
 #include "proto/base/thread.h"
@@ -113,8 +114,8 @@ static void *run_handover(void *argument)
     return NULL;
 }
 
-ckptd_code handover_await(ckptd *handle, ckptd_code started, cuda_batch *copies, slot *place,
-                          waiter *wait, ckptd_error *error)
+static ckptd_code await_batch(ckptd *handle, ckptd_code started, cuda_batch *copies, slot *place,
+                              waiter *wait, const char *what, ckptd_error *error)
 {
     if (copies == NULL) {
         return started;
@@ -124,8 +125,6 @@ ckptd_code handover_await(ckptd *handle, ckptd_code started, cuda_batch *copies,
     awaited->copies = copies;
     place->users++;
     pthread_cond_broadcast(&handle->changed);
-    const char *what =
-        started == CKPTD_OK ? "the device to copy a window" : "the device's earlier copies";
     ckptd_error ended;
     while (awaited->copies != NULL) {
         if (handle_pause(handle, wait, what, &ended) != CKPTD_OK) {
@@ -141,6 +140,40 @@ ckptd_code handover_await(ckptd *handle, ckptd_code started, cuda_batch *copies,
         return error_code(error);
     }
     return started;
+}
+
+ckptd_code handover_await(ckptd *handle, ckptd_code started, cuda_batch *copies, slot *place,
+                          waiter *wait, ckptd_error *error)
+{
+    const char *what =
+        started == CKPTD_OK ? "the device to copy a window" : "the device's earlier copies";
+    return await_batch(handle, started, copies, place, wait, what, error);
+}
+
+ckptd_code handover_await_streams(ckptd *handle, const copy_list *list, slot *place,
+                                  ckptd_error *error)
+{
+    const size_t count = list->all.count;
+    if (count == 0) {
+        return CKPTD_OK;
+    }
+    /* Copies of no bytes are done as soon as their streams have got this far. */
+    cuda_copy *empty = calloc(count, sizeof *empty);
+    if (empty == NULL) {
+        return error_no_memory(error);
+    }
+    for (size_t i = 0; i < count; i++) {
+        empty[i] = list->all.items[i].copy;
+        empty[i].size_bytes = 0;
+    }
+    pthread_mutex_unlock(&handle->mutex);
+    cuda_batch *batch = NULL;
+    const ckptd_code started = cuda_stage_start(handle->stager, NULL, empty, count, &batch, error);
+    free(empty);
+    pthread_mutex_lock(&handle->mutex);
+    waiter wait = handle_waiter(handle);
+    return await_batch(handle, started, batch, place, &wait,
+                       "the work queued on the tensors' streams", error);
 }
 
 bool handover_has_strays(const ckptd *handle)

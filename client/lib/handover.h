@@ -19,6 +19,11 @@ void handover_pass_on(ckptd *handle, pending *save);
 ckptd_code handover_await(ckptd *handle, ckptd_code started, cuda_batch *copies, slot *place,
                           waiter *wait, ckptd_error *error);
 
+/* Waits in the same way for the work now queued on the streams of `list`. A copy into an unpinned
+ * slot would wait for it inside CUDA, where neither the timeout nor an interrupt can end that. */
+ckptd_code handover_await_streams(ckptd *handle, const copy_list *list, slot *place,
+                                  ckptd_error *error);
+
 bool handover_has_strays(const ckptd *handle);
 ckptd_code handover_await_strays(ckptd *handle, ckptd_error *error);
 

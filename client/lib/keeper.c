@@ -73,6 +73,17 @@ static slot *find(ckptd *handle, bool (*test)(const ckptd *, const slot *))
 
 /* ---- The keeper's thread ---- */
 
+/* Without the mutex: keeps waits from timing out. False once the handle is being closed. */
+static bool note_progress(void *argument)
+{
+    ckptd *handle = argument;
+    pthread_mutex_lock(&handle->mutex);
+    handle->progress_ms = clock_ms();
+    const bool goes_on = !handle->stopping;
+    pthread_mutex_unlock(&handle->mutex);
+    return goes_on;
+}
+
 typedef struct warming {
     ckptd *handle;
     const slot *place;
@@ -84,18 +95,14 @@ static void warm_pieces(void *argument, unsigned member)
 {
     (void)member;
     warming *work = argument;
-    for (bool stopping = false; !stopping;) {
+    do {
         const uint64_t offset = atomic_fetch_add(&work->next_offset, WARM_PIECE_BYTES);
         if (offset >= work->place->size_bytes) {
             return;
         }
         work->touch(work->place, offset,
                     size_min(WARM_PIECE_BYTES, work->place->size_bytes - offset));
-        pthread_mutex_lock(&work->handle->mutex);
-        work->handle->progress_ms = clock_ms();
-        stopping = work->handle->stopping;
-        pthread_mutex_unlock(&work->handle->mutex);
-    }
+    } while (note_progress(work->handle));
 }
 
 static void warm(ckptd *handle, slot *place, void (*touch)(const slot *, uint64_t, uint64_t))
@@ -142,10 +149,10 @@ static void pin(ckptd *handle, slot *place)
     const int device = handle->keeper.pin_device;
     pthread_mutex_unlock(&handle->mutex);
     ckptd_error error;
-    const ckptd_code code = cuda_pin(place->bytes, place->size_bytes, device, &place->pins, &error);
+    const ckptd_code code = cuda_pin_reporting(place->bytes, place->size_bytes, device,
+                                               note_progress, handle, &place->pins, &error);
     pthread_mutex_lock(&handle->mutex);
-    if (code != CKPTD_OK) {
-        place->pins = NULL;
+    if (code != CKPTD_OK && !handle->stopping) {
         handle_warn(handle,
                     "%s; going on unpinned, so device copies are slower and block the caller",
                     error.message);
@@ -308,10 +315,10 @@ void keeper_give_back(ckptd *handle, slot *taken)
     }
 }
 
-void keeper_expect(ckptd *handle, const need *wanted)
+void keeper_expect(ckptd *handle, const need *wanted, int device)
 {
     grant_expect(handle, wanted);
-    aim_for(handle, wanted->slots, KEEPER_NO_DEVICE);
+    aim_for(handle, wanted->slots, device);
 }
 
 static bool is_at_work(ckptd *handle)

@@ -34,8 +34,8 @@ ckptd_code keeper_take(ckptd *handle, const need *wanted, int device, slot **tak
                        ckptd_error *error);
 void keeper_give_back(ckptd *handle, slot *taken);
 
-/* Has all the slots made in the background. */
-void keeper_expect(ckptd *handle, const need *wanted);
+/* Has all the slots made in the background, and pinned if a device is named. */
+void keeper_expect(ckptd *handle, const need *wanted, int device);
 /* The same, and waits for them. */
 ckptd_code keeper_prepare(ckptd *handle, const need *wanted, int device, ckptd_error *error);
 

@@ -1,6 +1,8 @@
 /* Restoring through a handle: the reader, plus what the next saves need to know. */
 #include <string.h>
 
+#include "client/lib/cuda/upload.h"
+#include "client/lib/handover.h"
 #include "client/lib/plan.h"
 #include "client/lib/read/reader.h"
 #include "client/lib/sized.h"
@@ -28,6 +30,7 @@ ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options *options,
     handle_unlock(handle);
     TRY(code);
     handle->restores_begun++;
+    (void)cuda_upload_take_device(); /* that was another read's */
     TRY(reader_open_run(&handle->run, &chosen, handle->ranks > 1, reader, error));
 
     pthread_mutex_lock(&handle->mutex);
@@ -60,6 +63,17 @@ static need expected_need(const contents *loaded)
     return wanted;
 }
 
+/* What was restored to a device will be saved from it. */
+static int device_to_pin_for(ckptd *handle)
+{
+    ckptd_error ignored; /* the first save meets it again */
+    const int device = cuda_upload_take_device();
+    if (device < 0 || handover_start(handle, &ignored) != CKPTD_OK) {
+        return KEEPER_NO_DEVICE;
+    }
+    return device;
+}
+
 void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader)
 {
     ckptd_error ignored;
@@ -71,11 +85,12 @@ void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader)
         handle->retention.damaged_from = reader->info.commit + 1;
         handle->retention.damaged_to = reader->from.list.next_commit - 1;
     }
+    const int device = device_to_pin_for(handle);
     pthread_mutex_lock(&handle->mutex);
     handle->stats.restored_from_memory_bytes = atomic_load(&reader->memory_bytes);
     if (handle->link.ever_answered && !handle->replaced && reader->info.ranks == handle->ranks) {
         const need wanted = expected_need(&reader->index);
-        keeper_expect(handle, &wanted);
+        keeper_expect(handle, &wanted, device);
     }
     handle_unlock(handle);
 }

@@ -183,6 +183,9 @@ static ckptd_code begin(attempt *self, ckptd_error *error)
     }
     save->sequence = self->meta.sequence = handle->saves.last_sequence + 1;
     save->step = self->meta.step;
+    if (save->place->pins == NULL) {
+        TRY(handover_await_streams(handle, &self->made.from_devices, save->place, error));
+    }
     TRY(fit(self, error));
     compose(self);
     return save->message.failed || save->await_message.failed ? error_no_memory(error) : CKPTD_OK;
@@ -261,7 +264,7 @@ static ckptd_code accept_save(attempt *self, ckptd_error *error)
         return window_feed(handle, &self->made, self->ticket, error);
     }
     if (self->supplier == NULL) {
-        keeper_expect(handle, &self->wanted);
+        keeper_expect(handle, &self->wanted, first_device(&self->made));
     }
     waiter wait = handle_waiter(handle);
     return !on_host || fence_await_sent(handle, self->ticket, &wait, error) == CKPTD_OK

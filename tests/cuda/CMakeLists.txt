@@ -6,13 +6,19 @@ add_library(ckptd_cuda_sim_12 SHARED sim/alias.c)
 target_link_libraries(ckptd_cuda_sim_12 PRIVATE ckptd_cuda_sim)
 set_target_properties(ckptd_cuda_sim_12 PROPERTIES
   OUTPUT_NAME cudart SOVERSION 12 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/alias)
-set_target_properties(ckptd_cuda_sim ckptd_cuda_sim_12 PROPERTIES C_VISIBILITY_PRESET default)
+add_library(ckptd_cuda_sim_13 SHARED sim/too_new.c)
+target_link_libraries(ckptd_cuda_sim_13 PRIVATE ckptd_cuda_sim)
+set_target_properties(ckptd_cuda_sim_13 PROPERTIES
+  OUTPUT_NAME cudart SOVERSION 13 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/too_new)
+set_target_properties(ckptd_cuda_sim ckptd_cuda_sim_12 ckptd_cuda_sim_13
+  PROPERTIES C_VISIBILITY_PRESET default)
 
 add_library(ckptd_cuda_trainer STATIC trainer.c)
 target_link_libraries(ckptd_cuda_trainer PUBLIC ckptd_cuda_sim ckptd_test_support)
 target_compile_definitions(ckptd_cuda_trainer PUBLIC
-  SIM_PATH="$<TARGET_FILE:ckptd_cuda_sim>" SIM_12_PATH="$<TARGET_FILE:ckptd_cuda_sim_12>")
-add_dependencies(ckptd_cuda_trainer ckptd_cuda_sim_12)
+  SIM_PATH="$<TARGET_FILE:ckptd_cuda_sim>" SIM_12_PATH="$<TARGET_FILE:ckptd_cuda_sim_12>"
+  SIM_13_PATH="$<TARGET_FILE:ckptd_cuda_sim_13>")
+add_dependencies(ckptd_cuda_trainer ckptd_cuda_sim_12 ckptd_cuda_sim_13)
 
 ckptd_add_test(cuda_test
   SOURCES runtime_test.c sim_test.c staging_test.c upload_test.c

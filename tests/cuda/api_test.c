@@ -1,4 +1,5 @@
 /* CUDA tensors through the public API, a real daemon and a real disk. */
+#include "client/lib/cuda/pins.h"
 #include "tests/cuda/trainer.h"
 
 enum { SMALL = 10000, LARGE = (9 << 20) + 12, COUNT = 6, SHORT_MS = 500 };
@@ -197,11 +198,75 @@ Test(api, a_failed_pin_warns_and_the_save_goes_on_unpinned)
     open_run(0);
     cuda_sim_fail("cudaHostRegister", 0, 100, SIM_NO_MEMORY);
     MUST(ckptd_prepare(handle, state, COUNT, 0, &fixture_error));
-    cr_assert_eq(save_between_steps(1), ON_DEVICES);
+    train(10);
+    save(1);
+    train(110);
+    sync_all();
+    cr_assert_eq(count_saved(1, 10), ON_DEVICES);
     cr_assert_not_null(strstr(fixture_warnings, "cudaHostRegister"), "%s", fixture_warnings);
     cr_assert_eq(stats().pinned, 0);
     ASSERT_COUNT(CUDA_SIM_PINNED_COPIES, 0);
     trainer_assert_thread_untouched();
+}
+
+/* The save is refused in time, and the handle serves again once the device does. */
+static void save_beside_a_stuck_stream(const char *message)
+{
+    ckptd_ticket ticket = 1;
+    cuda_sim_hold(true);
+    train(10);
+    MUST_FAIL(ckptd_save(handle, 1, state, COUNT, NULL, &ticket, &fixture_error), CKPTD_ERR_TIMEOUT,
+              message);
+    cr_assert_eq(ticket, 0);
+    cr_assert_eq(ckptd_fence(handle, &fixture_error), CKPTD_ERR_TIMEOUT);
+    cuda_sim_hold(false);
+    train(20);
+    save(2);
+    cr_assert_eq(count_saved(2, 20), ON_DEVICES);
+    cr_assert_eq(count_checkpoints(), 1);
+}
+
+Test(api, a_save_into_an_unpinned_slot_times_out_on_a_stuck_stream)
+{
+    make_state();
+    open_run(SHORT_MS);
+    cuda_sim_fail("cudaHostRegister", 0, 100, SIM_NO_MEMORY);
+    save_beside_a_stuck_stream("the work queued on the tensors' streams");
+}
+
+Test(api, a_copy_that_cannot_be_queued_beside_a_stuck_stream_times_out)
+{
+    make_state();
+    open_run(SHORT_MS);
+    cuda_sim_fail("cudaMemcpyAsync", 2, 1, SIM_INVALID_VALUE);
+    save_beside_a_stuck_stream("cudaMemcpyAsync");
+}
+
+Test(api, pinning_may_take_longer_than_the_timeout)
+{
+    setenv("CKPTD_MEMORY", "900M", 1);
+    make_state();
+    open_run(3 * (uint64_t)SHORT_MS);
+    cuda_sim_slow_pinning(SHORT_MS + 100);
+    MUST(ckptd_prepare(handle, state, COUNT, 2 * CUDA_WINDOW_BYTES, &fixture_error));
+    cr_assert_eq(stats().pinned, 1);
+    ASSERT_COUNT(CUDA_SIM_REGISTRATIONS, 3);
+}
+
+Test(api, a_restore_to_devices_pins_the_slots_for_the_first_save)
+{
+    make_state();
+    open_run(0);
+    save(1);
+    MUST(close_run());
+
+    open_run(0);
+    MUST(ckptd_restore(handle, state, COUNT, NULL, NULL, &fixture_error));
+    EVENTUALLY(stats().pinned == 2);
+    const uint64_t registrations = cuda_sim_count(CUDA_SIM_REGISTRATIONS);
+    cr_assert_eq(save_between_steps(2), ON_DEVICES);
+    ASSERT_COUNT(CUDA_SIM_REGISTRATIONS, registrations);
+    ASSERT_COUNT(CUDA_SIM_CONTEXTS, 0x6);
 }
 
 Test(api, a_kernel_fault_fails_that_save_and_commits_nothing)

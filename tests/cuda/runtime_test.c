@@ -28,6 +28,25 @@ Test(runtime, the_copy_in_the_process_comes_first)
     cr_assert_null(dlopen("libcudart.so.13", RTLD_NOW | RTLD_NOLOAD));
 }
 
+Test(runtime, one_that_is_too_new_for_the_driver_gives_way_to_the_next)
+{
+    unsetenv("CKPTD_CUDART");
+    cr_assert_not_null(dlopen(SIM_13_PATH, RTLD_NOW | RTLD_LOCAL), "%s", dlerror());
+    void *older = dlopen(SIM_12_PATH, RTLD_NOW | RTLD_LOCAL);
+    cr_assert_not_null(older, "%s", dlerror());
+
+    cuda_sim_fail("cudaGetDeviceCount", 0, 1, CUDA_NO_DEVICE);
+    MUST_FAIL(cuda_runtime_get(&api, &fixture_error), CKPTD_ERR_CUDA, "libcudart.so.13: ");
+    cr_assert(strstr(fixture_error.message, "580 for CUDA 13") != NULL &&
+                  strstr(fixture_error.message, "libcudart.so.12: ") != NULL &&
+                  strstr(fixture_error.message, "CUDA_VISIBLE_DEVICES") != NULL,
+              "%s", fixture_error.message);
+
+    MUST(cuda_runtime_get(&api, &fixture_error));
+    cr_assert_eq(api->runtime, older);
+    cr_assert_eq(api->device_count, 4);
+}
+
 Test(runtime, a_named_runtime_has_no_fallback)
 {
     setenv("CKPTD_CUDART", SIM_PATH ".absent", 1);

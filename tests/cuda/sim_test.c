@@ -22,12 +22,22 @@ Test(simulator, a_copy_runs_only_when_forced)
     const ckptd_tensor tensor = trainer_tensor("w", 0, NULL, PAGE);
     char *host = trainer_slot(PAGE);
     cuda_event unrecorded = NULL;
+    cr_assert_eq(cudaHostRegister(host, PAGE, 1), CUDA_OK);
     trainer_launch(&tensor, 1);
     cr_assert_eq(cudaMemcpyAsync(host, tensor.data, PAGE, CUDA_COPY_TO_HOST, NULL), CUDA_OK);
     cr_assert_eq(cudaEventCreateWithFlags(&unrecorded, CUDA_EVENT_BLOCKING_SYNC), CUDA_OK);
     cr_assert_eq(cudaEventSynchronize(unrecorded), CUDA_OK);
     cr_assert_not(pattern_matches(host, PAGE, 1));
     cr_assert_eq(cudaStreamSynchronize(NULL), CUDA_OK);
+    cr_assert(pattern_matches(host, PAGE, 1));
+}
+
+Test(simulator, a_copy_to_pageable_memory_blocks_its_caller)
+{
+    const ckptd_tensor tensor = trainer_tensor("w", 0, NULL, PAGE);
+    char *host = trainer_slot(PAGE);
+    trainer_launch(&tensor, 1);
+    cr_assert_eq(cudaMemcpyAsync(host, tensor.data, PAGE, CUDA_COPY_TO_HOST, NULL), CUDA_OK);
     cr_assert(pattern_matches(host, PAGE, 1));
 }
 

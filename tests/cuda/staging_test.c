@@ -84,7 +84,7 @@ static size_t save_between_steps(unsigned seed)
     launch_all(seed);
     MUST(cuda_stage_check(stager, copies, count, &fixture_error));
     MUST(start());
-    ASSERT_COUNT(CUDA_SIM_QUEUED_COPIES, count);
+    ASSERT_COUNT(CUDA_SIM_QUEUED_COPIES, pins != NULL ? count : 0);
     launch_all(seed + 100);
     for (size_t i = 0; i < count; i++) {
         cuda_sim_sync(tensors[i].device, tensors[i].stream);
@@ -265,7 +265,9 @@ Test(staging, a_second_save_starts_while_the_first_is_awaited)
 {
     pthread_t thread;
     add("w", 1, NULL);
-    char *second = trainer_slot(SLOT_BYTES);
+    char *second = slot + SIZE;
+    cuda_pins *kept = NULL;
+    MUST(cuda_pin(slot, SLOT_BYTES, 1, &kept, &fixture_error));
     cuda_sim_hold(true);
     launch_all(10);
     MUST(start());
@@ -279,6 +281,7 @@ Test(staging, a_second_save_starts_while_the_first_is_awaited)
     join_background(thread);
     cr_assert(pattern_matches(slot, SIZE, 10));
     cr_assert(pattern_matches(second, SIZE, 20));
+    cuda_unpin(kept);
     trainer_assert_released();
 }
 

@@ -7,6 +7,7 @@
 
 typedef struct CUgraph_st *cuda_graph;
 typedef unsigned long long cuda_word; /* a driver address, allocation handle or set of flags */
+typedef void (*gpu_host_function)(void *);
 struct CUmemAllocationProp_st;
 struct CUmemAccessDesc_st;
 
@@ -33,19 +34,20 @@ enum {
     GPU_ACCESS_READ_WRITE = 3
 };
 
-#define GPU_RUNTIME_CALLS(X)                                          \
-    X(cuda_status, cudaRuntimeGetVersion, int *)                      \
-    X(cuda_status, cudaDriverGetVersion, int *)                       \
-    X(cuda_status, cudaSetDevice, int)                                \
-    X(cuda_status, cudaMalloc, void **, size_t)                       \
-    X(cuda_status, cudaMallocAsync, void **, size_t, cuda_stream)     \
-    X(cuda_status, cudaMallocManaged, void **, size_t, unsigned)      \
-    X(cuda_status, cudaFree, void *)                                  \
-    X(cuda_status, cudaMallocHost, void **, size_t)                   \
-    X(cuda_status, cudaFreeHost, void *)                              \
-    X(cuda_status, cudaMemsetAsync, void *, int, size_t, cuda_stream) \
-    X(cuda_status, cudaStreamBeginCapture, cuda_stream, unsigned)     \
-    X(cuda_status, cudaStreamEndCapture, cuda_stream, cuda_graph *)   \
+#define GPU_RUNTIME_CALLS(X)                                                   \
+    X(cuda_status, cudaRuntimeGetVersion, int *)                               \
+    X(cuda_status, cudaDriverGetVersion, int *)                                \
+    X(cuda_status, cudaSetDevice, int)                                         \
+    X(cuda_status, cudaMalloc, void **, size_t)                                \
+    X(cuda_status, cudaMallocAsync, void **, size_t, cuda_stream)              \
+    X(cuda_status, cudaMallocManaged, void **, size_t, unsigned)               \
+    X(cuda_status, cudaFree, void *)                                           \
+    X(cuda_status, cudaMallocHost, void **, size_t)                            \
+    X(cuda_status, cudaFreeHost, void *)                                       \
+    X(cuda_status, cudaMemsetAsync, void *, int, size_t, cuda_stream)          \
+    X(cuda_status, cudaLaunchHostFunc, cuda_stream, gpu_host_function, void *) \
+    X(cuda_status, cudaStreamBeginCapture, cuda_stream, unsigned)              \
+    X(cuda_status, cudaStreamEndCapture, cuda_stream, cuda_graph *)            \
     X(cuda_status, cudaGraphDestroy, cuda_graph)
 
 #define GPU_DRIVER_CALLS(X)                                                                        \

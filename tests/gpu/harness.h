@@ -70,5 +70,8 @@ void check_kill(void);
 void check_speed(void);
 void check_overlap(void);
 void check_overlap_speed(void);
+void check_runtimes(void);
+void check_pinning(void);
+void check_stuck(void);
 
 #endif

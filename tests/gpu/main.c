@@ -33,6 +33,9 @@ static const struct {
     {"speed", check_speed},
     {"overlap", check_overlap},
     {"overlap-speed", check_overlap_speed},
+    {"runtimes", check_runtimes},
+    {"pinning", check_pinning},
+    {"stuck", check_stuck},
 };
 
 static const char *only;

@@ -1,5 +1,7 @@
 /* Checks through the public API and a real daemon. */
+#include <dlfcn.h>
 #include <limits.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/wait.h>
@@ -10,7 +12,7 @@
 #include "proto/base/text.h"
 #include "tests/gpu/harness.h"
 
-enum { TENSORS = 256 };
+enum { TENSORS = 256, SHORT_TIMEOUT_MS = 1000, PINNING_LIMIT_MS = 120000 };
 
 /* A run whose tensors are equal slices of one allocation. */
 typedef struct trainer {
@@ -22,12 +24,14 @@ typedef struct trainer {
     char names[TENSORS][24];
 } trainer;
 
-static ckptd *open_run(const char *name)
+/* A timeout of 0 is the default one. */
+static ckptd *open_run(const char *name, uint64_t timeout_ms)
 {
     char path[PATH_MAX];
     ckptd *handle = NULL;
     ckptd_options options = CKPTD_OPTIONS_INIT;
     options.keep_last = 1;
+    options.timeout_ms = timeout_ms;
     snprintf(path, sizeof path, "%s/%s", settings.folder, name);
     REQUIRE_OK(ckptd_open(path, &options, &handle, &error));
     return handle;
@@ -61,7 +65,7 @@ static trainer *trainer_start(const char *run)
                  own.memory + settings.size_bytes / TENSORS * (size_t)i, &own.elements,
                  settings.device, own.stream);
     }
-    own.handle = open_run(run);
+    own.handle = open_run(run, 0);
     return &own;
 }
 
@@ -96,7 +100,7 @@ static void round_trip_every_device(void)
     static char names[CUDA_MAX_DEVICES][24];
     static const uint64_t elements = MIB;
     const size_t count = (size_t)cuda->device_count;
-    ckptd *handle = open_run("devices");
+    ckptd *handle = open_run("devices", 0);
     for (int device = 0; device < cuda->device_count; device++) {
         ckptd_tensor *tensor = &tensors[device];
         REQUIRE_CUDA(gpu.cudaSetDevice(device));
@@ -306,4 +310,83 @@ void check_overlap_speed(void)
     const double item = note_times("the longest 4-byte copy between them", item_ms);
     note("against the bare copy: fenced at once %.2f, stall %.3f, longest 4-byte copy %.3f",
          hurried / bare, stall / bare, item / bare);
+}
+
+void check_runtimes(void)
+{
+    static const char *const sonames[] = {"libcudart.so.13", "libcudart.so.12"};
+    for (size_t i = 0; i < COUNT_OF(sonames); i++) {
+        const bool is_loaded = dlopen(sonames[i], RTLD_NOW | RTLD_LOCAL) != NULL;
+        note("%s is %s", sonames[i], is_loaded ? "loaded" : "not there");
+    }
+    const trainer *own = trainer_start("runtimes");
+    gpu_write_pattern(own->memory, settings.size_bytes, 1, own->stream);
+    trainer_save(own, 1);
+    REQUIRE(trainer_restore(own) == 1, "step 1 is not the latest");
+    REQUIRE_OK(ckptd_close(own->handle, &error));
+    note("a save and a restore through %s: right", cuda->name);
+}
+
+static bool are_slots_pinned(const trainer *own)
+{
+    ckptd_stats stats = CKPTD_STATS_INIT;
+    ckptd_get_stats(own->handle, &stats);
+    return stats.slots > 0 && stats.pinned == stats.slots;
+}
+
+void check_pinning(void)
+{
+    trainer *own = trainer_start("pinning");
+    REQUIRE_OK(ckptd_close(own->handle, &error));
+    own->handle = open_run("pinning", 2 * (uint64_t)SHORT_TIMEOUT_MS);
+    gpu_write_pattern(own->memory, settings.size_bytes, 1, own->stream);
+    uint64_t start_ns = clock_ns();
+    trainer_save(own, 1);
+    note("a first save with no prepare and a timeout of 2 s: %.0f ms", ms_since(start_ns));
+    while (ckptd_wait(own->handle, CKPTD_ALL_SAVES, &error) != CKPTD_OK) {
+        REQUIRE(error.code == CKPTD_ERR_TIMEOUT, "%s", error.message); /* a slow disk */
+    }
+    REQUIRE_OK(ckptd_close(own->handle, &error));
+
+    own->handle = open_run("pinning", 0);
+    REQUIRE(trainer_restore(own) == 1, "step 1 is not the latest");
+    for (start_ns = clock_ns(); !are_slots_pinned(own); clock_sleep_ms(10)) {
+        REQUIRE(ms_since(start_ns) < PINNING_LIMIT_MS, "the restore did not have the slots pinned");
+    }
+    note("the slots were pinned %.0f ms after a restore", ms_since(start_ns));
+    REQUIRE_OK(ckptd_close(own->handle, &error));
+}
+
+static void block_stream(void *gate)
+{
+    while (sem_wait(gate) != 0) {
+    }
+}
+
+void check_stuck(void)
+{
+    static const uint64_t elements[] = {256, MIB};
+    static sem_t gate;
+    gpu_start();
+    cuda_stream stream = gpu_stream();
+    ckptd_tensor tensors[2];
+    describe(&tensors[0], "sound", gpu_alloc(KIB), &elements[0], settings.device, stream);
+    describe(&tensors[1], "overrun", gpu_alloc(KIB), &elements[1], settings.device, stream);
+    ckptd *handle = open_run("stuck", SHORT_TIMEOUT_MS);
+    REQUIRE_OK(ckptd_prepare(handle, tensors, 2, 0, &error));
+    gpu_write_pattern(tensors[0].data, KIB, 1, stream);
+
+    REQUIRE(sem_init(&gate, 0, 0) == 0, "no semaphore could be made");
+    REQUIRE_CUDA(gpu.cudaLaunchHostFunc(stream, block_stream, &gate));
+    REQUIRE(ckptd_save(handle, 1, tensors, 2, NULL, NULL, &error) == CKPTD_ERR_TIMEOUT,
+            "a save whose second copy overruns its allocation did not time out");
+    note("%s", error.message);
+    REQUIRE(ckptd_fence(handle, &error) == CKPTD_ERR_TIMEOUT, "the fence did not time out");
+    sem_post(&gate);
+
+    REQUIRE_OK(ckptd_save(handle, 2, tensors, 1, NULL, NULL, &error));
+    REQUIRE_CUDA(gpu.cudaMemsetAsync(tensors[0].data, 0, KIB, stream));
+    REQUIRE_OK(ckptd_restore(handle, tensors, 1, NULL, NULL, &error));
+    REQUIRE(gpu_holds_pattern(tensors[0].data, KIB, 1, stream), "the next save has wrong bytes");
+    REQUIRE_OK(ckptd_close(handle, &error));
 }

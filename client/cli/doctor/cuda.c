@@ -78,7 +78,7 @@ static void check_cuda(exam *self)
         exam_report(self, GRADE_NOTE, NULL,
                     "the runtime sees no GPU; tensors in host memory need none");
     } else {
-        exam_report(self, GRADE_OK, NULL, "the runtime sees %d device%s", api->device_count,
+        exam_report(self, GRADE_OK, NULL, "%s sees %d device%s", api->name, api->device_count,
                     output_plural((uint64_t)api->device_count));
         exam_step(self, "pinning", "pinning a slot");
         check_pinning(self);

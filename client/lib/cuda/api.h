@@ -81,7 +81,8 @@ typedef struct cuda_api {
     CUDA_RUNTIME_CALLS(CUDA_CALL_MEMBER)
     CUDA_DRIVER_CALLS(CUDA_CALL_MEMBER)
     int device_count;
-    void *runtime; /* the dlopen handles, which are never closed */
+    char name[256]; /* of the runtime, for messages */
+    void *runtime;  /* the dlopen handles, which are never closed */
     void *driver;
 } cuda_api;
 

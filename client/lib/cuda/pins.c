@@ -10,7 +10,14 @@ struct cuda_pins {
     char *base;
     uint64_t pinned_bytes;
     int device; /* whose context owns the registrations; every device can use them */
+    cuda_progress *progress;
+    void *user;
 };
+
+static bool report_progress(const cuda_pins *pins)
+{
+    return pins->progress == NULL || pins->progress(pins->user);
+}
 
 static ckptd_code pin_windows(cuda_pins *pins, uint64_t size_bytes, ckptd_error *error)
 {
@@ -21,8 +28,12 @@ static ckptd_code pin_windows(cuda_pins *pins, uint64_t size_bytes, ckptd_error 
         const uint64_t window_bytes = size_min(size_bytes - pins->pinned_bytes, CUDA_WINDOW_BYTES);
         code = CUDA_CALL(scope.api, error, cudaHostRegister, pins->base + pins->pinned_bytes,
                          window_bytes, CUDA_REGISTER_PORTABLE);
-        if (code == CKPTD_OK) {
-            pins->pinned_bytes += window_bytes;
+        if (code != CKPTD_OK) {
+            break;
+        }
+        pins->pinned_bytes += window_bytes;
+        if (!report_progress(pins)) {
+            code = error_set(error, CKPTD_ERR_CLOSED, "the run was closed");
         }
     }
     cuda_scope_leave(&scope);
@@ -32,12 +43,18 @@ static ckptd_code pin_windows(cuda_pins *pins, uint64_t size_bytes, ckptd_error 
 ckptd_code cuda_pin(void *base, uint64_t size_bytes, int device, cuda_pins **pins,
                     ckptd_error *error)
 {
+    return cuda_pin_reporting(base, size_bytes, device, NULL, NULL, pins, error);
+}
+
+ckptd_code cuda_pin_reporting(void *base, uint64_t size_bytes, int device, cuda_progress *progress,
+                              void *user, cuda_pins **pins, ckptd_error *error)
+{
     *pins = NULL;
     cuda_pins *made = malloc(sizeof *made);
     if (made == NULL) {
         return error_no_memory(error);
     }
-    *made = (cuda_pins){.base = base, .device = device};
+    *made = (cuda_pins){.base = base, .device = device, .progress = progress, .user = user};
     if (pin_windows(made, size_bytes, error) != CKPTD_OK) {
         cuda_unpin(made);
         return error_prefix(error, "pinning %s for CUDA device %d", text_size(size_bytes).text,
@@ -53,6 +70,7 @@ void cuda_unpin(cuda_pins *pins)
     if (pins != NULL && pins->pinned_bytes > 0 && cuda_scope_try(&scope, pins->device)) {
         for (uint64_t offset = 0; offset < pins->pinned_bytes; offset += CUDA_WINDOW_BYTES) {
             cuda_forget(scope.api, scope.api->cudaHostUnregister(pins->base + offset));
+            (void)report_progress(pins);
         }
         cuda_scope_leave(&scope);
     }

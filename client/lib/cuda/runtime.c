@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -34,7 +35,8 @@ static const char *advice(cuda_status status)
         return "; the process is exiting, so close the handle before that";
     case CUDA_STUB_DRIVER:
     case CUDA_OLD_DRIVER:
-        return "; no NVIDIA driver is installed, or it is older than this runtime needs";
+        return "; no NVIDIA driver is installed, or it is older than this runtime needs (580 for "
+               "CUDA 13, 525 for CUDA 12)";
     case CUDA_NO_DEVICE:
         return "; check CUDA_VISIBLE_DEVICES";
     case CUDA_BAD_HANDLE:
@@ -108,26 +110,56 @@ static ckptd_code bind_all(ckptd_error *error)
 static ckptd_code adopt(void *runtime, const char *name, ckptd_error *error)
 {
     table.runtime = runtime;
+    snprintf(table.name, sizeof table.name, "%s", name);
     return bind_all(error) == CKPTD_OK ? CKPTD_OK : error_prefix(error, "%s", name);
 }
 
-/* Takes the first that works: a driver that is too old for 13 may still run 12. */
-static ckptd_code load_installed(ckptd_error *error)
+static void *open_loaded(size_t version)
 {
-    ckptd_code code = error_set(error, CKPTD_ERR_CUDA,
-                                "neither %s nor %s was found; put one on LD_LIBRARY_PATH or name "
-                                "it in CKPTD_CUDART",
-                                sonames[0], sonames[1]);
-    for (size_t i = 0; i < COUNT_OF(sonames) && code != CKPTD_OK; i++) {
-        void *runtime = dlopen(sonames[i], RTLD_NOW | RTLD_LOCAL);
-        if (runtime == NULL) {
-            runtime = dlopen(toolkit_paths[i], RTLD_NOW | RTLD_LOCAL);
-        }
-        if (runtime != NULL) {
-            code = adopt(runtime, sonames[i], error);
+    return dlopen(sonames[version], RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
+}
+
+static void *open_installed(size_t version)
+{
+    void *runtime = dlopen(sonames[version], RTLD_NOW | RTLD_LOCAL);
+    return runtime != NULL ? runtime : dlopen(toolkit_paths[version], RTLD_NOW | RTLD_LOCAL);
+}
+
+/* Takes the first that works, preferring those that the process has. Any package may have loaded
+ * 13 on a machine whose driver runs only 12. The error has every runtime's own. */
+static ckptd_code search(ckptd_error *error)
+{
+    static void *(*const openers[])(size_t) = {open_loaded, open_installed};
+    bool was_tried[COUNT_OF(sonames)] = {false};
+    ckptd_error failures = {CKPTD_OK, ""};
+    for (size_t opener = 0; opener < COUNT_OF(openers); opener++) {
+        for (size_t version = 0; version < COUNT_OF(sonames); version++) {
+            void *runtime = was_tried[version] ? NULL : openers[opener](version);
+            if (runtime == NULL) {
+                continue;
+            }
+            if (adopt(runtime, sonames[version], error) == CKPTD_OK) {
+                return CKPTD_OK;
+            }
+            was_tried[version] = true;
+            if (failures.code != CKPTD_OK) {
+                error_format_prefix(error, "%s. Then", failures.message);
+            }
+            failures = *error;
         }
     }
-    return code;
+    if (failures.code == CKPTD_OK) {
+        return error_set(error, CKPTD_ERR_CUDA,
+                         "neither %s nor %s was found; put one on LD_LIBRARY_PATH or name it in "
+                         "CKPTD_CUDART",
+                         sonames[0], sonames[1]);
+    }
+    for (size_t version = 0; version < COUNT_OF(sonames); version++) {
+        if (!was_tried[version]) {
+            error_format_suffix(error, ". No %s was found to try instead", sonames[version]);
+        }
+    }
+    return error_code(error);
 }
 
 static ckptd_code load(ckptd_error *error)
@@ -140,13 +172,7 @@ static ckptd_code load(ckptd_error *error)
         }
         return adopt(runtime, path, error);
     }
-    for (size_t i = 0; i < COUNT_OF(sonames); i++) {
-        void *runtime = dlopen(sonames[i], RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
-        if (runtime != NULL) {
-            return adopt(runtime, sonames[i], error);
-        }
-    }
-    return load_installed(error);
+    return search(error);
 }
 
 ckptd_code cuda_runtime_get(const cuda_api **api, ckptd_error *error)

@@ -17,6 +17,14 @@ typedef struct cuda_pins cuda_pins;
 ckptd_code cuda_pin(void *base, uint64_t size_bytes, int device, cuda_pins **pins,
                     ckptd_error *error);
 
+/* Called after each window that is pinned or unpinned. Pinning ends with CKPTD_ERR_CLOSED if it
+ * returns false. */
+typedef bool cuda_progress(void *user);
+
+/* cuda_pin for memory so large that others must see it advance. `user` outlives the pins. */
+ckptd_code cuda_pin_reporting(void *base, uint64_t size_bytes, int device, cuda_progress *progress,
+                              void *user, cuda_pins **pins, ckptd_error *error);
+
 /* Must come before the memory is unmapped, from any thread. NULL is fine. */
 void cuda_unpin(cuda_pins *pins);
 

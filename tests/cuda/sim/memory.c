@@ -1,8 +1,10 @@
 /* Device memory is a range of addresses that the host cannot touch, with its bytes kept
  * elsewhere. Registrations are only recorded. */
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "tests/cuda/sim/state.h"
 
@@ -19,6 +21,7 @@ typedef struct region {
 
 static region *allocations;
 static region *registrations;
+static atomic_uint pin_delay_ms;
 
 static region *overlapping(region *list, const void *address, size_t size_bytes)
 {
@@ -150,9 +153,15 @@ static cuda_status unpin(void *base)
     return CUDA_OK;
 }
 
+void cuda_sim_slow_pinning(unsigned delay_ms)
+{
+    pin_delay_ms = delay_ms;
+}
+
 cuda_status cudaHostRegister(void *base, size_t size_bytes, unsigned flags)
 {
     sim_require(flags == CUDA_REGISTER_PORTABLE, "registrations are portable");
+    usleep(pin_delay_ms * 1000);
     SIM_CALL(SIM_UNSAFE, pin(base, size_bytes));
 }
 

@@ -5,6 +5,7 @@
  *   own work runs as late as it can, so a missing event gives wrong bytes every time.
  * - Touching device memory from the host is a segmentation fault.
  * - A runtime call on a thread with no context creates one on device 0.
+ * - A copy to pageable host memory returns only once it has landed.
  * - Misuse that real CUDA might not report, such as unpinning memory under a copy, aborts.
  *
  * $CKPTD_SIM_DEVICES is the number of devices (default 4), and $CKPTD_SIM_DROP_WAITS the first
@@ -44,6 +45,9 @@ void cuda_sim_hold(bool held);
 
 /* Lets `skip` calls of the function `call` pass, then fails `times` of them with `status`. */
 void cuda_sim_fail(const char *call, unsigned skip, unsigned times, unsigned status);
+
+/* Makes each cudaHostRegister take this long. */
+void cuda_sim_slow_pinning(unsigned delay_ms);
 
 /* From now on every call fails as it does after the runtime's exit handler. */
 void cuda_sim_shut_down(void);

@@ -98,15 +98,16 @@ static cuda_status queue_copy(void *target, const void *source, size_t size_byte
         return SIM_INVALID_VALUE;
     }
     const cuda_status status = usable(stream);
-    if (status == CUDA_OK) {
-        sim.counts[pinned ? CUDA_SIM_PINNED_COPIES : CUDA_SIM_PAGEABLE_COPIES]++;
-        sim_queue(stream, (sim_op){.kind = SIM_COPY,
-                                   .to_host = to_host,
-                                   .target = to_host ? target : bytes,
-                                   .source = to_host ? bytes : source,
-                                   .size_bytes = size_bytes});
+    if (status != CUDA_OK) {
+        return status;
     }
-    return status;
+    sim.counts[pinned ? CUDA_SIM_PINNED_COPIES : CUDA_SIM_PAGEABLE_COPIES]++;
+    sim_queue(stream, (sim_op){.kind = SIM_COPY,
+                               .to_host = to_host,
+                               .target = to_host ? target : bytes,
+                               .source = to_host ? bytes : source,
+                               .size_bytes = size_bytes});
+    return to_host && !pinned ? sim_await(sim_end_of(stream), stream->device) : CUDA_OK;
 }
 
 cuda_status cudaMemcpyAsync(void *target, const void *source, size_t size_bytes, unsigned kind,
@@ -132,6 +133,42 @@ static cuda_status queue_fill(void *target, int value, size_t size_bytes, cuda_s
 cuda_status cudaMemsetAsync(void *target, int value, size_t size_bytes, cuda_stream handle)
 {
     SIM_CALL(SIM_IN_CONTEXT, queue_fill(target, value, size_bytes, find(handle)));
+}
+
+typedef struct host_call {
+    gpu_host_function function;
+    void *user;
+} host_call;
+
+static void *run_host_call(void *argument)
+{
+    const host_call call = *(host_call *)argument;
+    free(argument);
+    call.function(call.user);
+    cuda_sim_hold(false);
+    return NULL;
+}
+
+/* It runs at once, and holds all the devices until it returns, where CUDA holds one stream. */
+static cuda_status queue_host_call(cuda_stream stream, host_call call)
+{
+    const cuda_status status = usable(stream);
+    if (status != CUDA_OK) {
+        return status;
+    }
+    host_call *own = sim_zeroed(sizeof *own);
+    *own = call;
+    pthread_t thread;
+    sim_require(pthread_create(&thread, NULL, run_host_call, own) == 0, "a thread can be started");
+    pthread_detach(thread);
+    sim_queue(stream, (sim_op){.kind = SIM_WAIT});
+    sim.held = true;
+    return CUDA_OK;
+}
+
+cuda_status cudaLaunchHostFunc(cuda_stream handle, gpu_host_function function, void *user)
+{
+    SIM_CALL(SIM_IN_CONTEXT, queue_host_call(find(handle), (host_call){function, user}));
 }
 
 /* Events that are never destroyed stay reachable here, as they would in a real context. */
