@@ -26,33 +26,29 @@ ckptd_code batch_fill(batch *work, parcel_list *list, parcel_route route, size_t
         if (work->raw_bytes + next->raw_bytes > CHUNK_BYTES) {
             break;
         }
-        work->chunks[work->chunk_count++] = (batch_chunk){
-            .parcel = *cursor,
-            .slot_offset = next->slot_offset,
-            .raw_bytes = next->raw_bytes,
-            .dtype = list->layout->tensors[next->tensor].dtype,
-            .is_sample = next->is_sample,
-        };
+        work->chunks[work->chunk_count++] = (batch_chunk){.position = *cursor, .source = *next};
         work->raw_bytes += next->raw_bytes;
         work->end_offset = next->slot_offset + next->raw_bytes;
     }
     return CKPTD_OK;
 }
 
-void batch_encode(batch *work, const char *slot, uint64_t ring_bytes, ckptd_codec codec,
-                  chunk_encoder *encoder)
+void batch_encode(batch *work, const table *layout, const char *slot, uint64_t ring_bytes,
+                  ckptd_codec codec, chunk_encoder *encoder, char *scratch)
 {
     size_t used = 0;
     for (size_t i = 0; i < work->chunk_count; i++) {
         batch_chunk *chunk = &work->chunks[i];
-        const uint64_t offset =
-            ring_bytes > 0 ? chunk->slot_offset % ring_bytes : chunk->slot_offset;
-        if (chunk->is_sample) {
-            chunk->summary = (chunk_summary){.hash = hash_bytes(slot + offset, chunk->raw_bytes)};
+        const parcel *source = &chunk->source;
+        const char *raw = ring_bytes > 0
+                              ? slot + source->slot_offset % ring_bytes
+                              : parcel_bytes(layout, source, slot, 0, source->raw_bytes, scratch);
+        if (source->is_sample) {
+            chunk->summary = (chunk_summary){.hash = hash_bytes(raw, source->raw_bytes)};
             continue;
         }
-        chunk->summary = chunk_encode(encoder, codec, chunk->dtype, slot + offset, chunk->raw_bytes,
-                                      work->buffer + used);
+        chunk->summary = chunk_encode(encoder, codec, layout->tensors[source->tensor].dtype, raw,
+                                      source->raw_bytes, work->buffer + used);
         used += chunk->summary.stored_size;
     }
     memset(work->buffer + used, 0, size_round_up(used, file_alignment()) - used);
@@ -63,7 +59,7 @@ void batch_place(const batch *work, parcel_list *list, uint32_t pack, uint64_t o
 {
     for (size_t i = 0; i < work->chunk_count; i++) {
         const chunk_summary *summary = &work->chunks[i].summary;
-        parcel *own = &list->all.items[work->chunks[i].parcel];
+        parcel *own = &list->all.items[work->chunks[i].position];
         own->has_changed = own->has_earlier && !hash_equal(own->place.hash, summary->hash);
         own->place = (chunk_place){offset, pack, (uint32_t)summary->stored_size, summary->hash};
         own->has_nan = summary->has_nan;

@@ -12,11 +12,8 @@
 
 /* The list may move while a batch is encoded, so that has its own copy of what it needs. */
 typedef struct batch_chunk {
-    size_t parcel;
-    uint64_t slot_offset;
-    size_t raw_bytes;
-    ckptd_dtype dtype;
-    bool is_sample;
+    size_t position; /* in the list */
+    parcel source;
     chunk_summary summary;
 } batch_chunk;
 
@@ -33,9 +30,10 @@ typedef struct batch {
 ckptd_code batch_fill(batch *work, parcel_list *list, parcel_route route, size_t *cursor,
                       ckptd_error *error);
 
-/* With ring_bytes, `slot` is a ring of that size, mapped twice. */
-void batch_encode(batch *work, const char *slot, uint64_t ring_bytes, ckptd_codec codec,
-                  chunk_encoder *encoder);
+/* With ring_bytes, `slot` is a ring of that size, mapped twice, which the client fills in row-major
+ * order. `scratch` has CHUNK_BYTES. */
+void batch_encode(batch *work, const table *layout, const char *slot, uint64_t ring_bytes,
+                  ckptd_codec codec, chunk_encoder *encoder, char *scratch);
 
 /* Tells its parcels where they lie, given where the batch does. */
 void batch_place(const batch *work, parcel_list *list, uint32_t pack, uint64_t offset);

@@ -26,7 +26,8 @@ ckptd_code compute_start(compute *shared, const settings *config, ckptd_error *e
     pthread_mutex_init(&shared->mutex, NULL);
     for (unsigned i = 0; i < shared->worker_count; i++) {
         shared->encoders[i] = chunk_encoder_create();
-        if (shared->encoders[i] == NULL) {
+        shared->scratches[i] = pages_allocate(CHUNK_BYTES);
+        if (shared->encoders[i] == NULL || shared->scratches[i] == NULL) {
             return error_no_memory(error);
         }
     }
@@ -38,6 +39,9 @@ void compute_stop(compute *shared)
     pool_free(shared->workers);
     for (unsigned i = 0; i < shared->worker_count; i++) {
         chunk_encoder_free(shared->encoders[i]);
+        if (shared->scratches[i] != NULL) {
+            munmap(shared->scratches[i], CHUNK_BYTES);
+        }
     }
     compute_free_idle_buffers(shared);
     pthread_mutex_destroy(&shared->mutex);

@@ -21,6 +21,7 @@ typedef struct compute {
     pool *workers;
     unsigned worker_count;
     chunk_encoder *encoders[THREAD_MAX_ENCODERS]; /* by worker */
+    char *scratches[THREAD_MAX_ENCODERS]; /* of CHUNK_BYTES; untouched while all is row-major */
     unsigned io_threads;   /* of each run: writes in flight, and one pack's sync beside them */
     unsigned save_buffers; /* enough for one save to keep all those threads busy */
     atomic_uint spare_buffers;

@@ -20,14 +20,14 @@ static uint64_t mark_of(const table *layout, const parcel *which, const char *sl
               which->slot_offset - layout->offsets[which->tensor],
               which->raw_bytes,
               {0}};
-    const char *raw = slot + which->slot_offset;
-    if (which->raw_bytes <= sizeof seen.strips) {
-        memcpy(seen.strips, raw, which->raw_bytes);
-    } else {
-        for (size_t i = 0; i < STRIPS; i++) {
-            const size_t at = i * (which->raw_bytes - STRIP_BYTES) / (STRIPS - 1);
-            memcpy(seen.strips + i * STRIP_BYTES, raw + at, STRIP_BYTES);
-        }
+    const size_t element_bytes = ckptd_dtype_size(layout->tensors[which->tensor].dtype);
+    const size_t strip_bytes = size_min(which->raw_bytes, STRIP_BYTES);
+    const size_t last_element = (which->raw_bytes - strip_bytes) / element_bytes;
+    for (size_t i = 0; i < STRIPS; i++) {
+        char scratch[STRIP_BYTES];
+        const size_t at = size_div_up(i * last_element, STRIPS - 1) * element_bytes;
+        memcpy(seen.strips + i * STRIP_BYTES,
+               parcel_bytes(layout, which, slot, at, strip_bytes, scratch), strip_bytes);
     }
     return hash_bytes(&seen, sizeof seen).low & ~MISLEADS;
 }

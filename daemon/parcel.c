@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "proto/codec/chunk.h"
+#include "proto/codec/strided.h"
 
 parcel_list parcel_list_begin(const table *layout)
 {
@@ -40,6 +41,18 @@ ckptd_code parcel_cut(parcel_list *list, size_t count, ckptd_error *error)
         list->next_offset += next.raw_bytes;
     }
     return CKPTD_OK;
+}
+
+const char *parcel_bytes(const table *layout, const parcel *which, const char *slot, size_t skipped,
+                         size_t size_bytes, char *scratch)
+{
+    strided order;
+    if (which->is_sample || !strided_of(&layout->tensors[which->tensor], &order)) {
+        return slot + which->slot_offset + skipped;
+    }
+    const uint64_t start = layout->offsets[which->tensor];
+    strided_gather(&order, slot + start, which->slot_offset - start + skipped, size_bytes, scratch);
+    return scratch;
 }
 
 void parcel_reroute(parcel_list *list, parcel *which, parcel_route route)

@@ -41,6 +41,11 @@ void parcel_list_free(parcel_list *list);
  * goes, since nothing vouches for its size. */
 ckptd_code parcel_cut(parcel_list *list, size_t count, ckptd_error *error);
 
+/* Where size_bytes of a parcel's row-major data can be read, from `skipped` bytes on. That is in
+ * the slot, or in `scratch` if the tensor lies in another order. The slot holds all of the save. */
+const char *parcel_bytes(const table *layout, const parcel *which, const char *slot, size_t skipped,
+                         size_t size_bytes, char *scratch);
+
 void parcel_reroute(parcel_list *list, parcel *which, parcel_route route);
 
 /* Adds the lines of all tensors and packs. */

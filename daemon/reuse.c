@@ -96,7 +96,6 @@ static bool is_promising(const linker *self, const earlier_pack *pack)
  * one that has changed would keep the new pack from being linked the next time. */
 static void run_compare(pool_task *task, unsigned worker)
 {
-    (void)worker;
     candidate *pack = CONTAINER_OF(task, candidate, task);
     const linker *self = pack->owner;
     const earlier_pack *source = &self->earlier.packs.items[pack->number];
@@ -106,7 +105,8 @@ static void run_compare(pool_task *task, unsigned worker)
         if (!pack->is_viable && each->route != ROUTE_STEADY) {
             continue;
         }
-        const char *raw = self->input->slot + each->slot_offset;
+        const char *raw = parcel_bytes(self->list->layout, each, self->input->slot, 0,
+                                       each->raw_bytes, self->input->shared->scratches[worker]);
         each->has_changed = !hash_equal(hash_bytes(raw, each->raw_bytes), each->place.hash);
         pack->is_viable &= !each->has_changed;
         /* The flag was its tensor's, whose NaN may have been in a chunk that has changed. */

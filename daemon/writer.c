@@ -127,8 +127,8 @@ static void run_encode(pool_task *task, unsigned worker)
 {
     stage *item = CONTAINER_OF(task, stage, working.task);
     const writer_input *input = item->working.owner->input;
-    batch_encode(&item->work, input->slot, input->data->ring_bytes, input->codec,
-                 input->shared->encoders[worker]);
+    batch_encode(&item->work, input->layout, input->slot, input->data->ring_bytes, input->codec,
+                 input->shared->encoders[worker], input->shared->scratches[worker]);
     hash_in_order(item->working.owner, item);
 }
 

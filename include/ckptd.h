@@ -139,8 +139,8 @@ typedef enum ckptd_part {
  * alive, until ckptd_fence. Reading ignores the flag. */
 #define CKPTD_DEFERRED 1U
 
-/* A named, typed, contiguous, row-major run of bytes. In an array of these, every element has the
- * same struct_size. */
+/* A named, typed, dense run of bytes, row-major unless axis_order says otherwise. In an array of
+ * these, every element has the same struct_size. */
 typedef struct ckptd_tensor {
     size_t struct_size;
     const char *name; /* UTF-8 and unique in a save; "/" separates the levels of a key path */
@@ -171,6 +171,13 @@ typedef struct ckptd_tensor {
     uint32_t replica;
     uint32_t replicas;
     uint64_t replica_group;
+    /* NULL if `data` is row-major. Otherwise the numbers 0 to ndim - 1 in the order in which those
+     * axes lie in memory, outermost first: {1, 0} for a transposed matrix, {0, 2, 3, 1} for
+     * channels-last. It describes `data`, of a whole tensor or a box; a range cannot have one.
+     * Saving: the tensor is copied as it lies, and stored row-major. The order is not stored.
+     * Reading: any order may be asked for. CUDA tensors that have one pass through host memory of
+     * 32 MiB, or of a quarter of the largest of them if that is more. */
+    const uint32_t *axis_order;
 } ckptd_tensor;
 
 /* A number kept in the manifest, such as the loss. This struct never grows. */

@@ -16,20 +16,40 @@ bool copies_add(copy_list *list, const placed_copy *added)
     return array_push(&list->all, *added);
 }
 
-bool copies_move_deferred(copy_list *list, copy_list *deferred)
+static bool move_if(copy_list *list, bool (*is_moved)(const placed_copy *), copy_list *moved)
 {
     size_t kept = 0;
     for (size_t i = 0; i < list->all.count; i++) {
         const placed_copy *each = &list->all.items[i];
-        if (!each->deferred) {
+        if (!is_moved(each)) {
             list->all.items[kept++] = *each;
-        } else if (!copies_add(deferred, each)) {
+        } else if (!copies_add(moved, each)) {
             return false;
         }
     }
     list->all.count = kept;
-    list->size_bytes -= deferred->size_bytes;
+    list->size_bytes -= moved->size_bytes;
     return true;
+}
+
+static bool is_deferred(const placed_copy *copy)
+{
+    return copy->deferred;
+}
+
+bool copies_move_deferred(copy_list *list, copy_list *deferred)
+{
+    return move_if(list, is_deferred, deferred);
+}
+
+static bool is_reordered(const placed_copy *copy)
+{
+    return copy->reordered != NULL;
+}
+
+bool copies_move_reordered(copy_list *list, copy_list *reordered)
+{
+    return move_if(list, is_reordered, reordered);
 }
 
 /* The index of the first copy that ends after `offset`. */
@@ -51,6 +71,14 @@ static size_t find_start(const copy_list *list, uint64_t offset)
 static bool begins_in(const copy_list *list, size_t index, const copy_range *range)
 {
     return index < list->all.count && list->all.items[index].offset < range->to;
+}
+
+void copies_find(const copy_list *list, const copy_range *range, size_t *first, size_t *end)
+{
+    *first = *end = find_start(list, range->from);
+    while (begins_in(list, *end, range)) {
+        ++*end;
+    }
 }
 
 /* The part of a copy that lies in the range. */

@@ -9,6 +9,7 @@ typedef struct placed_copy {
     cuda_copy copy;  /* without its target */
     uint64_t offset; /* in the slot's data */
     bool deferred;
+    const ckptd_tensor *reordered; /* its tensor, if that is not row-major */
 } placed_copy;
 
 /* In order of offset. Start from zero. */
@@ -26,11 +27,15 @@ typedef struct copy_range {
 
 typedef ARRAY(cuda_copy) copy_parts;
 
-/* These three are false if memory ran out. */
+/* These four are false if memory ran out. */
 bool copies_add(copy_list *list, const placed_copy *added);
 bool copies_move_deferred(copy_list *list, copy_list *deferred);
+bool copies_move_reordered(copy_list *list, copy_list *reordered);
 /* Appends what lies in the range, with its targets. */
 bool copies_select(const copy_list *list, const copy_range *range, copy_parts *parts);
+
+/* The copies that lie at least partly in the range are those from *first up to *end. */
+void copies_find(const copy_list *list, const copy_range *range, size_t *first, size_t *end);
 
 /* The first piece of the range that holds any of the list's bytes; empty if there is none. */
 copy_range copies_next_piece(const copy_list *list, const copy_range *range, uint64_t piece_bytes);

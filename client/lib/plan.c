@@ -6,6 +6,7 @@
 #include "client/lib/replicas.h"
 #include "client/lib/sized.h"
 #include "proto/base/text.h"
+#include "proto/codec/strided.h"
 #include "proto/format/side.h"
 #include "proto/format/tensor.h"
 
@@ -20,7 +21,8 @@ static bool add_copy(plan *made, const ckptd_tensor *tensor, uint64_t from, uint
     const placed_copy added = {
         {tensor->name, source, NULL, size_bytes, tensor->device, tensor->stream},
         made->data_bytes,
-        (tensor->flags & CKPTD_DEFERRED) != 0};
+        (tensor->flags & CKPTD_DEFERRED) != 0,
+        tensor->axis_order != NULL && size_bytes == tensor->size_bytes ? tensor : NULL};
     made->data_bytes += size_bytes;
     made->layout.raw_bytes += size_bytes;
     return copies_add(list, &added);
@@ -46,6 +48,10 @@ static ckptd_code lay_out(plan *made, const ckptd_tensor *given, ckptd_error *er
         ckptd_tensor *tensor = &layout->tensors[i];
         if (tensor->alias_of != NULL) {
             *tensor = (ckptd_tensor){.name = tensor->name, .alias_of = tensor->alias_of};
+        }
+        strided order;
+        if (!strided_of(tensor, &order)) {
+            tensor->axis_order = NULL;
         }
         tensor->flags = sized_tensor_flags(given, i) & CKPTD_DEFERRED;
         layout->offsets[i] = made->data_bytes;

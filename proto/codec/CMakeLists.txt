@@ -2,7 +2,7 @@
 
 set(portable_kernels copy.c hash.c huffman.c huffman_portable.c kernels.c
                      nan_portable.c planes_portable.c)
-add_library(ckptd_codec STATIC ${portable_kernels} convert.c decoder.c literals.c)
+add_library(ckptd_codec STATIC ${portable_kernels} convert.c decoder.c literals.c strided.c)
 target_include_directories(ckptd_codec PRIVATE ${xxhash_INCLUDE_DIRS})
 target_link_libraries(ckptd_codec PUBLIC ckptd_base PRIVATE PkgConfig::lz4 PkgConfig::zstd)
 

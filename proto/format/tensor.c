@@ -89,6 +89,27 @@ ckptd_code tensor_measure(const ckptd_tensor *tensor, uint64_t *size_bytes, bool
     return CKPTD_OK;
 }
 
+static ckptd_code check_axis_order(const ckptd_tensor *tensor, ckptd_error *error)
+{
+    if (tensor->axis_order == NULL) {
+        return CKPTD_OK;
+    }
+    if (tensor->part == CKPTD_RANGE) {
+        return error_set(error, CKPTD_ERR_INVALID, "it is a range, which can have no axis_order");
+    }
+    bool seen[CKPTD_MAX_DIMS] = {false};
+    for (uint32_t i = 0; i < tensor->ndim; i++) {
+        const uint32_t axis = tensor->axis_order[i];
+        if (axis >= tensor->ndim || seen[axis]) {
+            return error_set(error, CKPTD_ERR_INVALID,
+                             "its axis_order must have each of the axes 0 to %u once, and has %u%s",
+                             tensor->ndim - 1, axis, axis < tensor->ndim ? " twice" : "");
+        }
+        seen[axis] = true;
+    }
+    return CKPTD_OK;
+}
+
 static ckptd_code check_contents(const ckptd_tensor *tensor, bool must_be_whole, ckptd_error *error)
 {
     uint64_t size_bytes = 0;
@@ -115,7 +136,7 @@ static ckptd_code check_contents(const ckptd_tensor *tensor, bool must_be_whole,
     if (tensor->flags != 0) {
         return error_set(error, CKPTD_ERR_UNSUPPORTED, "its flags 0x%x are unknown", tensor->flags);
     }
-    return CKPTD_OK;
+    return check_axis_order(tensor, error);
 }
 
 ckptd_code tensor_check(const ckptd_tensor *tensor, bool must_be_whole, ckptd_error *error)

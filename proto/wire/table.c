@@ -30,8 +30,14 @@ static table_record record_of(const ckptd_tensor *tensor, uint64_t offset)
         .ndim = (uint8_t)tensor->ndim,
         .part = (uint8_t)tensor->part,
         .replica_group = tensor->replica_group,
-        .role = (uint8_t)(tensor_is_replica(tensor) + tensor_is_copy(tensor)),
+        .role = (uint8_t)((unsigned)(tensor_is_replica(tensor) + tensor_is_copy(tensor)) |
+                          (tensor->axis_order != NULL ? TABLE_HAS_ORDER : 0)),
     };
+}
+
+static size_t order_bytes(const table_record *record)
+{
+    return (record->role & TABLE_HAS_ORDER) != 0 ? record->ndim * sizeof(uint32_t) : 0;
 }
 
 /* The size of a record with all that follows it. */
@@ -40,7 +46,7 @@ static size_t entry_size(const table_record *record)
     const ckptd_tensor kind = {.ndim = record->ndim, .part = (ckptd_part)record->part};
     const size_t numbers = record->ndim + 2 * (size_t)tensor_part_dims(&kind);
     const size_t text = record->name_bytes + 1U + record->alias_bytes + (record->alias_bytes > 0);
-    return sizeof *record + numbers * WORD + size_round_up(text, WORD);
+    return sizeof *record + numbers * WORD + size_round_up(order_bytes(record) + text, WORD);
 }
 
 uint64_t table_size(const table *layout)
@@ -70,6 +76,7 @@ void table_write(const table *layout, void *target)
         at = put(at, tensor->shape, tensor->ndim * WORD);
         at = put(at, tensor->part_offset, tensor_part_dims(tensor) * WORD);
         at = put(at, tensor->part_extent, tensor_part_dims(tensor) * WORD);
+        at = put(at, tensor->axis_order, order_bytes(&record));
         at = put(at, tensor->name, record.name_bytes + 1U);
         at = put(at, tensor->alias_of, record.alias_bytes);
         memset(at, 0, (size_t)(end - at));
@@ -85,23 +92,26 @@ static bool is_string(const char *text, size_t length)
 /* `record` and all that follows it lie within the table. */
 static bool read_entry(const table_record *record, ckptd_tensor *tensor)
 {
+    const unsigned role = record->role & ~TABLE_HAS_ORDER;
     *tensor = (ckptd_tensor){
         .dtype = (ckptd_dtype)record->dtype,
         .ndim = record->ndim,
         .shape = (const uint64_t *)(record + 1),
         .size_bytes = record->size_bytes,
         .part = (ckptd_part)record->part,
-        .replica = record->role == TABLE_REPLICA_COPY,
-        .replicas = record->role == TABLE_SOLE ? 0 : 2,
+        .replica = role == TABLE_REPLICA_COPY,
+        .replicas = role == TABLE_SOLE ? 0 : 2,
         .replica_group = record->replica_group,
     };
     tensor->part_offset = tensor->shape + tensor->ndim;
     tensor->part_extent = tensor->part_offset + tensor_part_dims(tensor);
-    tensor->name = (const char *)(tensor->part_extent + tensor_part_dims(tensor));
+    const void *rest = tensor->part_extent + tensor_part_dims(tensor);
+    tensor->axis_order = (record->role & TABLE_HAS_ORDER) != 0 ? rest : NULL;
+    tensor->name = (const char *)rest + order_bytes(record);
     if (record->alias_bytes > 0) {
         tensor->alias_of = tensor->name + record->name_bytes + 1;
     }
-    return record->role <= TABLE_REPLICA_COPY && is_string(tensor->name, record->name_bytes) &&
+    return role <= TABLE_REPLICA_COPY && is_string(tensor->name, record->name_bytes) &&
            (tensor->alias_of == NULL ||
             (is_string(tensor->alias_of, record->alias_bytes) && record->size_bytes == 0));
 }

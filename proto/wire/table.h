@@ -8,8 +8,9 @@
 #define TABLE_MAX_BYTES (64 * MIB)
 
 /* In the machine's byte order, a table is a table_header and then, per tensor: a table_record; the
- * shape, part_offset and part_extent as 64-bit numbers; the name and a NUL; for an alias, its
- * target's name and a NUL; and zeros up to a multiple of 8 bytes. */
+ * shape, part_offset and part_extent as 64-bit numbers; with TABLE_HAS_ORDER, axis_order as 32-bit
+ * numbers; the name and a NUL; for an alias, its target's name and a NUL; and zeros up to a
+ * multiple of 8 bytes. */
 #define TABLE_MAGIC 0x31544b43U /* "CKT1" */
 
 typedef struct table_header {
@@ -26,10 +27,12 @@ typedef struct table_record {
     uint8_t dtype;
     uint8_t ndim;
     uint8_t part;
-    uint8_t role; /* a table_role */
+    uint8_t role; /* a table_role, perhaps with TABLE_HAS_ORDER */
 } table_record;
 
 typedef enum table_role { TABLE_SOLE, TABLE_REPLICA_WRITER, TABLE_REPLICA_COPY } table_role;
+
+#define TABLE_HAS_ORDER 0x80U
 
 /* In the slot, a replica's data is followed by a sample of it, and a copy has the sample alone. */
 #define TABLE_SAMPLE_BYTES 768

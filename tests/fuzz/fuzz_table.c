@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "proto/base/text.h"
+#include "proto/codec/strided.h"
 #include "tests/fuzz/example.h"
 #include "tests/fuzz/harness.h"
 
@@ -18,6 +19,23 @@ static double bytes_of(const ckptd_tensor *tensor, uint32_t ranks)
         size = dims[i] == 0 ? 0 : size * (double)dims[i];
     }
     return size;
+}
+
+static void check_order(const ckptd_tensor *tensor)
+{
+    uint64_t seen = 0;
+    for (uint32_t i = 0; tensor->axis_order != NULL && i < tensor->ndim; i++) {
+        const uint32_t axis = tensor->axis_order[i];
+        REQUIRE(tensor->part != CKPTD_RANGE && axis < tensor->ndim && (seen >> axis & 1) == 0);
+        seen |= UINT64_C(1) << axis;
+    }
+    strided layout;
+    if (tensor->size_bytes <= 4 * KIB && strided_of(tensor, &layout)) {
+        char *data = calloc(tensor->size_bytes, 1);
+        char rows[4 * KIB];
+        strided_gather(&layout, data, 0, tensor->size_bytes, rows);
+        free(data);
+    }
 }
 
 static void check_tensor(const table *parsed, const ckptd_tensor *tensor, uint32_t ranks)
@@ -39,6 +57,7 @@ static void check_tensor(const table *parsed, const ckptd_tensor *tensor, uint32
         REQUIRE(ckptd_dtype_name(tensor->dtype) != NULL && tensor->ndim <= CKPTD_MAX_DIMS);
         REQUIRE(tensor->size_bytes <= CKPTD_MAX_TENSOR_BYTES);
         REQUIRE(bytes_of(tensor, ranks) == (double)tensor->size_bytes);
+        check_order(tensor);
     }
 }
 

@@ -10,7 +10,7 @@ ckptd_add_test(integration_tests
           test_failures.c test_history.c test_labels.c test_memory_only.c test_memory_tier.c
           test_nan.c test_removal.c test_restarts.c test_retention.c test_round_trip.c
           test_deferred.c test_export.c test_side_files.c test_waiting.c test_windows.c
-          test_links.c test_tuning.c suite.c
+          test_axis_order.c test_links.c test_tuning.c suite.c
   LIBRARIES ckptd_test_support
   LABELS threads)
 target_compile_definitions(integration_tests PRIVATE

@@ -4,7 +4,7 @@
  *     large, bulk  add that tensor            wait  wait until all is durable
  *     scribble     flip a bit in every slot   stay  print "staying", and sleep until killed
  *     die          be killed                  close nothing, since the run is closed at the end
- *     defer        defer the last tensor
+ *     defer        defer the last tensor      transposed  add that tensor
  */
 #include <fcntl.h>
 #include <signal.h>
@@ -43,6 +43,8 @@ static ckptd_code obey(ckptd *handle, test_state *state, const char *word, ckptd
         state_add_large(state);
     } else if (strcmp(word, "bulk") == 0) {
         state_add_bulk(state);
+    } else if (strcmp(word, "transposed") == 0) {
+        state_add_transposed(state);
     } else if (strcmp(word, "defer") == 0) {
         state->items[state->count - 1].flags = CKPTD_DEFERRED;
     } else if (strcmp(word, "wait") == 0) {

@@ -48,6 +48,13 @@ void state_add_large(test_state *state)
     state_add(state, "large", CKPTD_FLOAT32, 23 * MIB / 4 + 3);
 }
 
+void state_add_transposed(test_state *state)
+{
+    static const uint64_t shape[] = {1100, 1000};
+    static const uint32_t order[] = {1, 0};
+    state_add_shaped(state, "transposed", CKPTD_FLOAT32, 2, shape)->axis_order = order;
+}
+
 void state_add_bulk(test_state *state)
 {
     const uint64_t buffers = size_min(2 * (uint64_t)thread_cpu_count() + 6, 80);

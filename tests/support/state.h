@@ -23,6 +23,9 @@ test_state state_small(void);
 /* Adds "large", float32 of 23 MiB and a bit: several chunks, and more than the smallest ring. */
 void state_add_large(test_state *state);
 
+/* Adds "transposed", a float32 matrix of two chunks that lies column by column. */
+void state_add_transposed(test_state *state);
+
 /* Adds more than a save's buffers in the daemon take, so that a stalled disk stalls windows too. */
 void state_add_bulk(test_state *state);
 

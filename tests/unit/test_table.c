@@ -75,6 +75,29 @@ Test(table, a_bad_table_per_rule)
     MUST_FAIL(check(&sound, TABLE_MAX_BYTES + 1), CKPTD_ERR_LIMIT, "larger than");
 }
 
+Test(table, an_axis_order_follows_the_shape_and_is_checked)
+{
+    struct {
+        table_header header;
+        table_record record;
+        uint64_t shape[2];
+        uint32_t order[2];
+        char name[8];
+    } ordered = {{TABLE_MAGIC, 1},
+                 {.size_bytes = 6, .name_bytes = 1, .ndim = 2, .role = TABLE_HAS_ORDER},
+                 {2, 3},
+                 {1, 0},
+                 "a"};
+    table parsed;
+    MUST(table_read(&ordered, sizeof ordered, 64, 1, &parsed, &fixture_error));
+    cr_assert(parsed.tensors[0].axis_order[0] == 1 && table_size(&parsed) == sizeof ordered);
+    table_free(&parsed);
+    ordered.order[1] = UINT32_MAX;
+    MUST_FAIL(table_read(&ordered, sizeof ordered, 64, 1, &parsed, &fixture_error),
+              CKPTD_ERR_INVALID, "axis_order");
+    table_free(&parsed);
+}
+
 Test(table, one_cut_at_any_length_is_refused)
 {
     for (size_t size = 0; size < sizeof sound; size++) {

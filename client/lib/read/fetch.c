@@ -4,7 +4,9 @@
 
 #include "client/lib/cuda/upload.h"
 #include "client/lib/read/crew.h"
+#include "client/lib/read/slabs.h"
 #include "client/lib/sized.h"
+#include "proto/codec/strided.h"
 
 typedef struct fetch {
     piece_list pieces;
@@ -104,10 +106,29 @@ static ckptd_code scatter(const fetch *self, const hand *own, const piece *which
     return CKPTD_OK;
 }
 
+/* To a host tensor that is not row-major. */
+static void reorder(const piece *which, const strided *order, const char *raw)
+{
+    const size_t element_bytes = order->element_bytes;
+    region wanted;
+    overlap walk = pieces_overlap(which, &wanted);
+    for (overlap_run run; overlap_next(&walk, &run);) {
+        strided_scatter(order, which->tensor->data, run.wanted_at * element_bytes,
+                        run.count * element_bytes,
+                        raw + (run.stored_at * element_bytes - which->raw_offset));
+    }
+}
+
 static ckptd_code deliver(const fetch *self, hand *own, span *whole, const piece *which,
                           ckptd_error *error)
 {
     void *raw = own->scratch;
+    strided order;
+    if (strided_of(which->tensor, &order)) {
+        TRY(produce(self, own, whole, which, raw, error));
+        reorder(which, &order, raw);
+        return CKPTD_OK;
+    }
     if (which->tensor->memory == CKPTD_CUDA) {
         TRY(cuda_upload_buffer(self->upload, own->number, which->raw_bytes, &raw, error));
     } else if (which->take_bytes == which->raw_bytes) {
@@ -140,20 +161,37 @@ static bool has_device_target(const piece_list *pieces)
     return false;
 }
 
+static void drop_slab_pieces(piece_list *pieces)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < pieces->count; i++) {
+        if (slabs_are_needed(pieces->items[i].tensor)) {
+            pieces->raw_bytes -= pieces->items[i].raw_bytes;
+        } else {
+            pieces->items[kept++] = pieces->items[i];
+        }
+    }
+    pieces->count = kept;
+}
+
 static ckptd_code fetch_all(fetch *self, ckptd_reader *reader, const ckptd_tensor *tensors,
                             size_t count, ckptd_error *error)
 {
     TRY(pieces_for_tensors(&reader->index, reader->checkpoint.path, tensors, count, &self->pieces,
                            error));
+    const bool needs_upload = has_device_target(&self->pieces);
+    drop_slab_pieces(&self->pieces);
     TRY(cut_spans(self, error));
     const size_t spans = self->span_starts.count - 1;
-    if (has_device_target(&self->pieces)) {
+    if (needs_upload) {
         TRY(cuda_upload_begin(tensors, count, crew_size(reader, spans), CHUNK_BYTES,
                               reader->options.timeout_ms, &self->upload, error));
     }
     reader->wrote_targets |= spans > 0;
-    const ckptd_code code =
-        crew_run(reader, spans, self->pieces.raw_bytes, fetch_span, self, error);
+    ckptd_code code = crew_run(reader, spans, self->pieces.raw_bytes, fetch_span, self, error);
+    if (code == CKPTD_OK) {
+        code = slabs_read(reader, tensors, count, self->upload, error);
+    }
 
     /* A failed upload outranks damage, since falling back would not help. */
     ckptd_error landing;

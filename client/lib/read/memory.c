@@ -4,6 +4,7 @@
 
 #include "proto/base/pages.h"
 #include "proto/codec/copy.h"
+#include "proto/codec/strided.h"
 
 void memory_open(memory_source *opened, const slot *place)
 {
@@ -36,8 +37,14 @@ bool memory_copy(const memory_source *from, const piece *which, void *raw)
         return false;
     }
     /* The slot's trainer is dead. The hash comes second, so a later save into it would show. */
-    const char *source = from->bytes + from->layout.offsets[position] + which->raw_offset;
-    return hash_equal(copy_and_hash(raw, source, which->raw_bytes), which->chunk->hash);
+    const char *data = from->bytes + from->layout.offsets[position];
+    strided order;
+    if (strided_of(&from->layout.tensors[position], &order)) {
+        strided_gather(&order, data, which->raw_offset, which->raw_bytes, raw);
+        return hash_equal(hash_bytes(raw, which->raw_bytes), which->chunk->hash);
+    }
+    return hash_equal(copy_and_hash(raw, data + which->raw_offset, which->raw_bytes),
+                      which->chunk->hash);
 }
 
 void memory_close(memory_source *opened)

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "proto/codec/chunk.h"
+#include "proto/codec/strided.h"
 #include "proto/format/tensor.h"
 
 enum { MISMATCHES_SHOWN = 12 };
@@ -129,11 +130,21 @@ static bool is_same_region(region a, region b)
              memcmp(a.shape, b.shape, a.outer_dims * sizeof *a.shape) == 0));
 }
 
+static bool is_same_order(const ckptd_tensor *a, const ckptd_tensor *b)
+{
+    strided of_a;
+    strided of_b;
+    if (!strided_of(a, &of_a)) {
+        return !strided_of(b, &of_b);
+    }
+    return strided_of(b, &of_b) && a->data == b->data && strided_equal(&of_a, &of_b);
+}
+
 static bool is_same_delivery(const piece *a, const piece *b)
 {
     return a->target == b->target && a->take_bytes == b->take_bytes &&
            a->skip_bytes == b->skip_bytes && hash_equal(a->chunk->hash, b->chunk->hash) &&
-           a->is_scattered == b->is_scattered &&
+           a->is_scattered == b->is_scattered && is_same_order(a->tensor, b->tensor) &&
            (!a->is_scattered ||
             (a->raw_offset == b->raw_offset && is_same_region(a->part->held, b->part->held) &&
              is_same_region(region_of(a->tensor), region_of(b->tensor))));

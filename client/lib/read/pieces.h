@@ -8,10 +8,10 @@ typedef struct piece {
     const chunk_place *chunk;
     const stored_part *part;
     const ckptd_tensor *tensor; /* NULL if the chunk is only to be checked */
-    char *target;
-    uint64_t raw_offset; /* of the chunk in its part */
-    uint32_t raw_bytes;  /* of the chunk */
-    uint32_t skip_bytes; /* of those, before the ones wanted */
+    char *target;               /* as if the tensor were row-major */
+    uint64_t raw_offset;        /* of the chunk in its part */
+    uint32_t raw_bytes;         /* of the chunk */
+    uint32_t skip_bytes;        /* of those, before the ones wanted */
     uint32_t take_bytes;
     bool is_scattered; /* more runs of it are wanted, after the one described here */
 } piece;

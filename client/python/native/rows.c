@@ -4,10 +4,11 @@
 
 enum { ALIAS_FIELDS = 2, SHAPE_FIELD = 2 };
 
-/* A row has room in `dims` for its shape, and then for its part's offset and extent. */
+/* A row has room in `dims` for its shape, then for its part's offset and extent, and last for its
+ * axis order. */
 static size_t room_for(size_t ndim)
 {
-    return 3 * (ndim + 1);
+    return 4 * (ndim + 1);
 }
 
 static bool parse_dtype(const char *name, ckptd_dtype *dtype)
@@ -58,6 +59,26 @@ static bool parse_part(PyObject *offset, PyObject *extent, ckptd_tensor *tensor,
     return parse_numbers(offset, count, dims) && parse_numbers(extent, count, dims + count);
 }
 
+static bool parse_order(PyObject *order, ckptd_tensor *tensor, uint32_t *axes)
+{
+    if (order == Py_None) {
+        return true;
+    }
+    if (!PyTuple_Check(order) || PyTuple_Size(order) != (Py_ssize_t)tensor->ndim) {
+        call_raise(CKPTD_ERR_INVALID, "an axis order must be a tuple with each axis of its tensor");
+        return false;
+    }
+    for (uint32_t i = 0; i < tensor->ndim; i++) {
+        const unsigned long axis = PyLong_AsUnsignedLong(PyTuple_GetItem(order, i));
+        if (PyErr_Occurred() != NULL) {
+            return false;
+        }
+        axes[i] = axis < UINT32_MAX ? (uint32_t)axis : UINT32_MAX;
+    }
+    tensor->axis_order = axes;
+    return true;
+}
+
 static bool parse_row(PyObject *row, ckptd_tensor *tensor, uint64_t *dims)
 {
     *tensor = CKPTD_TENSOR_INIT;
@@ -74,9 +95,11 @@ static bool parse_row(PyObject *row, ckptd_tensor *tensor, uint64_t *dims)
     PyObject *offset = NULL;
     PyObject *extent = NULL;
     unsigned long long group = 0;
-    if (!PyArg_ParseTuple(row, "ssO!OKiO|IO!O!IIK", &tensor->name, &dtype, &PyTuple_Type, &shape,
+    PyObject *order = Py_None;
+    if (!PyArg_ParseTuple(row, "ssO!OKiO|IO!O!IIKO", &tensor->name, &dtype, &PyTuple_Type, &shape,
                           &data, &size_bytes, &device, &stream, &part, &PyTuple_Type, &offset,
-                          &PyTuple_Type, &extent, &tensor->replica, &tensor->replicas, &group)) {
+                          &PyTuple_Type, &extent, &tensor->replica, &tensor->replicas, &group,
+                          &order)) {
         return false;
     }
     tensor->ndim = (uint32_t)PyTuple_Size(shape);
@@ -91,7 +114,8 @@ static bool parse_row(PyObject *row, ckptd_tensor *tensor, uint64_t *dims)
     }
     return parse_data(data, &tensor->data) && parse_dtype(dtype, &tensor->dtype) &&
            parse_numbers(shape, tensor->ndim, dims) &&
-           (part == CKPTD_WHOLE || parse_part(offset, extent, tensor, dims + tensor->ndim));
+           (part == CKPTD_WHOLE || parse_part(offset, extent, tensor, dims + tensor->ndim)) &&
+           parse_order(order, tensor, (uint32_t *)(dims + 3 * ((size_t)tensor->ndim + 1)));
 }
 
 /* Also checks that every row is a tuple. */

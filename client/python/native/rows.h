@@ -16,8 +16,8 @@ struct rows {
 
 /* Each row is (name, alias_of) or (name, dtype, shape, data, size_bytes, device, stream). `data`
  * is an address, bytes or a bytearray, and `device` is negative for host memory. It may go on
- * with (part, offset, extent), and then with (replica, replicas, replica_group). On failure an
- * exception is set and there is nothing to free. */
+ * with (part, offset, extent), then with (replica, replicas, replica_group), and then with
+ * axis_order, a tuple or None. On failure an exception is set and there is nothing to free. */
 bool rows_parse(struct rows *table, PyObject *rows);
 void rows_free(struct rows *table);
 
