@@ -36,7 +36,7 @@ static void write_file(server *owner)
 ckptd_code monitor_start(server *owner, ckptd_error *error)
 {
     name_user(&owner->monitoring);
-    if (owner->config->metrics_path == NULL) {
+    if (owner->config->metrics_path[0] == '\0') {
         return CKPTD_OK;
     }
     TRY(textfile_open(owner->config->metrics_path, &owner->monitoring.file, error));

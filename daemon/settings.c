@@ -22,7 +22,7 @@
 
 static bool set_socket(settings *parsed, const char *text)
 {
-    parsed->socket_path = text;
+    snprintf(parsed->socket_path, sizeof parsed->socket_path, "%s", text);
     return text[0] != '\0';
 }
 
@@ -45,10 +45,9 @@ static bool set_hold(settings *parsed, const char *text)
 static bool set_workers(settings *parsed, const char *text)
 {
     uint64_t count = 0;
-    const char *rest = text_parse_count(text_skip_blanks(text), &count);
+    const char *rest = text_parse_count(text, &count);
     parsed->workers = (unsigned)count;
-    return rest != NULL && *text_skip_blanks(rest) == '\0' && count >= 1 &&
-           count <= THREAD_MAX_ENCODERS;
+    return rest != NULL && *rest == '\0' && count >= 1 && count <= THREAD_MAX_ENCODERS;
 }
 
 static bool parse_cpus(const char *text, cpu_set_t *cpus)
@@ -91,8 +90,8 @@ static bool set_write_rate(settings *parsed, const char *text)
 {
     char size[64];
     const int length = snprintf(size, sizeof size, "%s", text);
-    char *unit = strstr(size, "/s");
-    if (unit != NULL && *text_skip_blanks(unit + strlen("/s")) == '\0') {
+    char *unit = strrchr(size, '/');
+    if (unit != NULL && strcasecmp(text_skip_blanks(unit + 1), "s") == 0) {
         *unit = '\0';
     }
     return (size_t)length < sizeof size && text_parse_size(size, 0, &parsed->write_bytes_per_s) &&
@@ -101,8 +100,7 @@ static bool set_write_rate(settings *parsed, const char *text)
 
 static bool set_links(settings *parsed, const char *text)
 {
-    parsed->links = strcmp(text, "on") == 0;
-    return parsed->links || strcmp(text, "off") == 0;
+    return text_parse_switch(text, &parsed->links);
 }
 
 static bool set_link_check(settings *parsed, const char *text)
@@ -123,7 +121,7 @@ static bool set_monitor_group(settings *parsed, const char *text)
 
 static bool set_metrics_file(settings *parsed, const char *text)
 {
-    parsed->metrics_path = text;
+    snprintf(parsed->metrics_path, sizeof parsed->metrics_path, "%s", text);
     const char *last = strrchr(text, '/');
     if (text[0] != '/' || last == NULL || last[1] == '\0' || strlen(text) >= PATH_MAX) {
         return false;
@@ -193,33 +191,35 @@ static bool is_known(const char *entry)
     return known;
 }
 
-/* Only near misses are refused: scripts have CKPTD_* variables of their own, and Kubernetes makes
- * some up. CKPTD_HOME and CKPTD_HOST are two slips from CKPTD_HOLD, so a short name gets one.
- * Where a flag overrides the variable, its spelling is of no account: a trainer with CKPTD_BUCKET
- * must be able to start a daemon. */
-static ckptd_code check_spelling(const char *const *flagged, ckptd_error *error)
+/* The setting that a variable's name is nearly, or NULL. CKPTD_HOME and CKPTD_HOST are two slips
+ * from CKPTD_HOLD, so a short name gets one. */
+static const char *find_meant(const char *name, size_t length)
 {
-    for (char **entry = environ; entry != NULL && *entry != NULL; entry++) {
-        const size_t length = strcspn(*entry, "=");
-        for (size_t i = 0; i < COUNT_OF(all_settings) && !is_known(*entry); i++) {
-            const char *name = all_settings[i].variable;
-            const bool is_long = strlen(name) > strlen(PREFIX) + 4;
-            if (flagged[i] == NULL && strncasecmp(*entry, PREFIX, strlen(PREFIX)) == 0 &&
-                spelling_is_near(*entry, length, name, is_long ? 2 : 1)) {
-                return error_set(error, CKPTD_ERR_INVALID, "%.*s is not a setting: is %s meant?",
-                                 (int)length, *entry, name);
-            }
+    for (size_t i = 0; i < COUNT_OF(all_settings); i++) {
+        const char *known = all_settings[i].variable;
+        const bool is_long = strlen(known) > strlen(PREFIX) + 4;
+        if (spelling_is_near(name, length, known, is_long ? 2 : 1)) {
+            return known;
         }
     }
-    return CKPTD_OK;
+    return NULL;
 }
 
+/* None is an error: scripts have CKPTD_* variables of their own, and Kubernetes makes some up. */
 void settings_warn_of_strangers(void)
 {
     for (char **entry = environ; entry != NULL && *entry != NULL; entry++) {
-        if (strncmp(*entry, PREFIX, strlen(PREFIX)) == 0 && !is_known(*entry)) {
+        if (strncasecmp(*entry, PREFIX, strlen(PREFIX)) != 0 || is_known(*entry)) {
+            continue;
+        }
+        const size_t length = strcspn(*entry, "=");
+        const char *meant = find_meant(*entry, length);
+        if (meant != NULL) {
+            log_line(LOG_LEVEL_WARNING, "%.*s is not a setting, and is ignored; is %s meant?",
+                     (int)length, *entry, meant);
+        } else {
             log_line(LOG_LEVEL_WARNING, "%.*s is not a setting, and is ignored; see ckptd --help",
-                     (int)strcspn(*entry, "="), *entry);
+                     (int)length, *entry);
         }
     }
 }
@@ -227,9 +227,13 @@ void settings_warn_of_strangers(void)
 static ckptd_code apply(const setting *which, const char *source, const char *text,
                         settings *parsed, ckptd_error *error)
 {
-    return which->set(parsed, text) ? CKPTD_OK
-                                    : error_set(error, CKPTD_ERR_INVALID, "%s is '%s', not %s",
-                                                source, text, which->expected);
+    char trimmed[PATH_MAX + 1] = "";
+    text_copy_trimmed(text, trimmed, sizeof trimmed);
+    if (!which->set(parsed, trimmed)) {
+        return error_set(error, CKPTD_ERR_INVALID, "%s is '%s', not %s", source, trimmed,
+                         which->expected);
+    }
+    return CKPTD_OK;
 }
 
 /* Reads the setting at argv[*at] into `values`, moving on if its value is the next argument. */
@@ -275,13 +279,12 @@ ckptd_code settings_read(int argc, char **argv, settings *parsed, ckptd_error *e
     if (parsed->show_help || parsed->show_version) {
         return CKPTD_OK;
     }
-    TRY(check_spelling(values, error));
     for (size_t i = 0; i < COUNT_OF(all_settings); i++) {
         const setting *which = &all_settings[i];
         const char *inherited = getenv(which->variable);
         if (values[i] != NULL) {
             TRY(apply(which, which->flag, values[i], parsed, error));
-        } else if (inherited != NULL && inherited[0] != '\0') {
+        } else if (inherited != NULL && *text_skip_blanks(inherited) != '\0') {
             TRY(apply(which, which->variable, inherited, parsed, error));
         }
     }

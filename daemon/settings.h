@@ -2,6 +2,7 @@
 #ifndef CKPTD_DAEMON_SETTINGS_H
 #define CKPTD_DAEMON_SETTINGS_H
 
+#include <limits.h>
 #include <sched.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -10,7 +11,7 @@
 #include "proto/base/error.h"
 
 typedef struct settings {
-    const char *socket_path; /* NULL for the default */
+    char socket_path[PATH_MAX]; /* empty for the default */
     uint64_t memory_bytes;
     uint64_t idle_exit_ms; /* 0 for never */
     uint64_t hold_ms;      /* how long a dead trainer's slot is kept */
@@ -22,7 +23,7 @@ typedef struct settings {
     uint64_t link_check_ms;
     bool has_monitor_group;
     gid_t monitor_gid;
-    const char *metrics_path; /* absolute, or NULL for none */
+    char metrics_path[PATH_MAX]; /* absolute, or empty for none */
     bool detach;
     bool only_check;
     bool show_help;
@@ -32,8 +33,7 @@ typedef struct settings {
 /* A flag overrides its variable. The error names the one that is wrong. */
 ckptd_code settings_read(int argc, char **argv, settings *parsed, ckptd_error *error);
 
-/* Logs the CKPTD_* variables that mean nothing. One that is nearly a setting is an error instead.
- */
+/* Logs the CKPTD_* variables that mean nothing. */
 void settings_warn_of_strangers(void);
 
 void settings_print_help(FILE *stream);

@@ -10,6 +10,7 @@
 #include "client/cli/options.h"
 #include "client/cli/output.h"
 #include "proto/base/size.h"
+#include "proto/base/text.h"
 
 const command *const commands[] = {
     &command_ls,     &command_show,    &command_verify, &command_diff,   &command_prune,
@@ -41,12 +42,13 @@ static exit_status usage_error(const command *chosen, const char *problem, const
 
 static exit_status take_option(const command *chosen, const option_spec *spec, arguments *given)
 {
-    if (spec->set(given, optarg)) {
+    const char *value = optarg != NULL ? text_trim(optarg) : NULL;
+    if (spec->set(given, value)) {
         return EXIT_FINE;
     }
     char problem[128];
     snprintf(problem, sizeof problem, "--%s takes %s, not", spec->name, spec->expected);
-    return usage_error(chosen, problem, optarg);
+    return usage_error(chosen, problem, value);
 }
 
 /* Only the command's own, so that another command's can never change what a short form means. */

@@ -1,5 +1,6 @@
 #include "client/cli/options.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 
@@ -99,24 +100,27 @@ static bool set_keep_every(arguments *given, const char *value)
 /* It is read from the right, since a metric's name may hold colons. */
 static bool set_keep_best(arguments *given, const char *value)
 {
-    enum { MODE_BYTES = sizeof ":min" - 1 };
     ckptd_prune_options *pruning = &given->pruning;
-    const char *colon = strrchr(value, ':');
-    size_t length = strlen(value);
+    char text[2 * CKPTD_MAX_KEY_BYTES];
+    if ((size_t)snprintf(text, sizeof text, "%s", value) >= sizeof text) {
+        return false;
+    }
+    char *colon = strrchr(text, ':');
     if (colon != NULL && parse_positive(colon + 1, &pruning->keep_best)) {
-        length = (size_t)(colon - value);
+        *colon = '\0';
+        colon = strrchr(text, ':');
     } else {
         pruning->keep_best = 1;
     }
-    if (length <= MODE_BYTES || length - MODE_BYTES > CKPTD_MAX_KEY_BYTES) {
+    if (colon == NULL || colon == text || colon - text > CKPTD_MAX_KEY_BYTES) {
         return false;
     }
-    length -= MODE_BYTES;
-    memcpy(given->best_metric, value, length);
-    given->best_metric[length] = '\0';
+    *colon = '\0';
+    memcpy(given->best_metric, text, strlen(text) + 1);
     pruning->best_metric = given->best_metric;
-    pruning->best_mode = strncmp(value + length, ":max", MODE_BYTES) == 0 ? CKPTD_MAX : CKPTD_MIN;
-    return pruning->best_mode == CKPTD_MAX || strncmp(value + length, ":min", MODE_BYTES) == 0;
+    const char *mode = text_trim(colon + 1);
+    pruning->best_mode = strcasecmp(mode, "max") == 0 ? CKPTD_MAX : CKPTD_MIN;
+    return pruning->best_mode == CKPTD_MAX || strcasecmp(mode, "min") == 0;
 }
 
 static bool set_lineage(arguments *given, const char *value)

@@ -170,6 +170,40 @@ const char *text_skip_blanks(const char *text)
     return text;
 }
 
+char *text_trim(char *text)
+{
+    char *start = text + (text_skip_blanks(text) - text);
+    char *end = start;
+    while (*text_skip_blanks(end) != '\0') {
+        end++;
+    }
+    *end = '\0';
+    return start;
+}
+
+const char *text_copy_trimmed(const char *text, char *copy, size_t room)
+{
+    if (text == NULL || *text_skip_blanks(text) == '\0') {
+        return NULL;
+    }
+    (void)snprintf(copy, room, "%s", text_skip_blanks(text));
+    return text_trim(copy);
+}
+
+bool text_parse_switch(const char *text, bool *is_on)
+{
+    static const char *const words[] = {"off", "on", "false", "true", "no", "yes", "0", "1"};
+    text = text_skip_blanks(text);
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        const size_t length = strlen(words[i]);
+        if (strncasecmp(text, words[i], length) == 0 && *text_skip_blanks(text + length) == '\0') {
+            *is_on = i % 2 == 1;
+            return true;
+        }
+    }
+    return false;
+}
+
 typedef struct unit {
     const char *spellings; /* each between spaces */
     double factor;

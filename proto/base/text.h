@@ -32,6 +32,17 @@ const char *text_parse_count(const char *text, uint64_t *value);
 /* Steps over spaces, tabs and line ends. */
 const char *text_skip_blanks(const char *text);
 
+/* Cuts the blanks off both ends, in place, and returns the new start. */
+char *text_trim(char *text);
+
+/* Copies `text` without the blanks around it, and returns `copy`. NULL if `text` is NULL or blank.
+ * What does not fit in `room` is cut off. */
+const char *text_copy_trimmed(const char *text, char *copy, size_t room);
+
+/* Reads on, true, yes or 1, and off, false, no or 0, in any case. Other text leaves *is_on alone.
+ */
+bool text_parse_switch(const char *text, bool *is_on);
+
 /* Reads "8G", "8 GiB", "1.5gb" or "4096" (all units are powers of 1024), and "50%" of `whole`, if
  * that is not 0. Here and below, blanks around the parts do not matter. */
 bool text_parse_size(const char *text, uint64_t whole, uint64_t *size_bytes);

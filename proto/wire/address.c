@@ -17,6 +17,7 @@
 
 #include "proto/base/clock.h"
 #include "proto/base/forkguard.h"
+#include "proto/base/text.h"
 #include "proto/wire/message.h"
 
 #define SERVICE_FOLDER "/run/ckptd/"
@@ -105,8 +106,11 @@ ckptd_code address_resolve(const char *path, address *resolved, ckptd_error *err
 {
     *resolved = (address){.socket.sun_family = AF_UNIX};
     char chosen[PATH_MAX];
-    path = is_set(path) ? path : getenv("CKPTD_SOCKET");
-    resolved->is_named = is_set(path);
+    path = text_copy_trimmed(path, chosen, sizeof chosen);
+    if (path == NULL) {
+        path = text_copy_trimmed(getenv("CKPTD_SOCKET"), chosen, sizeof chosen);
+    }
+    resolved->is_named = path != NULL;
     if (!resolved->is_named) {
         if (!find_service(chosen, sizeof chosen)) {
             *resolved = address_private();

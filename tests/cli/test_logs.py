@@ -99,15 +99,27 @@ def test_a_self_started_daemon_keeps_the_recent_past(manager, tmp_path, monkeypa
     assert log.stat().st_size < 100_000
 
 
-def test_a_variable_like_the_sockets_does_not_stop_a_self_start(manager, tmp_path, monkeypatch):
+def test_no_unknown_variable_stops_a_self_start(manager, tmp_path, monkeypatch):
+    strangers = {
+        "CKPTD_RANKS": "is CKPTD_LINKS meant?",
+        "CKPTD_MEMROY": "is CKPTD_MEMORY meant?",
+        "CKPTD_IDLEEXIT": "is CKPTD_IDLE_EXIT meant?",
+        "ckptd_hold": "is CKPTD_HOLD meant?",
+        "CKPTD_RUN_DIR": "see ckptd --help",
+    }
     monkeypatch.delenv("CKPTD_AUTOSTART")
-    monkeypatch.setenv("CKPTD_BUCKET", "runs")
+    for name in strangers:
+        monkeypatch.setenv(name, "8")
     with ckptd.Checkpointer(tmp_path / "run") as checkpointer:
         checkpointer.save(1, state_of(1)).wait()
     os.kill(ask(manager.path, "status")["pid"], signal.SIGTERM)
     log = manager.folder / "s.log"
     eventually(lambda: log.read_text().endswith("stopped\n"))
-    assert "warning: CKPTD_BUCKET is not a setting" in log.read_text()
+    assert manager.start("ckptd", "--check").wait(30) == 0
+    for name, hint in strangers.items():
+        line = f"warning: {name} is not a setting, and is ignored; {hint}"
+        assert line in log.read_text()
+        assert line in manager.log.read_text()
 
 
 @pytest.mark.parametrize("kind", ["fifo", "another user's"])
@@ -131,10 +143,7 @@ def test_a_log_that_is_not_its_own_file_is_refused(manager, kind):
         ("CKPTD_METRICS_FILE", "relative.prom", "CKPTD_METRICS_FILE is 'relative.prom', not"),
         ("CKPTD_METRICS_FILE", "/no/such/a.prom", "CKPTD_METRICS_FILE is '/no/such/a.prom', not"),
         ("CKPTD_METRICS_FILE", "/usr", "CKPTD_METRICS_FILE is '/usr', not"),
-        ("CKPTD_MEMROY", "8G", "CKPTD_MEMROY is not a setting: is CKPTD_MEMORY meant?"),
-        ("CKPTD_IDLEEXIT", "1m", "is CKPTD_IDLE_EXIT meant?"),
-        ("CKPTD_METRIC_FILES", "/a", "is CKPTD_METRICS_FILE meant?"),
-        ("ckptd_hold", "1m", "is CKPTD_HOLD meant?"),
+        ("CKPTD_LINKS", "of", "CKPTD_LINKS is 'of', not on or off"),
     ],
 )
 def test_a_wrong_setting_stops_it_by_name(manager, name, value, said):

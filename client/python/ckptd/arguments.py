@@ -109,9 +109,11 @@ def flag(name: str, value: Any) -> bool:
 
 
 def choice(name: str, value: Any, known: tuple[str, ...]) -> int:
-    if not isinstance(value, str) or value not in known:
+    """The value's place in `known`. Case and the space around it do not matter."""
+    word = value.strip().lower() if isinstance(value, str) else None
+    if word not in known:
         raise InvalidError(f"{name} must be one of {', '.join(known)}, not {value!r:.80}")
-    return known.index(value)
+    return known.index(word)
 
 
 def timeout_ms(seconds: Any) -> int:

@@ -10,7 +10,7 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def _dtype_number(dtype: Any) -> int:
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
     return _native.DTYPES.index(_FLOATS[arguments.choice("dtype", name, _FLOATS)])
 
 
