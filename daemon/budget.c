@@ -13,20 +13,36 @@ static void set_grant(run *holder, uint64_t slot_bytes, uint64_t slots)
     holder->slots = slots;
 }
 
-/* What the run may have in all. A live job's needs come before a dead one's restart. */
-static uint64_t find_room(const run *asker, const budget_request *asked)
+/* What the run may have in all, if slots of `evicted_bytes` that are kept for restarts go. */
+static uint64_t room_after(const run *asker, const budget_request *asked, uint64_t evicted_bytes)
+{
+    const server *owner = asker->owner;
+    const uint64_t budget_bytes = owner->config->memory_bytes;
+    const uint64_t used_bytes = owner->granted_bytes - asker->slot_bytes * asker->slots +
+                                owner->spare_bytes - evicted_bytes;
+    return size_min(budget_bytes - size_min(used_bytes, budget_bytes),
+                    asked->room_bytes + evicted_bytes);
+}
+
+/* A live job's needs come before a dead one's restart. But a kept slot goes only if the grant does
+ * not fit beside it, and the newer ones are the first to stay. */
+static void make_room(const run *asker, const budget_request *asked, uint64_t grant_bytes)
 {
     server *owner = asker->owner;
-    const uint64_t budget_bytes = owner->config->memory_bytes;
-    const uint64_t others_bytes = owner->granted_bytes - asker->slot_bytes * asker->slots;
-    for (uint64_t freed_bytes = 0;;) {
-        const uint64_t free_bytes =
-            size_min(budget_bytes - size_min(others_bytes + owner->spare_bytes, budget_bytes),
-                     asked->room_bytes + freed_bytes);
-        if (free_bytes >= asked->slot_bytes * asked->slots || owner->spare_count == 0) {
-            return free_bytes;
+    uint64_t evicted_bytes = owner->spare_bytes;
+    const uint64_t needed_bytes = size_min(grant_bytes, room_after(asker, asked, evicted_bytes));
+    spare *evicted[SERVER_MAX_RUNS];
+    size_t count = 0;
+    for (spare *each = TAILQ_LAST(&owner->spares, spare_list); each != NULL;
+         each = TAILQ_PREV(each, spare_list, link)) {
+        if (room_after(asker, asked, evicted_bytes - each->memory.size_bytes) >= needed_bytes) {
+            evicted_bytes -= each->memory.size_bytes;
+        } else {
+            evicted[count++] = each;
         }
-        freed_bytes += spare_evict(owner);
+    }
+    while (count > 0) {
+        spare_free(owner, evicted[--count]);
     }
 }
 
@@ -46,18 +62,20 @@ static uint64_t window_slot_bytes(const run *asker, const budget_request *asked,
 
 void budget_grant(run *asker, const budget_request *asked)
 {
-    const uint64_t free_bytes = find_room(asker, asked);
+    uint64_t slot_bytes = asked->slot_bytes;
     uint64_t slots = asked->slots;
-    if (!asked->held && asked->slot_bytes > MESSAGE_FREE_SLOT_BYTES) {
-        const uint64_t own = asked->slot_bytes == asker->slot_bytes ? asker->slots : 0;
-        slots = size_min(slots, size_max(own, free_bytes / asked->slot_bytes));
+    if (!asked->held && slot_bytes > MESSAGE_FREE_SLOT_BYTES) {
+        const uint64_t own = slot_bytes == asker->slot_bytes ? asker->slots : 0;
+        const uint64_t most_bytes = room_after(asker, asked, asker->owner->spare_bytes);
+        slots = size_min(slots, size_max(own, most_bytes / slot_bytes));
     }
-    if (slots > 0) {
-        set_grant(asker, asked->slot_bytes, slots);
-    } else {
-        set_grant(asker, size_min(asked->slot_bytes, window_slot_bytes(asker, asked, free_bytes)),
-                  1);
+    if (slots == 0) {
+        slot_bytes =
+            size_min(slot_bytes, window_slot_bytes(asker, asked, room_after(asker, asked, 0)));
+        slots = 1;
     }
+    make_room(asker, asked, slot_bytes * slots);
+    set_grant(asker, slot_bytes, slots);
 }
 
 void budget_release(run *holder)

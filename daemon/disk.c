@@ -162,20 +162,32 @@ static ckptd_code save_alone(disk *self, save *work, ckptd_error *error)
 }
 
 typedef struct waiting {
-    const disk *storage;
+    disk *storage;
     save *work;
     uint64_t began_ms;
 } waiting;
 
+static void retake_lock(disk *self)
+{
+    if (self->lock_released) {
+        ckptd_error ignored; /* only opening can fail, and the file is open */
+        lockfile_share(&self->epoch, NAME_EPOCH_LOCK, &self->live_fd, &ignored);
+        self->lock_released = false;
+    }
+}
+
 /* If a node died with the trainers, its part never comes, and the next job need not wait to hear
- * that: it commits the save itself if it is complete after all. */
+ * that: it commits the save itself if it is complete after all. A trainer that had only lost its
+ * connection shares the lock, and needs it back. */
 static void on_waiting(void *context)
 {
     const waiting *state = context;
     atomic_fetch_add(&state->work->beats, 1);
-    if (atomic_load(&state->work->is_orphan) &&
-        clock_ms() - state->began_ms >= ORPHAN_PATIENCE_MS) {
+    if (!atomic_load(&state->work->is_orphan)) {
+        retake_lock(state->storage);
+    } else if (clock_ms() - state->began_ms >= ORPHAN_PATIENCE_MS) {
         lockfile_release(state->storage->live_fd);
+        state->storage->lock_released = true;
     }
 }
 
@@ -185,9 +197,6 @@ static ckptd_code save_together(disk *self, save *work, ckptd_error *error)
     waiting state = {self, work, 0};
     const meeting place = {&self->run, &self->epoch,     path.text,  &work->meta,
                            self->rank, work->timeout_ms, on_waiting, &state};
-    if (atomic_load(&work->is_orphan)) { /* the save before it may have let the lock go */
-        TRY(lockfile_share(&self->epoch, NAME_EPOCH_LOCK, &self->live_fd, error));
-    }
     folder pending = FOLDER_CLOSED;
     /* With no slot, an earlier daemon wrote the part. */
     ckptd_code code = work->slot.fd < 0 ? CKPTD_OK : meeting_enter(&place, &pending, error);
@@ -205,7 +214,9 @@ static ckptd_code save_together(disk *self, save *work, ckptd_error *error)
     atomic_store(&work->part_written, true);
     work->data.on_consumed(work->data.context);
     state.began_ms = clock_ms();
-    return meeting_conclude(&place, &work->result, error);
+    code = meeting_conclude(&place, &work->result, error);
+    retake_lock(self);
+    return code;
 }
 
 static ckptd_code make_durable(disk *self, save *work, ckptd_error *error)

@@ -17,7 +17,8 @@ typedef struct disk {
     uint32_t rank;
     uint32_t ranks;
 
-    folder epoch; /* opened by the first save */
+    folder epoch;       /* opened by the first save */
+    bool lock_released; /* while a dead trainer's save awaits the other ranks */
     pool *io;
     reuse_memory reusable;
     int64_t highest_step; /* of which it has written a part, or -1 */

@@ -86,11 +86,10 @@ static ckptd_code bind_socket(const settings *config, const address *place, int 
     TRY(remove_stale(place, error));
     const struct sockaddr_un *name = &place->socket;
     *fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    const mode_t before = umask(config->has_monitor_group ? 0111 : 0177);
-    const bool listening = *fd >= 0 &&
+    /* bind gives the file the socket's own mode. */
+    const bool listening = *fd >= 0 && fchmod(*fd, config->has_monitor_group ? 0666 : 0600) == 0 &&
                            bind(*fd, (const struct sockaddr *)name, sizeof *name) == 0 &&
                            listen(*fd, SOMAXCONN) == 0;
-    umask(before);
     if (listening) {
         return CKPTD_OK;
     }
@@ -146,14 +145,40 @@ ckptd_code listener_open(const settings *config, listener *opened, ckptd_error *
     return code;
 }
 
+/* If someone removed the lock file, the path may be a successor's by now. */
+static bool has_lock(const listener *opened)
+{
+    struct stat status;
+    return fstat(opened->lock_fd, &status) == 0 && status.st_nlink > 0;
+}
+
+bool listener_has_lost_path(const listener *opened)
+{
+    struct stat status;
+    return opened->lock_fd >= 0 && lstat(opened->place.socket.sun_path, &status) != 0 &&
+           errno == ENOENT;
+}
+
+ckptd_code listener_renew(const settings *config, listener *opened, ckptd_error *error)
+{
+    if (!has_lock(opened)) {
+        const int removed_fd = opened->lock_fd;
+        TRY(lock(opened, error));
+        close(removed_fd);
+    }
+    int fd = -1;
+    TRY(bind_socket(config, &opened->place, &fd, error));
+    dup3(fd, opened->fd, O_CLOEXEC);
+    close(fd);
+    return CKPTD_OK;
+}
+
 void listener_retire(listener *opened)
 {
     if (opened->lock_fd < 0) {
         return;
     }
-    /* If someone removed the lock file, the path may be a successor's by now. */
-    struct stat status;
-    if (fstat(opened->lock_fd, &status) == 0 && status.st_nlink > 0) {
+    if (has_lock(opened)) {
         unlink(opened->place.socket.sun_path);
         unlock(opened);
     } else {

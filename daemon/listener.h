@@ -17,6 +17,13 @@ typedef struct listener {
  * has the path. On failure there is nothing to close. */
 ckptd_code listener_open(const settings *config, listener *opened, ckptd_error *error);
 
+/* Whether the socket that it made has been removed. */
+bool listener_has_lost_path(const listener *opened);
+
+/* Makes the socket again, under the same descriptor, which must not be polled meanwhile. It fails
+ * if the folder is gone too, or a successor has the path. */
+ckptd_code listener_renew(const settings *config, listener *opened, ckptd_error *error);
+
 /* Gives the path up to a successor. Connections made before this can still be accepted. Monitors
  * of a service are let in until it is closed. */
 void listener_retire(listener *opened);

@@ -7,6 +7,7 @@
 #include "daemon/log.h"
 #include "daemon/server.h"
 #include "proto/base/forkguard.h"
+#include "proto/base/rlimit.h"
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 
@@ -15,7 +16,9 @@ static ckptd_code serve(const settings *config, ckptd_error *error)
     forkguard_disable();
     if (config->detach) {
         detach_close_inherited();
+        rlimit_lift();
     }
+    umask(0); /* its own files are given their modes, and a run's files get their client's */
     listener door;
     ckptd_code code = listener_open(config, &door, error);
     if (code != CKPTD_OK) {
@@ -32,7 +35,6 @@ static ckptd_code serve(const settings *config, ckptd_error *error)
     }
     code = code == CKPTD_OK ? log_start(error) : code;
     if (code == CKPTD_OK) {
-        umask(0); /* files get their client's */
         code = server_run(config, &door, error);
     }
     listener_close(&door);
@@ -65,13 +67,14 @@ int main(int argc, char **argv)
         puts("ckptd " CKPTD_VERSION);
         return 0;
     }
-    if (config.only_check) {
-        return 0;
-    }
     /* A scheduler's warning or a closed terminal is for the trainer, and must not cost a save. */
     static const int ignored[] = {SIGPIPE, SIGXFSZ, SIGHUP, SIGUSR1, SIGUSR2};
     for (size_t i = 0; i < COUNT_OF(ignored); i++) {
         signal(ignored[i], SIG_IGN);
+    }
+    if (config.only_check) {
+        settings_warn_of_strangers();
+        return 0;
     }
     if (serve(&config, &error) != CKPTD_OK) {
         return fail(&config, &error, EXIT_FAILED);

@@ -110,6 +110,31 @@ static void hand_over_slot(request *self)
     json_add_count(&self->reply, slot, "table_bytes", memory->table_bytes);
 }
 
+/* A self-started daemon has the hard limits of the job that started it, so it turns away a client
+ * that can start a daemon with a higher one. If that daemon would be no worse for any job, this one
+ * makes way for it. */
+static ckptd_code check_limits(request *self)
+{
+    server *owner = self->client->owner;
+    if (!owner->config->detach || json_find(self->message, "limits") == NULL) {
+        return CKPTD_OK;
+    }
+    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
+    const rlimit_set theirs = rlimit_read(&in, json_object(&in, self->message, "limits"));
+    TRY(in.code);
+    const char *flag = rlimit_find_lower(&owner->limits, &theirs);
+    if (flag == NULL) {
+        return CKPTD_OK;
+    }
+    if (rlimit_find_lower(&theirs, &owner->limits) == NULL) {
+        server_drain(owner, "a job with higher limits starts the next daemon");
+    }
+    json_add_flag(&self->reply, self->reply.root, "limited", true);
+    json_add_flag(&self->reply, self->reply.root, "draining", owner->draining);
+    return error_set(&self->error, CKPTD_ERR_LIMIT,
+                     "it was started by a job with a lower `ulimit -H %s`", flag);
+}
+
 static ckptd_code handle_open(request *self)
 {
     ckptd_error *error = &self->error;
@@ -152,6 +177,7 @@ static ckptd_code handle_open(request *self)
         return error_set(error, CKPTD_ERR_PROTOCOL,
                          "two descriptors must come with it: the run's and its epoch's lock's");
     }
+    TRY(check_limits(self));
     identity.folder_fd = keep_fd(self, 0);
     identity.live_fd = keep_fd(self, 1);
     if (run_attach(self->client, &identity, error) != CKPTD_OK) {

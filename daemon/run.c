@@ -255,6 +255,14 @@ static void cut_feeds(run *self)
     }
 }
 
+static void mark_orphans(run *self, bool are_orphans)
+{
+    save *each = NULL;
+    TAILQ_FOREACH (each, &self->queue, link) {
+        atomic_store(&each->is_orphan, are_orphans);
+    }
+}
+
 ckptd_code run_attach(connection *client, run_identity *identity, ckptd_error *error)
 {
     run *self = find(client->owner, identity);
@@ -270,6 +278,7 @@ ckptd_code run_attach(connection *client, run_identity *identity, ckptd_error *e
     self->client = client;
     self->pid = client->pid;
     self->finishing = false;
+    mark_orphans(self, false);
     client->run = self;
     log_line(LOG_LEVEL_INFO, "%s: epoch %" PRIu64 " opened by pid %d", self->storage.run.path,
              identity->epoch, client->pid);
@@ -395,10 +404,7 @@ void run_finish(run *self)
 {
     cut_feeds(self);
     run_flush(self);
-    save *each = NULL;
-    TAILQ_FOREACH (each, &self->queue, link) {
-        atomic_store(&each->is_orphan, !self->owner->draining);
-    }
+    mark_orphans(self, !self->owner->draining);
     self->lost_trainer = self->finishing ? self->lost_trainer : !self->owner->draining;
     self->finishing = true;
     advance(self);

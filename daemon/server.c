@@ -74,7 +74,7 @@ void server_drain(server *self, const char *reason)
     listener_retire(self->door);
     /* systemd's socket stays open, and what comes after this waits there. */
     accept_waiting(self, self->door->fd, self->door->activated ? SOMAXCONN : SIZE_MAX);
-    while (spare_evict(self) > 0) {
+    while (spare_evict(self)) {
     }
     connection *each = NULL;
     TAILQ_FOREACH (each, &self->connections, link) {
@@ -98,6 +98,22 @@ static void on_signal(uv_signal_t *handle, int number)
         _exit(1);
     }
     server_drain(self, number == SIGINT ? "SIGINT" : "SIGTERM");
+}
+
+/* A cleaner of /tmp may remove the socket. No job could then connect, and while this daemon has the
+ * lock, none could start another. */
+static void renew_socket(server *self)
+{
+    if (self->draining || !listener_has_lost_path(self->door)) {
+        return;
+    }
+    uv_poll_stop(&self->accepting);
+    accept_waiting(self, self->door->fd, SOMAXCONN);
+    ckptd_error ignored;
+    if (listener_renew(self->config, self->door, &ignored) == CKPTD_OK) {
+        log_line(LOG_LEVEL_WARNING, "%s was removed, and has been made again",
+                 self->door->place.socket.sun_path);
+    }
 }
 
 static void on_tick(uv_timer_t *handle)
@@ -130,6 +146,7 @@ static void on_tick(uv_timer_t *handle)
     } else if (idle_exit_ms > 0 && now_ms - self->idle_since_ms >= idle_exit_ms) {
         server_drain(self, "idle");
     }
+    renew_socket(self);
     resume_accepting(self);
     notify_review(&self->systemd, self);
 }
@@ -188,6 +205,7 @@ ckptd_code server_run(const settings *config, listener *door, ckptd_error *error
 {
     server self = {.config = config, .door = door, .started_ms = clock_ms()};
     self.idle_since_ms = self.started_ms;
+    self.limits = rlimit_of_process();
     /* Connections and what they pass may use a part of the descriptors; saves need the rest. */
     self.max_connections = size_min(SERVER_MAX_CONNECTIONS,
                                     size_max(machine_raise_fd_limit() / (CHANNEL_MAX_FDS + 4), 16));

@@ -11,6 +11,7 @@
 #include "daemon/notify.h"
 #include "daemon/orphan.h"
 #include "daemon/settings.h"
+#include "proto/base/rlimit.h"
 
 #define SERVER_MAX_CONNECTIONS 1024
 #define SERVER_MAX_RUNS 256
@@ -22,6 +23,7 @@ typedef struct server {
     listener *door;
     compute shared;
     notifier systemd;
+    rlimit_set limits; /* as it inherited them */
 
     uv_loop_t loop;
     uv_poll_t accepting;
@@ -35,7 +37,7 @@ typedef struct server {
     TAILQ_HEAD(, run) runs;
     size_t run_count;
     uint64_t granted_bytes;
-    TAILQ_HEAD(, spare) spares;
+    TAILQ_HEAD(spare_list, spare) spares;
     size_t spare_count;
     uint64_t spare_bytes;
     orphans unheard;

@@ -61,17 +61,22 @@ snapshot spare_take(server *owner, const char *key)
     return (snapshot){.fd = -1};
 }
 
-uint64_t spare_evict(server *owner)
+void spare_free(server *owner, spare *old)
+{
+    log_line(LOG_LEVEL_INFO, "%s: freed the %s kept for a restart", old->path,
+             text_size(old->memory.size_bytes).text);
+    snapshot memory = unlist(owner, old);
+    spare_release(owner, &memory);
+}
+
+bool spare_evict(server *owner)
 {
     spare *oldest = TAILQ_FIRST(&owner->spares);
     if (oldest == NULL) {
-        return 0;
+        return false;
     }
-    log_line(LOG_LEVEL_INFO, "%s: freed the %s kept for a restart", oldest->path,
-             text_size(oldest->memory.size_bytes).text);
-    snapshot memory = unlist(owner, oldest);
-    spare_release(owner, &memory);
-    return memory.size_bytes;
+    spare_free(owner, oldest);
+    return true;
 }
 
 void spare_keep(server *owner, const char *key, const char *path, snapshot *memory)

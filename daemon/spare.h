@@ -30,8 +30,10 @@ void spare_keep(server *owner, const char *key, const char *path, snapshot *memo
 /* The run's spare slot, which the caller then owns; or none. */
 snapshot spare_take(server *owner, const char *key);
 
-/* Frees the oldest, and returns its size; 0 if there is none. */
-uint64_t spare_evict(server *owner);
+void spare_free(server *owner, spare *old);
+
+/* Frees the oldest. False if there is none. */
+bool spare_evict(server *owner);
 
 /* Frees those whose time is up, and the oldest if the machine is short of memory. */
 void spare_review(server *owner);

@@ -1,6 +1,6 @@
 add_library(ckptd_base STATIC
   base/buffer.c base/dtype.c base/error.c base/file.c base/folder.c base/forkguard.c base/hooks.c
-  base/json.c base/machine.c base/pages.c base/pool.c base/sys.c base/text.c
+  base/json.c base/machine.c base/pages.c base/pool.c base/rlimit.c base/sys.c base/text.c
   base/thread.c base/token.c)
 target_link_libraries(ckptd_base PUBLIC Threads::Threads PkgConfig::cjson m)
 

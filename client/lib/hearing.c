@@ -46,6 +46,9 @@ static void hear_open(heard *news)
     ckptd *handle = news->handle;
     conversation *talk = &handle->link.talk;
     if (news->failure != NULL) {
+        talk->is_limited =
+            link_minds_limits(handle) && json_flag(&news->in, news->message, "limited");
+        talk->is_draining = json_flag(&news->in, news->message, "draining");
         hear_refusal(news);
         return;
     }
@@ -54,7 +57,7 @@ static void hear_open(heard *news)
     talk->takes_reports = json_flag(&news->in, news->message, "takes_reports");
     talk->open_answered = handle->link.ever_answered = true;
     handle->link.connect_wanted = false;
-    handle->link.failures_in_a_row = 0;
+    handle->link.failures_in_a_row = handle->link.limited_in_a_row = 0;
     handle->link.problem.code = CKPTD_OK;
     if (json_find(news->message, "slot") != NULL) {
         inherit_slot(news, json_find(news->message, "slot"));

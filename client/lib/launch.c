@@ -10,13 +10,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "proto/base/clock.h"
 #include "proto/base/forkguard.h"
+#include "proto/base/rlimit.h"
 #include "proto/base/size.h"
+#include "proto/base/text.h"
+#include "proto/codec/hash.h"
 
 #define PROGRAM_NAME "ckptd"
 
@@ -61,9 +63,13 @@ static bool find_on_path(char *found)
 static const char *find_program(const char *named, char *found)
 {
     static const char anchor = 0;
-    named = named != NULL && named[0] != '\0' ? named : getenv("CKPTD_DAEMON");
-    if (named != NULL && named[0] != '\0') {
-        return realpath(named, found) != NULL ? found : named;
+    char path[PATH_MAX];
+    if (text_copy_trimmed(named, path, sizeof path) != NULL ||
+        text_copy_trimmed(getenv("CKPTD_DAEMON"), path, sizeof path) != NULL) {
+        if (realpath(path, found) == NULL) {
+            memcpy(found, path, strlen(path) + 1);
+        }
+        return found;
     }
     Dl_info library = {0};
     dladdr(&anchor, &library);
@@ -76,14 +82,9 @@ static const char *find_program(const char *named, char *found)
 
 static bool is_autostart_allowed(void)
 {
-    static const char *const refusals[] = {"0", "false", "no", "off"};
     const char *value = getenv("CKPTD_AUTOSTART");
-    for (size_t i = 0; value != NULL && i < COUNT_OF(refusals); i++) {
-        if (strcasecmp(value, refusals[i]) == 0) {
-            return false;
-        }
-    }
-    return true;
+    bool is_on = true;
+    return value == NULL || !text_parse_switch(value, &is_on) || is_on;
 }
 
 static bool copy_environment(launcher *self)
@@ -279,6 +280,19 @@ bool launch_connect_own(const launcher *self, uint64_t patience_ms, int *fd, ckp
 void launch_leave_service(launcher *self)
 {
     aim_at(self, self->own);
+}
+
+bool launch_move_aside(launcher *self)
+{
+    const rlimit_set limits = rlimit_of_process();
+    address aside = self->place;
+    const size_t room = sizeof aside.socket.sun_path;
+    if ((size_t)snprintf(aside.socket.sun_path, room, "%s-%.8s.sock", self->place.socket.sun_path,
+                         hash_to_text(hash_bytes(&limits, sizeof limits)).text) >= room) {
+        return false;
+    }
+    aim_at(self, aside);
+    return true;
 }
 
 void launch_free(launcher *self)

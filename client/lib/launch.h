@@ -32,6 +32,10 @@ bool launch_connect_own(const launcher *self, uint64_t patience_ms, int *fd, ckp
 /* Turns to the job's own daemon for good. */
 void launch_leave_service(launcher *self);
 
+/* Turns for good to a socket beside the present one, which only jobs with the same hard limits use.
+ * False if its path would be too long. */
+bool launch_move_aside(launcher *self);
+
 void launch_free(launcher *self);
 
 #endif

@@ -14,6 +14,7 @@
 
 enum {
     FIRST_ATTEMPTS = 3, /* with no daemon ever seen, so many failures are an answer */
+    MAX_LIMITED = 4,    /* after so many, it is the daemon's program that lowers the limits */
     MAX_RETRY_MS = 1000,
     SERVICE_RESTART_MS = 2000, /* its socket is gone for a moment when that unit is restarted */
     GOODBYE_MS = 5000
@@ -71,11 +72,29 @@ static void connect_now(ckptd *handle)
     pthread_cond_broadcast(&handle->changed);
 }
 
+bool link_minds_limits(const ckptd *handle)
+{
+    return handle->link.daemon.program != NULL && handle->link.limited_in_a_row < MAX_LIMITED;
+}
+
+static void avoid_limited_daemon(ckptd *handle)
+{
+    link_state *link = &handle->link;
+    link->limited_in_a_row++;
+    if (!link->talk.is_draining && launch_move_aside(&link->daemon)) {
+        handle_warn(handle, "%s: %s, so this job uses a daemon on %s", handle->run.path,
+                    link->talk.refusal.message, link->daemon.place.socket.sun_path);
+    }
+}
+
 static void hang_up(ckptd *handle)
 {
     conversation *talk = &handle->link.talk;
     ckptd_error cause = talk->refusal;
-    if (cause.code == CKPTD_OK && !talk->open_answered) {
+    if (talk->is_limited) {
+        avoid_limited_daemon(handle);
+        cause.code = CKPTD_OK;
+    } else if (cause.code == CKPTD_OK && !talk->open_answered) {
         error_format(&cause, CKPTD_ERR_DAEMON, "the daemon on %s hung up without an answer",
                      handle->link.daemon.place.socket.sun_path);
         link_point_to_log(handle, &cause);

@@ -28,6 +28,8 @@ typedef struct conversation {
     uint64_t request;    /* the number of the grant's request that awaits its answer, or 0 */
     need asked;          /* what that was */
     need told;           /* the slots that the daemon counts for us */
+    bool is_limited;     /* the daemon turned this job away, for having lower limits than it */
+    bool is_draining;    /* and is making way for one that this job starts */
     ckptd_error refusal; /* why the daemon will not go on */
 } conversation;
 
@@ -43,6 +45,7 @@ typedef struct link_state {
     bool ever_answered;
     uint64_t failures; /* attempts that came to nothing, ever */
     unsigned failures_in_a_row;
+    unsigned limited_in_a_row;
     uint64_t retry_at_ms;
     ckptd_error problem; /* of the last attempt, if it failed */
 } link_state;
@@ -54,6 +57,9 @@ void link_finish(ckptd *handle);
 
 /* There may be something new to send, or the handle is stopping. */
 void link_wake(ckptd *handle);
+
+/* Whether it would start another daemon in place of one with lower limits than this process's. */
+bool link_minds_limits(const ckptd *handle);
 
 /* Fails if this handle has never had a daemon and cannot get one now. It does not need the daemon
  * to answer, but gives it up to patience_ms to refuse. */

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "proto/base/rlimit.h"
+
 /* A save that has outlived this many daemons is probably what kills them. */
 enum { MAX_DAEMONS_LOST = 5 };
 
@@ -58,6 +60,10 @@ static void compose_open(ckptd *handle, conversation *talk)
     json_add_count(&out, out.root, "ranks", handle->ranks);
     json_add_count(&out, out.root, "steps_below", handle->steps_below);
     json_add_flag(&out, out.root, "takes_slot", handle->memory.slot_bytes == 0);
+    if (link_minds_limits(handle)) {
+        const rlimit_set limits = rlimit_of_process();
+        rlimit_write(&limits, &out, json_add_object(&out, out.root, "limits"));
+    }
     json_end(&out, &talk->output);
     talk->output_fds[talk->output_fd_count++] = handle->run.fd;
     talk->output_fds[talk->output_fd_count++] = handle->era.live_fd;

@@ -7,6 +7,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "proto/base/forkguard.h"
+#include "proto/format/names.h"
+#include "proto/store/lockfile.h"
+#include "proto/wire/message.h"
 #include "tests/support/child.h"
 #include "tests/support/job.h"
 #include "tests/support/peer.h"
@@ -164,6 +168,56 @@ Test(daemon, sigterm_finishes_the_save_that_was_handed_over)
     state_free(&state);
     cr_assert_eq(fixture_signal(pid, 0), 0);
     MUST(job_verify("run"));
+}
+
+static void open_first_of_two_ranks(peer *client, const peer *owner)
+{
+    char text[160];
+    snprintf(text, sizeof text,
+             "{\"op\":\"open\",\"protocol\":%d,\"path\":\"run\",\"epoch\":1,\"ranks\":2,"
+             "\"writer\":\"%s\"}\n",
+             PROTOCOL_VERSION, owner->meta.writer.text);
+    MUST(peer_ask(client, text, (int[]){owner->run.fd, owner->era.live_fd}, 2));
+}
+
+static bool is_epoch_live(const peer *owner)
+{
+    lock_state state = LOCK_ABSENT;
+    lock_owner holder;
+    MUST(lockfile_probe(&owner->run, name_in(name_epoch_path(1, false).text, NAME_EPOCH_LOCK).text,
+                        &state, &holder, &fixture_error));
+    return state == LOCK_HELD;
+}
+
+Test(daemon, a_rank_that_reconnects_is_no_longer_taken_for_dead)
+{
+    const pid_t pid = fixture_start_daemon(NULL, NULL);
+    const ckptd_hooks hooks = fixture_hooks();
+    peer first;
+    peer_connect(&first);
+    MUST(folder_create("run", &first.run, &fixture_error));
+    MUST(epoch_begin(&first.run, 1000, &hooks, &first.era, &fixture_error));
+    MUST(epoch_invite(&first.run, &first.era, 2, &fixture_error));
+    first.meta = (save_meta){
+        .epoch = 1, .sequence = 1, .writer = first.era.writer, .lineage = 1, .ranks = 2};
+    open_first_of_two_ranks(&first, &first);
+    test_state state = state_small();
+    const peer_slot slot = peer_make_slot(&state, true);
+    peer_send_save(&first, 1, &slot);
+    MUST(peer_hear(&first));
+
+    forkguard_close(&first.fd);
+    EVENTUALLY(!is_epoch_live(&first));
+    peer second;
+    peer_connect(&second);
+    open_first_of_two_ranks(&second, &first);
+    EVENTUALLY(is_epoch_live(&first));
+
+    fixture_signal(pid, SIGKILL); /* it would wait for the other rank */
+    peer_close(&second);
+    peer_close(&first);
+    close(slot.fd);
+    state_free(&state);
 }
 
 Test(daemon, writes_are_buffered_where_direct_ones_are_refused)

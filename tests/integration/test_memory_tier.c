@@ -195,3 +195,41 @@ Test(memory_tier, another_job_evicts_the_slot_only_if_it_needs_the_memory)
     cr_assert_eq(job_stats(handle).restored_from_memory_bytes, 0);
     job_close(handle);
 }
+
+static void leave_slot(const char *run, const char *size)
+{
+    child_expect_killed(COMMAND(TRAINER_PATH, run, size, "1", "die"));
+    await_trainers_end();
+}
+
+static ckptd_stats ask_for(uint64_t size_bytes)
+{
+    ckptd *other = job_open("other", NULL);
+    MUST(ckptd_prepare(other, NULL, 0, size_bytes, &fixture_error));
+    const ckptd_stats stats = job_stats(other);
+    job_close(other);
+    await_trainers_end();
+    return stats;
+}
+
+Test(memory_tier, a_request_that_gains_nothing_by_it_evicts_no_slot)
+{
+    fixture_start_daemon(NULL, "--memory", "80M", NULL);
+    leave_slot("run", "large");
+    cr_assert_eq(ask_for(GIB).windowed, 1);
+    cr_assert_not(fixture_status_has(NONE_HELD), "it could never fit");
+    cr_assert_eq(ask_for(42 * MIB).slots, 1);
+    cr_assert_not(fixture_status_has(NONE_HELD), "a second slot could never fit");
+    cr_assert_eq(ask_for(70 * MIB).windowed, 0);
+    cr_assert(fixture_status_has(NONE_HELD));
+}
+
+Test(memory_tier, an_older_slot_stays_if_evicting_a_larger_one_is_enough)
+{
+    fixture_start_daemon(NULL, "--memory", "80M", NULL);
+    leave_slot("small", "close");
+    leave_slot("run", "large");
+    cr_assert_eq(ask_for(70 * MIB).windowed, 0);
+    cr_assert(fixture_status_has("/small\",\"step\":1,"));
+    cr_assert_not(fixture_status_has("/run\",\"step\":1,"));
+}
