@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import ctypes
 import os
 import pickle
 import threading
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from python_support import assert_same, daemon_status, wait_until
@@ -197,7 +199,7 @@ def test_a_change_before_any_fence_fails_the_save(ckpt, run, fence):
 def test_a_changed_moment_is_named_and_the_next_save_works(ckpt, run):
     state = trained()
     ticket = ckpt.save(1, state)
-    next(iter(state["optimizer"].state.values()))["exp_avg"].zero_()
+    first_moment(state).zero_()
     with pytest.raises(ckptd.InvalidError, match="'optimizer/state/0/exp_avg' was changed"):
         ticket.wait()
     expected, ticket = snapshot(state), ckpt.save(1, state)
@@ -218,6 +220,113 @@ def test_an_average_is_swapped_in_through_data_only_after_the_fence(ckpt, run):
     assert_saved(ticket, run, expected)
 
 
+def first_moment(state):
+    return next(iter(state["optimizer"].state.values()))["exp_avg"]
+
+
+def write_unseen(tensor, start=0, count=None):
+    """As a custom kernel, a collective or a replayed graph does."""
+    size = tensor.element_size()
+    ctypes.memset(tensor.data_ptr() + start * size, 1, (count or tensor.numel() - start) * size)
+
+
+@pytest.mark.parametrize("rows", [(0, WIDTH), (0, 1), (WIDTH - 1, 1), (100, WIDTH // 60 + 1)])
+def test_a_write_that_moves_no_version_fails_the_save(ckpt, run, rows):
+    state = trained()
+    ticket = ckpt.save(1, state)
+    write_unseen(state["model"][0].weight, rows[0] * WIDTH, rows[1] * WIDTH)
+    with pytest.raises(ckptd.InvalidError, match=WEIGHT):
+        ticket.wait()
+    assert ckptd.steps(run) == []
+
+
+def test_every_deferred_tensor_is_sampled_within_its_own_bytes(ckpt, run):
+    """They lie at odd places in one buffer, and the bytes between them may change."""
+    flat = torch.full((128,), float("nan"), dtype=torch.bfloat16)
+    spans = {"a": (1, 9), "b": (11, 30), "c": (33, 127)}
+    model = nn.ParameterDict({key: torch.empty(0, dtype=flat.dtype) for key in spans})
+    for key, (start, end) in spans.items():
+        model[key].data = flat[start:end]
+    del flat
+    state = build(torch.optim.SGD, model)
+    for key in spans:
+        ticket = ckpt.save(1, state)
+        write_unseen(model[key])
+        with pytest.raises(ckptd.InvalidError, match=f"'model/{key}' was changed"):
+            ticket.wait()
+    expected, ticket = snapshot(state), ckpt.save(1, state)
+    for parameter in model.values():
+        write_unseen(parameter, -1, 1)
+        write_unseen(parameter, parameter.numel(), 1)
+    assert_saved(ticket, run, expected)
+
+
+def numpy_owner(tensor):
+    tensor.data = torch.from_numpy(array := tensor.detach().clone().numpy())
+    return array
+
+
+def other_process(tensor):
+    """Stands for one that maps the same memory."""
+    address = tensor.share_memory_().data_ptr()
+    return np.ctypeslib.as_array((ctypes.c_float * tensor.numel()).from_address(address))
+
+
+ALIASES = {
+    "data": lambda tensor: tensor.data,
+    "data of an alias": lambda tensor: tensor.detach()[:].data,
+    "numpy": lambda tensor: tensor.detach().numpy(),
+    "asarray": lambda tensor: np.asarray(tensor.detach()),
+}
+EARLIER_ALIASES = {
+    **ALIASES,
+    "dlpack": lambda tensor: np.from_dlpack(tensor.detach()),
+    "from_numpy": numpy_owner,
+    "shared": other_process,
+}
+
+
+@pytest.mark.parametrize("alias", EARLIER_ALIASES)
+def test_a_tensor_with_an_alias_is_copied_in_the_call(ckpt, run, alias):
+    state = trained()
+    views = [EARLIER_ALIASES[alias](t) for t in (state["model"][0].weight, first_moment(state))]
+    expected, ticket = snapshot(state), ckpt.save(1, state)
+    for view in views:
+        view[...] = 7
+    assert is_waiting(ckpt)
+    assert_saved(ticket, run, expected)
+
+
+def test_weights_that_are_mapped_from_a_file_are_deferred(ckpt, run):
+    state = build(torch.optim.SGD)
+    torch.save(state["model"].state_dict(), path := run.parent / "weights.pt")
+    state["model"][0].weight.data = torch.load(path, mmap=True)["0.weight"]
+    ticket = ckpt.save(1, state)
+    change(state)
+    with pytest.raises(ckptd.InvalidError, match=WEIGHT):
+        ticket.wait()
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_an_alias_is_made_only_after_the_fence(ckpt, run, alias):
+    state = trained()
+    for step, tensor in enumerate((state["model"][0].weight, first_moment(state))):
+        expected, ticket = snapshot(state), ckpt.save(step, state)
+        ALIASES[alias](torch.ones(4))
+        assert torch.eye(2).to_sparse().data.is_sparse
+        assert is_waiting(ckpt)
+        ALIASES[alias](tensor)[5] = 7
+        assert not is_waiting(ckpt)
+        assert_saved(ticket, run, expected)
+
+
+def test_compiled_code_may_still_use_the_guarded_methods(ckpt):
+    def add(tensor):
+        return tensor.data + torch.from_numpy(tensor.numpy())
+
+    assert torch.compile(add, backend="eager", fullgraph=True)(torch.ones(2)).tolist() == [2, 2]
+
+
 def replace_data(state):
     for parameter, moments in state["optimizer"].state.items():
         for tensor in (parameter, moments["exp_avg"], moments["exp_avg_sq"]):
@@ -228,6 +337,8 @@ MOVES = {
     "data": replace_data,
     "to": lambda state: state["model"].to(torch.float64),
     "resize": lambda state: state["model"][0].weight.untyped_storage().resize_(0),
+    "grow": lambda state: first_moment(state).resize_(2 * WIDTH, WIDTH),
+    "grow an alias": lambda state: first_moment(state).detach().resize_as_(torch.empty(2**20)),
     "share": lambda state: state["model"].share_memory(),
     "drop": lambda state: state.clear(),
 }
@@ -242,7 +353,7 @@ def test_memory_stays_until_the_fence(ckpt, run, move):
     del storages
     torch.ones(4).untyped_storage().resize_(0)
     MOVES[move](state)
-    assert is_waiting(ckpt) == (move not in ("resize", "share"))
+    assert is_waiting(ckpt) == (move in ("data", "to", "drop"))
     assert not watched.expired()
     assert_saved(ticket, run, expected)
     assert move != "data" or watched.expired()
@@ -320,7 +431,7 @@ def test_sources_stand_for_the_objects_behind_state_dicts(ckpt, run):
 def test_hooks_leave_copies_alone_and_go_at_close(run):
     def hooks():
         storage = dict(vars(torch.UntypedStorage))
-        return dict(_global_optimizer_pre_hooks), storage, nn.Parameter.data
+        return dict(_global_optimizer_pre_hooks), storage, nn.Parameter.data, torch.Tensor.numpy
 
     state, before = trained(), hooks()
     with pytest.raises(ckptd.InvalidError, match="overlap must be True or False"):

@@ -25,7 +25,7 @@ class Deferred(Protocol):
         """Why the save must be given up, if it must."""
 
     def uses(self, owner: object) -> bool:
-        """Whether this tensor or storage is among them."""
+        """Whether this tensor or storage shares its memory with one of them."""
 
 
 class Fence:
@@ -111,14 +111,14 @@ _fences: set[Fence] = set()
 os.register_at_fork(after_in_child=_fences.clear)
 
 
-def deferrable(table: Table, objects: list[Any]) -> Deferred | None:
+def deferrable(table: Table, objects: list[Any], timeout_s: float = 300) -> Deferred | None:
     """None if these objects leave nothing of the table to the background."""
     if sys.modules.get("torch") is None or table.needs_fence:
         return None
     from ckptd.adapters import torch_hooks, torch_overlap
 
     torch_hooks.install()
-    deferred = torch_overlap.Deferred(table, objects)
+    deferred = torch_overlap.Deferred(table, objects, timeout_s)
     return deferred if any(deferred.mask) else None
 
 

@@ -9,7 +9,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from accelerate.state import AcceleratorState, GradientState
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import (
+    ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from python_support import assert_same
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
@@ -98,11 +103,25 @@ def test_lightning_overlaps_while_it_rotates_and_fences_before_averages_are_swap
     assert_same(saved, fit(run / "plain")[1])
 
 
-def test_lightning_refuses_a_callback_that_changes_weights_between_epochs(run):
-    callbacks = [StochasticWeightAveraging(0.01), ModelCheckpoint(run)]
-    trainer = make_trainer(callbacks, 2, plugins=[CheckpointIO(overlap=True)])
-    with pytest.raises(ckptd.UnsupportedError, match=r"overlap=True .* StochasticWeightAveraging"):
-        trainer.fit(lightning_training.Model(), BATCHES)
+@pytest.mark.parametrize("kind", ["averaging", "pruning"])
+def test_lightning_serves_a_callback_that_changes_weights_between_epochs(run, kind):
+    def fit(folder, **options):
+        saver = ModelCheckpoint(folder, every_n_train_steps=1, save_top_k=-1)
+        if kind == "averaging":
+            writer = StochasticWeightAveraging(0.01, swa_epoch_start=1, device=None)
+        else:
+            writer = ModelPruning("l1_unstructured", amount=0.2, use_global_unstructured=False)
+        model = lightning_training.Model()
+        model.layers.append(torch.nn.BatchNorm1d(1))  # for which averaging adds an epoch
+        make_trainer([writer, saver], 3, **options).fit(model, BATCHES)
+        return sorted(folder.glob("*.ckpt"))
+
+    ours = fit(run / "overlap", plugins=[CheckpointIO(overlap=True)])
+    stock = fit(run / "stock", ours=False)
+    assert_same(
+        [ckptd.load(path)["state_dict"] for path in ours],
+        [torch.load(path)["state_dict"] for path in stock],
+    )
 
 
 def test_lightning_warms_slots_with_room_for_the_optimizer(run):

@@ -38,6 +38,7 @@ _BYPASSING = (
     "XLAFSDPStrategy",
     "SingleDeviceXLAStrategy",
 )
+# These change the weights between a save and the next optimizer step.
 _EPOCH_WRITERS = ("StochasticWeightAveraging", "ModelPruning")
 _installed: set[str] = set()
 
@@ -74,12 +75,6 @@ def _savers(trainer: Any) -> list[Any]:
 
 def _check_fit(plugin: "CheckpointIO", trainer: Any) -> None:
     """Refuse now what would otherwise fail, or do nothing, at the first save."""
-    for callback in trainer.callbacks if plugin._options.get("overlap") else ():
-        if _is_a(callback, *_EPOCH_WRITERS) and _savers(trainer):
-            raise UnsupportedError(
-                f"overlap=True cannot be used with {type(callback).__name__}, which changes the "
-                "weights between a save and the next optimizer step"
-            )
     for saver in _savers(trainer):
         if "://" in str(saver.dirpath).removeprefix("file://"):
             raise UnsupportedError(f"ckptd cannot write to {saver.dirpath}; use a mounted folder")
@@ -174,6 +169,8 @@ def _trainer_save(
         plugin.background(plugin._in_background and may_return),
     ):
         stock(trainer, *args, **kwargs)
+    if any(_is_a(callback, *_EPOCH_WRITERS) for callback in trainer.callbacks):
+        plugin._fence()
 
 
 def _fence_first(plugin: "CheckpointIO", stock: Stock, *args: Any, **kwargs: Any) -> Any:

@@ -20,7 +20,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # Their `step` changes nothing until its closure has returned.
 _CLOSURE_FIRST = ("torch.optim.", "transformers.optimization")
 # They free a storage's memory, however many references there are to it.
-_MOVERS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
+_STORAGE_MOVERS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
+# These may free it too, or give an alias whose writes move no version counter.
+_TENSOR_METHODS = ("resize_", "resize_as_", "numpy")
 
 _undo = contextlib.ExitStack()
 _is_installed = False
@@ -80,13 +82,13 @@ def _untraced(function: Callable[..., Any]) -> Any:
 
 def _guard_data() -> None:
     """A write through `.data` moves no version counter, so the fence comes before the alias."""
-    stock: Any = torch.nn.Parameter.data
+    stock: Any = torch.Tensor.data
 
-    def data(parameter: torch.Tensor) -> Any:
-        overlap.fence_users(parameter)
-        return stock.__get__(parameter)
+    def data(tensor: torch.Tensor) -> Any:
+        overlap.fence_users(tensor)
+        return stock.__get__(tensor)
 
-    _replace(torch.nn.Parameter, "data", property(_untraced(data), stock.__set__))
+    _replace(torch.Tensor, "data", property(_untraced(data), stock.__set__))
 
 
 def install() -> None:
@@ -98,8 +100,10 @@ def install() -> None:
         fence = _untraced(overlap.fence_all)
         hook = register_optimizer_step_pre_hook(functools.partial(_before_step, fence))
         _undo.callback(hook.remove)
-        for name in _MOVERS:
+        for name in _STORAGE_MOVERS:
             _replace(torch.UntypedStorage, name, _guarded(getattr(torch.UntypedStorage, name)))
+        for name in _TENSOR_METHODS:
+            _replace(torch.Tensor, name, _untraced(_guarded(getattr(torch.Tensor, name))))
         _guard_data()
 
 

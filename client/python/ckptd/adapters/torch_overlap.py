@@ -2,32 +2,36 @@
 
 import functools
 import operator
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from ckptd import names
+from ckptd.adapters.torch_aliases import aliased
 from ckptd.adapters.torch_modules import modules_of
 from ckptd.adapters.torch_objects import innermost, zero_redundancy
+from ckptd.adapters.torch_samples import SMALLEST_BYTES, Samples
 from ckptd.adapters.torch_shards import is_dtensor
 from ckptd.adapters.torch_tensors import PLAIN_TYPES
-from ckptd.arrays import Table
+from ckptd.arrays import HOST, Row, Table
 from ckptd.trainable import Trainable
 
 # An optimizer with one of these changes its parameters outside `step`: the schedule-free ones,
 # sharpness-aware ones, and LOMO.
 _OTHER_WRITERS = ("eval", "first_step", "fused_backward")
 _EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-# Counters, and scales that are often clamped through `.data`, are copied in the call.
-_LARGEST_SCALAR_BYTES = 8
-_REMEDY = (
-    "so the checkpoint would have mixed two states; call fence() before the change, or save "
-    "without overlap"
-)
+# Copying a tensor that is under both this size and this share of the state, such as a bias, costs
+# less than watching it.
+_SMALL_BYTES = 16 * 1024
+_SMALL_SHARE = 2**15
+_CHANGED = "was changed in place"
 
 _version = operator.attrgetter("_version")
 _address = torch.Tensor.data_ptr
+_storage = torch.Tensor.untyped_storage
 _data_ptr = torch.UntypedStorage.data_ptr
 
 
@@ -77,54 +81,87 @@ def _by_address(values: list[Any]) -> tuple[dict[int, torch.Tensor], dict[int, t
         return {_address(t): t for t in plain if t.layout is torch.strided}, outer
 
 
+def _storage_of(tensor: Any) -> torch.UntypedStorage | None:
+    """None for a tensor that has no memory of its own, such as a sparse one."""
+    tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    try:
+        return _storage(tensor) if type(tensor) in PLAIN_TYPES else None
+    except RuntimeError:
+        return None
+
+
+def _sample(rows: list[Row], tensors: list[torch.Tensor]) -> Iterator[tuple[list[Row], Samples]]:
+    """For each device, its rows and their samples."""
+    by_device = defaultdict(list)
+    for row, tensor in zip(rows, tensors, strict=True):
+        if row[5] == HOST or tensor.is_cuda:
+            by_device[row[5]].append(row)
+    for ordinal, group in by_device.items():
+        device = torch.device("cpu") if ordinal == HOST else torch.device("cuda", ordinal)
+        yield group, Samples(device, [row[3] for row in group], [row[4] for row in group])
+
+
+def _reason(name: str, what: str) -> str:
+    return (
+        f"{names.show(name)} {what} between the save and its fence, so the checkpoint would have "
+        "mixed two states; call fence() before the change, or save without overlap"
+    )
+
+
 class Deferred:
     """Rows are recognised by their memory, so a tensor may be in the state under any alias."""
 
-    def __init__(self, table: Table, objects: list[Any]) -> None:
+    def __init__(self, table: Table, objects: list[Any], timeout_s: float) -> None:
         self._device_arrays = table.device_arrays
+        self._timeout_s = timeout_s
         owned, outer = _by_address(_stepped(objects))
+        smallest = max(SMALLEST_BYTES, min(table.size_bytes // _SMALL_SHARE, _SMALL_BYTES))
         chosen = {
             number: tensor
             for number, row in enumerate(table.rows)
             if len(row) > 2
-            and row[4] > _LARGEST_SCALAR_BYTES
+            and row[4] >= smallest
             and type(row[3]) is int
             and (tensor := owned.get(row[3])) is not None
             and tensor.nbytes == row[4]
+            and not tensor.is_inference()  # which has no version
         }
-        try:
-            self._versions = list(map(_version, chosen.values()))
-        except RuntimeError:  # an inference tensor has none
-            chosen = {number: t for number, t in chosen.items() if not t.is_inference()}
-            self._versions = list(map(_version, chosen.values()))
-        self.mask = bytes(map(chosen.__contains__, range(len(table.rows))))
-        self._names = [table.rows[number][0] for number in chosen]
-        self._tensors = list(chosen.values())
+        # FSDP2 keeps aliases of its shards, and only reads through them.
+        unsharded = [_storage(t) for t in chosen.values() if id(t) not in outer]
+        in_save = [*table.host_arrays, *table.device_arrays, *owned.values()]
+        if exposed := aliased(unsharded, in_save):
+            chosen = {number: t for number, t in chosen.items() if _storage(t) not in exposed}
         # A tensor alone would let go of its memory at `tensor.data = ...`.
-        self._storages = list(map(torch.Tensor.untyped_storage, self._tensors))
-        for number, tensor in chosen.items() if outer else ():
+        self._storages = list(map(_storage, chosen.values()))
+        self.mask = bytes(map(chosen.__contains__, range(len(table.rows))))
+        rows = [table.rows[number] for number in chosen]
+        self._names = [row[0] for row in rows]
+        self._tensors = list(chosen.values())
+        self._samples = list(_sample(rows, self._tensors))
+        for row, tensor in zip(rows, chosen.values(), strict=True) if outer else ():
             if id(tensor) in outer:
-                self._names.append(table.rows[number][0])
+                self._names.append(row[0])
                 self._tensors.append(outer[id(tensor)])
-                self._versions.append(_version(self._tensors[-1]))
+        self._versions = list(map(_version, self._tensors))
         self._addresses = list(map(_data_ptr, self._storages))
 
     def first_change(self) -> str | None:
         for what, before, now in (
-            ("was changed in place", self._versions, list(map(_version, self._tensors))),
+            (_CHANGED, self._versions, list(map(_version, self._tensors))),
             ("had its storage moved", self._addresses, list(map(_data_ptr, self._storages))),
         ):
             if now != before:
-                first = list(map(operator.ne, now, before)).index(True)
-                name = names.show(self._names[first])
-                return f"{name} {what} between the save and its fence, {_REMEDY}"
+                return _reason(self._names[list(map(operator.ne, now, before)).index(True)], what)
+        for rows, samples in self._samples:  # only now, since they read those addresses
+            if (position := samples.first_change(self._timeout_s)) is not None:
+                return _reason(rows[position][0], _CHANGED)
         return None
 
     @functools.cached_property
     def _identities(self) -> set[int]:
-        return set(map(id, self._tensors))
+        return set(map(id, self._storages))
 
     def uses(self, owner: Any) -> bool:
         if isinstance(owner, torch.Tensor):
-            return id(owner) in self._identities
+            return id(_storage_of(owner)) in self._identities
         return _data_ptr(owner) in self._addresses
