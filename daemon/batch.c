@@ -43,10 +43,6 @@ void batch_encode(batch *work, const table *layout, const char *slot, uint64_t r
         const char *raw = ring_bytes > 0
                               ? slot + source->slot_offset % ring_bytes
                               : parcel_bytes(layout, source, slot, 0, source->raw_bytes, scratch);
-        if (source->is_sample) {
-            chunk->summary = (chunk_summary){.hash = hash_bytes(raw, source->raw_bytes)};
-            continue;
-        }
         chunk->summary = chunk_encode(encoder, codec, layout->tensors[source->tensor].dtype, raw,
                                       source->raw_bytes, work->buffer + used);
         used += chunk->summary.stored_size;

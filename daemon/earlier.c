@@ -84,7 +84,7 @@ static ckptd_code match_tensor(matcher *self, json_in *in, const cJSON *object)
         TRY(find_pack(self, place.pack, &pack, in->error));
         parcel *own = at < list->all.count ? &list->all.items[at] : NULL;
         if (own != NULL && own->tensor == tensor && own->raw_bytes == raw_bytes &&
-            !own->is_sample && !own->has_earlier) {
+            !own->has_earlier) {
             own->has_nan = has_nan;
             add_member(self, pack, at, &place);
         } else {

@@ -47,7 +47,7 @@ ckptd_code marks_take(const mark_set *last, parcel_list *list, const char *slot,
     for (size_t i = 0; i < list->all.count; i++) {
         parcel *each = &list->all.items[i];
         taken->items[i] = mark_of(list->layout, each, slot);
-        const uint64_t *found = last->items == NULL || each->is_sample
+        const uint64_t *found = last->items == NULL
                                     ? NULL
                                     : bsearch(&taken->items[i], last->items, last->count,
                                               sizeof *last->items, compare_marks);

@@ -21,19 +21,16 @@ ckptd_code parcel_cut(parcel_list *list, size_t count, ckptd_error *error)
     while (list->all.count < count && list->next_tensor < list->layout->count) {
         const ckptd_tensor *tensor = &list->layout->tensors[list->next_tensor];
         const uint64_t data_bytes = table_data_bytes(tensor);
-        if (list->next_offset == data_bytes + table_sample_bytes(tensor)) {
+        if (list->next_offset == data_bytes) {
             list->next_tensor++;
             list->next_offset = 0;
             continue;
         }
-        const uint64_t left_bytes = data_bytes - list->next_offset;
         const parcel next = {
             .slot_offset = list->layout->offsets[list->next_tensor] + list->next_offset,
             .tensor = (uint32_t)list->next_tensor,
-            .raw_bytes = (uint32_t)(left_bytes > 0 ? size_min(left_bytes, CHUNK_BYTES)
-                                                   : table_sample_bytes(tensor)),
+            .raw_bytes = (uint32_t)size_min(data_bytes - list->next_offset, CHUNK_BYTES),
             .route = ROUTE_CHANGING,
-            .is_sample = left_bytes == 0,
         };
         if (!array_push(&list->all, next)) {
             return error_no_memory(error);
@@ -47,7 +44,7 @@ const char *parcel_bytes(const table *layout, const parcel *which, const char *s
                          size_t size_bytes, char *scratch)
 {
     strided order;
-    if (which->is_sample || !strided_of(&layout->tensors[which->tensor], &order)) {
+    if (!strided_of(&layout->tensors[which->tensor], &order)) {
         return slot + which->slot_offset + skipped;
     }
     const uint64_t start = layout->offsets[which->tensor];
@@ -69,11 +66,7 @@ ckptd_code parcel_index(const parcel_list *list, index_writer *index, ckptd_erro
         index_add_tensor(index, &list->layout->tensors[tensor]);
         for (; at < list->all.count && list->all.items[at].tensor == tensor; at++) {
             const parcel *each = &list->all.items[at];
-            if (each->is_sample) {
-                index_add_sample(index, each->place.hash);
-            } else {
-                index_add_chunk(index, &each->place, each->has_nan);
-            }
+            index_add_chunk(index, &each->place, each->has_nan);
         }
         TRY(index_flush(index, error));
     }

@@ -10,14 +10,13 @@
  * link. Those are written first. */
 typedef enum parcel_route { ROUTE_STEADY, ROUTE_CHANGING, ROUTE_LINKED, ROUTE_COUNT } parcel_route;
 
-/* A chunk of a tensor, or a replica's sample, which is hashed and not stored. */
+/* A chunk of a tensor. */
 typedef struct parcel {
     chunk_place place; /* with has_earlier, that in the previous checkpoint until it has its own */
     uint64_t slot_offset;
     uint32_t tensor;
     uint32_t raw_bytes;
     uint8_t route; /* a parcel_route */
-    bool is_sample;
     bool has_nan;
     bool has_earlier; /* the previous checkpoint has a chunk of its name, number, dtype and size */
     bool has_changed; /* from that chunk, as far as is known yet */

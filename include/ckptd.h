@@ -163,11 +163,11 @@ typedef struct ckptd_tensor {
     uint32_t flags; /* 0 or CKPTD_DEFERRED */
     const uint64_t *part_offset;
     const uint64_t *part_extent;
-    /* Saving: with `replicas` above 1, so many ranks hold these very values, whole or as this
-     * shard, and this rank is number `replica` among them. One of them writes it. All record the
-     * hash of a sample, and a difference fails the commit. `replica_group` is any number below
-     * 10^15 that those ranks use for their group and no other; they must list the group's tensors
-     * in the same order. */
+    /* Saving: with `replicas` above 1, so many ranks hold the same values, whole or as this
+     * shard, and this rank is number `replica` among them. Number 0 writes it, and the others copy
+     * and write nothing of it. Values are not compared: if the ranks' have drifted apart, the
+     * checkpoint holds number 0's. `replica_group` is any number below 10^15 that those ranks use
+     * for their group and no other. A rank has the same number for all tensors of a group. */
     uint32_t replica;
     uint32_t replicas;
     uint64_t replica_group;

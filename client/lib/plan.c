@@ -10,35 +10,22 @@
 #include "proto/format/side.h"
 #include "proto/format/tensor.h"
 
-/* Appends bytes [from, from + size_bytes) of a tensor to the data. */
-static bool add_copy(plan *made, const ckptd_tensor *tensor, uint64_t from, uint64_t size_bytes)
+/* Appends to the data what this rank writes of a tensor. */
+static bool add_copy(plan *made, const ckptd_tensor *tensor)
 {
+    const uint64_t size_bytes = table_data_bytes(tensor);
     if (size_bytes == 0) {
         return true;
     }
     copy_list *list = tensor->memory == CKPTD_CUDA ? &made->from_devices : &made->from_host;
-    const char *source = tensor->data == NULL ? NULL : (const char *)tensor->data + from;
     const placed_copy added = {
-        {tensor->name, source, NULL, size_bytes, tensor->device, tensor->stream},
+        {tensor->name, tensor->data, NULL, size_bytes, tensor->device, tensor->stream},
         made->data_bytes,
         (tensor->flags & CKPTD_DEFERRED) != 0,
-        tensor->axis_order != NULL && size_bytes == tensor->size_bytes ? tensor : NULL};
-    made->data_bytes += size_bytes;
+        tensor->axis_order != NULL ? tensor : NULL};
+    made->data_bytes += size_round_up(size_bytes, PLAN_ALIGNMENT);
     made->layout.raw_bytes += size_bytes;
     return copies_add(list, &added);
-}
-
-/* From the start, the middle and the end. */
-static bool add_sample(plan *made, const ckptd_tensor *tensor)
-{
-    const uint64_t size_bytes = table_sample_bytes(tensor);
-    if (size_bytes < TABLE_SAMPLE_BYTES) {
-        return add_copy(made, tensor, 0, size_bytes);
-    }
-    const uint64_t third = size_bytes / 3;
-    const uint64_t last = tensor->size_bytes - third;
-    return add_copy(made, tensor, 0, third) && add_copy(made, tensor, last / 2, third) &&
-           add_copy(made, tensor, last, third);
 }
 
 static ckptd_code lay_out(plan *made, const ckptd_tensor *given, ckptd_error *error)
@@ -55,10 +42,9 @@ static ckptd_code lay_out(plan *made, const ckptd_tensor *given, ckptd_error *er
         }
         tensor->flags = sized_tensor_flags(given, i) & CKPTD_DEFERRED;
         layout->offsets[i] = made->data_bytes;
-        if (!add_copy(made, tensor, 0, table_data_bytes(tensor)) || !add_sample(made, tensor)) {
+        if (!add_copy(made, tensor)) {
             return error_no_memory(error);
         }
-        made->data_bytes = size_round_up(made->data_bytes, PLAN_ALIGNMENT);
     }
     made->resident_bytes = made->table_bytes = table_size(layout);
     if (made->table_bytes > TABLE_MAX_BYTES) {
@@ -78,7 +64,7 @@ ckptd_code plan_make(const ckptd_tensor *tensors, size_t count, bool needs_data,
     TRY(sized_import_tensors(tensors, count, needs_data, &layout->tensors, error));
     layout->count = count;
     TRY(tensor_check_save(layout->tensors, count, ranks, error));
-    TRY(replicas_assign(layout->tensors, count, ranks, error));
+    TRY(replicas_check(layout->tensors, count, ranks, error));
     layout->offsets = calloc(count + 1, sizeof *layout->offsets);
     return layout->offsets == NULL ? error_no_memory(error) : lay_out(made, tensors, error);
 }

@@ -113,7 +113,6 @@ static ckptd_code join(cover *all, uint32_t rank, const tensor_line *line, bool 
         .of = is_replica ? TALLY_REPLICAS : TALLY_SHARDS,
         .first_rank = rank,
         .layout = hash_layout(tensor, is_replica),
-        .sample = hash_bytes(line->sample, is_replica ? strlen(line->sample) : 0),
         .elements = elements,
         .missing_elements = elements};
     TRY(find_or_start(all, fresh, position, error));
@@ -125,13 +124,7 @@ static ckptd_code join(cover *all, uint32_t rank, const tensor_line *line, bool 
                          tensor_describe(tensor->dtype, tensor->ndim, tensor->shape).text, rank,
                          is_replica ? " or part" : "", first->first_rank);
     }
-    return hash_equal(first->sample, fresh.sample)
-               ? CKPTD_OK
-               : error_set(
-                     error, CKPTD_ERR_MISMATCH,
-                     "tensor '%s' should be the same on ranks %u and %u, but its values differ: "
-                     "the replicas have drifted apart",
-                     tensor->name, first->first_rank, rank);
+    return CKPTD_OK;
 }
 
 static ckptd_code add_shard(tally *sum, const ckptd_tensor *shard, ckptd_error *error)
@@ -171,7 +164,8 @@ static ckptd_code add_alias(cover *all, uint32_t rank, const ckptd_tensor *alias
     size_t position = 0;
     TRY(find_or_start(all, fresh, &position, error));
     tally *first = &all->tallies.items[position];
-    first->sample = hash_equal(first->layout, fresh.layout) ? first->sample : fresh.layout;
+    first->other_target =
+        hash_equal(first->layout, fresh.layout) ? first->other_target : fresh.layout;
     return CKPTD_OK;
 }
 
@@ -179,8 +173,9 @@ static ckptd_code add_alias(cover *all, uint32_t rank, const ckptd_tensor *alias
 static ckptd_code check_aliases(const cover *all, const tally *sum, ckptd_error *error)
 {
     const bool is_sharded = *find_cell(all, key_of(sum->name, SCOPE_SHARDS)) != 0;
-    const bool is_varied = !hash_equal(sum->sample, (hash128){0}) &&
-                           (*find_cell(all, sum->layout) != 0 || *find_cell(all, sum->sample) != 0);
+    const bool is_varied =
+        !hash_equal(sum->other_target, (hash128){0}) &&
+        (*find_cell(all, sum->layout) != 0 || *find_cell(all, sum->other_target) != 0);
     return is_sharded || is_varied
                ? error_set(error, CKPTD_ERR_MISMATCH,
                            "tensor '%s' is an alias on rank %u, and %s on another: ranks must tie "
@@ -221,7 +216,7 @@ ckptd_code cover_finish(const cover *all, ckptd_error *error)
             return error_set(
                 error, CKPTD_ERR_MISMATCH,
                 "tensor '%s' is a replica on rank %u, but %u ranks of its group wrote it: "
-                "they must all save the same replicas, in the same order",
+                "they must all save the same replicas, and exactly one must be number 0",
                 sum->name, sum->first_rank, sum->writers);
         }
         if (sum->of == TALLY_SHARDS && sum->missing_elements > 0) {

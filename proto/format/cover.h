@@ -1,6 +1,6 @@
 /* Checks that the ranks' parts make one checkpoint: the shards of each tensor cover it exactly, and
- * the replicas of each agree and are stored once. It sees each line once, and keeps a few numbers
- * per tensor, however many ranks there are. */
+ * the replicas of each have one layout and one writer. It sees each line once, and keeps a few
+ * numbers per tensor, however many ranks there are. */
 #ifndef CKPTD_FORMAT_COVER_H
 #define CKPTD_FORMAT_COVER_H
 
@@ -11,14 +11,15 @@
 typedef enum tally_subject { TALLY_SHARDS, TALLY_REPLICAS, TALLY_ALIASES } tally_subject;
 
 /* What the ranks say of one sharded tensor, of one group's replicas of a tensor or shard, or of one
- * alias. For an alias, `layout` is the key of its first target, and `sample` that of any other. */
+ * alias. For an alias, `layout` is the key of its first target, and `other_target` that of any
+ * other. */
 typedef struct tally {
     hash128 key;
     const char *name;
     tally_subject of;
     uint32_t first_rank;
     hash128 layout; /* of what all must agree on */
-    hash128 sample;
+    hash128 other_target;
     uint32_t writers;
     ckptd_part kind; /* of the shards that are not empty */
     uint64_t elements;

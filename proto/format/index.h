@@ -48,7 +48,6 @@ typedef struct index_writer {
     buffer text;
     uint64_t chunks_left;
     bool tensor_has_nan;
-    bool awaits_sample;
     index_totals totals;
 } index_writer;
 
@@ -58,8 +57,6 @@ ckptd_code index_begin(index_writer *writer, const folder *save, uint32_t rank,
 /* One index_add_chunk for each of the tensor's chunks must come before the next tensor. */
 void index_add_tensor(index_writer *writer, const ckptd_tensor *tensor);
 void index_add_chunk(index_writer *writer, const chunk_place *chunk, bool has_nan);
-/* After a replica's chunks, unless it is empty. */
-void index_add_sample(index_writer *writer, hash128 hash);
 /* A side file that has been finished. Not while a tensor has chunks to come. */
 void index_add_file(index_writer *writer, const char *name, const file_record *record);
 /* Packs are numbered from 0, and added in that order. Not while a tensor has chunks to come. */

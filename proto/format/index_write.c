@@ -43,7 +43,7 @@ static void add_numbers(buffer *text, const char *key, const uint64_t *numbers, 
 
 static void end_line_if_done(index_writer *writer)
 {
-    if (writer->chunks_left == 0 && !writer->awaits_sample) {
+    if (writer->chunks_left == 0) {
         buffer_append_text(&writer->text, writer->tensor_has_nan ? ",\"nan\":true}\n" : "}\n");
         writer->totals.nan_tensors += writer->tensor_has_nan;
         writer->tensor_has_nan = false;
@@ -71,9 +71,8 @@ void index_add_tensor(index_writer *writer, const ckptd_tensor *tensor)
         add_numbers(text, "extent", tensor->part_extent, tensor_part_dims(tensor));
     }
     if (tensor_is_replica(tensor)) {
-        writer->awaits_sample = tensor->size_bytes > 0;
-        buffer_printf(text, ",\"group\":%" PRIu64 "%s", tensor->replica_group,
-                      writer->awaits_sample ? "" : ",\"sample\":\"\"");
+        /* Version 1 of the format requires "sample" beside "group". */
+        buffer_printf(text, ",\"group\":%" PRIu64 ",\"sample\":\"\"", tensor->replica_group);
     }
     if (!tensor_is_copy(tensor)) {
         writer->totals.raw_bytes += tensor->size_bytes;
@@ -91,14 +90,6 @@ void index_add_chunk(index_writer *writer, const chunk_place *chunk, bool has_na
     buffer_printf(&writer->text, "[%" PRIu32 ",%" PRIu64 ",%" PRIu32 ",\"%s\"]%s", chunk->pack,
                   chunk->offset, chunk->stored_bytes, hash_to_text(chunk->hash).text,
                   writer->chunks_left > 0 ? "," : "]");
-    end_line_if_done(writer);
-}
-
-void index_add_sample(index_writer *writer, hash128 hash)
-{
-    assert(writer->chunks_left == 0 && writer->awaits_sample);
-    buffer_printf(&writer->text, ",\"sample\":\"%016" PRIx64 "\"", hash.low);
-    writer->awaits_sample = false;
     end_line_if_done(writer);
 }
 

@@ -53,7 +53,6 @@ ckptd_code line_read_tensor(json_in *in, const cJSON *object, tensor_line *line)
                              .shape = line->shape,
                              .part_offset = line->offset,
                              .part_extent = line->extent};
-    line->sample = "";
     if (json_find(object, "alias_of") != NULL) {
         tensor->alias_of = read_name(in, object, "alias_of");
         return in->code;
@@ -67,7 +66,6 @@ ckptd_code line_read_tensor(json_in *in, const cJSON *object, tensor_line *line)
         tensor->replica_group = json_count(in, object, "group");
         tensor->replicas = 2;
         tensor->replica = json_find(object, "chunks") == NULL;
-        line->sample = json_text(in, object, "sample");
     }
     TRY(in->code);
     if (!dtype_from_name(dtype, &tensor->dtype)) {

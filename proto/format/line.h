@@ -6,9 +6,7 @@
 
 /* It points into itself and into the JSON, so it must not be moved or outlive that. */
 typedef struct tensor_line {
-    ckptd_tensor
-        tensor;         /* as in a table: replicas is 2 for any replica, and replica 1 for a copy */
-    const char *sample; /* of a replica */
+    ckptd_tensor tensor; /* as in a table: any replica has replicas 2, and a copy replica 1 */
     uint64_t shape[CKPTD_MAX_DIMS];
     uint64_t offset[CKPTD_MAX_DIMS];
     uint64_t extent[CKPTD_MAX_DIMS];

@@ -11,7 +11,7 @@ static inline bool tensor_is_replica(const ckptd_tensor *tensor)
     return tensor->replicas > 1;
 }
 
-/* Once writers have been assigned: whether it is a replica that another rank writes. */
+/* Whether it is a replica that another rank writes. */
 static inline bool tensor_is_copy(const ckptd_tensor *tensor)
 {
     return tensor->replicas > 1 && tensor->replica != 0;

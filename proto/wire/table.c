@@ -14,11 +14,6 @@ uint64_t table_data_bytes(const ckptd_tensor *tensor)
     return tensor_is_copy(tensor) ? 0 : tensor->size_bytes;
 }
 
-uint64_t table_sample_bytes(const ckptd_tensor *tensor)
-{
-    return tensor_is_replica(tensor) ? size_min(tensor->size_bytes, TABLE_SAMPLE_BYTES) : 0;
-}
-
 static table_record record_of(const ckptd_tensor *tensor, uint64_t offset)
 {
     return (table_record){
@@ -141,7 +136,7 @@ static ckptd_code check_ranges(table *parsed, uint64_t data_bytes, ckptd_error *
     for (size_t i = 0; i < parsed->count; i++) {
         const ckptd_tensor *tensor = &parsed->tensors[i];
         const uint64_t offset = parsed->offsets[i];
-        const uint64_t size_bytes = table_data_bytes(tensor) + table_sample_bytes(tensor);
+        const uint64_t size_bytes = table_data_bytes(tensor);
         if (!size_fits(offset, size_bytes, data_bytes)) {
             return error_set(error, CKPTD_ERR_PROTOCOL,
                              "tensor '%s': its %" PRIu64 " bytes at %" PRIu64

@@ -34,18 +34,18 @@ typedef enum table_role { TABLE_SOLE, TABLE_REPLICA_WRITER, TABLE_REPLICA_COPY }
 
 #define TABLE_HAS_ORDER 0x80U
 
-/* In the slot, a replica's data is followed by a sample of it, and a copy has the sample alone. */
+/* What a restore allows for a shard's offset and extent, when it guesses the next table's size. */
 #define TABLE_SAMPLE_BYTES 768
 
+/* Its bytes in the slot: none for a replica that another rank writes. */
 uint64_t table_data_bytes(const ckptd_tensor *tensor);
-uint64_t table_sample_bytes(const ckptd_tensor *tensor);
 
 /* Tensors with their places in a slot. */
 typedef struct table {
     ckptd_tensor *tensors; /* an alias has a size of 0 */
     uint64_t *offsets;
     size_t count;
-    uint64_t raw_bytes; /* in the slot, samples included */
+    uint64_t raw_bytes; /* in the slot */
     void *copy;         /* what a parsed table's names and shapes point into */
 } table;
 

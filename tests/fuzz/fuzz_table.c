@@ -68,8 +68,7 @@ static void check_table(const table *parsed, const uint8_t *data, size_t size, u
     for (size_t i = 0; i < parsed->count; i++) {
         check_tensor(parsed, &parsed->tensors[i], ranks);
         REQUIRE(parsed->offsets[i] >= end && parsed->offsets[i] <= DATA_BYTES);
-        const uint64_t slot_bytes =
-            table_data_bytes(&parsed->tensors[i]) + table_sample_bytes(&parsed->tensors[i]);
+        const uint64_t slot_bytes = table_data_bytes(&parsed->tensors[i]);
         end = parsed->offsets[i] + slot_bytes;
         raw_bytes += slot_bytes;
     }

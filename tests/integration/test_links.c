@@ -293,7 +293,7 @@ Test(links, a_save_in_windows_is_written_whole)
     cr_assert_eq(job_stats(handle).saves_windowed, 3);
 }
 
-Test(links, each_rank_links_its_share_of_the_replicas)
+Test(links, the_rank_that_writes_the_replicas_links_them)
 {
     ckptd_options options = job_options();
     options.world_size = 2;

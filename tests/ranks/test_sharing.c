@@ -1,6 +1,5 @@
-/* Shards that must tile their tensor, replicas that must agree, and each rank's own state. */
+/* Shards that must tile their tensor, replicas that one rank writes, and each rank's own state. */
 #include <stdio.h>
-#include <sys/stat.h>
 
 #include "proto/base/size.h"
 #include "tests/ranks/team.h"
@@ -77,26 +76,35 @@ Test(sharing, ranks_must_tie_the_same_sharded_tensors)
     }
 }
 
-Test(sharing, replicas_that_differ_fail_every_rank)
+Test(sharing, of_replicas_that_have_drifted_all_ranks_get_those_of_number_0)
 {
-    team_open(2, NULL);
-    const test_state *drifter = &team_parts[1];
-    for (int64_t element = 0; element < 500; element += 249 + (element > 0)) {
-        team_save_one(0, element);
-        parts_fill(drifter, element, 1);
-        ((int32_t *)drifter->items[1].data)[element] ^= 1;
-        MUST(ckptd_save(team[1], element, drifter->items, drifter->count, NULL, NULL,
-                        &fixture_error));
-        team_expect_failure(CKPTD_ERR_MISMATCH, "'shared' should be the same on ranks 0 and 1");
-    }
+    team_open(3, NULL);
     team_clear_parts();
     EACH_RANK (rank) {
-        parts_replicate(state_add(&team_parts[rank], rank == 0 ? "a" : "b", CKPTD_INT32, 9), rank,
-                        2, 0);
-        parts_replicate(state_add(&team_parts[rank], rank == 0 ? "b" : "a", CKPTD_INT32, 9), rank,
-                        2, 0);
+        test_state *own = &team_parts[rank];
+        parts_replicate(state_add(own, rank == 0 ? "a" : "b", CKPTD_INT32, 900), 2 - rank, 3, 0);
+        parts_replicate(state_add(own, rank == 0 ? "b" : "a", CKPTD_INT32, 900), 2 - rank, 3, 0);
+        parts_fill(own, 10 + rank, 0);
+        MUST(ckptd_save(team[rank], 1, own->items, own->count, NULL, NULL, &fixture_error));
     }
-    expect_refusal(1, "'a' is a replica on rank 0, but 2 ranks of its group wrote it");
+    team_wait();
+    EACH_RANK (rank) {
+        parts_fill(&team_parts[rank], 0, 0);
+        MUST(team_read(&team_parts[rank], rank));
+        cr_assert(parts_hold(&team_parts[rank], 12, 0), "rank %u", rank);
+    }
+}
+
+Test(sharing, replicas_need_one_layout_and_one_writer)
+{
+    team_open(2, NULL);
+    team_clear_parts();
+    EACH_RANK (rank) {
+        parts_replicate(state_add(&team_parts[rank], "a", CKPTD_INT32, 9), 0, 2, 0);
+    }
+    expect_refusal(0, "'a' is a replica on rank 0, but 2 ranks of its group wrote it");
+    parts_replicate(state_add(&team_parts[1], "a", CKPTD_INT32, 9), 1, 2, 0);
+    expect_refusal(1, "'a' is a replica on rank 1, but 0 ranks of its group wrote it");
     EACH_RANK (rank) {
         parts_replicate(state_add(&team_parts[rank], "a", CKPTD_INT32, 900 + rank), rank, 2, 0);
     }
@@ -104,16 +112,7 @@ Test(sharing, replicas_that_differ_fail_every_rank)
     job_expect_steps("run", "");
 }
 
-static uint64_t pack_bytes(uint32_t rank)
-{
-    char path[64];
-    snprintf(path, sizeof path, "run/000001-step-1/rank-%05u-00000.pack", rank);
-    struct stat status;
-    cr_assert_eq(stat(path, &status), 0, "there is no %s", path);
-    return (uint64_t)status.st_size;
-}
-
-Test(sharing, replicas_are_written_once_and_spread)
+Test(sharing, replicas_are_written_by_number_0_alone)
 {
     enum { TENSORS = 12, TENSOR_BYTES = 100000 };
     team_open(3, NULL);
@@ -128,10 +127,8 @@ Test(sharing, replicas_are_written_once_and_spread)
         }
     }
     team_commit(1);
-    EACH_RANK (rank) {
-        cr_assert_geq(pack_bytes(rank), TENSORS / 3 * TENSOR_BYTES);
-        cr_assert_lt(pack_bytes(rank), (TENSORS / 3 + 1) * TENSOR_BYTES);
-    }
+    cr_assert_eq(team_count_files("run/000001-step-1/*.pack"), 1);
+    cr_assert_eq(team_count_files("run/000001-step-1/rank-00000-*.pack"), 1);
     cr_assert_eq(job_stats(team[2]).last_raw_bytes, TENSORS * TENSOR_BYTES);
     team_expect_latest(1, 3);
     MUST(job_verify("run"));
@@ -192,7 +189,7 @@ Test(sharing, any_rank_may_have_no_tensors)
     }
 }
 
-Test(sharing, deferred_shards_and_samples_commit_and_one_rank_can_abandon_for_all)
+Test(sharing, deferred_shards_and_replicas_commit_and_one_rank_can_abandon_for_all)
 {
     team_open(2, NULL);
     EACH_RANK (rank) {
@@ -205,18 +202,11 @@ Test(sharing, deferred_shards_and_samples_commit_and_one_rank_can_abandon_for_al
     MUST(ckptd_abandon(team[1], "it was changed", &fixture_error));
     MUST_FAIL(ckptd_wait(team[1], CKPTD_ALL_SAVES, &fixture_error), CKPTD_ERR_INVALID, "changed");
 
+    team_save_one(1, 2);
+    MUST(ckptd_fence(team[1], &fixture_error));
     team_save_one(0, 2);
-    const test_state *drifter = &team_parts[1];
-    parts_fill(drifter, 2, 1);
-    ((int32_t *)drifter->items[1].data)[0] ^= 1;
-    MUST(ckptd_save(team[1], 2, drifter->items, drifter->count, NULL, NULL, &fixture_error));
-    MUST(ckptd_fence(team[1], &fixture_error));
     MUST_FAIL(ckptd_wait(team[0], 1, &fixture_error), CKPTD_ERR_RANKS, "rank 1");
-    team_expect_failure(CKPTD_ERR_MISMATCH, "'shared' should be the same on ranks 0 and 1");
-
-    team_save(3);
-    MUST(ckptd_fence(team[1], &fixture_error));
     team_wait();
-    team_expect_latest(3, 2);
-    job_expect_steps("run", "3");
+    team_expect_latest(2, 2);
+    job_expect_steps("run", "2");
 }
