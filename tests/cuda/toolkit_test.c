@@ -18,6 +18,7 @@ Test(toolkit, agrees_with_our_function_table)
 #include <string.h>
 
 #include "client/lib/cuda/runtime.h"
+#include "tests/cuda/sim/torch.h"
 #include "tests/gpu/api.h"
 
 /* An enum is compatible with its underlying type, so this is an exact check. */
@@ -72,6 +73,14 @@ SAME(offsetof(gpu_allocation, device), offsetof(CUmemAllocationProp, location.id
 SAME(sizeof(gpu_access), sizeof(CUmemAccessDesc));
 SAME(offsetof(gpu_access, device), offsetof(CUmemAccessDesc, location.id));
 SAME(offsetof(gpu_access, flags), offsetof(CUmemAccessDesc, flags));
+
+#if CUDART_VERSION >= 13000
+SIM_TORCH_CALLS(SAME_TYPE)
+SAME(offsetof(sim_properties, memory_bytes), offsetof(struct cudaDeviceProp, totalGlobalMem));
+SAME(offsetof(sim_properties, major), offsetof(struct cudaDeviceProp, major));
+SAME(offsetof(sim_pointer, type), offsetof(struct cudaPointerAttributes, type));
+SAME(offsetof(sim_pointer, device), offsetof(struct cudaPointerAttributes, device));
+#endif
 
 #define EXPORTED(result, symbol, ...) cr_expect_not_null(dlsym(library, #symbol), #symbol);
 

@@ -1,4 +1,4 @@
-/* A library with the runtime's soname, in which dlsym finds the simulator. */
+/* A library with the runtime's or the driver's soname, in which dlsym finds the simulator. */
 #include "tests/cuda/sim/sim.h"
 
 /* The reference keeps the linker from dropping the simulator as unused. */

@@ -103,6 +103,11 @@ int sim_current_device(void)
     return stack[depth - 1]->device;
 }
 
+int sim_peek_device(void)
+{
+    return depth > 0 ? stack[depth - 1]->device : 0;
+}
+
 static cuda_status planned_failure(const char *call)
 {
     if (planned.times == 0 || strcmp(call, planned.call) != 0) {

@@ -1,5 +1,6 @@
 /* A simulated CUDA runtime and driver in one shared library, as hostile as CUDA's rules allow.
- * Name it in CKPTD_CUDART, and drive it with the plain C calls below.
+ * Name it in CKPTD_CUDART, and drive it with the plain C calls below. PyTorch runs on it
+ * too; see torch.c.
  *
  * - Nothing queued runs until something forces it, and then only what that depends on. A stream's
  *   own work runs as late as it can, so a missing event gives wrong bytes every time.

@@ -41,6 +41,7 @@ cuda_status sim_leave(const char *call, cuda_status status);
 void sim_lock(void);
 void sim_unlock(void);
 int sim_current_device(void);
+int sim_peek_device(void); /* 0 on a thread with no context, and creates none */
 void sim_create_context(int device);
 void *sim_zeroed(size_t size_bytes);
 _Noreturn void sim_abort(const char *rule);

@@ -1,0 +1,273 @@
+"""Scenarios with torch's CUDA tensors, the same on a GPU and on the simulated runtime.
+
+test_torch_cuda.py runs this, and sends a line for each scenario that it wants. Each gets a process
+in which CUDA has not started. They launch no kernel but copies, since the simulator has no other.
+"""
+
+import ctypes
+import faulthandler
+import json
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import cuda_machine as machine
+import pytest
+import torch
+from python_support import assert_same, wait_until
+
+import ckptd
+
+SKIPPED = 77
+MIB = 2**20
+LIMIT_S = 120
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def require(condition, reason):
+    if not condition:
+        print(reason, file=sys.stderr)
+        sys.exit(SKIPPED)
+
+
+def use_last_device(at_least=1):
+    require(torch.cuda.device_count() >= at_least, f"needs {at_least} CUDA devices")
+    torch.cuda.set_device(torch.cuda.device_count() - 1)
+    return torch.cuda.current_device()
+
+
+def values(seed, *shape):
+    return torch.randn(shape or (64, 32), generator=torch.Generator().manual_seed(seed))
+
+
+def bits_of(tensor):
+    return tensor.cpu().resolve_conj().resolve_neg().contiguous().view(torch.uint8).tolist()
+
+
+def overwrite_later(tensor, seed):
+    """Queues a write on the current stream. Keep the result until that has run."""
+    source = values(seed, *tensor.shape).pin_memory()
+    machine.keep_stream_busy()
+    tensor.copy_(source, non_blocking=True)
+    return source
+
+
+@scenario
+def device_tensors_hold_their_values_at_the_call(run):
+    device = use_last_device()
+    with torch.cuda.stream(torch.cuda.Stream()), ckptd.Checkpointer(run) as ckpt:
+        weight = values(0).cuda()
+        state = {"weight": weight, "columns": weight[:, ::2]}
+        before = overwrite_later(weight, 1)
+        ckpt.save(1, state)
+        after = overwrite_later(weight, 2)
+        assert_same(weight.cpu(), after)
+        assert_same(ckptd.load(run)["columns"].contiguous(), before[:, ::2].contiguous())
+        assert_same(ckptd.load(run, device="cuda")["weight"].cpu(), before)
+        ckpt.restore(state)
+        assert_same(weight.cpu(), before)
+    assert machine.contexts() <= {device}
+
+
+@scenario
+def strided_tensors_keep_their_bits(run):
+    use_last_device()
+    noise = torch.randint(256, (12, 64), dtype=torch.uint8)
+    warnings.filterwarnings("ignore", ".* was saved with NaN")
+    dtypes = [torch.float8_e5m2, torch.bfloat16, torch.float32, torch.uint64]
+
+    def state_on(device):
+        numbers = torch.view_as_complex(values(1, 6, 4, 2).double()).to(device)
+        lazy = [numbers.conj(), numbers.conj().imag, numbers[::2]]
+        return lazy + [noise.to(device).view(dtype)[::2, 1::3] for dtype in dtypes]
+
+    with ckptd.Checkpointer(run) as ckpt:
+        ckpt.save(1, state_on("cuda"))
+    assert list(map(bits_of, ckptd.load(run))) == list(map(bits_of, state_on("cpu")))
+
+
+@scenario
+def a_runtime_that_does_not_work_gives_way_to_the_next(run):
+    """torch's own libcudart.so.13 is loaded, and has no driver that it can use."""
+    require(machine.IS_SIMULATED, "the GPU bundle's `runtimes` check covers this")
+    use_last_device()
+    del os.environ["CKPTD_CUDART"]
+    ctypes.CDLL(os.environ["SIMULATED_CUDART_12"])
+    with ckptd.Checkpointer(run) as ckpt:
+        ckpt.save(1, [values(1).cuda()])
+    assert_same(ckptd.load(run), [values(1)])
+
+
+@scenario
+def a_restore_to_a_device_has_the_slots_pinned(run):
+    device = use_last_device()
+    with ckptd.Checkpointer(run) as ckpt:
+        ckpt.save(1, [values(1)])
+    with ckptd.Checkpointer(run) as ckpt:
+        ckpt.restore([values(2).cuda()])
+        wait_until(lambda: ckpt.stats.pinned == 2)
+    assert machine.contexts() == {device}
+
+
+@scenario
+def a_save_into_an_unpinned_slot_does_not_wait_for_ever(run):
+    require(machine.IS_SIMULATED, "needs pinning to fail")
+    use_last_device()
+    state = [values(1).cuda()]
+    machine.process.cuda_sim_fail(b"cudaHostRegister", 0, 100, 2)
+    warnings.filterwarnings("ignore", ".*going on unpinned")
+    with ckptd.Checkpointer(run, timeout=1) as ckpt:
+        with machine.stuck_stream(), pytest.raises(ckptd.WaitTimeoutError, match="streams"):
+            ckpt.save(1, state)
+        ckpt.save(2, state)
+    assert ckptd.steps(run) == [2]
+
+
+def generator(device):
+    """Its seed and how far it has been drawn from."""
+    own = torch.cuda.default_generators[device]
+    return own.initial_seed(), own.get_offset()
+
+
+def drawn(device):
+    return 100 + device, 8 + 4 * device
+
+
+UNTOUCHED = (7, 0)
+
+
+def use_devices(current, in_use):
+    if current is not None:
+        torch.cuda.set_device(current)
+    return [torch.empty(1, device=device) for device in in_use]
+
+
+def save_generators(run, current, in_use, records_current=True):
+    def job():
+        use_devices(current, in_use)
+        for device in in_use:
+            seed, offset = drawn(device)
+            torch.cuda.default_generators[device].manual_seed(seed).set_offset(offset)
+        rng = ckptd.RngState()
+        if not records_current:
+            state = rng.state_dict()
+            state.pop("cuda_device", None)
+            rng.state_dict = lambda: state
+        with ckptd.Checkpointer(run) as ckpt:
+            ckpt.save(1, [rng])
+
+    assert machine.run_apart(job) == 0
+
+
+def resume_generators(run, current, in_use, expected, after="devices", save_again=False):
+    """Restores after the devices are in use, after CUDA has only started, or after nothing."""
+
+    def job():
+        torch.manual_seed(UNTOUCHED[0])
+        with ckptd.Checkpointer(run) as ckpt:
+            if after == "devices":
+                use_devices(current, in_use)
+            elif after == "start":
+                torch.cuda.init()
+            step = ckpt.restore([ckptd.RngState()])
+            assert torch.cuda.is_initialized() == (after != "nothing")
+            use_devices(current, in_use)
+            assert {device: generator(device) for device in expected} == expected
+            if save_again:
+                own = torch.cuda.default_generators[current]
+                own.set_offset(own.get_offset() + 400)
+                ckpt.save(step + 1, [ckptd.RngState()])
+        assert machine.contexts() == set(in_use)
+
+    assert machine.run_apart(job) == 0
+
+
+def require_devices(count):
+    has_enough = machine.run_apart(lambda: sys.exit(int(torch.cuda.device_count() < count))) == 0
+    require(has_enough, f"needs {count} CUDA devices")
+
+
+@scenario
+def the_current_generator_follows_the_job_to_another_device(run):
+    require_devices(2)
+    save_generators(run, 0, [0])
+    resume_generators(run, 1, [1], {1: drawn(0)})
+    resume_generators(run, 1, [1], {1: drawn(0)}, after="nothing")
+    resume_generators(run, 1, [1], {1: drawn(0)}, after="start", save_again=True)
+    seed, offset = drawn(0)
+    for after in ("nothing", "start", "devices"):
+        resume_generators(run, 0, [0], {0: (seed, offset + 400)}, after)
+
+
+@scenario
+def the_other_generators_follow_their_devices(run):
+    require_devices(4)
+    save_generators(run, 1, [0, 1])
+    same = {0: drawn(0), 1: drawn(1), 2: UNTOUCHED}
+    resume_generators(run, 1, [0, 1], same)
+    resume_generators(run, None, [1], same)
+    resume_generators(run, 1, [0, 1], same, after="nothing")
+    resume_generators(run, 0, [0], {0: drawn(1), 2: UNTOUCHED}, after="nothing")
+    resume_generators(run, 0, [0, 1], {0: drawn(1), 1: drawn(0), 2: UNTOUCHED})
+    resume_generators(run, 3, [2, 3], {2: drawn(0), 3: drawn(1)})
+    resume_generators(run, 3, [3], {2: UNTOUCHED, 3: drawn(1)})
+
+
+@scenario
+def generators_follow_a_job_that_never_sets_its_device(run):
+    require_devices(3)
+    save_generators(run, None, [1])
+    resume_generators(run, None, [2], {0: UNTOUCHED, 2: drawn(1)})
+    resume_generators(run, None, [2], {2: drawn(1)}, after="nothing")
+    resume_generators(run, None, [0, 1], {1: drawn(1), 2: UNTOUCHED})
+
+
+@scenario
+def generators_pass_through_a_job_that_does_not_start_cuda(run):
+    require_devices(2)
+    save_generators(run, 1, [0, 1])
+
+    def job():
+        with ckptd.Checkpointer(run) as ckpt:
+            ckpt.save(ckpt.restore([ckptd.RngState()]) + 1, [ckptd.RngState()])
+        assert not torch.cuda.is_initialized()
+
+    assert machine.run_apart(job) == 0
+    resume_generators(run, 0, [0, 1], {0: drawn(1), 1: drawn(0)})
+
+
+@scenario
+def generators_saved_with_no_current_device_are_restored(run):
+    require_devices(2)
+    save_generators(run / "one", 1, [1], records_current=False)
+    resume_generators(run / "one", 0, [0], {0: drawn(1)})
+    save_generators(run / "two", 1, [0, 1], records_current=False)
+    resume_generators(run / "two", 1, [0, 1], {0: drawn(0), 1: drawn(1)})
+
+
+def play(name, run, environment, log):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
+    os.environ.update(environment)
+    faulthandler.enable()
+    signal.alarm(LIMIT_S)
+    warnings.simplefilter("error", ckptd.CheckpointWarning)
+    SCENARIOS[name](Path(run))
+
+
+def serve():
+    os.environ.pop("LD_PRELOAD", None)  # the daemon needs no simulator
+    if machine.IS_SIMULATED:
+        machine.supply_copy_kernels()
+    for line in sys.stdin:
+        print(machine.run_apart(play, *json.loads(line)), flush=True)
+
+
+if __name__ == "__main__":
+    serve()
