@@ -239,7 +239,8 @@ def test_hyperparameters_come_back(run):
     with pytest.warns(ckptd.CheckpointWarning, match="by name only"):
         fit(run / "function", 1, model=Model(5, torch.relu))
     path = run / "function/last.ckpt"
-    assert isinstance(load_from_checkpoint(Model, path).hparams.extra, ckptd.Placeholder)
+    with pytest.warns(ckptd.CheckpointWarning, match="hyper_parameters/extra.*weights_only=False"):
+        assert isinstance(load_from_checkpoint(Model, path).hparams.extra, ckptd.Placeholder)
     assert load_from_checkpoint(Model, path, extra=torch.relu).hparams.extra is torch.relu
 
     with pytest.warns(UserWarning, match="'extra' removed from hparams"):  # as under stock
@@ -265,6 +266,7 @@ def test_an_unsavable_hyperparameter_is_refused_before_training(run):
     fit(run, 1, model=model, plugins=[CheckpointIO(allow_pickle=True)])
     with pytest.raises(ckptd.Error, match="pickle"):
         load_from_checkpoint(Model, run / "last.ckpt")
+    assert load_from_checkpoint(Model, run / "last.ckpt", extra=3).hparams.extra == 3
     loaded = load_from_checkpoint(Model, run / "last.ckpt", weights_only=False)
     assert type(loaded.hparams.extra) is object
 
@@ -274,7 +276,8 @@ def test_a_copy_resumes_and_a_module_among_the_hyperparameters_is_its_state(run)
     with pytest.warns(UserWarning, match="is an instance of `nn.Module`"):
         fit(run, 1, model=Model(8, extra))
     copy = shutil.copytree(run / "last.ckpt", run.with_name("copy.ckpt"))
-    assert same_weights(extra, load_from_checkpoint(Model, copy).hparams.extra)
+    with pytest.warns(ckptd.CheckpointWarning, match="hyper_parameters/extra.*weights_only=False"):
+        assert same_weights(extra, load_from_checkpoint(Model, copy).hparams.extra)
     assert fit(run, 2, ckpt_path=copy).global_step == 4
 
 

@@ -19,6 +19,7 @@ import torch
 
 from ckptd import arguments, history, loading, models
 from ckptd.adapters import lightning_hooks, torch_models
+from ckptd.adapters.lightning_pickles import Missing, unpickle, with_pickles
 from ckptd.checkpointer import Checkpointer, Ticket
 from ckptd.encoding import Encoder
 from ckptd.errors import (
@@ -114,12 +115,15 @@ def _continue_lineage(run: Checkpointer) -> None:
         handle.restore_end(reader)
 
 
-def _read(path: Any, map_location: Any, allow_pickle: bool) -> dict[str, Any]:
+def _read(path: Any, map_location: Any, allow_pickle: bool) -> tuple[dict[str, Any], Missing]:
     device = map_location if isinstance(map_location, str | torch.device) else "cpu"
     checkpoint: dict[str, Any] = loading.load(path, device=device, allow_pickle=allow_pickle)
-    for owner in ("", "datamodule_"):  # Lightning calls this class, of which only the name is saved
-        if f"{owner}hparams_type" in checkpoint:
-            checkpoint[f"{owner}hparams_type"] = type(checkpoint[f"{owner}hyper_parameters"])
+    return checkpoint, unpickle(checkpoint, allow_pickle)
+
+
+def _read_to_resume(path: Any, map_location: Any, allow_pickle: bool) -> dict[str, Any]:
+    checkpoint, missing = _read(path, map_location, allow_pickle)
+    missing.check_resume()
     return checkpoint
 
 
@@ -137,9 +141,11 @@ def _is_ours(path: Any) -> bool:
 def _load_either(
     stock: Callable[..., Any], path: Any, map_location: Any = None, weights_only: bool | None = None
 ) -> Any:
-    if _is_ours(path):
-        return _read(_place(path), map_location, weights_only is False)
-    return stock(path, map_location=map_location, weights_only=weights_only)
+    if not _is_ours(path):
+        return stock(path, map_location=map_location, weights_only=weights_only)
+    checkpoint, missing = _read(_place(path), map_location, weights_only is False)
+    missing.postpone(checkpoint)
+    return checkpoint
 
 
 def load_from_checkpoint(cls: type[_T], path: Any, *args: Any, **kwargs: Any) -> _T:
@@ -162,6 +168,7 @@ class CheckpointIO(_Base):
         if options.get("process_group") is not None:
             raise InvalidError("process_group has no use with Lightning, which saves on rank 0")
         self._options = options
+        self._allow_pickle: bool = options.get("allow_pickle", False)
         self._runs: dict[str, Checkpointer] = {}  # the most recently used is last
         self._queued: dict[str, bool] = {}  # whether each path will exist once the queues are done
         self._newest: tuple[str, Ticket] | None = None
@@ -212,14 +219,14 @@ class CheckpointIO(_Base):
             return stock
         place, pinned, self._pinned = _place(path), self._pinned, None
         folder, is_latest = pinned[1:] if pinned and pinned[0] == place else (place, False)
-        allow_pickle = weights_only is False or self._options.get("allow_pickle", False)
+        allow_pickle = weights_only is False or self._allow_pickle
         self._job = _mark(folder).get("job", self._job)
         try:
-            return _read(folder, map_location, allow_pickle)
+            return _read_to_resume(folder, map_location, allow_pickle)
         except DamagedError as error:
             for other in self._fallbacks(folder) if is_latest else ():
                 with contextlib.suppress(DamagedError):
-                    checkpoint = _read(other, map_location, allow_pickle)
+                    checkpoint = _read_to_resume(other, map_location, allow_pickle)
                     warn(f"{path} is damaged, so {other} is loaded instead: {error}")
                     return checkpoint
             raise
@@ -265,6 +272,7 @@ class CheckpointIO(_Base):
             self._in_background = before
 
     def _save(self, checkpoint: dict[str, Any], places: list[str]) -> None:
+        checkpoint = with_pickles(checkpoint, self._allow_pickle)
         folder = os.path.dirname(places[0])
         run = self._open(folder)
         fresh = [place for place in places if place not in self._queued]
@@ -356,7 +364,7 @@ class CheckpointIO(_Base):
         return self._queued.get(_place(path), os.path.exists(_place(path)))
 
     def _check_savable(self, state: dict[str, Any]) -> None:
-        Encoder(state, self._options.get("allow_pickle", False))
+        Encoder(with_pickles(state, self._allow_pickle), self._allow_pickle)
 
     @contextlib.contextmanager
     def _saving(self, module: torch.nn.Module | None, objects: Iterable[Any]) -> Iterator[None]:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ckptd import registry
+from ckptd.adapters.lightning_pickles import check_arguments
 from ckptd.errors import LockedError, StorageError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -276,6 +277,11 @@ def _fabric_save(
         stock(fabric, path, state, *args, **more)
 
 
+def _construct(stock: Stock, cls: type, checkpoint: dict[str, Any], /, **arguments: Any) -> Any:
+    check_arguments(cls, checkpoint, arguments)
+    return stock(cls, checkpoint, **arguments)
+
+
 def _cli_hyperparameters(load: Stock, stock: Stock, cli: Any) -> None:
     """LightningCLI takes them only from a file, and would silently build the default model."""
     config = cli.config[cli.config.subcommand] if cli.config.get("subcommand") else {}
@@ -354,6 +360,9 @@ def _install_trainer(package: str, plugin_class: type, load: Stock) -> None:
     wrap(*saver, "_save_last_checkpoint", _save_last)
     saving: Any = importlib.import_module(f"{package}.core.saving")
     saving.pl_load = functools.partial(load, saving.pl_load)
+    saving._load_state = functools.partial(
+        _construct, _find(saving.__package__, "saving", "_load_state")[1]
+    )
 
 
 def _install_cli(module: str, load: Stock) -> None:
