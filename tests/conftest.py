@@ -1,4 +1,5 @@
 import signal
+import sys
 
 import pytest
 
@@ -19,3 +20,10 @@ def pytest_configure():
     """A shell starts background jobs with SIGINT ignored, which tested programs would inherit."""
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def own_exit_status(monkeypatch):
+    """Tests lose saves on purpose. Those of the exit status do so in child processes."""
+    if losses := sys.modules.get("ckptd.losses"):
+        monkeypatch.setattr(losses, "_fail_at_exit", lambda: None)

@@ -10,6 +10,7 @@
 #include "client/lib/sized.h"
 #include "client/lib/wait.h"
 #include "proto/base/clock.h"
+#include "proto/base/hooks.h"
 #include "proto/base/thread.h"
 #include "proto/format/names.h"
 
@@ -234,7 +235,7 @@ static void warn_of_losses(ckptd *handle)
 {
     ckptd_error earlier;
     if (ledger_report_all(&handle->saves, &earlier) != CKPTD_OK) {
-        handle_warn(handle, "%s", earlier.message);
+        handle_warn(handle, HOOKS_EARLIER_FAILURE ": %s", earlier.message);
     }
     const pending *each = NULL;
     TAILQ_FOREACH (each, &handle->saves.unsettled, link) {

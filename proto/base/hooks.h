@@ -4,6 +4,9 @@
 
 #include "proto/base/error.h"
 
+/* How a warning starts if it stands for a failure that no call will return. */
+#define HOOKS_EARLIER_FAILURE "an earlier save failed"
+
 /* How often a wait looks at the `interrupted` hook. */
 #define HOOKS_POLL_MS 50
 

@@ -8,16 +8,14 @@ import contextlib
 import os
 import sys
 import weakref
-from typing import NoReturn
 
-from ckptd import _native
+from ckptd import losses
 from ckptd.errors import ReentryError
 from ckptd.run import Run, is_crash
 
 # Each run of this process, with its directory's device and inode.
 _runs: dict[Run, tuple[int, int] | None] = {}
 _hooked_pid = 0
-_failed_pid = 0
 
 
 def adopt(owner: object, run: Run) -> None:
@@ -41,9 +39,8 @@ def _close(run: Run) -> None:
         run.close()
     except ReentryError:
         return  # it is still open, and is closed later
-    except Warning as warning:  # a filter made it an error, and it may hide a real one
-        if warning.__context__ is not None:
-            _report_loss(run, warning.__context__)
+    except Warning:  # a filter made it an error, and a real one that it hid has been reported
+        pass
     except BaseException as error:
         _report_loss(run, error)
     _runs.pop(run, None)
@@ -64,29 +61,7 @@ def _close_all() -> None:
 
 
 def _report_loss(run: Run, error: BaseException) -> None:
-    _fail_at_exit()
-    with contextlib.suppress(OSError, ValueError):  # standard error may be closed
-        print(
-            f"ckptd: closing {run.directory}: {str(error) or type(error).__name__}\n"
-            "ckptd: no call was there to raise this, so the exit status will not be 0",
-            file=sys.stderr,
-            flush=True,
-        )
-
-
-def _fail_at_exit() -> None:
-    global _failed_pid
-    pid, real_exit = os.getpid(), os._exit
-    if _failed_pid == pid:
-        return
-    _failed_pid = pid
-    _native.fail_at_exit()
-
-    def exit_with_failure(status: int) -> NoReturn:
-        real_exit(status or int(os.getpid() == pid))
-
-    if _hooked_pid == pid:  # multiprocessing ends a forked child with this call, and offers no hook
-        os._exit = exit_with_failure
+    losses.report(f"closing {run.directory}: {str(error) or type(error).__name__}")
 
 
 def _hook_multiprocessing() -> None:

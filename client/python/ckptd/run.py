@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from ckptd import _native, overlap
+from ckptd import _native, losses, overlap
 from ckptd.arguments import Extras, Options
 from ckptd.arrays import Table
 from ckptd.errors import ClosedError, Error, ReentryError, WaitTimeoutError, warn
@@ -76,6 +76,14 @@ def is_crash(cause: BaseException | None) -> bool:
     return isinstance(cause, Exception)
 
 
+def _log(failure: str, is_loss: bool) -> None:
+    logger = logging.getLogger("ckptd")
+    if logger.hasHandlers() or not is_loss:  # with no handler, a loss would be printed twice
+        logger.error("%s", failure)
+    if is_loss:
+        losses.report(failure)
+
+
 class Run:
     """One thread at a time works on the handle; others wait their turn."""
 
@@ -93,6 +101,7 @@ class Run:
         self._freed = threading.Event()
         self._signals_at_open = _native.signal_count()
         self._was_signalled = False
+        self._failures_raised = 0  # how many saves had failed when a call last raised
         self.has_crashed = False  # monitors are told so at the close
         self.how_closed = "is closed"
         self.fence = overlap.Fence(handle, directory) if handle and overlaps else None
@@ -137,8 +146,14 @@ class Run:
         """`exclusive`, for work that implies a fence."""
 
         def settle_and_work() -> _T:
-            self._settle()
-            return work()
+            try:
+                with losses.raising():
+                    self._settle()
+                    return work()
+            except Error as error:
+                if not isinstance(error, WaitTimeoutError):
+                    self._failures_raised = self.stats().saves_failed
+                raise
 
         return self.exclusive(settle_and_work, if_closed)
 
@@ -252,18 +267,21 @@ class Run:
 
     def close(self) -> None:
         if not self._inert:
-            self.exclusive(self._close, if_closed=lambda: None)
+            with losses.raising():
+                self.exclusive(self._close, if_closed=lambda: None)
 
     def close_after(self, cause: BaseException) -> None:
-        """Logs a failure, since raising it would hide `cause`."""
+        """Logs a failure and fails the exit, since raising it would hide `cause`."""
         self.has_crashed |= is_crash(cause)
         try:
             self.close()
         except Exception as error:
-            logging.getLogger("ckptd").error("closing %s: %s", self.directory, error)
+            is_repeat = isinstance(error, WaitTimeoutError) and isinstance(cause, WaitTimeoutError)
+            is_loss = not (is_repeat or isinstance(error, Warning | ReentryError))
+            _log(f"closing {self.directory}: {error}", is_loss)
 
     def _close(self) -> None:
-        cut_short = False
+        was_interrupted = has_timed_out = False
         try:
             if self.has_crashed:
                 self.handle.report_crash()
@@ -271,17 +289,23 @@ class Run:
             self.handle.flush()
             self.handle.wait(ALL_SAVES)
         except BaseException as error:
-            cut_short = isinstance(error, WaitTimeoutError) or not isinstance(error, Error)
+            was_interrupted = not isinstance(error, Error)
+            has_timed_out = isinstance(error, WaitTimeoutError)
             raise
         finally:
             if self.fence is not None:
                 self.fence.give_up()
-            self._record_outcomes(log=cut_short)
-            self._final_stats = self.stats()
+            self._record_outcomes(log=was_interrupted or has_timed_out)
+            self._final_stats = last = self.stats()
+            settled = last.saves_durable + last.saves_failed + last.saves_superseded
             try:
                 self.handle.close()
             finally:
                 self._end()
+                if was_interrupted and settled < last.saves_accepted:
+                    losses.report(
+                        f"closing {self.directory} was interrupted before every save was durable"
+                    )
 
     def _end(self) -> None:
         if self.fence is not None:
@@ -303,4 +327,5 @@ class Run:
                 except Error as error:
                     save.failure = error.with_traceback(None)
                     if log:
-                        logging.getLogger("ckptd").error("%s: %s", self.directory, error)
+                        is_news = self.stats().saves_failed > self._failures_raised
+                        _log(f"{self.directory}: {error}", is_news)

@@ -1,6 +1,7 @@
 #include "client/python/native/call.h"
 
 #include "proto/base/clock.h"
+#include "proto/base/hooks.h"
 
 /* Taking the GIL can cost a whole switch interval, so a short call never does. */
 #define SIGNAL_POLL_MS 50
@@ -12,10 +13,11 @@ PyObject *call_text(const char *text)
     return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace");
 }
 
-/* Calls ckptd.errors.<function>(message, code's name); the name is left out for CKPTD_OK. */
-static PyObject *ask_errors_module(const char *function, const char *message, ckptd_code code)
+/* Calls <module>.<function>(message, code's name); the name is left out for CKPTD_OK. */
+static PyObject *ask_module(const char *name, const char *function, const char *message,
+                            ckptd_code code)
 {
-    PyObject *module = PyImport_ImportModule("ckptd.errors");
+    PyObject *module = PyImport_ImportModule(name);
     if (module == NULL) {
         return NULL;
     }
@@ -40,7 +42,7 @@ static void raise_instance(PyObject *exception)
 
 PyObject *call_raise(ckptd_code code, const char *message)
 {
-    PyObject *exception = ask_errors_module("from_code", message, code);
+    PyObject *exception = ask_module("ckptd.errors", "from_code", message, code);
     if (exception != NULL) {
         PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
         Py_DECREF(exception);
@@ -80,7 +82,10 @@ static void on_warning(void *user, const char *message)
 {
     struct call *call = user;
     PyEval_RestoreThread(call->thread);
-    PyObject *result = ask_errors_module("warn", message, CKPTD_OK);
+    const bool is_loss =
+        strncmp(message, HOOKS_EARLIER_FAILURE, strlen(HOOKS_EARLIER_FAILURE)) == 0;
+    PyObject *result =
+        ask_module(is_loss ? "ckptd.losses" : "ckptd.errors", "warn", message, CKPTD_OK);
     if (result == NULL) {
         catch_exception(call);
     }

@@ -95,7 +95,7 @@ PyObject *process_signal_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
  * run, streams are flushed, and the later status counts. */
 static void replace_success(int status, void *Py_UNUSED(argument))
 {
-    if (status == EXIT_SUCCESS && failing_pid == getpid()) {
+    if ((status & 0xff) == EXIT_SUCCESS && failing_pid == getpid()) {
         exit(EXIT_FAILURE);
     }
 }

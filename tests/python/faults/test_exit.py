@@ -3,6 +3,7 @@
 import errno
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -101,6 +102,113 @@ def test_a_failure_that_the_script_has_seen_leaves_the_exit_status_alone(run):
     """
     result = run_script(code, run)
     assert (result.stdout, result.stderr) == ("seen\n", "")
+
+
+LOSES_A_SAVE = """
+    import atexit, contextlib, logging, multiprocessing, threading, warnings, weakref
+    logging.disable()
+    warnings.simplefilter("ignore")
+
+    def train(stop=None, caught=()):
+        with contextlib.suppress(caught), ckptd.Checkpointer(run) as ckpt:
+            ckpt.save(1, state_at(1))
+            if stop is not None:
+                raise stop
+
+    def after_failure(**options):
+        ckpt = ckptd.Checkpointer(run, **options)
+        ticket = ckpt.save(1, state_at(1))
+        while ticket.state != "failed":
+            time.sleep(0.005)
+        os.unlink(os.environ["DISK_FAULT"])
+        return ckpt
+
+    def in_thread(*arguments):
+        thread = threading.Thread(target=train, args=arguments)
+        thread.start()
+        thread.join()
+"""
+
+UNRAISED = {
+    "an exception": "train(LookupError, LookupError)",
+    "Ctrl-C": "train(KeyboardInterrupt, KeyboardInterrupt); sys.exit(0)",
+    "an exit that was caught": "train(SystemExit(3), SystemExit)",
+    "an exit with 256": "train(SystemExit(256))",
+    "os._exit": "train(LookupError, LookupError); os._exit(0)",
+    "an exception in a thread": "in_thread(LookupError, LookupError)",
+    "uncaught in a thread": "in_thread()",
+    "uncaught in an exit handler": "ckpt = after_failure(); atexit.register(ckpt.close)",
+    "uncaught in a finaliser": "ckpt = after_failure(); weakref.finalize(train, ckpt.close)",
+    "only a warning": """
+        with after_failure(on_error="warn") as ckpt:
+            ckpt.save(2, state_at(2))
+    """,
+    "a multiprocessing child": """
+        context = multiprocessing.get_context("fork")
+        child = context.Process(target=train, args=(LookupError, LookupError))
+        child.start()
+        child.join()
+        sys.exit(child.exitcode)
+    """,
+}
+
+CAUGHT = {
+    "from the block's end": "train(None, ckptd.StorageError)",
+    "in a thread": "in_thread(None, ckptd.StorageError)",
+    "outside the block": """
+        with contextlib.suppress(ckptd.StorageError), after_failure() as ckpt:
+            ckpt.save(2, state_at(2))
+    """,
+    "as a warning that is an error": """
+        warnings.simplefilter("error")
+        with after_failure(on_error="warn") as ckpt, contextlib.suppress(Warning):
+            ckpt.save(2, state_at(2))
+    """,
+}
+
+
+@pytest.mark.usefixtures("broken_disk")
+@pytest.mark.parametrize("how", UNRAISED)
+def test_a_failure_that_no_script_caught_fails_the_exit(run, how):
+    code = textwrap.dedent(LOSES_A_SAVE) + textwrap.dedent(UNRAISED[how])
+    said = run_script(code, run, status=1).stderr
+    assert said.count("saving step 1") == 1
+    assert "Input/output error" in said
+
+
+@pytest.mark.usefixtures("broken_disk")
+@pytest.mark.parametrize("how", CAUGHT)
+def test_a_failure_that_was_caught_is_the_scripts_business(run, how):
+    code = textwrap.dedent(LOSES_A_SAVE) + textwrap.dedent(CAUGHT[how])
+    assert run_script(code, run).stderr == ""
+
+
+def test_an_exception_that_leaves_the_block_is_no_loss(run):
+    code = textwrap.dedent(LOSES_A_SAVE) + "train(KeyboardInterrupt, KeyboardInterrupt)"
+    assert run_script(code, run).stderr == ""
+    assert_holds(run, [1])
+
+
+@pytest.mark.parametrize(
+    ("interrupt", "timeout", "status"), [(True, 60, 1), (False, 0.5, 0)], ids=["Ctrl-C", "timeout"]
+)
+def test_a_close_that_is_cut_short_and_caught(run, interrupt, timeout, status):
+    code = f"""
+        ckpt = ckptd.Checkpointer(run, timeout={timeout})
+        while not (daemon := ckpt.stats.daemon_pid):
+            time.sleep(0.005)
+        os.kill(daemon, signal.SIGSTOP)
+        try:
+            ckpt.save(1, state_at(1, 4096))
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.alarm({int(interrupt)})
+            ckpt.close()
+        except (KeyboardInterrupt, ckptd.WaitTimeoutError):
+            os.kill(daemon, signal.SIGKILL)
+    """
+    said = run_script(code, run, status=status).stderr
+    assert ("interrupted before every save was durable" in said) == interrupt
+    assert_holds(run, [])
 
 
 @pytest.mark.usefixtures("broken_disk")
