@@ -1,13 +1,14 @@
 """What cuda_scenarios.py needs of its machine, which has a GPU or the simulated runtime.
 
 With the simulator in LD_PRELOAD, torch's own code switches devices, creates contexts, allocates,
-pins, and copies between host and device. Kernels fail, so those for copies are supplied here.
+pins, and copies between host and device. Kernels fail, so this supplies those that a save needs.
 """
 
 import contextlib
 import ctypes
 import os
 import traceback
+import warnings
 from ctypes import c_int, c_size_t, c_void_p
 
 import torch
@@ -48,7 +49,18 @@ def _launch(operation, target, *sources):
     return target
 
 
-def supply_copy_kernels():
+def _computed_on_host(operator):
+    def kernel(first, *others, **options):
+        torch.cuda.current_stream(first.device).synchronize()
+        twins = [_on_host(v)[1] if getattr(v, "is_cuda", False) else v for v in (first, *others)]
+        return operator(*twins, **options).to(first.device)
+
+    return kernel
+
+
+def supply_kernels():
+    """Those that copy, and those with which an overlapped save samples its tensors."""
+    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
     torchs_own = torch.library.get_kernel("aten::copy_", "CUDA")
 
     def copy_(keys, target, source, non_blocking=False):
@@ -59,6 +71,20 @@ def supply_copy_kernels():
     def conj_physical_(target):
         return _launch(torch.Tensor.conj_physical_, target)
 
+    def arange(start, end, step=1, *, out):
+        numbers = torch.arange(start, end, step)
+        return out.resize_(numbers.shape).copy_(numbers)
+
+    aten = torch.ops.aten
+    for operator in (
+        aten.add.Tensor,
+        aten.sub.Tensor,
+        aten.mul.Tensor,
+        aten.floor_divide.default,
+        aten.take.default,
+    ):
+        _library.impl(operator, _computed_on_host(operator), "CUDA")
+    _library.impl("arange.start_out", arange, "CUDA")
     _library.impl("copy_", copy_, "CUDA", with_keyset=True)
     _library.impl("conj_physical_", conj_physical_, "CUDA")
 

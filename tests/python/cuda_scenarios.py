@@ -1,7 +1,7 @@
 """Scenarios with torch's CUDA tensors, the same on a GPU and on the simulated runtime.
 
 test_torch_cuda.py runs this, and sends a line for each scenario that it wants. Each gets a process
-in which CUDA has not started. They launch no kernel but copies, since the simulator has no other.
+in which CUDA has not started. They launch only the kernels that cuda_machine.py supplies.
 """
 
 import ctypes
@@ -91,6 +91,36 @@ def strided_tensors_keep_their_bits(run):
     with ckptd.Checkpointer(run) as ckpt:
         ckpt.save(1, state_on("cuda"))
     assert list(map(bits_of, ckptd.load(run))) == list(map(bits_of, state_on("cpu")))
+
+
+class Overwriting(torch.optim.Optimizer):
+    def __init__(self, weight):
+        super().__init__([weight], {})
+
+    def step(self):
+        (weight,) = self.param_groups[0]["params"]
+        weight.detach().copy_(values(2, *weight.shape))
+
+
+@scenario
+def an_overlapped_save_is_fenced_by_the_step_and_fails_after_a_hidden_write(run):
+    device = use_last_device()
+    weight = torch.nn.Parameter(values(1, 512, 512).cuda())
+    optimizer = Overwriting(weight)
+    with ckptd.Checkpointer(run, overlap=True) as ckpt:
+        ticket = ckpt.save(1, [weight], sources=[optimizer])
+        assert ticket.state == "accepted"
+        optimizer.step()
+        ticket.wait()
+        assert_same(ckptd.load(run)[0].detach(), values(1, 512, 512))
+
+        ticket = ckpt.save(2, [weight], sources=[optimizer])
+        torch.empty(0, device=device).set_(weight.untyped_storage()).copy_(values(3, 512 * 512))
+        optimizer.step()
+        with pytest.raises(ckptd.InvalidError, match="between the save and its fence"):
+            ticket.wait()
+    assert ckptd.steps(run) == [1]
+    assert machine.contexts() == {device}
 
 
 @scenario
@@ -264,7 +294,7 @@ def play(name, run, environment, log):
 def serve():
     os.environ.pop("LD_PRELOAD", None)  # the daemon needs no simulator
     if machine.IS_SIMULATED:
-        machine.supply_copy_kernels()
+        machine.supply_kernels()
     for line in sys.stdin:
         print(machine.run_apart(play, *json.loads(line)), flush=True)
 
