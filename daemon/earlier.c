@@ -14,6 +14,7 @@ typedef struct matcher {
     earlier_part *loaded;
     ckptd_codec codec;
     namemap names;
+    size_t *matched; /* by the first tensor of a name: the last one matched plus one, or 0 */
     size_t listed_packs;
 } matcher;
 
@@ -63,12 +64,27 @@ static void add_member(matcher *self, earlier_pack *pack, size_t at, const chunk
     pack->raw_bytes += own->raw_bytes;
 }
 
+/* The lines that have one name go with the tensors of that name in turn. */
+static size_t take_tensor(matcher *self, const char *name)
+{
+    const size_t first = namemap_find(&self->names, name);
+    if (first == NAMEMAP_ABSENT) {
+        return NAMEMAP_ABSENT;
+    }
+    size_t *matched = &self->matched[first];
+    const size_t tensor = *matched == 0 ? first : namemap_next(&self->names, *matched - 1);
+    if (tensor != NAMEMAP_ABSENT) {
+        *matched = tensor + 1;
+    }
+    return tensor;
+}
+
 static ckptd_code match_tensor(matcher *self, json_in *in, const cJSON *object)
 {
     tensor_line line;
     TRY(line_read_tensor(in, object, &line));
     const parcel_list *list = self->list;
-    const size_t tensor = namemap_find(&self->names, line.tensor.name);
+    const size_t tensor = take_tensor(self, line.tensor.name);
     const bool is_kept =
         tensor != NAMEMAP_ABSENT && list->layout->tensors[tensor].dtype == line.tensor.dtype;
     size_t at = is_kept ? first_parcel(list, tensor) : list->all.count;
@@ -134,11 +150,12 @@ static ckptd_code match_index(matcher *self, uint32_t rank, const file_record *e
     const table *layout = self->list->layout;
     earlier_part *loaded = self->loaded;
     loaded->next = calloc(self->list->all.count, sizeof *loaded->next);
-    if (loaded->next == NULL) {
+    self->matched = calloc(layout->count, sizeof *self->matched);
+    if (loaded->next == NULL || self->matched == NULL) {
         return error_no_memory(error);
     }
-    TRY(namemap_build(&self->names, &layout->tensors[0].name, sizeof *layout->tensors,
-                      layout->count, CKPTD_ERR_PROTOCOL, error));
+    TRY(namemap_build_repeating(&self->names, &layout->tensors[0].name, sizeof *layout->tensors,
+                                layout->count, error));
     file_record found;
     const ckptd_code code =
         index_scan(&loaded->checkpoint, rank, expected, match_line, self, &found, error);
@@ -168,6 +185,7 @@ ckptd_code earlier_load(const folder *run, uint32_t rank, ckptd_codec codec, par
     const ckptd_code code = rank < parsed.meta.ranks
                                 ? match_index(&self, rank, &parsed.indexes[rank], error)
                                 : error_set(error, CKPTD_ERR_NOT_FOUND, "it had fewer ranks");
+    free(self.matched);
     manifest_free(&parsed);
     return code;
 }

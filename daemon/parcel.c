@@ -70,6 +70,7 @@ ckptd_code parcel_index(const parcel_list *list, index_writer *index, ckptd_erro
         }
         TRY(index_flush(index, error));
     }
+    index_count_further_shards(index, list->layout->further_shards);
     for (size_t i = 0; i < list->packs.count; i++) {
         index_add_pack(index, (uint32_t)i, &list->packs.items[i], i < list->linked_packs);
     }

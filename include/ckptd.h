@@ -143,7 +143,9 @@ typedef enum ckptd_part {
  * these, every element has the same struct_size. */
 typedef struct ckptd_tensor {
     size_t struct_size;
-    const char *name; /* UTF-8 and unique in a save; "/" separates the levels of a key path */
+    /* UTF-8; "/" separates the levels of a key path. In a save, only shards of one tensor share it.
+     */
+    const char *name;
     ckptd_dtype dtype;
     uint32_t ndim;
     const uint64_t *shape; /* of the whole tensor, whatever the part */
@@ -157,8 +159,12 @@ typedef struct ckptd_tensor {
     const char *alias_of;
     /* Saving: a CKPTD_WHOLE tensor is this rank's own, and other ranks may have another of the same
      * name. Anything else is a shard: the ranks' shards, all boxes or all ranges, must cover the
-     * tensor exactly, or the commit fails and names it. A shard may be empty.
-     * Reading: any part of any tensor may be asked for, however it was saved. */
+     * tensor exactly, or the commit fails and names it. A shard may be empty, and a rank may have
+     * several, each a ckptd_tensor with the same name, dtype and shape.
+     * Several sets of ranks may each cover the tensor, if all cut it into the same shards. Every
+     * set's values are stored. In order of rank, the k-th holder of a shard is in set k.
+     * Reading: any parts of any tensor may be asked for, however it was saved. They come from the
+     * set that the reading rank was in, or from the first if that rank had no shard. */
     ckptd_part part;
     uint32_t flags; /* 0 or CKPTD_DEFERRED */
     const uint64_t *part_offset;
@@ -547,8 +553,9 @@ typedef enum ckptd_sharing {
     CKPTD_SHARDED = 2
 } ckptd_sharing;
 
-/* One stored tensor, with all its shards. The library owns it, and later releases may add fields at
- * the end. An alias has its target's dtype, shape and size_bytes, and no stored bytes. */
+/* One stored tensor, with all the shards that this rank would read. The library owns it, and later
+ * releases may add fields at the end. An alias has its target's dtype, shape and size_bytes, and no
+ * stored bytes. */
 typedef struct ckptd_entry {
     const char *name;
     const char *alias_of;

@@ -7,7 +7,7 @@ target_link_libraries(ckptd_base PUBLIC Threads::Threads PkgConfig::cjson m)
 add_subdirectory(codec)
 
 add_library(ckptd_proto STATIC
-  format/contents.c format/cover.c format/line.c format/region.c
+  format/contents.c format/cover.c format/line.c format/region.c format/tiling.c
   format/index_scan.c format/index_write.c format/manifest.c format/member.c
   format/meta.c format/namemap.c format/names.c format/seal.c format/side.c format/tensor.c
   safetensors/dtype.c safetensors/header.c

@@ -192,7 +192,7 @@ static void print_text(const comparison *all)
         puts("the tensors are equal, but the state's plain values or its structure are not");
     }
     if (a->ranks > 1 || b->ranks > 1) {
-        puts("of per-rank tensors, only one rank's were compared; --rank chooses it");
+        puts("where ranks have values of their own, one rank's were compared; --rank chooses it");
     }
 }
 

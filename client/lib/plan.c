@@ -63,7 +63,7 @@ ckptd_code plan_make(const ckptd_tensor *tensors, size_t count, bool needs_data,
     table *layout = &made->layout;
     TRY(sized_import_tensors(tensors, count, needs_data, &layout->tensors, error));
     layout->count = count;
-    TRY(tensor_check_save(layout->tensors, count, ranks, error));
+    TRY(tensor_check_save(layout->tensors, count, ranks, &layout->further_shards, error));
     TRY(replicas_check(layout->tensors, count, ranks, error));
     layout->offsets = calloc(count + 1, sizeof *layout->offsets);
     return layout->offsets == NULL ? error_no_memory(error) : lay_out(made, tensors, error);

@@ -15,8 +15,9 @@ typedef struct loader {
     uint32_t ranks;
     uint32_t viewer;
     cover shared;                   /* a tally's `user` is its last part's position plus one */
-    ARRAY(size_t) tally_of;         /* for each of the viewer's tensors, or SIZE_MAX */
+    ARRAY(size_t) tally_of;         /* for each of the viewer's tensors, or COVER_NONE */
     ARRAY(stored_tensor) elsewhere; /* one shard of each tensor, with its tally in last_part */
+    ARRAY(cover_place) places;      /* for each part, if sets are allowed */
 
     /* Of the index at hand. */
     uint32_t rank;
@@ -56,7 +57,7 @@ static const uint64_t *keep_numbers(arena *memory, const uint64_t *numbers, uint
 static bool keep_tensor(loader *self, ckptd_tensor *tensor, size_t shared)
 {
     arena *memory = &self->loaded->memory;
-    const size_t last_part = shared == SIZE_MAX ? 0 : self->shared.tallies.items[shared].user;
+    const size_t last_part = shared == COVER_NONE ? 0 : self->shared.tallies.items[shared].user;
     const stored_part *earlier = last_part > 0 ? &self->loaded->parts.items[last_part - 1] : NULL;
     tensor->name = earlier != NULL ? earlier->name : arena_strdup(memory, tensor->name);
     tensor->shape = earlier != NULL && earlier->held.shape != NULL
@@ -82,10 +83,6 @@ static ckptd_code add_part(loader *self, json_in *in, const cJSON *object,
                         .earlier = *last_part,
                         .has_nan = json_flag(in, object, "nan")};
     TRY(read_chunks(self, in, object, tensor->size_bytes));
-    if (part.earlier > 0) {
-        part.has_nan |= loaded->parts.items[part.earlier - 1].has_nan;
-        part.stored_bytes = loaded->parts.items[part.earlier - 1].stored_bytes;
-    }
     for (size_t i = part.first_chunk; i < loaded->chunks.count; i++) {
         part.stored_bytes += loaded->chunks.items[i].stored_bytes;
     }
@@ -122,18 +119,25 @@ static ckptd_code read_tensor(loader *self, json_in *in, const cJSON *object)
     ckptd_tensor *tensor = &line.tensor;
     TRY(line_read_tensor(in, object, &line));
     const size_t known = self->shared.tallies.count;
-    size_t shared = SIZE_MAX;
+    cover_place place = {.shared = COVER_NONE, .shard = COVER_NONE};
     if (self->ranks > 1 || tensor->alias_of == NULL) {
-        TRY(cover_add(&self->shared, self->rank, &line, &shared, in->error));
+        TRY(cover_add(&self->shared, self->rank, tensor, &place, in->error));
     }
+    const size_t shared = place.shared;
     if (!keep_tensor(self, tensor, shared)) {
         return error_no_memory(in->error);
     }
     stored_tensor seen = {entry_of(tensor), 0};
     if (tensor->alias_of == NULL && !tensor_is_copy(tensor)) {
         TRY(add_part(self, in, object, tensor,
-                     shared == SIZE_MAX ? &seen.last_part
-                                        : &self->shared.tallies.items[shared].user));
+                     shared == COVER_NONE ? &seen.last_part
+                                          : &self->shared.tallies.items[shared].user));
+        if (self->shared.allows_sets && !array_push(&self->places, place)) {
+            return error_no_memory(in->error);
+        }
+    }
+    if (place.is_further) {
+        return CKPTD_OK;
     }
     bool pushed = true;
     if (self->rank == self->viewer) {
@@ -234,13 +238,43 @@ static ckptd_code index_names(contents *loaded, ckptd_error *error)
                          loaded->tensors.count, CKPTD_ERR_DAMAGED, error);
 }
 
+/* Links the parts of each sharded tensor anew, with only the viewer's choice of each shard. */
+static void choose_sets(loader *self)
+{
+    tally *tallies = self->shared.tallies.items;
+    for (size_t i = 0; i < self->places.count; i++) {
+        const cover_place *place = &self->places.items[i];
+        if (place->shard == COVER_NONE) {
+            continue;
+        }
+        tallies[place->shared].user = 0;
+        if (place->set == cover_choose_set(&self->shared, place->shard)) {
+            tallies[place->shard].user = i + 1;
+        }
+    }
+    for (size_t i = 0; i < self->places.count; i++) {
+        const cover_place *place = &self->places.items[i];
+        stored_part *part = &self->loaded->parts.items[i];
+        if (place->shard == COVER_NONE) {
+            continue;
+        }
+        if (tallies[place->shard].user == i + 1) {
+            part->earlier = tallies[place->shared].user;
+            tallies[place->shared].user = i + 1;
+        } else {
+            part->earlier = 0;
+            part->read_instead = tallies[place->shard].user;
+        }
+    }
+}
+
 /* Gives the viewer's tensors their parts, and adds the sharded ones of which it holds none. */
 static ckptd_code gather_parts(loader *self, ckptd_error *error)
 {
     contents *loaded = self->loaded;
     const tally *tallies = self->shared.tallies.items;
     for (size_t i = 0; i < self->tally_of.count; i++) {
-        if (self->tally_of.items[i] != SIZE_MAX) {
+        if (self->tally_of.items[i] != COVER_NONE) {
             loaded->tensors.items[i].last_part = tallies[self->tally_of.items[i]].user;
         }
     }
@@ -288,13 +322,15 @@ static ckptd_code link_entries(loader *self, ckptd_error *error)
         error->code = CKPTD_ERR_DAMAGED;
         return CKPTD_ERR_DAMAGED;
     }
+    choose_sets(self);
     TRY(gather_parts(self, error));
     for (size_t i = 0; i < self->loaded->tensors.count; i++) {
         stored_tensor *tensor = &self->loaded->tensors.items[i];
-        if (tensor->last_part > 0) {
-            const stored_part *last = &self->loaded->parts.items[tensor->last_part - 1];
-            tensor->entry.has_nan = last->has_nan;
-            tensor->entry.stored_bytes = last->stored_bytes;
+        for (size_t at = tensor->last_part; at > 0;) {
+            const stored_part *part = &self->loaded->parts.items[at - 1];
+            tensor->entry.has_nan |= part->has_nan;
+            tensor->entry.stored_bytes += part->stored_bytes;
+            at = part->earlier;
         }
     }
     return resolve_aliases(self->loaded, error);
@@ -317,15 +353,29 @@ static ckptd_code load_all(loader *self, const folder *checkpoint, const file_re
     return CKPTD_OK;
 }
 
+static void loader_free(loader *self)
+{
+    cover_free(&self->shared);
+    free(self->tally_of.items);
+    free(self->elsewhere.items);
+    free(self->places.items);
+}
+
 ckptd_code contents_load(const folder *checkpoint, const file_record *indexes, uint32_t ranks,
                          uint32_t rank, contents *loaded, ckptd_error *error)
 {
     *loaded = (contents){0};
-    loader self = {.loaded = loaded, .ranks = ranks, .viewer = rank};
-    const ckptd_code code = load_all(&self, checkpoint, indexes, error);
-    cover_free(&self.shared);
-    free(self.tally_of.items);
-    free(self.elsewhere.items);
+    const loader fresh = {.loaded = loaded, .ranks = ranks, .viewer = rank, .shared.viewer = rank};
+    loader self = fresh;
+    ckptd_code code = load_all(&self, checkpoint, indexes, error);
+    if (self.shared.needs_sets) {
+        loader_free(&self);
+        contents_free(loaded);
+        self = fresh;
+        self.shared.allows_sets = true;
+        code = load_all(&self, checkpoint, indexes, error);
+    }
+    loader_free(&self);
     return code;
 }
 

@@ -7,14 +7,14 @@
 #include "proto/format/namemap.h"
 #include "proto/format/region.h"
 
-/* What one rank stored of one tensor. */
+/* A tensor or shard that one rank stored. */
 typedef struct stored_part {
     const char *name;
     region held;
     uint64_t size_bytes;
     size_t first_chunk;
-    size_t earlier; /* the position plus one of another part of the same tensor, or 0 */
-    /* Of this part and the earlier ones together. */
+    size_t earlier;      /* the position plus one of another part of the same tensor, or 0 */
+    size_t read_instead; /* likewise, if it is of another set of ranks: the viewer's own set's */
     uint64_t stored_bytes;
     bool has_nan;
 } stored_part;

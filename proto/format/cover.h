@@ -1,52 +1,87 @@
 /* Checks that the ranks' parts make one checkpoint: the shards of each tensor cover it exactly, and
- * the replicas of each have one layout and one writer. It sees each line once, and keeps a few
- * numbers per tensor, however many ranks there are. */
+ * the replicas of each have one layout and one writer. It sees each line once, in order of rank,
+ * and keeps a few numbers per tensor, however many ranks there are.
+ *
+ * Several sets of ranks may each cover a tensor with the same shards. The k-th time that a shard
+ * occurs, it belongs to set k, and a group of replicas counts as one occurrence. Telling sets apart
+ * takes memory for each shard, so it is done only in a second pass, if the first one overflows. */
 #ifndef CKPTD_FORMAT_COVER_H
 #define CKPTD_FORMAT_COVER_H
 
 #include "proto/base/folder.h"
 #include "proto/codec/hash.h"
 #include "proto/format/line.h"
+#include "proto/format/tiling.h"
 
-typedef enum tally_subject { TALLY_SHARDS, TALLY_REPLICAS, TALLY_ALIASES } tally_subject;
+#define COVER_NONE SIZE_MAX
 
-/* What the ranks say of one sharded tensor, of one group's replicas of a tensor or shard, or of one
- * alias. For an alias, `layout` is the key of its first target, and `other_target` that of any
- * other. */
+typedef enum tally_subject {
+    TALLY_TENSOR,   /* a sharded one */
+    TALLY_SHARD,    /* one box or range of that, in all sets */
+    TALLY_REPLICAS, /* one group's, of a tensor or shard */
+    TALLY_ALIAS
+} tally_subject;
+
+/* What the ranks say of one thing. */
 typedef struct tally {
     hash128 key;
     const char *name;
     tally_subject of;
     uint32_t first_rank;
-    hash128 layout; /* of what all must agree on */
-    hash128 other_target;
-    uint32_t writers;
-    ckptd_part kind; /* of the shards that are not empty */
-    uint64_t elements;
-    uint64_t missing_elements;
-    uint64_t missing_weight;
-    size_t user; /* the caller's; 0 at first */
+    uint32_t last_rank;
+    hash128 layout; /* of what all must agree on; for an alias, the key of its first target */
+    size_t user;    /* the caller's; 0 at first */
+    union {
+        struct {
+            tiling first_set;
+            uint32_t sets;
+            uint32_t set_distance; /* in ranks, from the first set to the second */
+            size_t viewers_shard;  /* a tally's position plus one, or 0 */
+        } tensor;
+        struct {
+            size_t tensor; /* its tally's position */
+            uint32_t occurrences;
+            uint32_t viewers_set; /* plus one, or 0 */
+            bool is_empty;
+        } shard;
+        struct {
+            uint32_t writers;
+            uint32_t set;
+        } replicas;
+        hash128 other_target; /* an alias's, if the ranks differ */
+    };
 } tally;
 
-/* Zeroed, it is empty. */
+/* Zeroed but for the first two fields, it is empty. */
 typedef struct cover {
+    bool allows_sets;
+    uint32_t viewer; /* the rank for which cover_choose_set chooses */
+    bool needs_sets; /* cover_add has failed, and might not if sets were allowed */
     ARRAY(tally) tallies;
     uint32_t *cells; /* a tally's position plus one, or 0 */
     size_t cell_count;
     arena names;
 } cover;
 
-/* These fail with CKPTD_ERR_MISMATCH, naming the tensor. */
+/* Where a line belongs. The first two are positions of tallies, or COVER_NONE. */
+typedef struct cover_place {
+    size_t shared; /* that of its sharded tensor, else of its replicas; none for a rank's own */
+    size_t shard;  /* only where sets are allowed */
+    uint32_t set;
+    bool is_further; /* its rank has listed a shard of the same tensor before */
+} cover_place;
 
-/* *shared is the position of the tally whose parts make up this tensor: that of its shards, else
- * of its replicas, else SIZE_MAX for a tensor of the rank's own. */
-ckptd_code cover_add(cover *all, uint32_t rank, const tensor_line *line, size_t *shared,
+/* These two fail with CKPTD_ERR_MISMATCH, naming the tensor. */
+ckptd_code cover_add(cover *all, uint32_t rank, const ckptd_tensor *tensor, cover_place *place,
                      ckptd_error *error);
 ckptd_code cover_finish(const cover *all, ckptd_error *error);
 
+/* After cover_finish: the set from which the viewer reads a shard. */
+uint32_t cover_choose_set(const cover *all, size_t shard);
+
 void cover_free(cover *all);
 
-/* All of that for a folder in which every rank's index is there. */
-ckptd_code cover_check(const folder *save, uint32_t ranks, ckptd_error *error);
+/* The whole check, for a folder in which every rank's index is there. */
+ckptd_code cover_check(const folder *save, uint32_t ranks, bool *has_sets, ckptd_error *error);
 
 #endif

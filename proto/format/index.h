@@ -14,6 +14,7 @@
 
 typedef struct index_totals {
     uint64_t tensors;
+    uint64_t further_shards; /* lines that repeat a name, and so do not count as tensors */
     uint64_t raw_bytes;
     uint64_t stored_bytes;
     uint64_t nan_tensors;
@@ -57,6 +58,8 @@ ckptd_code index_begin(index_writer *writer, const folder *save, uint32_t rank,
 /* One index_add_chunk for each of the tensor's chunks must come before the next tensor. */
 void index_add_tensor(index_writer *writer, const ckptd_tensor *tensor);
 void index_add_chunk(index_writer *writer, const chunk_place *chunk, bool has_nan);
+/* Says how many of the tensors that were added have the name of an earlier one. */
+void index_count_further_shards(index_writer *writer, uint64_t count);
 /* A side file that has been finished. Not while a tensor has chunks to come. */
 void index_add_file(index_writer *writer, const char *name, const file_record *record);
 /* Packs are numbered from 0, and added in that order. Not while a tensor has chunks to come. */

@@ -13,6 +13,7 @@ index_totals index_read_totals(json_in *in, const cJSON *root)
     const cJSON *object = json_object(in, root, "totals");
     index_totals totals;
     totals.tensors = json_count(in, object, "tensors");
+    totals.further_shards = json_count_or(in, object, "further_shards", 0);
     totals.raw_bytes = json_count(in, object, "raw_bytes");
     totals.stored_bytes = json_count(in, object, "stored_bytes");
     totals.nan_tensors = json_count_or(in, object, "nan_tensors", 0);

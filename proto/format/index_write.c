@@ -17,6 +17,9 @@ void index_write_totals(const index_totals *totals, json_out *out)
     json_add_count(out, object, "stored_bytes", totals->stored_bytes);
     json_add_count(out, object, "nan_tensors", totals->nan_tensors);
     json_add_count(out, object, "linked_bytes", totals->linked_bytes);
+    if (totals->further_shards > 0) {
+        json_add_count(out, object, "further_shards", totals->further_shards);
+    }
 }
 
 ckptd_code index_begin(index_writer *writer, const folder *save, uint32_t rank,
@@ -91,6 +94,13 @@ void index_add_chunk(index_writer *writer, const chunk_place *chunk, bool has_na
                   chunk->offset, chunk->stored_bytes, hash_to_text(chunk->hash).text,
                   writer->chunks_left > 0 ? "," : "]");
     end_line_if_done(writer);
+}
+
+void index_count_further_shards(index_writer *writer, uint64_t count)
+{
+    assert(count <= writer->totals.tensors);
+    writer->totals.tensors -= count;
+    writer->totals.further_shards += count;
 }
 
 static void add_record(index_writer *writer, const file_record *record)

@@ -9,6 +9,8 @@
 #include "proto/format/names.h"
 
 #define FORMAT_NAME "ckptd"
+#define FEATURE_SEVERAL_SHARDS "several_shards"
+#define FEATURE_SHARD_SETS "shard_sets"
 
 /* A later version may check itself in another way, so the version is looked at before the seal.
  * Falling back past a checkpoint that is merely newer would silently lose training. */
@@ -33,19 +35,31 @@ static ckptd_code check_version(const cJSON *root, bool sealed, ckptd_error *err
     if (version == 0) {
         json_reject(&in, "version", "at least 1");
     }
+    return in.code;
+}
+
+static ckptd_code read_features(const cJSON *root, manifest *parsed, ckptd_error *error)
+{
+    json_in in = {CKPTD_ERR_DAMAGED, error, CKPTD_OK};
     const cJSON *features = json_array(&in, root, "features");
-    if (in.code == CKPTD_OK && features != NULL && features->child != NULL) {
-        const char *name = cJSON_GetStringValue(features->child);
-        return error_set(error, CKPTD_ERR_UNSUPPORTED,
-                         "it needs the feature '%s', which ckptd " CKPTD_VERSION
-                         " lacks: upgrade ckptd",
-                         name == NULL ? "?" : name);
+    const cJSON *item = NULL;
+    cJSON_ArrayForEach (item, features) {
+        const char *name = cJSON_IsString(item) ? item->valuestring : "?";
+        if (strcmp(name, FEATURE_SHARD_SETS) == 0) {
+            parsed->has_shard_sets = true;
+        } else if (strcmp(name, FEATURE_SEVERAL_SHARDS) != 0) {
+            return error_set(error, CKPTD_ERR_UNSUPPORTED,
+                             "it needs the feature '%s', which ckptd " CKPTD_VERSION
+                             " lacks: upgrade ckptd",
+                             name);
+        }
     }
     return in.code;
 }
 
 static ckptd_code read_fields(const cJSON *root, manifest *parsed, ckptd_error *error)
 {
+    TRY(read_features(root, parsed, error));
     TRY(meta_read(root, CKPTD_ERR_DAMAGED, &parsed->memory, &parsed->meta, error));
     json_in in = {CKPTD_ERR_DAMAGED, error, CKPTD_OK};
     parsed->totals = index_read_totals(&in, root);
@@ -133,6 +147,7 @@ static ckptd_code gather_rank(const folder *save, uint32_t rank, manifest *gathe
     }
     gathered->indexes[rank] = part.record;
     gathered->totals.tensors = size_max(gathered->totals.tensors, part.totals.tensors);
+    gathered->totals.further_shards += part.totals.further_shards;
     gathered->totals.nan_tensors += part.totals.nan_tensors;
     gathered->totals.linked_bytes += part.totals.linked_bytes;
     gathered->totals.raw_bytes += part.totals.raw_bytes;
@@ -157,7 +172,13 @@ static void print(const manifest *contents, buffer *text)
     json_out out = json_begin();
     json_add_text(&out, out.root, "format", FORMAT_NAME);
     json_add_count(&out, out.root, "version", MANIFEST_VERSION);
-    json_add_array(&out, out.root, "features");
+    cJSON *features = json_add_array(&out, out.root, "features");
+    if (contents->totals.further_shards > 0) {
+        json_add_text(&out, features, NULL, FEATURE_SEVERAL_SHARDS);
+    }
+    if (contents->has_shard_sets) {
+        json_add_text(&out, features, NULL, FEATURE_SHARD_SETS);
+    }
     meta_write(&contents->meta, &out, out.root);
     index_write_totals(&contents->totals, &out);
     cJSON *indexes = json_add_array(&out, out.root, "indexes");

@@ -12,6 +12,7 @@ typedef struct manifest {
     save_meta meta;
     index_totals totals;  /* over all ranks; stored_bytes counts the indexes too */
     file_record *indexes; /* one per rank */
+    bool has_shard_sets;  /* several sets of ranks each cover some tensor */
     arena memory;         /* owns all that is pointed to */
 } manifest;
 

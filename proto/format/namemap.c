@@ -21,27 +21,52 @@ static uint32_t *find_cell(const namemap *map, const char *name)
     }
 }
 
-ckptd_code namemap_build(namemap *map, const char *const *first_name, size_t stride, size_t count,
-                         ckptd_code bad_code, ckptd_error *error)
+ckptd_code namemap_build_repeating(namemap *map, const char *const *first_name, size_t stride,
+                                   size_t count, ckptd_error *error)
 {
     size_t size = 4;
     while (size < 2 * count) {
         size *= 2;
     }
-    *map = (namemap){(const char *)first_name, stride, calloc(size, sizeof(uint32_t)), size - 1};
+    *map = (namemap){.first_name = (const char *)first_name,
+                     .stride = stride,
+                     .cells = calloc(size, sizeof(uint32_t)),
+                     .mask = size - 1};
     if (map->cells == NULL) {
         return error_no_memory(error);
     }
-    for (size_t i = 0; i < count; i++) {
-        const char *name = name_at(map, i);
-        uint32_t *cell = find_cell(map, name);
+    for (size_t i = count; i-- > 0;) {
+        uint32_t *cell = find_cell(map, name_at(map, i));
         if (*cell != 0) {
-            namemap_free(map);
-            return error_set(error, bad_code, "duplicate name: two tensors are called '%s'", name);
+            if (map->next == NULL && (map->next = calloc(count, sizeof *map->next)) == NULL) {
+                namemap_free(map);
+                return error_no_memory(error);
+            }
+            map->next[i] = *cell;
+            map->repeats++;
         }
         *cell = (uint32_t)i + 1;
     }
     return CKPTD_OK;
+}
+
+ckptd_code namemap_build(namemap *map, const char *const *first_name, size_t stride, size_t count,
+                         ckptd_code bad_code, ckptd_error *error)
+{
+    TRY(namemap_build_repeating(map, first_name, stride, count, error));
+    for (size_t i = 0; map->repeats > 0 && i < count; i++) {
+        if (namemap_next(map, i) != NAMEMAP_ABSENT) {
+            namemap_free(map);
+            return error_set(error, bad_code, "duplicate name: two tensors are called '%s'",
+                             name_at(map, i));
+        }
+    }
+    return CKPTD_OK;
+}
+
+size_t namemap_next(const namemap *map, size_t position)
+{
+    return map->next == NULL || map->next[position] == 0 ? NAMEMAP_ABSENT : map->next[position] - 1;
 }
 
 size_t namemap_find(const namemap *map, const char *name)
@@ -53,5 +78,6 @@ size_t namemap_find(const namemap *map, const char *name)
 void namemap_free(namemap *map)
 {
     free(map->cells);
-    map->cells = NULL;
+    free(map->next);
+    map->cells = map->next = NULL;
 }

@@ -12,13 +12,22 @@ typedef struct namemap {
     size_t stride;
     uint32_t *cells; /* an element's position plus one, or 0 */
     size_t mask;
+    uint32_t *next; /* likewise, by element: the next of the same name; NULL if none repeats */
+    size_t repeats;
 } namemap;
 
 /* `first_name` is the name field of element 0, and `stride` the size of an element. A name that
  * occurs twice fails with `bad_code`. On failure there is nothing to free. */
 ckptd_code namemap_build(namemap *map, const char *const *first_name, size_t stride, size_t count,
                          ckptd_code bad_code, ckptd_error *error);
+/* The same, where a name may occur more than once. */
+ckptd_code namemap_build_repeating(namemap *map, const char *const *first_name, size_t stride,
+                                   size_t count, ckptd_error *error);
+
+/* The position of the first element of that name, and that of the next with an element's name. */
 size_t namemap_find(const namemap *map, const char *name);
+size_t namemap_next(const namemap *map, size_t position);
+
 void namemap_free(namemap *map);
 
 #endif

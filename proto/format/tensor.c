@@ -7,6 +7,7 @@
 #include "proto/base/size.h"
 #include "proto/base/text.h"
 #include "proto/format/namemap.h"
+#include "proto/format/tiling.h"
 
 uint32_t tensor_part_dims(const ckptd_tensor *tensor)
 {
@@ -110,7 +111,7 @@ static ckptd_code check_axis_order(const ckptd_tensor *tensor, ckptd_error *erro
     return CKPTD_OK;
 }
 
-static ckptd_code check_contents(const ckptd_tensor *tensor, bool must_be_whole, ckptd_error *error)
+static ckptd_code check_contents(const ckptd_tensor *tensor, ckptd_error *error)
 {
     uint64_t size_bytes = 0;
     bool whole = false;
@@ -122,14 +123,6 @@ static ckptd_code check_contents(const ckptd_tensor *tensor, bool must_be_whole,
                          tensor_describe(tensor->dtype, tensor->ndim, tensor->shape).text,
                          size_bytes);
     }
-    if (must_be_whole && !whole) {
-        return error_set(error, CKPTD_ERR_INVALID,
-                         "its part leaves a gap, and there is no other rank to fill it");
-    }
-    if (must_be_whole && tensor_is_replica(tensor)) {
-        return error_set(error, CKPTD_ERR_INVALID,
-                         "it has replicas, and there is no other rank to hold one");
-    }
     if (tensor->replica_group >= COUNT_LIMIT) {
         return error_set(error, CKPTD_ERR_INVALID, "its replica_group is not below 10^15");
     }
@@ -139,10 +132,10 @@ static ckptd_code check_contents(const ckptd_tensor *tensor, bool must_be_whole,
     return check_axis_order(tensor, error);
 }
 
-ckptd_code tensor_check(const ckptd_tensor *tensor, bool must_be_whole, ckptd_error *error)
+ckptd_code tensor_check(const ckptd_tensor *tensor, ckptd_error *error)
 {
     TRY(tensor_check_name(tensor->name, error));
-    return check_contents(tensor, must_be_whole, error) == CKPTD_OK
+    return check_contents(tensor, error) == CKPTD_OK
                ? CKPTD_OK
                : error_prefix(error, "tensor '%s'", tensor->name);
 }
@@ -165,19 +158,89 @@ static ckptd_code check_aliases(const ckptd_tensor *tensors, size_t count, const
     return CKPTD_OK;
 }
 
-ckptd_code tensor_check_save(const ckptd_tensor *tensors, size_t count, uint32_t ranks,
-                             ckptd_error *error)
+static ckptd_code check_namesake(const ckptd_tensor *first, const ckptd_tensor *other,
+                                 ckptd_error *error)
 {
+    if (first->alias_of != NULL || other->alias_of != NULL || first->part == CKPTD_WHOLE ||
+        other->part == CKPTD_WHOLE) {
+        return error_set(error, CKPTD_ERR_INVALID, "duplicate name: two tensors are called '%s'",
+                         first->name);
+    }
+    if (first->dtype != other->dtype || first->ndim != other->ndim ||
+        (first->ndim > 0 &&
+         memcmp(first->shape, other->shape, first->ndim * sizeof *first->shape) != 0)) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "tensor '%s' is %s in one shard and %s in another", first->name,
+                         tensor_describe(first->dtype, first->ndim, first->shape).text,
+                         tensor_describe(other->dtype, other->ndim, other->shape).text);
+    }
+    return CKPTD_OK;
+}
+
+/* What several ranks save is checked in the same way by the commit. */
+static ckptd_code check_sole_cover(const ckptd_tensor *tensors, const namemap *names, size_t first,
+                                   ckptd_error *error)
+{
+    tiling sum = tiling_begin(&tensors[first]);
+    for (size_t at = first; at != NAMEMAP_ABSENT; at = namemap_next(names, at)) {
+        TRY(tiling_add(&sum, &tensors[at], error));
+    }
+    if (tiling_finish(&sum, tensors[first].name, error) != CKPTD_OK) {
+        return error_suffix(error, ", and there is no other rank to fill it");
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code check_shards(const ckptd_tensor *tensors, size_t count, uint32_t ranks,
+                               const namemap *names, ckptd_error *error)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (namemap_next(names, i) != NAMEMAP_ABSENT) {
+            TRY(check_namesake(&tensors[i], &tensors[namemap_next(names, i)], error));
+        }
+    }
+    for (size_t i = 0; ranks == 1 && i < count; i++) {
+        if (tensors[i].alias_of == NULL && tensors[i].part != CKPTD_WHOLE &&
+            namemap_find(names, tensors[i].name) == i &&
+            check_sole_cover(tensors, names, i, error) != CKPTD_OK) {
+            error->code = CKPTD_ERR_INVALID;
+            return CKPTD_ERR_INVALID;
+        }
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code check_saved(const ckptd_tensor *tensor, uint32_t ranks, ckptd_error *error)
+{
+    if (tensor->alias_of != NULL) {
+        return tensor_check_name(tensor->name, error);
+    }
+    TRY(tensor_check(tensor, error));
+    if (ranks == 1 && tensor_is_replica(tensor)) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "tensor '%s': it has replicas, and there is no other rank to hold one",
+                         tensor->name);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code tensor_check_save(const ckptd_tensor *tensors, size_t count, uint32_t ranks,
+                             size_t *further_shards, ckptd_error *error)
+{
+    *further_shards = 0;
     if (count == 0) {
         return CKPTD_OK;
     }
     for (size_t i = 0; i < count; i++) {
-        TRY(tensors[i].alias_of != NULL ? tensor_check_name(tensors[i].name, error)
-                                        : tensor_check(&tensors[i], ranks == 1, error));
+        TRY(check_saved(&tensors[i], ranks, error));
     }
     namemap names;
-    TRY(namemap_build(&names, &tensors->name, sizeof *tensors, count, CKPTD_ERR_INVALID, error));
-    const ckptd_code code = check_aliases(tensors, count, &names, error);
+    TRY(namemap_build_repeating(&names, &tensors->name, sizeof *tensors, count, error));
+    *further_shards = names.repeats;
+    ckptd_code code = check_shards(tensors, count, ranks, &names, error);
+    if (code == CKPTD_OK) {
+        code = check_aliases(tensors, count, &names, error);
+    }
     namemap_free(&names);
     return code;
 }

@@ -35,12 +35,12 @@ static ckptd_code check_renamed(const folder *run, const char *from, const char 
 }
 
 static ckptd_code commit_gathered(const folder *run, const char *epoch_path, const char *name,
-                                  const folder *save, const manifest *gathered,
-                                  commit_result *result, ckptd_error *error)
+                                  const folder *save, manifest *gathered, commit_result *result,
+                                  ckptd_error *error)
 {
     *result = (commit_result){.item.step = gathered->meta.step, .totals = gathered->totals};
     if (gathered->meta.ranks > 1) {
-        TRY(cover_check(save, gathered->meta.ranks, error));
+        TRY(cover_check(save, gathered->meta.ranks, &gathered->has_shard_sets, error));
     }
     TRY(remove_drafts(save, error));
     TRY(manifest_publish(save, gathered, error));

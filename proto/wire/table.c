@@ -185,7 +185,7 @@ ckptd_code table_read(const void *source, uint64_t size_bytes, uint64_t data_byt
     }
     memcpy(parsed->copy, source, size_bytes);
     TRY(read_entries(parsed, size_bytes, error));
-    TRY(tensor_check_save(parsed->tensors, parsed->count, ranks, error));
+    TRY(tensor_check_save(parsed->tensors, parsed->count, ranks, &parsed->further_shards, error));
     return check_ranges(parsed, data_bytes, error);
 }
 

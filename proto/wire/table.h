@@ -45,8 +45,9 @@ typedef struct table {
     ckptd_tensor *tensors; /* an alias has a size of 0 */
     uint64_t *offsets;
     size_t count;
-    uint64_t raw_bytes; /* in the slot */
-    void *copy;         /* what a parsed table's names and shapes point into */
+    size_t further_shards; /* of those, how many have the name of an earlier one */
+    uint64_t raw_bytes;    /* in the slot */
+    void *copy;            /* what a parsed table's names and shapes point into */
 } table;
 
 /* For checked tensors. */

@@ -10,9 +10,9 @@
 #define DATA_BYTES (UINT64_C(1) << 40)
 
 /* In floating point, which is exact this far and cannot wrap around. */
-static double bytes_of(const ckptd_tensor *tensor, uint32_t ranks)
+static double bytes_of(const ckptd_tensor *tensor)
 {
-    const bool whole = ranks == 1 || tensor->part == CKPTD_WHOLE;
+    const bool whole = tensor->part == CKPTD_WHOLE;
     const uint64_t *dims = whole ? tensor->shape : tensor->part_extent;
     double size = (double)ckptd_dtype_size(tensor->dtype);
     for (uint32_t i = 0; i < (whole || tensor->part == CKPTD_BOX ? tensor->ndim : 1); i++) {
@@ -43,20 +43,28 @@ static void check_tensor(const table *parsed, const ckptd_tensor *tensor, uint32
     const size_t length = strlen(tensor->name);
     REQUIRE(length > 0 && length <= CKPTD_MAX_NAME_BYTES && text_is_utf8(tensor->name, length));
     size_t namesakes = 0;
+    double named_bytes = 0;
     size_t targets = 0;
     for (size_t i = 0; i < parsed->count; i++) {
         const ckptd_tensor *other = &parsed->tensors[i];
-        namesakes += strcmp(other->name, tensor->name) == 0;
+        if (strcmp(other->name, tensor->name) == 0) {
+            namesakes++;
+            named_bytes += (double)other->size_bytes;
+            REQUIRE(other->dtype == tensor->dtype && other->ndim == tensor->ndim);
+        }
         targets += tensor->alias_of != NULL && other->alias_of == NULL &&
                    strcmp(other->name, tensor->alias_of) == 0;
     }
-    REQUIRE(namesakes == 1);
+    REQUIRE(namesakes == 1 || (tensor->alias_of == NULL && tensor->part != CKPTD_WHOLE));
     if (tensor->alias_of != NULL) {
-        REQUIRE(targets == 1 && tensor->size_bytes == 0);
+        REQUIRE(targets > 0 && tensor->size_bytes == 0);
     } else {
         REQUIRE(ckptd_dtype_name(tensor->dtype) != NULL && tensor->ndim <= CKPTD_MAX_DIMS);
         REQUIRE(tensor->size_bytes <= CKPTD_MAX_TENSOR_BYTES);
-        REQUIRE(bytes_of(tensor, ranks) == (double)tensor->size_bytes);
+        REQUIRE(bytes_of(tensor) == (double)tensor->size_bytes);
+        ckptd_tensor whole = *tensor;
+        whole.part = CKPTD_WHOLE;
+        REQUIRE(ranks > 1 || bytes_of(&whole) == named_bytes);
         check_order(tensor);
     }
 }
@@ -107,20 +115,39 @@ bool target_run(const uint8_t *data, size_t size)
     return together;
 }
 
-static void seed_replicas(void)
+static void seed_pair(ckptd_tensor pair[2])
 {
-    ckptd_tensor pair[] = {example_table.tensors[0], example_table.tensors[4]};
     uint64_t offsets[] = {0, 512};
-    pair[0].replicas = pair[1].replicas = 2;
-    pair[1].replica = 1;
-    const table layout = {.tensors = pair, .offsets = offsets, .count = COUNT_OF(pair)};
+    const table layout = {.tensors = pair, .offsets = offsets, .count = COUNT_OF(offsets)};
     char bytes[1024];
     table_write(&layout, bytes);
     harness_seed(bytes, table_size(&layout));
 }
 
+static void seed_replicas(void)
+{
+    ckptd_tensor pair[] = {example_table.tensors[0], example_table.tensors[4]};
+    pair[0].replicas = pair[1].replicas = 2;
+    pair[1].replica = 1;
+    seed_pair(pair);
+}
+
+static void seed_shards(void)
+{
+    static const uint64_t starts[] = {0, 3};
+    static const uint64_t counts[] = {3, 4};
+    ckptd_tensor pair[] = {example_table.tensors[5], example_table.tensors[5]};
+    for (size_t i = 0; i < COUNT_OF(pair); i++) {
+        pair[i].part_offset = &starts[i];
+        pair[i].part_extent = &counts[i];
+        pair[i].size_bytes = counts[i];
+    }
+    seed_pair(pair);
+}
+
 void target_prepare(void)
 {
+    seed_shards();
     seed_replicas();
     for (table layout = example_table; layout.count > 0; layout.count--) {
         char bytes[1024];

@@ -166,7 +166,7 @@ Test(files, vast_shapes_and_sizes)
 
 Test(files, vast_totals_take_no_memory)
 {
-    original.totals = (index_totals){GIB, GIB, GIB, 0, 0};
+    original.totals = (index_totals){.tensors = GIB, .raw_bytes = GIB, .stored_bytes = GIB};
     MUST(manifest_publish(&checkpoint, &original, &fixture_error));
     const watch_cap cap = watch_cap_on(getpid(), 32 * MIB);
     ckptd *handle = job_open("run", NULL);

@@ -10,7 +10,7 @@ target_link_libraries(ranks_launcher PRIVATE ranks_parts)
 
 ckptd_add_test(ranks_tests
   SOURCES team.c test_absence.c test_commit.c test_region.c test_reshard.c test_restart.c
-          test_sharing.c
+          test_shards.c test_sharing.c
   LIBRARIES ranks_parts ckptd_cuda_trainer
   LABELS threads)
 target_compile_definitions(ranks_tests PRIVATE

@@ -6,7 +6,7 @@
 #include "tests/ranks/parts.h"
 #include "tests/support/job.h"
 
-enum { TEAM_MAX_RANKS = 4 };
+enum { TEAM_MAX_RANKS = 8 };
 
 extern uint32_t team_nodes; /* 2 at first */
 extern uint32_t team_size;

@@ -25,9 +25,11 @@ static bool holds_the_same(const contents *index, const stored_part *a, const st
 /* A batch norm's statistics differ in any data-parallel job, and rank 0's are the usual choice. */
 static bool disagrees(const contents *index, const stored_tensor *ours, const stored_part *part)
 {
-    return ours->entry.sharing == CKPTD_PER_RANK && models_is_tensor(&ours->entry) &&
-           ours->last_part > 0 && fnmatch("*[./]running_*", part->name, 0) != 0 &&
-           !holds_the_same(index, &index->parts.items[ours->last_part - 1], part);
+    const size_t exported =
+        ours->entry.sharing == CKPTD_SHARDED ? part->read_instead : ours->last_part;
+    return exported > 0 && models_is_tensor(&ours->entry) &&
+           fnmatch("*[./]running_*", part->name, 0) != 0 &&
+           !holds_the_same(index, &index->parts.items[exported - 1], part);
 }
 
 ckptd_code ranks_check(const ckptd_reader *reader, const char *key, const ckptd_hooks *hooks,

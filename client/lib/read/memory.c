@@ -18,8 +18,8 @@ void memory_open(memory_source *opened, const slot *place)
     table *layout = &opened->layout;
     if (table_read(opened->bytes + held->table_offset, held->table_bytes, held->table_offset,
                    CKPTD_MAX_RANKS, layout, &ignored) != CKPTD_OK ||
-        namemap_build(&opened->names, &layout->tensors->name, sizeof *layout->tensors,
-                      layout->count, CKPTD_ERR_INVALID, &ignored) != CKPTD_OK) {
+        namemap_build_repeating(&opened->names, &layout->tensors->name, sizeof *layout->tensors,
+                                layout->count, &ignored) != CKPTD_OK) {
         memory_close(opened);
     }
 }
@@ -32,8 +32,12 @@ static bool is_same_part(const ckptd_tensor *held, const stored_part *part)
 
 bool memory_copy(const memory_source *from, const piece *which, void *raw)
 {
-    const size_t position = namemap_find(&from->names, which->part->name);
-    if (position == NAMEMAP_ABSENT || !is_same_part(&from->layout.tensors[position], which->part)) {
+    size_t position = namemap_find(&from->names, which->part->name);
+    while (position != NAMEMAP_ABSENT &&
+           !is_same_part(&from->layout.tensors[position], which->part)) {
+        position = namemap_next(&from->names, position);
+    }
+    if (position == NAMEMAP_ABSENT) {
         return false;
     }
     /* The slot's trainer is dead. The hash comes second, so a later save into it would show. */

@@ -35,7 +35,7 @@ static ckptd_code check_request(const contents *index, const char *path,
     size_t mismatches = 0;
     for (size_t i = 0; i < count; i++) {
         const ckptd_tensor *tensor = &tensors[i];
-        TRY(tensor_check(tensor, false, error));
+        TRY(tensor_check(tensor, error));
         const stored_tensor *stored = contents_find(index, tensor->name);
         if (stored != NULL && same_layout(tensor, &stored->entry)) {
             continue;
