@@ -2,16 +2,19 @@
 
 import errno
 import random
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from accelerate import DistributedType
+from accelerate import DistributedType, skip_first_batches
+from accelerate.data_loader import prepare_data_loader
 from accelerate.state import AcceleratorState, GradientState
 from faults.conftest import disk_fault, faulty_disk_library  # noqa: F401
 from peft import LoraConfig, PeftModel, get_peft_model
 from python_support import Box, assert_same, damage
+from torch.utils.data import DataLoader, RandomSampler
 
 import ckptd
 from frameworks.accelerate_training import EXACT, Training, load_t5, make_accelerator, tiny_t5
@@ -118,6 +121,51 @@ def test_the_recipe_for_a_loader_with_no_state(ckpt, step):
     assert_same(train(1), expected)
 
 
+def shuffled_loader(kind, is_stateful, seed):
+    """As the first of two ranks has it, whose sampler Accelerate gives a generator."""
+    forget()
+    accelerator, rows = make_accelerator(), torch.arange(160)
+    torch.manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
+    if kind == "used before":
+        torch.randperm(9, generator=generator.manual_seed(7))
+    options = {
+        "default": {"shuffle": True},
+        "generator": {"shuffle": True, "generator": generator},
+        "workers": {"shuffle": True, "num_workers": 1, "prefetch_factor": 8},
+        "used before": {"sampler": RandomSampler(rows, generator=generator)},
+        "replacement": {"sampler": RandomSampler(rows, True, generator=generator)},
+    }[kind]
+    loader = prepare_data_loader(
+        DataLoader(rows, 16, **options), None, 2, 0, use_stateful_dataloader=is_stateful
+    )
+    accelerator._dataloaders.append(loader)
+    return accelerator, loader
+
+
+@pytest.mark.parametrize("is_stateful", [False, True])
+@pytest.mark.parametrize("kind", ["default", "generator", "workers", "used before", "replacement"])
+def test_a_sampler_with_a_generator_repeats_the_order_of_its_epoch(ckpt, kind, is_stateful):
+    def batches(seed, step=None):
+        accelerator, loader = shuffled_loader(kind, is_stateful, seed)
+        state = {"accelerator": accelerator, "seen": []}
+        if step is not None:
+            ckpt.restore(state, step)
+        for epoch in range(len(state["seen"]) // 5, 3):
+            loader.set_epoch(epoch)
+            skipped = 0 if is_stateful else len(state["seen"]) % 5
+            for batch in skip_first_batches(loader, skipped) if skipped else loader:
+                state["seen"].append(batch.tolist())
+                if (done := len(state["seen"])) in {None: (2, 12), 2: (3,)}.get(step, ()):
+                    ckpt.save(done, state).wait()
+        return state["seen"]
+
+    warnings.filterwarnings("ignore", ".*position cannot be saved")
+    expected = batches(0)
+    for step in (12, 2, 3):
+        assert batches(1, step) == expected
+
+
 def test_the_scaler_the_step_and_the_generators(ckpt):
     def make(scale):
         training = fresh()
@@ -198,6 +246,28 @@ def test_hooks_get_their_files_back_and_cannot_drop_the_weights(ckpt):
             ckpt.save(1, training.state)
     assert calls == [("save", 1, 1), ("load", True)]
     assert_same(training.result()["weights"], expected)
+
+
+@pytest.mark.parametrize("takes_the_model", [False, True])
+def test_a_load_hook_has_the_effect_that_it_has_in_load_state(ckpt, run, takes_the_model):
+    def hooked():
+        def load(models, _):
+            for parameter in (models.pop() if takes_the_model else models[0]).parameters():
+                parameter.data.fill_(7)
+            training.tally.batches = []
+            training.optimizer.param_groups[0]["lr"] = 7
+
+        training = fresh(seed=1)
+        training.accelerator.register_load_state_pre_hook(load)
+        return training
+
+    saved = fresh()
+    ckpt.save(next(saved.steps(epochs=1)), saved.state)
+    saved.accelerator.save_state(run.parent / "stock", safe_serialization=False)
+    (stock := hooked()).accelerator.load_state(run.parent / "stock")
+    ckpt.restore((ours := hooked()).state)
+    assert_same(ours.result(), stock.result())
+    assert_same(ours.optimizer.state_dict(), stock.optimizer.state_dict())
 
 
 def test_a_hook_that_raises_saves_nothing(ckpt, run):

@@ -4,6 +4,9 @@ import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import torch
+
+from ckptd.adapters.torch_tensors import PLAIN_TYPES
 from ckptd.errors import DamagedError
 from ckptd.objects import Handler
 
@@ -37,7 +40,14 @@ def _write(folder: str, files: dict[str, bytes]) -> None:
         path.write_bytes(data)
 
 
+def _weights(model: Any) -> dict[str, torch.Tensor]:
+    found = model.state_dict(keep_vars=True).items()
+    return {key: value for key, value in found if type(value) in PLAIN_TYPES}
+
+
 class HooksHandler(Handler):
+    order = -1  # `load_state` loads everything after its hooks, and so over what they did
+
     def state(self, target: Hooks) -> dict[str, bytes]:
         accelerator = target.accelerator
         if not accelerator._save_model_state_pre_hook:
@@ -59,7 +69,17 @@ class HooksHandler(Handler):
         if not accelerator._load_model_state_pre_hook:
             return
         models = target.unsharded_models()
+        # The weights may have been read into their places already.
+        restored = {
+            model: {key: t.detach().to("cpu", copy=True) for key, t in _weights(model).items()}
+            for model in models
+        }
         with tempfile.TemporaryDirectory(prefix="ckptd-hooks-") as folder:
             _write(folder, _of_all_ranks(accelerator, state))
             for hook in accelerator._load_model_state_pre_hook.values():
                 hook(models, folder)
+        for model in models:  # a hook takes from the list those that it has loaded itself
+            saved = restored.get(model, {})
+            for key, tensor in _weights(model).items():
+                if key in saved:
+                    tensor.detach().copy_(saved[key])

@@ -1,6 +1,8 @@
 """Data loaders: torchdata's, Accelerate's, and those that cannot say where they are."""
 
 import base64
+import copy
+import itertools
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ _REMEDY = (
 )
 # These draw an epoch's order from a generator, and keep no record of it.
 _FORGETFUL_SAMPLERS = ("RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler")
+_DRAWN_AT_ONCE = 32  # indices, by a RandomSampler with replacement
 
 
 def _base(loader: Any) -> Any:
@@ -38,6 +41,15 @@ def _is_between_epochs(loader: Any) -> bool:
         return False
     started = any(each is loader for each in gradient_state.dataloader_references)
     return not started or bool(loader.end_of_dataloader)
+
+
+def _has_begun(loader: Any) -> bool:
+    """Whether Accelerate's loader is within an epoch, or one from `skip_first_batches` for it."""
+    sampler = _samplers(_base(loader))[-1]
+    return any(
+        each is not None and not each.end_of_dataloader and _samplers(_base(each))[-1] is sampler
+        for each in loader.gradient_state.dataloader_references
+    )
 
 
 def _samplers(loader: Any) -> list[Any]:
@@ -78,11 +90,67 @@ def _generators(loader: Any) -> dict[str, torch.Generator]:
     return {name: item for name, item in found.items() if isinstance(item, torch.Generator)}
 
 
+def _decoded(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
+
+
 def _set_generators(loader: Any, states: dict[str, str]) -> None:
     for name, generator in _generators(loader).items():
         if name in states:
-            data = bytearray(base64.b64decode(states[name]))
-            generator.set_state(torch.frombuffer(data, dtype=torch.uint8))
+            generator.set_state(_decoded(states[name]))
+
+
+def _can_rewind(loader: Any) -> bool:
+    """Whether its order comes from a generator of its own, which is all that records it."""
+    return _forgets_its_order(loader) and "batch_sampler" in _generators(loader)
+
+
+def _passes_through(sampler: Any, state: torch.Tensor) -> bool:
+    """Draws an epoch's indices. Whether the sampler's generator has that state on the way."""
+    indices = iter(sampler)
+    count = _DRAWN_AT_ONCE if getattr(sampler, "replacement", False) else len(sampler)
+    while list(itertools.islice(indices, count)):
+        if torch.equal(sampler.generator.get_state(), state):
+            return True
+    return torch.equal(sampler.generator.get_state(), state)
+
+
+def _rewind(loader: Any, facts: dict[str, Any]) -> bool:
+    """Set the sampler's generator to the start of the saved epoch, so that it repeats that order.
+
+    The start is found by drawing the run's epochs again, up to the saved state. The run began from
+    the generator's seed, or from where this process has left it.
+    """
+    sampler, saved = copy.copy(_samplers(loader)[-1]), facts.get("generators", {})
+    if not (facts.get("begun") and _can_rewind(loader) and "batch_sampler" in saved):
+        return False
+    live, state = sampler.generator, _decoded(saved["batch_sampler"])
+    sampler.generator = trial = torch.Generator(live.device)
+    seeded = trial.manual_seed(trial.set_state(state).initial_seed()).get_state()
+    for origin in (seeded, live.get_state()):
+        trial.set_state(origin)
+        for _ in range(facts.get("epoch", 0) + 2):  # Accelerate does not count a skipping loader's
+            start = trial.get_state()
+            if loader.generator is live:  # an iterator first draws a seed for its workers
+                torch.empty((), dtype=torch.int64, device=live.device).random_(generator=trial)
+            if _passes_through(sampler, state):
+                _set_generators(loader, saved)
+                live.set_state(start)
+                return True
+    return False
+
+
+def _states_after_start(loader: Any, state: Any, facts: dict[str, Any]) -> dict[str, str]:
+    """Those to give a stateful loader's generators once it has made its iterator."""
+    if _rewind(loader, {"begun": not state.get("_iterator_finished"), **facts}):
+        return {}
+    if facts.get("begun") and _can_rewind(loader):
+        warn(
+            "a data loader takes the rest of its epoch from another order, since other code also "
+            "draws from its sampler's generator; give the sampler one of its own, or set "
+            "DataLoaderConfiguration(use_seedable_sampler=True)"
+        )
+    return dict(facts.get("generators", {}))
 
 
 class _Resumption:
@@ -124,7 +192,8 @@ class LoaderHandler(Handler):
                 "is a data loader whose position cannot be saved, so a resumed run starts its "
                 f"epoch again; {_REMEDY}"
             )
-        if _forgets_its_order(_base(target)):
+        is_rewound = _base(target) is not target and _can_rewind(_base(target))
+        if _forgets_its_order(_base(target)) and not is_rewound:
             return (
                 "is a data loader whose sampler cannot repeat its order, so a resumed run takes "
                 "the rest of its epoch from another one; give torchdata's loader shuffle=True, "
@@ -141,6 +210,7 @@ class LoaderHandler(Handler):
         facts: dict[str, Any] = {"position": _has_position(target)}
         if _base(target) is not target and hasattr(target, "iteration"):
             facts["epoch"] = _next_epoch(target)
+            facts["begun"] = _has_begun(target)
         if (sampler := _seedable_sampler(_base(target))) is not None:
             facts["seed"] = str(sampler.initial_seed)  # may be too large for a JSON number
         facts["generators"] = {
@@ -163,6 +233,6 @@ class LoaderHandler(Handler):
             if base is not target:
                 target.dl_state_dict = state  # what it would report until its next batch
             if getattr(base, "next_iter_state", None) is not None:
-                base._get_iterator = _Resumption(base, facts.get("generators", {}))
-        else:  # or it would repeat the orders of the run's first epochs
+                base._get_iterator = _Resumption(base, _states_after_start(base, state, facts))
+        elif not _rewind(base, facts):  # or it would repeat the orders of the run's first epochs
             _set_generators(base, facts.get("generators", {}))
