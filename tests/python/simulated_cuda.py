@@ -3,7 +3,6 @@
 torch cannot use that runtime, so a small array type stands in for its CUDA tensors.
 """
 
-import contextlib
 import ctypes
 import os
 import sys
@@ -11,7 +10,6 @@ import time
 import weakref
 from ctypes import c_int, c_size_t, c_void_p
 
-import torch
 from python_support import wait_until
 
 import ckptd
@@ -96,40 +94,4 @@ with ckptd.Checkpointer(sys.argv[1], timeout=30) as ckpt:
     assert ckpt.restore([target]) == 1
     sim.cuda_sim_sync(DEVICE, c_void_p(STREAM))
     assert target.values() == {7}
-
-
-class Filling(torch.optim.Optimizer):
-    """Its parameter has the array's address, and is never read by torch."""
-
-    def __init__(self, array):
-        memory = (ctypes.c_char * SIZE_BYTES).from_address(array.address)
-        self.weight = torch.frombuffer(memory, dtype=torch.float32).requires_grad_()
-        self.array = array
-        super().__init__([self.weight], {})
-
-    def step(self):
-        self.array.queue_fill(4)
-
-
-with ckptd.Checkpointer(sys.argv[1], overlap=True, timeout=30) as ckpt:
-    weight, buffer = DeviceArray(), DeviceArray()
-    optimizer = Filling(weight)
-    weight.queue_fill(2)
-    buffer.queue_fill(3)
-    ticket = ckpt.save(2, [weight, buffer], sources=[optimizer])
-    buffer.queue_fill(5)
-    sim.cuda_sim_sync(DEVICE, c_void_p(STREAM))
-    assert ticket.state == "accepted"
-    optimizer.step()
-    sim.cuda_sim_sync(DEVICE, c_void_p(STREAM))
-    assert ticket.state != "accepted"
-    ticket.wait()
-    assert [set(each.tolist()) for each in ckptd.load(sys.argv[1])] == [{2}, {3}]
-
-    ticket = ckpt.save(3, [weight, buffer], sources=[optimizer])
-    torch.autograd.graph.increment_version(optimizer.weight)
-    optimizer.step()
-    with contextlib.suppress(ckptd.InvalidError):
-        ticket.wait()
-    assert (ticket.state, ckptd.steps(sys.argv[1])) == ("failed", [1, 2])
 print("checked")

@@ -5,6 +5,8 @@ import copy
 import ctypes
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import warnings
 
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from python_support import assert_same, daemon_status, wait_until
+from test_torch_cuda import DRIVER, HERE, SIMULATED
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
@@ -259,6 +262,17 @@ def test_every_deferred_tensor_is_sampled_within_its_own_bytes(ckpt, run):
         write_unseen(parameter, -1, 1)
         write_unseen(parameter, parameter.numel(), 1)
     assert_saved(ticket, run, expected)
+
+
+@pytest.mark.parametrize("machine", ["simulator", "gpu"])
+def test_samples_on_cuda_follow_the_stream_of_the_save(run, machine):
+    if machine == "gpu" and (not torch.cuda.is_available() or torch.version.hip):
+        pytest.skip("needs a CUDA device")
+    if machine == "simulator" and not (DRIVER.exists() and str(torch.version.cuda)[:3] == "13."):
+        pytest.skip("needs `./run build default`, and a torch that was built for CUDA 13")
+    environment = os.environ | (SIMULATED if machine == "simulator" else {})
+    command = [sys.executable, HERE / "overlap_on_cuda.py", run]
+    subprocess.run(command, env=environment, timeout=120, check=True)
 
 
 def numpy_owner(tensor):

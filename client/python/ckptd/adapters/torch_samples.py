@@ -27,15 +27,12 @@ class Samples:
             base * _WORD_BYTES, device, (end - base) * _WORD_BYTES
         )
         self._memory = torch.empty(0, dtype=torch.int64, device=device).set_(storage)
+        starts, ends = (torch.tensor([first, last], device="cpu") - base).unsqueeze(2).unbind()
+        self._places = starts + (ends - starts) * torch.arange(_WORDS, device="cpu") // (_WORDS - 1)
         self._stream: Any = None
-        bounds = torch.tensor([first, last], device="cpu")
         if device.type == "cuda":
             self._stream = torch.cuda.current_stream(device)
-            bounds = bounds.pin_memory().to(device, non_blocking=True)
-        starts, ends = (bounds - base).unsqueeze(2).unbind()
-        self._places = starts + (ends - starts) * torch.arange(_WORDS, device=device) // (
-            _WORDS - 1
-        )
+            self._places = self._places.pin_memory().to(device, non_blocking=True)
         self._taken = self._take()
 
     def _take(self) -> torch.Tensor:
