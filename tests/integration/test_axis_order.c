@@ -32,7 +32,8 @@ static void begin(void)
     static const uint32_t reversed[] = {2, 1, 0};
     suite_begin();
     state_free(&state);
-    add_twins("odd bytes", CKPTD_UINT8, 1, SHAPE(1001), NULL);
+    /* In a save in windows, room then opens up to the middle of a later element. */
+    add_twins("odd bytes", CKPTD_UINT8, 1, SHAPE(4 * MIB - 1), NULL);
     add_twins("matrix", CKPTD_FLOAT32, 2, SHAPE(1501, 777), transposed);
     add_twins("empty", CKPTD_FLOAT32, 2, SHAPE(0, 3), transposed);
     add_twins("filters", CKPTD_BFLOAT16, 4, SHAPE(33, 65, 3, 3), channels_last);
