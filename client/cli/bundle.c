@@ -21,7 +21,7 @@ static bool matches(const char *pattern, const char *name)
     return fnmatch(pattern, name, FNM_PERIOD) == 0;
 }
 
-static const char *last_part(const char *path)
+const char *bundle_last_part(const char *path)
 {
     const char *slash = strrchr(path, '/');
     return slash != NULL ? slash + 1 : path;
@@ -71,12 +71,14 @@ static ckptd_code locate(const char *path, bundle *opened, ckptd_error *error)
     struct stat status;
     if (stat(path, &status) != 0 || !S_ISDIR(status.st_mode)) {
         opened->path = path;
-        if (matches("*.json", last_part(path)) || matches("*model.safetensors", last_part(path))) {
+        if (matches("*.json", bundle_last_part(path)) ||
+            matches("*model.safetensors", bundle_last_part(path))) {
             opened->folder = dirname(output_allocated(arena_strdup(&opened->memory, path)));
         }
         return CKPTD_OK;
     }
     opened->folder = path;
+    opened->is_folder = true;
     folder top;
     TRY(folder_open(path, &top, error));
     folder_items list;
@@ -155,7 +157,7 @@ static ckptd_code gather(bundle *opened, ckptd_error *error)
 static bool has_shard(const bundle *opened, const char *name)
 {
     for (size_t i = opened->files.count; i-- > 0;) {
-        if (strcmp(last_part(opened->files.items[i].source.path), name) == 0) {
+        if (strcmp(bundle_last_part(opened->files.items[i].source.path), name) == 0) {
             return true;
         }
     }
@@ -177,7 +179,7 @@ static ckptd_code add_shards(bundle *opened, const cJSON *map, ckptd_error *erro
                        ? error_suffix(error,
                                       ". This shard is missing, though %s names it: "
                                       "download it too",
-                                      last_part(opened->path))
+                                      bundle_last_part(opened->path))
                        : error_code(error);
         }
     }
@@ -189,8 +191,9 @@ static ckptd_code check_index(const bundle *opened, const cJSON *map, ckptd_erro
     size_t listed = 0;
     for (const cJSON *entry = map->child; entry != NULL; entry = entry->next, listed++) {
         const size_t at = namemap_find(&opened->names, entry->string);
-        if (at == NAMEMAP_ABSENT || strcmp(last_part(opened->tensors.items[at].file->source.path),
-                                           entry->valuestring) != 0) {
+        if (at == NAMEMAP_ABSENT ||
+            strcmp(bundle_last_part(opened->tensors.items[at].file->source.path),
+                   entry->valuestring) != 0) {
             return error_set(error, CKPTD_ERR_DAMAGED,
                              "%s puts '%.200s' in %s, which does not hold it. Download or save "
                              "the index and its shards again",
@@ -270,13 +273,13 @@ ckptd_code bundle_open(const char *path, bundle *opened, ckptd_error *error)
 {
     *opened = (bundle){0};
     TRY(locate(path, opened, error));
-    if (matches("*.json", last_part(opened->path))) {
+    if (matches("*.json", bundle_last_part(opened->path))) {
         TRY(open_sharded(opened, error));
     } else {
         TRY(add_file(opened, opened->path, error));
         TRY(gather(opened, error));
     }
-    if (matches(SHARD_PATTERN, last_part(opened->path))) {
+    if (matches(SHARD_PATTERN, bundle_last_part(opened->path))) {
         output_complain_of("%s is only one shard; name its folder to import the whole model", path);
     }
     return find_ties(opened, error);

@@ -27,6 +27,7 @@ typedef struct bundle_tie {
 typedef struct bundle {
     const char *path;   /* of the sole file, or of the index */
     const char *folder; /* where its configs lie; NULL for a file that is no model's */
+    bool is_folder;     /* the user named that folder, and not a file in it */
     ARRAY(bundle_file) files;
     ARRAY(bundle_tensor) tensors;
     ARRAY(bundle_tie) ties;
@@ -44,6 +45,9 @@ ckptd_code bundle_read(const bundle *opened, size_t index, uint64_t offset, void
 
 /* "<folder>/<name>", which lasts until bundle_close. */
 const char *bundle_path(bundle *opened, const char *name);
+
+/* What follows the last "/". */
+const char *bundle_last_part(const char *path);
 
 void bundle_close(bundle *opened);
 

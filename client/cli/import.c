@@ -1,5 +1,4 @@
 /* ckptctl import */
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,21 +6,21 @@
 
 #include "client/cli/bundle.h"
 #include "client/cli/checkpoints.h"
+#include "client/cli/extras.h"
 #include "client/cli/output.h"
 #include "client/cli/progress.h"
 #include "client/cli/tree.h"
-#include "client/lib/export/companions.h"
+#include "client/lib/export/attachments.h"
 #include "client/lib/save.h"
 
 typedef struct import_job {
     bundle source;
     tree state;
-    ckptd_tensor *tensors; /* the model's, then its tied names, then two opaque entries */
+    ckptd_tensor *tensors; /* the model's, the attachments, tied names, and two opaque entries */
     size_t count;
     uint64_t raw_bytes;
-    ckptd_file files[CKPTD_MAX_FILES];
-    size_t file_count;
-    uint64_t file_bytes;
+    extras beside;
+    uint64_t total_bytes; /* with the attachments */
     const char *socket_path;
     uint64_t read_bytes;
     bool is_staged;
@@ -35,21 +34,22 @@ static ckptd_tensor *add_tensor(import_job *job, const char *name)
     return tensor;
 }
 
-static void add_opaque(import_job *job, const char *name, const buffer *text)
+static void add_opaque(import_job *job, const char *name, void *data, uint64_t size_bytes)
 {
     ckptd_tensor *entry = add_tensor(job, name);
     entry->ndim = 1;
     entry->shape = &entry->size_bytes;
-    entry->data = text->data;
-    entry->size_bytes = text->size;
+    entry->data = data;
+    entry->size_bytes = size_bytes;
 }
 
 static ckptd_code describe(import_job *job, const char *key, ckptd_error *error)
 {
-    const bundle *source = &job->source;
+    bundle *source = &job->source;
+    const size_t attached = job->beside.attachments.count;
     TRY(tree_begin(&job->state, key, error));
     job->tensors = output_allocated(
-        calloc(source->tensors.count + source->ties.count + 2, sizeof *job->tensors));
+        calloc(source->tensors.count + attached + source->ties.count + 2, sizeof *job->tensors));
     for (size_t i = 0; i < source->tensors.count; i++) {
         const safetensors_item *item = source->tensors.items[i].item;
         ckptd_tensor *tensor = add_tensor(job, tree_add(&job->state, item->name));
@@ -59,60 +59,21 @@ static ckptd_code describe(import_job *job, const char *key, ckptd_error *error)
         tensor->size_bytes = item->size_bytes;
         job->raw_bytes += item->size_bytes;
     }
+    job->total_bytes = job->raw_bytes;
+    for (size_t i = 0; i < attached; i++) {
+        const attachment *each = &job->beside.attachments.items[i];
+        add_opaque(job, output_allocated(attachments_entry_name(&source->memory, each->path)), NULL,
+                   each->source.size_bytes);
+        job->total_bytes += each->source.size_bytes;
+    }
     for (size_t i = 0; i < source->ties.count; i++) {
         const bundle_tie *tie = &source->ties.items[i];
         add_tensor(job, tree_add(&job->state, tie->name))->alias_of =
             job->tensors[tie->target].name;
     }
     TRY(tree_finish(&job->state, error));
-    add_opaque(job, TREE_RECORDS_NAME, &job->state.records);
-    add_opaque(job, TREE_STRUCTURE_NAME, &job->state.structure);
-    return CKPTD_OK;
-}
-
-static ckptd_code add_file(import_job *job, const char *name, ckptd_error *error)
-{
-    const char *path = bundle_path(&job->source, name);
-    struct stat status;
-    if (lstat(path, &status) != 0) {
-        return CKPTD_OK;
-    }
-    const char *data = NULL;
-    uint64_t size_bytes = 0;
-    TRY(input_load(path, CKPTD_MAX_FILE_BYTES - job->file_bytes, &job->source.memory, &data,
-                   &size_bytes, error));
-    job->files[job->file_count++] = (ckptd_file){name, data, size_bytes};
-    job->file_bytes += size_bytes;
-    return CKPTD_OK;
-}
-
-/* An adapter may lie beside its base. With its config, the base would be exported as an adapter. */
-static bool is_of_another_model(import_job *job, const char *name)
-{
-    struct stat status;
-    return strcmp(name, "adapter_config.json") == 0 &&
-           fnmatch("*adapter_model.safetensors", job->source.path, 0) != 0 &&
-           lstat(bundle_path(&job->source, name), &status) == 0;
-}
-
-/* A tokenizer may be too large for a side file, and the weights are of use without it. */
-static ckptd_code add_files(import_job *job, ckptd_error *error)
-{
-    const char *name = NULL;
-    for (size_t i = 0; (name = companions_name(i)) != NULL; i++) {
-        if (is_of_another_model(job, name)) {
-            output_complain_of("the adapter in %s is left out; to import it, name its "
-                               "adapter_model.safetensors",
-                               job->source.folder);
-            continue;
-        }
-        const ckptd_code code = add_file(job, name, error);
-        if (code == CKPTD_ERR_LIMIT) {
-            output_complain_of("%s; it is left out", error->message);
-        } else if (code != CKPTD_OK) {
-            return code;
-        }
-    }
+    add_opaque(job, TREE_RECORDS_NAME, job->state.records.data, job->state.records.size);
+    add_opaque(job, TREE_STRUCTURE_NAME, job->state.structure.data, job->state.structure.size);
     return CKPTD_OK;
 }
 
@@ -120,13 +81,20 @@ static ckptd_code supply(void *user, size_t index, uint64_t offset, void *target
                          uint64_t size_bytes, ckptd_error *error)
 {
     import_job *job = user;
-    if (index < job->source.tensors.count) {
-        progress_update(job->read_bytes, job->raw_bytes);
-        job->read_bytes += size_bytes;
+    const size_t weight_count = job->source.tensors.count;
+    if (index >= weight_count + job->beside.attachments.count) {
+        memcpy(target, (const char *)job->tensors[index].data + offset, size_bytes);
+        return CKPTD_OK;
+    }
+    progress_update(job->read_bytes, job->total_bytes);
+    job->read_bytes += size_bytes;
+    if (index < weight_count) {
         return bundle_read(&job->source, index, offset, target, size_bytes, error);
     }
-    memcpy(target, (const char *)job->tensors[index].data + offset, size_bytes);
-    return CKPTD_OK;
+    if (size_bytes == 0) {
+        return CKPTD_OK;
+    }
+    return extras_read(&job->beside, index - weight_count, offset, target, size_bytes, error);
 }
 
 /* The library polls this while it waits. Only the daemon knows how far the writing is. */
@@ -146,7 +114,7 @@ static int show_writing(void *user)
         const cJSON *done = cJSON_GetObjectItem(cJSON_GetObjectItem(run, "writing"), "done_bytes");
         if (cJSON_GetNumberValue(cJSON_GetObjectItem(run, "pid")) == getpid() &&
             cJSON_GetNumberValue(done) >= 0) {
-            progress_update((uint64_t)cJSON_GetNumberValue(done), job->raw_bytes);
+            progress_update((uint64_t)cJSON_GetNumberValue(done), job->total_bytes);
         }
     }
     cJSON_Delete(status);
@@ -177,15 +145,15 @@ static ckptd_code save(import_job *job, const arguments *given, ckptd_error *err
     options.socket_path = job->socket_path = given->socket_path;
     ckptd *handle = NULL;
     TRY(ckptd_open(given->second_path, &options, &handle, error));
-    ckptd_save_options extras = CKPTD_SAVE_OPTIONS_INIT;
-    extras.files = job->files;
-    extras.file_count = job->file_count;
+    ckptd_save_options saving = CKPTD_SAVE_OPTIONS_INIT;
+    saving.files = job->beside.files;
+    saving.file_count = job->beside.file_count;
     const save_supplier supplier = {supply, job};
-    progress_begin(job->raw_bytes, "reading");
-    const ckptd_code code = save_supplied(handle, given->step, job->tensors, job->count, &extras,
+    progress_begin(job->total_bytes, "reading");
+    const ckptd_code code = save_supplied(handle, given->step, job->tensors, job->count, &saving,
                                           &supplier, NULL, error);
     job->is_staged = true;
-    progress_begin(job->raw_bytes, "writing");
+    progress_begin(job->total_bytes, "writing");
     const ckptd_code closed = ckptd_close(handle, code == CKPTD_OK ? error : NULL);
     progress_end();
     return code != CKPTD_OK ? code : closed;
@@ -194,10 +162,8 @@ static ckptd_code save(import_job *job, const arguments *given, ckptd_error *err
 static ckptd_code perform(import_job *job, const arguments *given, ckptd_error *error)
 {
     TRY(bundle_open(given->path, &job->source, error));
+    TRY(extras_gather(&job->source, &job->beside, error));
     TRY(describe(job, given->key != NULL ? given->key : "model", error));
-    if (job->source.folder != NULL) {
-        TRY(add_files(job, error));
-    }
     if (!given->force) {
         TRY(check_unused(given->second_path, error));
     }
@@ -212,8 +178,12 @@ static void print_text(const import_job *job, const arguments *given)
     output_text(stdout, job->source.path);
     printf(" as step %" PRId64 " of ", given->step);
     output_text(stdout, given->second_path);
-    for (size_t i = 0; i < job->file_count; i++) {
-        printf("%s%s", i == 0 ? "\nside files: " : ", ", job->files[i].name);
+    for (size_t i = 0; i < job->beside.file_count; i++) {
+        printf("%s%s", i == 0 ? "\nside files: " : ", ", job->beside.files[i].name);
+    }
+    for (size_t i = 0; i < job->beside.attachments.count; i++) {
+        fputs(i == 0 ? "\nkept for an export: " : ", ", stdout);
+        output_text(stdout, job->beside.attachments.items[i].path);
     }
     putchar('\n');
 }
@@ -227,8 +197,12 @@ static void print_json(const import_job *job, const arguments *given)
     output_add_count(reply, "tensor_count", job->state.count);
     output_add_count(reply, "raw_bytes", job->raw_bytes);
     cJSON *files = cJSON_AddArrayToObject(reply, "files");
-    for (size_t i = 0; i < job->file_count; i++) {
-        cJSON_AddItemToArray(files, cJSON_CreateString(job->files[i].name));
+    for (size_t i = 0; i < job->beside.file_count; i++) {
+        cJSON_AddItemToArray(files, cJSON_CreateString(job->beside.files[i].name));
+    }
+    cJSON *attached = cJSON_AddArrayToObject(reply, "attachments");
+    for (size_t i = 0; i < job->beside.attachments.count; i++) {
+        cJSON_AddItemToArray(attached, cJSON_CreateString(job->beside.attachments.items[i].path));
     }
     output_json(reply);
 }
@@ -243,6 +217,7 @@ static exit_status run_import(const arguments *given)
     }
     free(job.tensors);
     tree_free(&job.state);
+    extras_free(&job.beside);
     bundle_close(&job.source);
     return code == CKPTD_OK ? EXIT_FINE : output_failure(given, &error);
 }
@@ -252,8 +227,9 @@ const command command_import = {
     .summary = "Make a checkpoint from safetensors",
     .details =
         "FILE is a safetensors file, the index of a sharded model, or a folder with either.\n"
-        "The model's config and tokenizer come along as side files. RUN is created if need\n"
-        "be. It finds or starts a daemon, and returns once the checkpoint is durable.\n"
+        "The model's config and tokenizer come along, and of a folder the other files too, so\n"
+        "that an export writes them again. RUN is created if need be. It finds or starts a\n"
+        "daemon, and returns once the checkpoint is durable.\n"
         "\nExamples:\n"
         "  ckptctl import gpt2 runs/gpt2 --step 0\n"
         "  ckptctl import vae.safetensors runs/vae --step 0 --key vae\n",

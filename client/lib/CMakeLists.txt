@@ -7,6 +7,7 @@ add_library(ckptd_objects OBJECT
   restore.c save.c sized.c slot.c speech.c wait.c window.c
   export/companions.c export/export.c export/keys.c export/models.c export/output.c
   export/ranks.c export/shards.c export/stream.c export/weights.c
+  export/attachments.c export/wrappers.c
   read/crew.c read/fetch.c read/listing.c read/memory.c read/pieces.c read/reader.c read/slabs.c
   read/source.c read/stock.c read/verify.c)
 target_link_libraries(ckptd_objects PUBLIC ckptd_proto ckptd_cuda ${CMAKE_DL_LIBS})

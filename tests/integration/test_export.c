@@ -1,6 +1,7 @@
 /* ckptd_export of checkpoints that were written from C. */
 #include <unistd.h>
 
+#include "proto/base/size.h"
 #include "tests/integration/suite.h"
 #include "tests/support/tamper.h"
 
@@ -106,4 +107,20 @@ Test(exporting, an_interruption_or_a_bad_argument_leaves_nothing)
     cr_assert_eq(ckptd_export(NULL, "out", NULL, NULL), CKPTD_ERR_INVALID);
     cr_assert_eq(ckptd_export("run", NULL, NULL, NULL), CKPTD_ERR_INVALID);
     cr_assert_neq(access("out", F_OK), 0);
+}
+
+Test(exporting, an_attached_file_cannot_lie_outside_the_folder)
+{
+    static const char *const names[] = {"%files/../x", "%files/a/%2E%2E/%2E%2E/x", "%files//x",
+                                        "%files/", "%files/%00"};
+    state_add(&state, "model/w", CKPTD_FLOAT32, 2);
+    state_add(&state, "notes", CKPTD_BYTES, 2);
+    const char *own_name = state.items[1].name;
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        state.items[1].name = names[i];
+        save();
+        MUST_FAIL(export_run(), CKPTD_ERR_DAMAGED, "not the name of a file inside");
+    }
+    state.items[1].name = own_name;
+    cr_assert(access("x", F_OK) != 0 && access("out", F_OK) != 0);
 }

@@ -1,6 +1,7 @@
 /* ckptd_export. */
 #include <fnmatch.h>
 
+#include "client/lib/export/attachments.h"
 #include "client/lib/export/companions.h"
 #include "client/lib/export/ranks.h"
 #include "client/lib/export/shards.h"
@@ -19,6 +20,7 @@ typedef struct export_job {
     models found;
     choice chosen;
     weights gathered;
+    weights attached;
     stream *source;
     output out;
 } export_job;
@@ -68,7 +70,11 @@ static ckptd_code write_all(export_job *self, const char *out_directory, ckptd_e
     TRY(ranks_check(self->reader, self->chosen.key, &options->hooks, error));
     TRY(weights_gather(self->reader, &self->chosen, options, &self->gathered, error));
     warn_of_nan(self);
-    self->source = stream_create(self->reader, &options->hooks, self->gathered.size_bytes);
+    if (self->chosen.owns_files) {
+        TRY(attachments_announce(self->reader, &self->attached, &self->out, error));
+    }
+    self->source = stream_create(self->reader, &options->hooks,
+                                 self->gathered.size_bytes + self->attached.size_bytes);
     if (self->source == NULL) {
         return error_no_memory(error);
     }
@@ -76,6 +82,7 @@ static ckptd_code write_all(export_job *self, const char *out_directory, ckptd_e
     TRY(companions_announce(self->reader, &self->chosen, &self->out, error));
     TRY(output_open(&self->out, out_directory, &self->reader->checkpoint, error));
     TRY(companions_write(self->reader, &self->chosen, options->dtype, &self->out, error));
+    TRY(attachments_write(&self->attached, self->source, &self->out, error));
     TRY(shards_write(&self->gathered,
                      options->max_shard_bytes != 0 ? options->max_shard_bytes : USUAL_SHARD_BYTES,
                      self->source, &self->out, error));
@@ -116,6 +123,7 @@ ckptd_code ckptd_export(const char *path, const char *out_directory,
     output_close(&self.out);
     stream_free(self.source);
     weights_free(&self.gathered);
+    weights_free(&self.attached);
     models_free(&self.found);
     ckptd_reader_close(self.reader);
     return code;

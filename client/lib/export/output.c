@@ -39,15 +39,48 @@ static bool is_in_the_way(const output *out, const char *name)
            (!out->is_adapter && fnmatch("model-[0-9]*-of-[0-9]*.safetensors", name, 0) == 0);
 }
 
+static ckptd_code refuse(const output *out, const char *path, bool can_force, ckptd_error *error)
+{
+    return error_set(error, CKPTD_ERR_INVALID, "%s/%s exists already: export to another folder%s",
+                     out->top.path, path,
+                     can_force ? ", or replace it with --force (force=True)" : "");
+}
+
+/* A subfolder may be there already, and then keeps its other files. */
+static ckptd_code check_nested(const output *out, const char *path, ckptd_error *error)
+{
+    for (size_t length = 0; path[length] != '\0';) {
+        length += strcspn(path + length, "/");
+        char start[PATH_MAX];
+        snprintf(start, sizeof start, "%.*s", (int)length, path);
+        struct stat status;
+        const ckptd_code code = folder_stat(&out->top, start, &status, error);
+        if (code != CKPTD_OK) {
+            return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
+        }
+        const bool is_folder = path[length] == '/';
+        if (is_folder != (S_ISDIR(status.st_mode) != 0)) {
+            return refuse(out, start, false, error);
+        }
+        if (!is_folder && !out->force) {
+            return refuse(out, start, true, error);
+        }
+        length += is_folder;
+    }
+    return CKPTD_OK;
+}
+
 static ckptd_code check_free(const output *out, const folder_items *present, ckptd_error *error)
 {
     for (size_t i = 0; i < present->count; i++) {
         const folder_item *item = &present->items[i];
         if (is_in_the_way(out, item->name) && (item->is_folder || !out->force)) {
-            return error_set(error, CKPTD_ERR_INVALID,
-                             "%s/%s exists already: export to another folder%s", out->top.path,
-                             item->name,
-                             item->is_folder ? "" : ", or replace it with --force (force=True)");
+            return refuse(out, item->name, !item->is_folder, error);
+        }
+    }
+    for (size_t i = 0; i < out->expected.count; i++) {
+        if (strchr(out->expected.items[i], '/') != NULL) {
+            TRY(check_nested(out, out->expected.items[i], error));
         }
     }
     return CKPTD_OK;
@@ -103,6 +136,31 @@ ckptd_code output_write(const output *out, const char *name, const buffer *text,
     return code;
 }
 
+ckptd_code output_make_parents(const folder *root, const char *path, folder *parent,
+                               const char **name, ckptd_error *error)
+{
+    TRY(folder_open_in(root, ".", parent, error));
+    snprintf(parent->path, sizeof parent->path, "%s", root->path);
+    for (const char *end = NULL; (end = strchr(path, '/')) != NULL; path = end + 1) {
+        char level[NAME_MAX + 1];
+        snprintf(level, sizeof level, "%.*s", (int)(end - path), path);
+        folder inner;
+        bool made = false;
+        ckptd_code code = folder_make_in(parent, level, &inner, &made, error);
+        if (code == CKPTD_OK && made) {
+            code = folder_sync(parent, error);
+        }
+        folder_close(parent);
+        if (code != CKPTD_OK) {
+            folder_close(&inner);
+            return code;
+        }
+        *parent = inner;
+    }
+    *name = path;
+    return CKPTD_OK;
+}
+
 static ckptd_code remove_old(const output *out, const folder_items *present, bool entry_points,
                              ckptd_error *error)
 {
@@ -115,15 +173,33 @@ static ckptd_code remove_old(const output *out, const folder_items *present, boo
     return folder_sync(&out->top, error);
 }
 
+static ckptd_code move_file(const output *out, const char *path, ckptd_error *error)
+{
+    char from[2 * PATH_MAX];
+    snprintf(from, sizeof from, "%s/%s", out->draft_name, path);
+    return folder_rename(&out->top, from, path, error);
+}
+
+static ckptd_code move_nested(const output *out, const char *path, ckptd_error *error)
+{
+    folder parent;
+    const char *name = NULL;
+    TRY(output_make_parents(&out->top, path, &parent, &name, error));
+    ckptd_code code = name[0] != '\0' ? move_file(out, path, error) : CKPTD_OK;
+    if (code == CKPTD_OK) {
+        code = folder_sync(&parent, error);
+    }
+    folder_close(&parent);
+    return code;
+}
+
 static ckptd_code move_up(const output *out, const folder_items *written, bool entry_points,
                           ckptd_error *error)
 {
     for (size_t i = 0; i < written->count; i++) {
         const char *name = written->items[i].name;
-        char from[PATH_MAX];
-        snprintf(from, sizeof from, "%s/%s", out->draft_name, name);
-        if (is_entry_point(out, name) == entry_points) {
-            TRY(folder_rename(&out->top, from, name, error));
+        if (!written->items[i].is_folder && is_entry_point(out, name) == entry_points) {
+            TRY(move_file(out, name, error));
         }
     }
     return folder_sync(&out->top, error);
@@ -135,6 +211,11 @@ static ckptd_code replace(const output *out, const folder_items *present,
     TRY(check_free(out, present, error));
     TRY(remove_old(out, present, true, error));
     TRY(remove_old(out, present, false, error));
+    for (size_t i = 0; i < out->expected.count; i++) {
+        if (strchr(out->expected.items[i], '/') != NULL) {
+            TRY(move_nested(out, out->expected.items[i], error));
+        }
+    }
     TRY(move_up(out, written, false, error));
     return move_up(out, written, true, error);
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "client/lib/export/keys.h"
+#include "client/lib/export/wrappers.h"
 #include "proto/base/hooks.h"
 #include "proto/codec/convert.h"
 #include "proto/format/namemap.h"
@@ -195,11 +196,20 @@ static void warn_of_gaps(const choice *chosen, const weights *gathered, const ck
     }
 }
 
+/* An empty key that is no model's asks for every tensor, as it was saved. */
+static bool is_bare_state_dict(const choice *chosen)
+{
+    return chosen->whole != NULL ? chosen->whole->record == NULL : chosen->key[0] != '\0';
+}
+
 ckptd_code weights_gather(const ckptd_reader *reader, const choice *chosen,
                           const ckptd_export_options *options, weights *gathered,
                           ckptd_error *error)
 {
     TRY(add_all_below(reader, chosen->key, gathered, error));
+    if (is_bare_state_dict(chosen)) {
+        TRY(wrappers_strip(gathered, &options->hooks, error));
+    }
     TRY(follow_record(chosen->record, gathered, error));
     warn_of_gaps(chosen, gathered, &options->hooks);
     for (size_t i = 0; i < gathered->list.count; i++) {
