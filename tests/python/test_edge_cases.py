@@ -64,10 +64,15 @@ def test_a_module_that_contains_itself_is_refused(ckpt):
     ckpt.save(1, {"model": nn.Sequential(shared, shared)}).wait()
 
 
-def test_an_object_that_comes_back_as_its_state_dict_is_reported(ckpt):
+def test_only_without_strict_does_an_object_come_back_as_its_state_dict(ckpt):
     ckpt.save(1, {"box": Box({"ema": nn.Linear(1, 1)})})
-    with pytest.warns(ckptd.CheckpointWarning, match="'box/ema': the state dict of a .*Linear"):
-        ckpt.restore({"box": Box({"ema": None})})
+    box = Box({"ema": None})
+    with pytest.raises(ckptd.MismatchError, match=r"'box/ema': saved as a .*Linear"):
+        ckpt.restore({"box": box})
+    assert box.state == {"ema": None}
+    with pytest.warns(ckptd.CheckpointWarning, match=r"'box/ema': saved as a .*Linear"):
+        ckpt.restore({"box": box}, strict=False)
+    assert list(box.state["ema"]) == ["weight", "bias"]
 
 
 @pytest.mark.parametrize(

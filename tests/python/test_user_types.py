@@ -108,8 +108,12 @@ def test_a_registered_class_is_rebuilt_only_where_it_is_registered(ckpt, run):
     assert live["words"].words == ckptd.load(run)["words"].words == ["a"]
     registry.CLASSES.clear()
     assert ckptd.load(run)["words"] == {"value": ["a"]}
+    with pytest.raises(ckptd.MismatchError, match=r"'words'.*ckptd\.register"):
+        ckpt.restore(live := {"words": None})
+    assert live == {"words": None}
     with pytest.warns(ckptd.CheckpointWarning, match="ckptd.register"):
-        ckpt.restore({"words": None})
+        ckpt.restore(live, strict=False)
+    assert live == {"words": {"value": ["a"]}}
 
 
 def test_a_name_in_a_checkpoint_is_never_imported(ckpt, run):

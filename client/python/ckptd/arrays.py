@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ckptd import registry
@@ -15,11 +15,13 @@ from ckptd.parts import NO_REPLICA, WHOLE, Part, Region, Replica
 HOST = -1
 OPAQUE = "bytes"
 TAGS = ("tensor", "ndarray")
+TIMEOUT_S = 300.0  # of a wait for a device, where the caller has none
 
 # What the extension takes: (name, dtype, shape, data, size_bytes, device, stream), which may go on
-# with (part, offset, extent) and then with a Replica; or (name, alias_of).
+# with (part, offset, extent), then with a Replica, and then with the order of the axes in memory;
+# or (name, alias_of).
 Row: TypeAlias = tuple[Any, ...]
-_PLAIN_ROW_FIELDS = 7
+_ALL = (WHOLE, (), ())
 
 _NO_ARRAYS = (bytes, bytearray, memoryview, stdlib_array.array, type)
 _MOST_CACHED_TYPES = 1024
@@ -39,6 +41,27 @@ class View(NamedTuple):
     start: int  # the addresses between which its elements lie
     end: int
     how: Hashable
+    # The axes from outermost to innermost, if the elements fill that memory. A save then copies it.
+    order: tuple[int, ...] | None = None
+    strides: tuple[int, ...] | None = None  # in elements, if they alone say where its values are
+
+
+class Placement(NamedTuple):
+    """Where a restore puts the arrays that it hands to an object."""
+
+    borrows: bool = True  # whether the object's own arrays are read into
+    beside: Any = None  # the parameter whose device and sharding new arrays follow
+    keeps_plain: bool = False  # whether an array that was saved unsharded stays so beside shards
+
+
+def dense_order(shape: Sequence[int], strides: Sequence[int], unit: int) -> tuple[int, ...] | None:
+    """The axes from outermost to innermost. None if the elements overlap or leave gaps."""
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    for axis in reversed(order):
+        if shape[axis] > 1 and strides[axis] != unit:
+            return None
+        unit *= shape[axis]
+    return tuple(order)
 
 
 class Layout(NamedTuple):
@@ -85,8 +108,8 @@ class Backend(ABC):
         """Raises RefusalError for an array whose values are not simply in memory."""
 
     @abstractmethod
-    def dense(self, array: Any) -> Any:
-        """The same values in an array whose layout has no view."""
+    def copier(self, timeout_s: float) -> Callable[[Any], Any]:
+        """For one save: what gives an array's values in one whose layout has no view."""
 
     @abstractmethod
     def stream(self, device: int) -> int:
@@ -105,6 +128,23 @@ class Backend(ABC):
         self, dtype: str, shape: tuple[int, ...], attributes: dict[str, Any], device: Any
     ) -> Any:
         """An array with undefined values. With no attributes, its layout has no view."""
+
+    def allocate_views(
+        self, views: list[tuple[str, tuple[int, ...], dict[str, Any]]], device: Any
+    ) -> list[Any]:
+        """`allocate` for arrays that overlap, as the attribute "view" of each says."""
+        return [self.allocate(*view, device) for view in views]
+
+    def home(self, was_on_cuda: bool, counterpart: Any, beside: Any) -> Any:
+        """The device of an array that a restore makes. The live values may be None."""
+        return "cpu"
+
+    def new_shard(self, node: Any, counterpart: Any, placement: Placement) -> Any:
+        """A sharded value to read the Array `node` into, if a whole one could not take its place.
+
+        Raises RefusalError if none fits.
+        """
+        return None
 
     def decorate(self, array: Any, attributes: dict[str, Any]) -> Any:
         """An array with the same memory and those attributes; itself if it has them."""
@@ -140,27 +180,29 @@ class Table:
     def add(
         self, name: str, backend: Backend, array: Any, layout: Layout, region: Region | None = None
     ) -> None:
-        """`layout` has no view."""
-        dtype, shape, address, size_bytes, device, _ = layout
+        """`layout` has no view, or one with an order."""
+        dtype, shape, address, size_bytes, device, view = layout
         if device == HOST:
             stream = 0
             self.host_arrays.append(array)
         else:
             stream = self._stream(backend, device)
             self.device_arrays.append(array)
-        if region is None:
+        if region is None and view is None:
             self.rows.append((name, dtype, shape, address, size_bytes, device, stream))
         else:
-            row = (name, dtype, region.shape, address, size_bytes, device, stream, *region[1:])
-            self.rows.append(row)
+            shape, *part = region or (shape, *_ALL)
+            order = () if view is None else (*NO_REPLICA, view.order)
+            self.rows.append(
+                (name, dtype, shape, address, size_bytes, device, stream, *part, *order)
+            )
         self.size_bytes += size_bytes
 
     def mark_replicas(self, replicas: dict[str, Replica]) -> None:
         """Say, by name, which rows other ranks hold too."""
         for index, row in enumerate(self.rows):
             if (replica := replicas.get(row[0], NO_REPLICA)) != NO_REPLICA:
-                whole = (WHOLE, (), ()) if len(row) == _PLAIN_ROW_FIELDS else ()
-                self.rows[index] = (*row, *whole, *replica)
+                self.rows[index] = (*row[:7], *(row[7:10] or _ALL), *replica, *row[13:])
 
     def add_opaque(self, name: str, data: bytes | bytearray) -> None:
         self.rows.append((name, OPAQUE, (len(data),), data, len(data), HOST, 0))
@@ -171,6 +213,14 @@ class Table:
             self._streams[backend, device] = backend.stream(device)
             self.needs_fence |= not backend.orders_later_work
         return self._streams[backend, device]
+
+
+def await_pinned(host_arrays: list[Any], timeout_s: float) -> None:
+    """Return once no device is still copying to or from these arrays for the calling thread."""
+    if sys.modules.get("torch") is not None:
+        from ckptd.adapters import torch_cuda
+
+        torch_cuda.await_pinned(host_arrays, timeout_s)
 
 
 def is_installed(module: str) -> bool:

@@ -3,21 +3,24 @@
 Each node gives a function that makes its value once the tensors have been read.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from ckptd import arrays, kinds, live, names, nodes
-from ckptd.arrays import Backend, Layout, RefusalError
+from ckptd.arrays import Backend, Layout, Placement, RefusalError
+from ckptd.classes import Classes
 from ckptd.errors import DamagedError, Error, UnsupportedError
 from ckptd.kinds import Kind, user
 from ckptd.kinds.kind import replace_contents
 from ckptd.nodes import Array, Blob, Function, Mapping, Node, Object, Sequence, Typed, Value
-from ckptd.parts import Region
+from ckptd.parts import Part, Region
 from ckptd.standins import Placeholder, Record
 from ckptd.transfer import Target, Transfer
 
 Maker: TypeAlias = Callable[[], Any]
 
+_TRUST_NAMES = "allow_pickle=True imports it, if you trust the checkpoint"
 _BAD_PARTS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError)
 
 
@@ -48,12 +51,14 @@ def _fitting_layout(node: Array, backend: Backend, array: Any, region: Region | 
     return layout
 
 
-def _is_part(backend: Backend, value: Any) -> bool:
-    """Whether a new, whole array could not take the value's place."""
-    try:
-        return backend.part(value) is not None
-    except RefusalError:
-        return True
+def _part_target(node: Array, backend: Backend, value: Any, part: Part, path: str) -> Target:
+    array = part.array
+    layout = _fitting_layout(node, backend, array, part.region)
+    if backend.immutable(array):
+        return Target(node, path, backend, value, "cpu")
+    if layout.view and any(axis not in node.repeats for axis in backend.repeats(array)):
+        raise RefusalError("the live tensor is an expanded view, but the saved one was not")
+    return Target(node, path, backend, value, None, array, layout, True, part.region)
 
 
 def below(path: str, key: Any, position: int, node: Node) -> str:
@@ -63,6 +68,12 @@ def below(path: str, key: Any, position: int, node: Node) -> str:
     return names.join(path, names.component(key, position))
 
 
+def _why_not_rebuilt(kind: Kind, class_name: str) -> str:
+    if kind.decode is None:
+        return f"saved as a {class_name}, which is restored only into a live one"
+    return f"saved as a {class_name}, a class that is not at hand; pass it to ckptd.register"
+
+
 def _short(class_name: str) -> str:
     return class_name.rpartition(".")[2]
 
@@ -70,15 +81,16 @@ def _short(class_name: str) -> str:
 class Builder:
     """All of `load`, and what a restore does not have to match. A hint is a live counterpart."""
 
-    def __init__(self, classes: live.Classes, allow_pickle: bool, device: Any = "cpu") -> None:
+    def __init__(self, classes: Classes, allow_pickle: bool, device: Any = "cpu") -> None:
+        """With no `device`, a new array goes where its live counterpart is, or where it was."""
         self.transfer = Transfer()
         self.mismatches: list[str] = []
         self.stand_ins: list[str] = []  # what is not rebuilt as itself
         self._classes = classes
         self._allow_pickle = allow_pickle
         self._device = device
-        self._homes: dict[str, Any] = {}
-        self._blanks: dict[str, Callable[[Array], Any]] = {}
+        self.placement = Placement()
+        self._placements: dict[int, Placement] = {}  # by the id of a node
         self._claims: dict[int, tuple[Any, Node]] = {}
         self._generators: list[Maker] = []
 
@@ -90,11 +102,16 @@ class Builder:
         return lambda: value
 
     def build(self, node: Node, hint: Any, path: str, refill: bool = False) -> Maker:
-        """Arrays in `hint` are read into if they fit. With `refill`, so are its containers."""
+        """Arrays in `hint` are read into if they fit and the placement allows it.
+
+        With `refill`, so are its containers.
+        """
         if isinstance(node, Array):
             return self._build_array(node, hint, path)
         if isinstance(node, Value):
             return lambda: node.value
+        if (placement := self._placements.pop(id(node), None)) is not None:
+            return self.build_placed(node, hint, path, placement)
         if isinstance(node, Mapping):
             return self._build_mapping(node, hint, path, refill)
         if isinstance(node, Sequence):
@@ -108,6 +125,22 @@ class Builder:
         data = self.transfer.add_blob(node.entry)
         return lambda: bytes(data)
 
+    @contextlib.contextmanager
+    def placing(self, placement: Placement) -> Iterator[None]:
+        outer, self.placement = self.placement, placement
+        try:
+            yield
+        finally:
+            self.placement = outer
+
+    def build_placed(self, node: Node, hint: Any, path: str, placement: Placement) -> Maker:
+        with self.placing(placement):
+            return self.build(node, hint, path)
+
+    def place(self, node: Node, placement: Placement) -> None:
+        """Have the arrays in a container placed so, when it is next built."""
+        self._placements[id(node)] = placement
+
     def key(self, node: Node) -> Any:
         """The value of a node that needs nothing to be read."""
         return self.build(node, None, "")()
@@ -115,59 +148,76 @@ class Builder:
     def _claim(self, hint: Any, node: Node) -> bool:
         """Whether a live value may be refilled: not if it stands for two different saved ones."""
         _, first = self._claims.setdefault(id(hint), (hint, node))
-        return first is node or (first == node and repr(first) == repr(node))  # 0 == 0.0
+        return first is node or nodes.are_same(first, node)
 
     def _build_object(self, node: Object, hint: Any, path: str) -> Maker:
         return self.build(node.state, hint, path)
 
     def _build_function(self, node: Function, hint: Any, path: str) -> Maker:
-        function = hint if callable(hint) else self._classes.function(node.name)
+        """The live one stays, unless the job had changed to one of another name."""
+        live_name = user.function_name(hint)
+        if callable(hint) and (live_name is None or _short(live_name) == _short(node.name)):
+            return lambda: hint
+        function = self._classes.function(node.name)
+        if function is None and live_name is not None:
+            reason = f"saved as {node.name}, but the live one is {live_name}; {_TRUST_NAMES}"
+            return self.keep(hint, path, reason)
         if function is None:
-            self.stand_ins.append(f"{names.show(path)}: a ckptd.Placeholder for {node.name}")
+            self._stand_in(
+                path, f"saved as {node.name}, which the live state lacks; {_TRUST_NAMES}"
+            )
             function = Placeholder(node.name)
         return lambda: function
 
-    def _live_target(self, node: Array, backend: Backend, value: Any, path: str) -> Target:
-        """Raises RefusalError unless the entry fits `value`."""
+    def _stand_in(self, path: str, reason: str) -> None:
+        self.stand_ins.append(f"{names.show(path)}: {reason}")
+
+    def read_into(
+        self, node: Array, backend: Backend, value: Any, path: str, required: bool = True
+    ) -> Target:
+        """Raises RefusalError, and plans nothing, unless the entry fits `value`."""
         layout, entry = backend.ordinary_layout(value), node.entry
-        if layout is not None and not node.attributes and layout[:2] == (entry.dtype, entry.shape):
-            return Target(node, path, backend, value, None, value, layout)
+        if layout and layout[:2] == (entry.dtype, entry.shape) and "dtype" not in node.attributes:
+            target = Target(node, path, backend, value, None, value, layout, required)
+            self.transfer.targets.append(target)
+            return target
         array = backend.adopt(value)
-        part = None if array is value else backend.part(value)
-        region = None if part is None else part.region
-        layout = _fitting_layout(node, backend, array, region)
-        if backend.immutable(array):
-            return Target(node, path, backend, value, "cpu")
-        if layout.view and any(axis not in node.repeats for axis in backend.repeats(array)):
-            raise RefusalError("the live tensor is an expanded view, but the saved one was not")
-        return Target(node, path, backend, value, None, array, layout, part is not None, region)
+        if array is not value and (part := backend.part(value)) is not None:
+            targets = [_part_target(node, backend, value, p, path) for p in (part, *part.more)]
+        else:
+            targets = [_part_target(node, backend, value, Part(array, None), path)]
+            targets[0].required = required
+        self.transfer.targets += targets
+        return targets[0]
+
+    def _home(self, node: Array, backend: Backend, hint: Any) -> Any:
+        if self._device is not None:
+            return self._device
+        placement = self.placement
+        # torch's loading code would move a moment to its parameter, and leave a counter.
+        follows = placement.borrows and placement.beside is not None and bool(node.entry.shape)
+        return backend.home(follows or "cuda" in node.attributes, hint, placement.beside)
 
     def _build_array(self, node: Array, hint: Any, path: str) -> Maker:
-        home = self._homes.get(path.rpartition("/")[0]) if self._homes else None
-        device = home if home is not None and node.entry.shape else self._device
-        target = None
-        if hint is not None and (backend := arrays.backend_for(hint)) and backend.tag == node.tag:
+        backend = arrays.backend_for(hint) if hint is not None else None
+        if backend is None or backend.tag != node.tag:
+            backend, hint = arrays.backend_for_tag(node.tag), None
+        if hint is not None and self.placement.borrows:
+            with contextlib.suppress(RefusalError):
+                target = self.read_into(node, backend, hint, path, required=False)
+                if not target.required:  # it gets a new array if another has claimed that memory
+                    target.device = self._home(node, backend, hint)
+                return target.value
+        if self._device is None:
             try:
-                target = self._live_target(node, backend, hint, path)
-                target.device = device
-            except RefusalError as refusal:
-                if _is_part(backend, hint) and path.rpartition("/")[0] not in self._blanks:
-                    return self.keep(hint, path, refusal)
-                target = Target(node, path, backend, hint, device)
-        if self._blanks and (target is None or target.layout is None):
-            try:
-                target = self._blank_target(node, path) or target
+                if (shard := backend.new_shard(node, hint, self.placement)) is not None:
+                    return self.read_into(node, backend, shard, path).value
             except RefusalError as refusal:
                 return self.keep(hint, path, refusal)
-        target = target or Target(node, path, arrays.backend_for_tag(node.tag), None, device)
+        target = Target(node, path, backend, hint, self._home(node, backend, hint))
+        target.joins_live = self.placement.borrows
         self.transfer.targets.append(target)
         return target.value
-
-    def _blank_target(self, node: Array, path: str) -> Target | None:
-        make = self._blanks.get(path.rpartition("/")[0])
-        if make is None or (blank := make(node)) is None:
-            return None
-        return self._live_target(node, arrays.backend_for_tag(node.tag), blank, path)
 
     def _build_sequence(self, node: Sequence, hint: Any, path: str, refill: bool) -> Maker:
         hints = hint if isinstance(hint, list | tuple) else ()
@@ -211,24 +261,17 @@ class Builder:
 
     def _class_for(self, kind: Kind, node: Typed, hint: Any) -> type | None:
         """The live value's class will do if it has only moved, as from `__main__` to a module."""
-        name = names.of_type(hint) if hint is not None else ""
-        if name == node.label:
-            return type(hint)
-        moved = type(hint) if _short(name) == _short(node.label) else None
-        return moved or self._classes.find(kind, node.label)
+        if hint is not None and _short(names.of_class(kind.class_of(hint))) == _short(node.label):
+            return kind.class_of(hint)
+        return self._classes.find(kind, node.label)
 
     def _conflict(self, kind: Kind, node: Typed, hint: Any, cls: type | None) -> str | None:
-        """`hint` is None, or of this kind."""
-        if hint is not None and kind.named and cls is None:
+        """Why the saved value cannot be put into `hint`, which is of this kind."""
+        if kind.named and cls is None:
             return f"saved as {node.label}, but the live one is a {names.of_type(hint)}"
-        if hint is not None and kind.label is not None and kind.label(hint) != node.label:
+        if kind.label is not None and kind.label(hint) != node.label:
             return f"saved as {node.label}, but the live one is {kind.label(hint)}"
-        if cls is not None and kind.fields is not None and isinstance(node.state, Mapping):
-            saved, fields = set(node.state.keys), set(kind.fields(cls))
-            surplus = saved - fields if kind is user.NAMEDTUPLE else set()
-            if different := (fields - saved) | surplus:
-                return f"the saved and the live {node.label} differ in {sorted(different)}"
-        if hint is not None and kind.settled and isinstance(node.state, Mapping):
+        if kind.settled and isinstance(node.state, Mapping):
             parts = kind.encode(hint)
             for key, item in zip(node.state.keys, node.state.items, strict=True):
                 if key not in kind.settled or not nodes.is_inline(item):
@@ -237,32 +280,55 @@ class Builder:
                     return f"saved with {key} {value!r}, but the live one has {parts[key]!r}"
         return None
 
+    @staticmethod
+    def _changed_fields(kind: Kind, node: Typed, cls: type | None, like: Any) -> set[Any]:
+        """Those that stand in the way of making the value."""
+        if not isinstance(node.state, Mapping):
+            return set()
+        saved = set(node.state.keys)
+        if kind.decode is None and like is not None:
+            return saved ^ kind.encode(like).keys()
+        if cls is None or kind.fields is None:
+            return set()
+        fields = set(kind.fields(cls))
+        return fields ^ saved if kind is user.NAMEDTUPLE else fields - saved
+
     def _build_typed(self, node: Typed, hint: Any, path: str, refill: bool) -> Maker:
         kind = kinds.for_tag(node.tag)
-        if kind is user.PICKLE and not self._allow_pickle:
-            raise UnsupportedError(
-                f"{names.show(path)} is a pickled {node.label}, and unpickling can run any code; "
-                "pass allow_pickle=True if you trust this checkpoint, or leave that key out"
-            )
+        if kind is user.PICKLE:
+            if callable(hint) and node.label == "functools.partial" == names.of_type(hint):
+                return lambda: hint  # its arguments may be live objects
+            if not self._allow_pickle:
+                raise UnsupportedError(
+                    f"{names.show(path)} is a pickled {node.label}, and unpickling can run any "
+                    "code; pass allow_pickle=True if you trust this checkpoint, or leave that key "
+                    "out"
+                )
         like = hint if hint is not None and live.kind_of(hint) is kind else None
         cls = self._class_for(kind, node, like) if kind.named else None
+        if kind.build_shard is not None and self._device is None:
+            try:
+                if (make := kind.build_shard(self, node, cls, hint, path)) is not None:
+                    return make
+            except RefusalError as refusal:
+                return self.keep(hint, path, refusal)
         refill = like is not None and (refill or kind.generator)
-        conflict = self._conflict(kind, node, like, cls)
-        if conflict is not None and kind.label is not None and not refill:
-            like = None
-        elif conflict is not None:
+        if refill and (conflict := self._conflict(kind, node, like, cls)) is not None:
             return self.keep(hint, path, conflict)
-        if kind.named and type(like) is not cls:
+        if kind.named and like is not None and kind.class_of(like) is not cls:
             like = None
+        if different := self._changed_fields(kind, node, cls, like):
+            shown = sorted(different, key=str)
+            return self.keep(hint, path, f"the saved and the live {node.label} differ in {shown}")
         refill = refill and like is not None and self._claim(like, node)
         parts = None if like is None else live.parts_of(kind, like)
         make_parts = self.build(node.state, parts, path, refill and kind.refill is not None)
-        if kind.named and cls is None:
-            if not isinstance(hint, Record):
-                self.stand_ins.append(f"{names.show(path)}: a ckptd.Record for a {node.label}")
-            return lambda: Record(make_parts(), node.label, node.tag)
-        if refill and kind.refill is not None:
+        if like is not None and kind.refill is not None and (refill or kind.decode is None):
             return self._refilling(kind, like, make_parts)
+        if kind.decode is None or (kind.named and cls is None):
+            if not isinstance(hint, Record):
+                self._stand_in(path, _why_not_rebuilt(kind, node.label))
+            return lambda: Record(make_parts(), node.label, node.tag)
         return self._decoding(kind, node, cls, make_parts, hint, path)
 
     def _refilling(self, kind: Kind, value: Any, make_parts: Maker) -> Maker:
@@ -278,6 +344,7 @@ class Builder:
         self, kind: Kind, node: Typed, cls: type | None, make_parts: Maker, hint: Any, path: str
     ) -> Maker:
         def make() -> Any:
+            assert kind.decode is not None
             parts = make_parts()
             try:
                 return kind.decode(parts, cls)

@@ -12,6 +12,7 @@ from typing import Any, Final, Literal
 from ckptd import (
     _native,
     arguments,
+    arrays,
     collective,
     collector,
     ending,
@@ -22,7 +23,7 @@ from ckptd import (
     ranks,
 )
 from ckptd.encoding import Encoder
-from ckptd.errors import EmptyError, Error, InvalidError, UnsupportedError, warn
+from ckptd.errors import EmptyError, Error, InvalidError, UnsavableError, UnsupportedError, warn
 from ckptd.loading import Restore
 from ckptd.overlap import Deferred, deferrable, fence_all
 from ckptd.run import ALL_SAVES, Run, Save, State, Stats
@@ -122,6 +123,7 @@ class Checkpointer:
         distributed = arguments.flag("distributed", distributed)
         self._ranks = ranks.find(process_group, distributed, timeout_ms / 1000)
         self._allow_pickle = allow_pickle
+        self._timeout_s = timeout_ms / 1000
         self._warned: set[str] = set()
         self._stopping = False
         self._missed_steps: set[int] = set()  # that this rank failed to save, and others may have
@@ -148,10 +150,14 @@ class Checkpointer:
 
     def _encode(self, state: Any, files: models.Files = ()) -> tuple[Encoder, models.Files]:
         """The files gain the configs. Each thing that is not saved in full is warned about once."""
-        encoder = Encoder(state, self._allow_pickle, self._ranks.writers)
+        encoder = Encoder(state, self._allow_pickle, self._ranks.writers, self._timeout_s)
         self._check_overlap(encoder)
         files, left_out = models.with_configs(files, encoder.models)
-        messages = [text for text in (*encoder.caveats, *left_out) if text not in self._warned]
+        if encoder.unresumable and not self.stats.saves_accepted:
+            raise UnsavableError(f"cannot save {encoder.unresumable[0]}")
+        # Later, a refusal would cost saves that the remedy makes good.
+        doubts = (*encoder.caveats, *encoder.unresumable, *left_out)
+        messages = [text for text in doubts if text not in self._warned]
         self._warned.update(messages)
         if functions := [pair for pair in encoder.functions if pair[1] not in self._warned]:
             self._warned.update(name for _, name in functions)
@@ -167,14 +173,14 @@ class Checkpointer:
         return encoder, files
 
     def _check_overlap(self, encoder: Encoder) -> None:
-        for handler, _ in encoder.objects if self._run.fence is not None else ():
+        for handler, _, _ in encoder.objects if self._run.fence is not None else ():
             if handler.no_overlap is not None:
                 raise UnsupportedError(f"overlap=True is refused, since {handler.no_overlap}")
 
     def _deferred(self, encoder: Encoder, sources: Sequence[Any]) -> Deferred | None:
         if self._run.fence is None:
             return None
-        deferred = deferrable(encoder.table, [*(item for _, item in encoder.objects), *sources])
+        deferred = deferrable(encoder.table, [*(each.value for each in encoder.objects), *sources])
         if deferred is None and _NOTHING_DEFERRED not in self._warned:
             self._warned.add(_NOTHING_DEFERRED)
             warn(_NOTHING_DEFERRED)
@@ -187,7 +193,7 @@ class Checkpointer:
             with collector.paused():
                 encoder = self._encode(state)[0]
             table, stateful = encoder.table, encoder.objects
-            future_bytes = sum(handler.future_bytes(item) for handler, item in stateful)
+            future_bytes = sum(handler.future_bytes(item) for handler, item, _ in stateful)
             self._run.handle.prepare(table.rows, future_bytes)
             stats = self._run.stats()
             return Preparation(
@@ -241,6 +247,7 @@ class Checkpointer:
                     f"an earlier save of step {step} raised on this rank, so this one could be "
                     "joined with the other ranks' parts of that one; save another step"
                 )
+            arrays.await_pinned(encoder.table.host_arrays, self._timeout_s)
             return encoder, extras._replace(files=all_files), self._deferred(encoder, sources)
 
         def work() -> Save:
@@ -283,9 +290,9 @@ class Checkpointer:
         """Restore `state` in place. Returns the step, or None if nothing was saved yet.
 
         The default step is the latest that is not damaged, and with `healthy` the latest that also
-        holds no NaN. Keys, shapes and dtypes are checked before anything is changed. With
-        `strict=False`, what does not fit is warned about and left as it is. The checkpoint may
-        have top-level keys that `state` lacks.
+        holds no NaN. Keys, shapes and dtypes are checked before anything is changed, except where
+        an object's own loading code judges them. With `strict=False`, what does not fit is warned
+        about and left as it is. The checkpoint may have top-level keys that `state` lacks.
         """
         size = self._ranks.size
 
@@ -297,7 +304,7 @@ class Checkpointer:
                     f"cannot restore into a {names.of_type(state)}; pass a dict, a list or an "
                     "object with state_dict and load_state_dict"
                 )
-            return options, Restore(state, strict, self._allow_pickle, size)
+            return options, Restore(state, strict, self._allow_pickle, self._ranks, self._timeout_s)
 
         def work() -> int | None:
             fence_all()  # any run may be copying the tensors that this writes

@@ -88,6 +88,7 @@ class JointRestore:
 
         try:
             self._ranks.together(f"compare {path} with their state", check)
+            self._restore.check_together()
             self._ranks.together(f"read {path}", self._restore.read)
         except DamagedError as error:
             if "step" in self._options:

@@ -1,21 +1,27 @@
 """Turns a state into named tensors and a structure. docs/state.md specifies the result."""
 
 import base64
+import contextlib
+import functools
 import json
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ckptd import arrays, kinds, models, names, nodes, objects
-from ckptd.arrays import Backend, RefusalError, Table
+from ckptd import arrays, kinds, models, names, nodes, objects, overlapping_views
+from ckptd.arrays import HOST, Backend, Layout, RefusalError, Table
+from ckptd.classes import Classes
 from ckptd.errors import Error, UnsavableError
 from ckptd.kinds import Kind, user
-from ckptd.parts import Part, Replica, Writers
+from ckptd.objects import Located
+from ckptd.parts import RANGE, Part, Region, Writers
 from ckptd.standins import Placeholder, Record
 
 _LARGEST_JSON_INTEGER = 2**53 - 1
 _LARGEST_INLINE_BYTES = 1024
+_ON_CUDA = {"cuda": True}
 _REMEDIES = (
     "convert it or leave it out, give it state_dict and load_state_dict, call "
     "ckptd.register(cls, encode, decode), or pass allow_pickle=True"
@@ -64,52 +70,97 @@ def _ask(get: Callable[[Any], Any], value: Any, path: str) -> Any:
         raise _refuse(path, reason) from error
 
 
+def _whole_strides(shape: tuple[int, ...], strides: list[int], region: Region) -> dict[str, Any]:
+    """The attribute that gives a whole tensor the order of axes that this box of it has."""
+    if region.kind == RANGE or (order := arrays.dense_order(shape, strides, 1)) is None:
+        return {}
+    whole, stride = [0] * len(shape), 1
+    for axis in reversed(order):
+        whole[axis], stride = stride, stride * max(region.shape[axis], 1)
+    return {"strides": whole}
+
+
 class Encoder:
     """One pass over a state. `table` ends with the structure's entry."""
 
     def __init__(
-        self, state: Any, allow_pickle: bool = False, writers: Writers | None = None
+        self,
+        state: Any,
+        allow_pickle: bool = False,
+        writers: Writers | None = None,
+        timeout_s: float = arrays.TIMEOUT_S,
     ) -> None:
         self.table = Table()
-        self.objects: list[tuple[objects.Handler, Any]] = []
+        self.objects: list[Located] = []
         self.functions: list[tuple[str, str]] = []  # key paths and names
         self.caveats: list[str] = []
+        self.unresumable: list[str] = []  # what is saved, but a new job could not rebuild
         self.models: list[models.Model] = []
         self._allow_pickle = allow_pickle
         self._first_names: dict[Hashable, str] = {}
         self._writers = writers or Writers()
-        self._replicas: dict[str, Replica] = {}
+        self._timeout_s = timeout_s
+        self._shares: dict[str, list[Part]] = {}  # what other ranks may hold too, by name
         self._ancestors: set[int] = set()
         self._backends: dict[type, Backend] = {}
-        self._postponed: list[tuple[list[Any], objects.Handler, Any, str]] = []
+        self._copiers: dict[Backend, Callable[[Any], Any]] = {}
+        self._postponed: list[tuple[list[Any], Located]] = []
+        self._class_paths: dict[tuple[Kind, type], list[str]] = defaultdict(list)
+        self._optimizer_dicts = 0
         self._in_key = False
         if state is None and self._writers.several:
             state = {}
         if type(state) in (*_SCALARS, bytes) or arrays.backend_for(state) is not None:
             raise _refuse("", f"it is a bare {names.of_type(state)}; put it in a dict")
         document = {"version": nodes.VERSION, "root": self._node(state, "")}
-        for node, handler, value, path in self._postponed:
-            self._fill_object(node, handler, value, path)
+        while self._postponed:
+            self._postponed.sort(key=lambda pair: pair[1].handler.order)
+            node, located = self._postponed.pop(0)
+            _ask(lambda each: each.handler.observe(each.value, self.objects), located, located.path)
+            self._fill_object(node, located)
+        if views := overlapping_views.groups(self._first_names):
+            document["views"] = views
+        self._find_unresumable()
         if self._writers.several:
             self._mark_replicas()
         if self.models:
             self.caveats.extend(model.caveat for model in self.models if model.caveat)
             self.table.add_opaque(models.ENTRY, models.records(self.models))
+        if allow_pickle:
+            self.table.add_opaque(nodes.IMPORTS_ENTRY, b"")
         text = json.dumps(document, separators=(",", ":"), check_circular=False, allow_nan=False)
         self.table.add_opaque(names.STRUCTURE, text.encode("ascii"))
+
+    def _find_unresumable(self) -> None:
+        """A new optimizer has no state yet, and so none to show a restore the classes in it."""
+        late = tuple(
+            names.join(path, f"{handler.late_state}/")
+            for handler, _, path in self.objects
+            if handler.late_state is not None
+        )
+        for (kind, cls), paths in self._class_paths.items():
+            if kind.decode is None or not all(path.startswith(late) for path in paths):
+                continue
+            if Classes((), self._allow_pickle).find(kind, names.of_class(cls)) is None:
+                self.unresumable.append(
+                    f"{names.show(paths[0])}: it is a {names.of_class(cls)}, which a new "
+                    "optimizer does not hold, so a restore could not rebuild it; pass that class "
+                    "to ckptd.register or torch.serialization.add_safe_globals"
+                )
 
     def _mark_replicas(self) -> None:
         from ckptd.adapters import torch_replicas
 
         backend = arrays.backend_for_tag("tensor")
-        for tensor, holders in torch_replicas.replicas([value for _, value in self.objects]):
+        found = torch_replicas.Replicas(self.objects, self._optimizer_dicts)
+        for tensor, holders in found.tensors:
             try:
                 name = self._first_names.get(backend.layout(tensor))
             except RefusalError:  # it was not saved as one array
                 continue
             if name is not None:
-                self._replicas.setdefault(name, self._writers.replica(holders))
-        self.table.mark_replicas(self._replicas)
+                self._shares.setdefault(name, [Part.whole(tensor, holders)])
+        found.mark(self.table, self._shares, self._writers)
 
     def _node(self, value: Any, path: str) -> Any:
         cls = type(value)
@@ -154,6 +205,9 @@ class Encoder:
         self._refuse_in_key(value, path)
         if (handler := objects.handler_for(value)) is not None:
             return self._object(handler, value, path)
+        if self._allow_pickle and isinstance(value, functools.partial):
+            with contextlib.suppress(UnsavableError):  # then its name will have to do
+                return self._typed(user.PICKLE, value, path)
         if (name := user.function_name(value)) is not None:
             if not isinstance(value, Placeholder):
                 self.functions.append((path, name))
@@ -203,6 +257,7 @@ class Encoder:
             else:
                 items.append(self._node(item, prefix + level))
         if tag == "dict":
+            self._optimizer_dicts += "param_groups" in value
             return (tag, keys, items)
         metadata = getattr(value, "_metadata", None)
         if metadata is None:
@@ -212,33 +267,34 @@ class Encoder:
     def _typed(self, kind: Kind, value: Any, path: str) -> Any:
         parts = _ask(kind.encode, value, path)
         state = self._key(parts, path) if kind.parts == "keys" else self._node(parts, path)
+        if kind.named:
+            self._class_paths[kind, kind.class_of(value)].append(path)
         if kind.named or kind is user.PICKLE:
-            return ("typed", kind.tag, state, names.of_type(value))
+            return ("typed", kind.tag, state, names.of_class(kind.class_of(value)))
         if kind.label is not None:
             return ("typed", kind.tag, state, kind.label(value))
         return ("typed", kind.tag, state)
 
     def _object(self, handler: objects.Handler, value: Any, path: str) -> Any:
-        self.objects.append((handler, value))
+        self.objects.append(located := Located(handler, value, path))
         if (caveat := handler.caveat(value)) is not None:
             self.caveats.append(f"{names.show(path)} {caveat}")
         node = ["object", names.of_type(value)]
         if handler.last:
-            self._postponed.append((node, handler, value, path))
+            self._postponed.append((node, located))
         else:
-            self._fill_object(node, handler, value, path)
+            self._fill_object(node, located)
         return node
 
-    def _fill_object(
-        self, node: list[Any], handler: objects.Handler, value: Any, path: str
-    ) -> None:
+    def _fill_object(self, node: list[Any], located: Located) -> None:
+        handler, value, path = located
         node.append(self._node(_ask(handler.state, value, path), path))
         node.append(_ask(handler.facts, value, path))
         self.models.extend(handler.models(value, path))
 
     def _first_shard_name(self, part: Part, memory: Hashable, path: str) -> str:
-        assert part.region is not None
-        if not self._writers.several and not part.region.is_all:
+        held = sum(math.prod(each.array.shape) for each in (part, *part.more))
+        if not self._writers.several and held != math.prod(part.shape):
             raise _refuse(
                 path,
                 "it is sharded, and this process holds only a part of it; save it from all its "
@@ -251,13 +307,27 @@ class Encoder:
         if layout is None or not path or self._first_names.setdefault(layout, path) is not path:
             return self._any_array(backend, value, path)
         self.table.add(path, backend, value, layout)
-        return (backend.tag, path)
+        return (backend.tag, path) if layout[4] == HOST else (backend.tag, path, _ON_CUDA)
+
+    def _add_rows(
+        self, name: str, backend: Backend, array: Any, layout: Layout, region: Region | None
+    ) -> None:
+        view = layout.view
+        if view is not None and (view.order is None or (region and region.kind == RANGE)):
+            # Were the original freed, a later tensor could take its address and pass for a tie.
+            self.table.keep(array, layout)
+            if backend not in self._copiers:
+                self._copiers[backend] = backend.copier(self._timeout_s)
+            array = self._copiers[backend](array)
+            layout = backend.layout(array)
+        self.table.add(name, backend, array, layout, region)
 
     def _any_array(self, backend: Backend, value: Any, path: str) -> Any:
         try:
             array = backend.adopt(value)
             part = None if array is value else backend.part(value)
             layout = backend.layout(array)
+            more = [] if part is None else [(p, backend.layout(p.array)) for p in part.more]
         except RefusalError as refusal:
             if (kind := kinds.for_value(value)) is None:
                 raise _refuse(path, refusal) from None
@@ -268,20 +338,21 @@ class Encoder:
             first_name = self._first_shard_name(part, layout if layout.size_bytes else None, path)
         else:
             first_name = self._first_names.setdefault(layout, path) if layout.size_bytes else path
-        if part is not None and first_name is path:
-            self._replicas[path] = self._writers.replica(part.holders)
         if first_name is not path:
             self.table.rows.append((path, first_name))
-        elif layout.view is None:
-            self.table.add(path, backend, array, layout, region)
         else:
-            # Were the original freed, a later tensor could take its address and pass for a tie.
-            self.table.keep(array, layout)
-            dense = backend.dense(array)
-            self.table.add(path, backend, dense, backend.layout(dense), region)
-        attributes = backend.attributes(array)
+            self._add_rows(path, backend, array, layout, region)
+            for other, other_layout in more:
+                self._add_rows(path, backend, other.array, other_layout, other.region)
+            if part is not None:
+                self._shares[path] = [part, *part.more]
+        attributes = backend.attributes(array) or {}
+        if region is not None and (strides := attributes.pop("strides", None)) and not more:
+            attributes |= _whole_strides(array.shape, strides, region)
         if part is not None and part is not value:
-            attributes = {**(attributes or {}), "distributed": True}
+            attributes["distributed"] = True
         if layout.view is not None and region is None and (axes := backend.repeats(array)):
-            attributes = {**(attributes or {}), "repeats": axes}
-        return (backend.tag, path) if attributes is None else (backend.tag, path, attributes)
+            attributes["repeats"] = axes
+        if layout.device != HOST:
+            attributes |= _ON_CUDA
+        return (backend.tag, path, attributes) if attributes else (backend.tag, path)

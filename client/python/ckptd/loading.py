@@ -1,14 +1,18 @@
 """Reading checkpoints: as new values with `load`, or into a live state."""
 
 import contextlib
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from ckptd import _native, arguments, collector, live, names, nodes, overlap, selection
-from ckptd.arrays import OPAQUE, Table
+from ckptd import _native, arguments, collector, names, nodes, overlap, selection
+from ckptd.arrays import OPAQUE, TIMEOUT_S, Table
 from ckptd.building import Builder, Maker
+from ckptd.classes import Classes
 from ckptd.errors import DamagedError, Error, InvalidError, MismatchError, NotFoundError, warn
 from ckptd.matching import Plan
+from ckptd.ranks import Ranks
 
 _T = TypeVar("_T")
 
@@ -68,7 +72,9 @@ def load(
     reader = overlap.open_reader(arguments.path(path), options)
 
     def attempt() -> Any:
-        builder, (where, _, _, ranks) = Builder(live.Classes(), allow_pickle, device), reader.info()
+        imports = allow_pickle and any(each[0] == nodes.IMPORTS_ENTRY for each in reader.entries())
+        builder = Builder(Classes(None, imports), allow_pickle, "cpu" if device is None else device)
+        where, _, _, ranks = reader.info()
         if rank >= ranks:
             raise NotFoundError(f"{where} has no rank {rank}: it was saved by {ranks}")
         tree = _read_tree(reader, builder)
@@ -113,13 +119,22 @@ class Restore:
     A state of None is that of a rank which has nothing to restore.
     """
 
-    def __init__(self, state: Any, strict: bool, allow_pickle: bool, world_size: int = 1) -> None:
+    def __init__(
+        self,
+        state: Any,
+        strict: bool,
+        allow_pickle: bool,
+        ranks: Ranks | None = None,
+        timeout_s: float = TIMEOUT_S,
+    ) -> None:
         self._state = state
         self._strict = strict
         self._allow_pickle = allow_pickle
-        self._world_size = world_size
-        self._classes = live.Classes(state)
+        self._ranks = ranks or Ranks()
+        self._timeout_s = timeout_s
+        self._classes = Classes(state, allow_pickle)
         self._started = False
+        self._corrections: list[Plan] = []
         self._written_paths: set[str] = set()
         self._attempt: tuple[_native.Reader, Plan, Maker] | None = None
 
@@ -128,6 +143,7 @@ class Restore:
 
         def attempt() -> None:
             self.check(reader)
+            self.check_together()
             self.read()
 
         with self.guarded():
@@ -149,22 +165,57 @@ class Restore:
         self._attempt = None
         if self._state is None:
             return
-        plan = Plan(self._classes, self._allow_pickle)
+        plan = Plan(self._classes, self._allow_pickle, self._strict)
         make = plan.match_root(_read_tree(reader, plan), self._state)
         for target, owner in plan.transfer.assign_memory():
             plan.mismatch(target.path, f"tied to '{owner.path}', but the two were saved apart")
-        if self._world_size == 1:
+        if self._ranks.size == 1:
             _refuse_shards(plan)
         where, _, _, saved_ranks = reader.info()
         self._check(plan, where)
-        if saved_ranks != self._world_size:
+        if saved_ranks != self._ranks.size:
             warn(
                 f"{where} was saved by {saved_ranks} rank{'s' * (saved_ranks > 1)} and is restored "
-                f"on {self._world_size}: sharded and replicated tensors are exact, and for all "
+                f"on {self._ranks.size}: sharded and replicated tensors are exact, and for all "
                 "else, such as generators and loaders, rank r takes the state of rank r modulo "
                 f"{saved_ranks}"
             )
         self._attempt = (reader, plan, make)
+
+    def check_together(self) -> None:
+        """What only all ranks can check: left-out weights that are now sharded otherwise.
+
+        Every rank calls it after `check`, and not inside `Ranks.together`.
+        """
+        ranks, left_out = self._ranks, self._attempt[1].left_out if self._attempt else {}
+        is_due = any(record["is_due"] for record in left_out.values())
+        if not any(ranks.gather("compare the frozen weights", is_due or None).values()):
+            return
+        live_parts = ranks.gather("compare the frozen weights", left_out or None)
+
+        def compare() -> None:
+            from ckptd.adapters import torch_trainable
+
+            if ranks.rank == min(live_parts) and self._attempt is not None:
+                where, _, _, count = self._attempt[0].info()
+                trees = (self._tree_of(where, rank) for rank in range(count))
+                self._report(where, torch_trainable.compare_all(trees, live_parts.values()))
+
+        ranks.together("compare the frozen weights", compare)
+
+    def _tree_of(self, where: str, rank: int) -> nodes.Node:
+        with contextlib.closing(overlap.open_reader(os.fsencode(where), {"rank": rank})) as reader:
+            return _read_tree(reader, Builder(self._classes, self._allow_pickle))
+
+    def _report(self, where: str, mismatches: list[str]) -> None:
+        if mismatches and self._strict:
+            raise MismatchError(
+                f"{where} does not fit the state; strict=False restores the rest:"
+                f"{_listing(mismatches)}"
+            )
+        if mismatches:
+            listing = _listing(mismatches)
+            warn(f"restoring only part of the state from {where}; these are left out:{listing}")
 
     def read(self) -> None:
         if self._attempt is not None:
@@ -172,7 +223,36 @@ class Restore:
             table = transfer.allocate()
             self._written_paths.update(t.path for t in transfer.targets if t.layout is not None)
             self._started = bool(self._written_paths)
-            transfer.read(reader, table)
+            transfer.read(reader, table, self._timeout_s)
+            self._follow_drift(reader, self._attempt[1])
+
+    def _follow_drift(self, reader: _native.Reader, plan: Plan) -> None:
+        """Where replicas had drifted, this rank takes the rest of the writer's model as well."""
+        self._corrections = []
+        where, _, _, saved_ranks = reader.info()
+        if saved_ranks != self._ranks.size or saved_ranks == 1 or "torch" not in sys.modules:
+            return
+        from ckptd.adapters import torch_replicas
+
+        drifted, writers = torch_replicas.drift(reader, plan.transfer.targets)
+        if drifted:
+            warn(
+                f"when {where} was saved, rank {self._ranks.rank}'s replicas had drifted from "
+                f"those of the rank that wrote them, as in {names.show(drifted[0])}; it resumes "
+                "with that rank's model and optimizer"
+            )
+        for _, module, path in plan.objects if drifted else ():
+            if path in writers:
+                self._corrections.append(self._read_module(where, writers[path], module, path))
+
+    def _read_module(self, where: str, rank: int, module: Any, path: str) -> Plan:
+        plan = Plan(self._classes, self._allow_pickle, self._strict)
+        with contextlib.closing(overlap.open_reader(os.fsencode(where), {"rank": rank})) as reader:
+            saved = nodes.walk_paths(_read_tree(reader, plan))
+            plan.match_root(next(node for at, node in saved if at == path), module, path)
+            plan.transfer.assign_memory()
+            plan.transfer.read(reader, plan.transfer.allocate(), self._timeout_s)
+        return plan
 
     def finish(self) -> None:
         if self._attempt is not None:
@@ -183,7 +263,7 @@ class Restore:
                     f"the state is a {names.of_type(self._state)} with values that cannot be "
                     "replaced; put it in a dict"
                 )
-            plan.load_objects()
+            plan.load_objects(self._corrections)
 
     def _left_over(self, plan: Plan) -> list[str]:
         """Tensors that an earlier attempt wrote to, and that this one would leave so."""
@@ -197,13 +277,10 @@ class Restore:
         left_over = self._left_over(plan)
         for path in left_over:
             plan.mismatch(path, "written from a damaged checkpoint, and not in this one")
-        if plan.mismatches:
-            listing = _listing(plan.mismatches)
-            if self._strict or not plan.matched or left_over:
-                helps = self._strict and plan.matched and not left_over
-                advice = "; strict=False restores the rest" if helps else ""
-                raise MismatchError(f"{where} does not fit the state{advice}:{listing}")
-            warn(f"restoring only part of the state from {where}; these are left out:{listing}")
+        mismatches = plan.mismatches + (plan.stand_ins if self._strict else [])
+        if mismatches and (left_over or not plan.matched):
+            raise MismatchError(f"{where} does not fit the state:{_listing(mismatches)}")
+        self._report(where, mismatches)
         if plan.unasked:
             warn(
                 f"{where} also holds {', '.join(plan.unasked[:_MOST_SHOWN])}, which the state "
@@ -212,8 +289,8 @@ class Restore:
         if plan.stand_ins:
             listing = _listing(plan.stand_ins[:_MOST_SHOWN])
             warn(
-                f"{where} names objects, classes or functions that the live state does not "
-                f"hold; a class that is passed to ckptd.register is rebuilt:{listing}"
+                f"{where} holds values that cannot be rebuilt, and the state gets a ckptd.Record, "
+                f"a ckptd.Placeholder or a state dict in their place:{listing}"
             )
 
     @staticmethod

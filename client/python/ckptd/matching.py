@@ -1,17 +1,20 @@
 """Pairs a stored tree with a live state, and finds every mismatch. It changes nothing."""
 
-import copy
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ckptd import arrays, kinds, live, names, nodes, objects
-from ckptd.arrays import Backend, RefusalError
+from ckptd.arrays import Backend, Placement, RefusalError
 from ckptd.building import Builder, Maker, below, describe
+from ckptd.classes import Classes
 from ckptd.kinds import Kind, user
 from ckptd.kinds.kind import replace_contents
 from ckptd.nodes import Array, Function, Mapping, Node, Object, Sequence, Typed, Value
+from ckptd.objects import Located
 
-_EXTRA_STATE = "_extra_state"
+NEW_ARRAYS = Placement(borrows=False)
+ONLY_SAVED = "in the checkpoint, but not in the live state"
+ONLY_LIVE = "in the live state, but not in the checkpoint"
 
 
 def _holds(node: Node, kinds: type | tuple[type, ...]) -> bool:
@@ -21,16 +24,22 @@ def _holds(node: Node, kinds: type | tuple[type, ...]) -> bool:
 class Plan(Builder):
     """What restoring one checkpoint into the caller's containers, tensors and objects will do."""
 
-    def __init__(self, classes: live.Classes, allow_pickle: bool) -> None:
-        super().__init__(classes, allow_pickle)
+    def __init__(self, classes: Classes, allow_pickle: bool, strict: bool = True) -> None:
+        super().__init__(classes, allow_pickle, None)
+        self.strict = strict
+        self.objects: list[Located] = []
+        self.left_out: dict[str, dict[str, Any]] = {}  # see adapters/torch_trainable.py
+        self._postponed: list[tuple[Node, Located]] = []
         self.matched = 0
         self.replaced: list[str] = []  # the paths of objects that will keep nothing of their state
         self._loads: list[tuple[int, Callable[[], None]]] = []
         self._spare_keys = False
         self.unasked: list[str] = []  # top-level keys that only the checkpoint has
 
-    def load_objects(self) -> None:
-        for _, load in sorted(self._loads, key=lambda pair: pair[0]):
+    def load_objects(self, corrections: Iterable["Plan"] = ()) -> None:
+        """Each of the `corrections` loads an object again, right after its first load's peers."""
+        loads = [*self._loads, *(load for plan in corrections for load in plan._loads)]
+        for _, load in sorted(loads, key=lambda pair: pair[0]):
             load()
         for refill in self._generators:
             refill()
@@ -38,17 +47,30 @@ class Plan(Builder):
     def _is_data(self, value: Any) -> bool:
         return live.is_data(value, self._allow_pickle)
 
-    def match_root(self, node: Node, state: Any) -> Maker:
+    def trial(self) -> "Plan":
+        """Another plan, to find out whether something would fit."""
+        return Plan(self._classes, self._allow_pickle)
+
+    def match_root(self, node: Node, state: Any, path: str = "") -> Maker:
         """The root cannot be replaced. It may ask for only some of the checkpoint's keys."""
+        make = self._match_root(node, state, path)
+        while self._postponed:
+            self._postponed.sort(key=lambda pair: pair[1].handler.order)
+            saved, located = self._postponed.pop(0)
+            located.handler.observe(located.value, self.objects)
+            self._match_located(saved, located)
+        return make
+
+    def _match_root(self, node: Node, state: Any, path: str) -> Maker:
         if objects.handler_for(state) is not None:
-            return self.match(node, state, "")
+            return self.match(node, state, path)
         self._spare_keys = not isinstance(node, Object)
         node = node.state if isinstance(node, Object) else node
         if isinstance(state, tuple):
             self._check_root_tuple(state)
         if (kind := live.kind_of(state)) is not None:
-            return self._match_typed(node, kind, state, "")
-        return self._match_container(node, state, "")
+            return self._match_typed(node, kind, state, path)
+        return self._match_container(node, state, path)
 
     def _check_root_tuple(self, state: tuple[Any, ...]) -> None:
         for index, item in enumerate(state):
@@ -63,10 +85,12 @@ class Plan(Builder):
         if (handler := objects.handler_for(value)) is not None:
             return self._match_object(node, handler, value, path)
         is_pickle = isinstance(node, Typed) and node.tag == user.PICKLE.tag
+        if (is_pickle and backend is None) or (isinstance(node, Function) and callable(value)):
+            return self._replace(node, value, path)
         kind = live.kind_of(value)
         if kind is not None and kind.refill is not None and not isinstance(node, Value):
             return self._match_typed(node, kind, value, path)
-        if self._is_data(value) or (is_pickle and backend is None):
+        if self._is_data(value):
             return self._replace(node, value, path)
         if isinstance(node, Object):
             return self.match(node.state, value, path)
@@ -84,7 +108,9 @@ class Plan(Builder):
         if (handler := objects.handler_for(hint)) is not None:
             return self._match_object(node, handler, hint, path)
         if not isinstance(hint, dict):
-            self.stand_ins.append(f"{names.show(path)}: the state dict of a {node.class_name}")
+            self._stand_in(
+                path, f"saved as a {node.class_name}, with no live one to be loaded into"
+            )
         return super()._build_object(node, hint, path)
 
     def _keep_other_kind(self, node: Node, value: Any, path: str) -> Maker:
@@ -93,12 +119,10 @@ class Plan(Builder):
 
     def _match_array(self, node: Array, backend: Backend, value: Any, path: str) -> Maker:
         try:
-            target = self._live_target(node, backend, value, path)
+            target = self.read_into(node, backend, value, path)
         except RefusalError as refusal:
             return self.keep(value, path, refusal)
         self.matched += 1
-        target.required = True
-        self.transfer.targets.append(target)
         return target.value
 
     def _match_typed(self, node: Node, kind: Kind, value: Any, path: str) -> Maker:
@@ -114,7 +138,7 @@ class Plan(Builder):
         state, parts = node, kind.encode(value)
         if isinstance(node, Typed) and same:
             cls = self._class_for(kind, node, value) if kind.named else type(value)
-            if cls is not type(value) or not self._claim(value, node):
+            if cls is not kind.class_of(value) or not self._claim(value, node):
                 return self._replace(node, value, path)
             if kind.settled and (conflict := self._conflict(kind, node, value, cls)):
                 return self.keep(value, path, conflict)
@@ -149,36 +173,28 @@ class Plan(Builder):
             state = node.state
         if isinstance(state, Mapping) and isinstance(value, dict):
             spare_keys = self._spare_keys and not path and bool(value)
-            return self._match_dict(state, value, path, self.match, spare_keys)
+            return self._match_dict(state, value, path, spare_keys)
         if isinstance(state, Sequence) and isinstance(value, list | tuple):
             return self._match_sequence(state, value, path)
         return self._keep_other_kind(node, value, path)
 
     def _match_dict(
-        self,
-        node: Mapping,
-        value: dict[Any, Any],
-        path: str,
-        match_item: Callable[[Node, Any, str], Maker],
-        spare_keys: bool = False,
-        implied_keys: Container[Any] = (),
+        self, node: Mapping, value: dict[Any, Any], path: str, spare_keys: bool
     ) -> Maker:
         keys, makers = [], []
         for position, (key, item) in enumerate(zip(node.keys, node.items, strict=True)):
             if key in value:
                 keys.append(key)
-                makers.append(match_item(item, value[key], below(path, key, position, item)))
+                makers.append(self.match(item, value[key], below(path, key, position, item)))
             elif spare_keys:
                 self.unasked.append(names.show(below(path, key, position, item)))
             else:
-                reason = "in the checkpoint, but not in the live state"
-                self.mismatch(below(path, key, position, item), reason)
+                self.mismatch(below(path, key, position, item), ONLY_SAVED)
         if len(keys) != len(value):
             saved_keys = set(keys)
             for position, key in enumerate(value):
-                if key not in saved_keys and key not in implied_keys:
-                    where = names.join(path, names.component(key, position))
-                    self.mismatch(where, "in the live state, but not in the checkpoint")
+                if key not in saved_keys:
+                    self.mismatch(names.join(path, names.component(key, position)), ONLY_LIVE)
 
         def make() -> Any:
             for key, make_item in zip(keys, makers, strict=True):
@@ -211,87 +227,42 @@ class Plan(Builder):
         return make
 
     def _match_object(self, node: Node, handler: objects.Handler, value: Any, path: str) -> Maker:
-        state, facts = (node.state, node.facts) if isinstance(node, Object) else (node, {})
         if not isinstance(node, Object | Mapping):
             return self._keep_other_kind(node, value, path)
-        if isinstance(node, Mapping):
-            conflicts = handler.bare_conflicts(value, node)
+        self.objects.append(located := Located(handler, value, path))
+        if handler.last:
+            self._postponed.append((node, located))
         else:
-            conflicts = handler.conflicts(value, facts)
-        if conflicts:
-            for conflict in conflicts:
-                self.mismatch(path, conflict)
-            return lambda: value
-        if (load := handler.match(self, state, facts, value, path)) is not None:
-            self._loads.append((handler.order, load))
-            return lambda: value
-        if handler.fixed:
-            self._match_fixed(state, handler, value, path, is_bare=state is node)
-            return lambda: value
-        self.matched += 1
-        if handler.replaces:
-            self.replaced.append(path)
-        self._homes.update({names.join(path, k): v for k, v in handler.homes(value).items()})
-        self._blanks.update({names.join(path, k): v for k, v in handler.blanks(value).items()})
-        wants_hints = _holds(state, (Array, Object, Typed, Function))
-        make = self.build(state, handler.template(value) if wants_hints else None, path)
-        self._loads.append((handler.order, lambda: handler.load(value, make(), facts)))
+            self._match_located(node, located)
         return lambda: value
 
-    def _match_fixed(
-        self, node: Node, handler: objects.Handler, value: Any, path: str, is_bare: bool = False
-    ) -> None:
-        """A module is given its own state, with the saved values wherever they fit.
-
-        A bare state dict may name a tied tensor only once, as a safetensors file does.
-        """
-        try:
-            template = handler.template(value)
-        except RefusalError as refusal:
-            self.mismatch(names.join(path, refusal.key) if refusal.key else path, refusal)
+    def _match_located(self, node: Node, located: Located) -> None:
+        handler, value, path = located
+        state, facts = (
+            (node.state, node.facts) if isinstance(node, Object) else (node, objects.BARE)
+        )
+        if conflicts := [] if facts is objects.BARE else handler.conflicts(value, facts):
+            for conflict in conflicts:
+                self.mismatch(path, conflict)
             return
-        if not (isinstance(node, Mapping) and isinstance(template, dict)):
-            self._keep_other_kind(node, template, path)
-            return
+        with self.placing(Placement()):
+            load = handler.match(self, state, facts, value, path)
+        if load is None:
+            make = self.build_for(handler, state, value, path)
+            self._loads.append((handler.order, lambda: handler.load(value, make(), facts)))
+        else:
+            self._loads.append((handler.order, load))
 
-        def match_item(item: Node, current: Any, where: str) -> Maker:
-            return self._match_fixed_item(item, handler, current, where)
-
-        implied: dict[str, str] = {}  # the saved key for each that is only tied to one
-        if is_bare and (saved := template.keys() & node.keys) != template.keys():
-            for keys in handler.tied_keys(value):
-                if sources := [key for key in keys if key in saved]:
-                    implied |= {k: sources[0] for k in keys if k in template and k not in saved}
-        make = self._match_dict(node, copy.copy(template), path, match_item, implied_keys=implied)
-
-        def load() -> None:
-            state = make()
-            for key, source in implied.items():  # the template's may be a copy of the old values
-                state[key] = state[source]
-            unchanged = all(state[key] is item for key, item in template.items())
-            if unchanged and handler.is_loaded(value, state):
-                return
-            if metadata is not None and hasattr(state, "_metadata"):
-                state._metadata = metadata()
-            handler.load(value, state, {})
-
-        metadata = self.build(node.metadata, None, path) if node.metadata else None
-        self._loads.append((handler.order, load))
-
-    def _match_fixed_item(
-        self, node: Node, handler: objects.Handler, value: Any, path: str
+    def build_for(
+        self,
+        handler: objects.Handler,
+        node: Node,
+        value: Any,
+        path: str,
+        placement: Placement = NEW_ARRAYS,
     ) -> Maker:
-        backend = arrays.backend_for(value)
-        if backend is None or path.endswith(_EXTRA_STATE) or handler.is_unset(value):
-            self.matched += 1
-            return self.build(node, value, path)
-        if isinstance(node, Array):
-            return self._match_array(node, backend, value, path)
-        kind = live.kind_of(value)
-        if kind is None or kind.label is None:
-            return self.match(node, value, path)
-        if not isinstance(node, Typed) or (node.tag, node.label) != (kind.tag, kind.label(value)):
-            reason = f"saved as {describe(node)}, but the live one is {kind.label(value)}"
-            return self.keep(value, path, reason)
+        """The state to hand to an object. By default it shares no array with the live state."""
         self.matched += 1
-        return self.build(node, None, path)  # the module copies it into its own
+        wants_hints = _holds(node, (Array, Object, Typed, Function))
+        template = handler.template(value) if wants_hints else None
+        return self.build_placed(node, template, path, placement)

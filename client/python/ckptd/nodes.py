@@ -2,17 +2,20 @@
 
 import base64
 import json
+import operator
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from ckptd import names
 from ckptd.arrays import OPAQUE, TAGS
 from ckptd.errors import DamagedError, UnsupportedError
 
 VERSION = 1
 MAX_DEPTH = 100
+IMPORTS_ENTRY = "%imports"  # says that the state was saved with allow_pickle
 
 SEQUENCE_TYPES: dict[str, type] = {"list": list, "tuple": tuple}
 MAPPING_TYPES: dict[str, type] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
@@ -40,6 +43,14 @@ class Entry(NamedTuple):
     def source(self) -> str:
         """The name under which its bytes are stored."""
         return self.alias_of or self.name
+
+
+class SharedView(NamedTuple):
+    """Where a tensor lay in memory that it shared with the others of its group."""
+
+    group: int
+    offset_bytes: int
+    strides: list[int] | None  # None if they are those that it would have alone
 
 
 @dataclass(slots=True)
@@ -115,6 +126,35 @@ def walk(node: Node) -> Iterator[Node]:
             stack.extend(node.items)
         elif isinstance(node, (Object, Typed)):
             stack.append(node.state)
+
+
+def walk_paths(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    """The same, each with its key path."""
+    yield path, node
+    if isinstance(node, Mapping):
+        for position, (key, item) in enumerate(zip(node.keys, node.items, strict=True)):
+            yield from walk_paths(item, names.join(path, names.component(key, position)))
+    elif isinstance(node, Sequence):
+        for position, item in enumerate(node.items):
+            yield from walk_paths(item, names.join(path, position))
+    elif isinstance(node, (Object, Typed)):
+        yield from walk_paths(node.state, path)
+
+
+def _own_part(node: Node) -> str:
+    """Without the nodes below it. A text tells 0 from 0.0."""
+    if isinstance(node, (Array, Blob)):
+        return f"entry {node.entry.source}"
+    if isinstance(node, (Sequence, Mapping)):
+        return repr((node.kind, len(node.items), getattr(node, "keys", None)))
+    if isinstance(node, (Object, Typed)):
+        return repr((node.tag, node.label) if isinstance(node, Typed) else node.class_name)
+    return repr(node)
+
+
+def are_same(first: Node, second: Node) -> bool:
+    """Whether they may be one value that was saved in two places."""
+    return all(_own_part(a) == _own_part(b) for a, b in zip(walk(first), walk(second), strict=True))
 
 
 def is_inline(node: Node) -> bool:
@@ -194,6 +234,17 @@ def _is_known(tag: str) -> bool:
     return tag in (*TAGS, *_SCALARS, *SEQUENCE_TYPES, *MAPPING_TYPES, *_OTHER_TAGS)
 
 
+def _attach_views(root: Node, groups: list[Any]) -> None:
+    views = {
+        name: SharedView(number, operator.index(offset_bytes), strides)
+        for number, group in enumerate(groups)
+        for name, offset_bytes, strides in group
+    }
+    for node in walk(root):
+        if isinstance(node, Array) and node.entry.source in views:
+            node.attributes = {**node.attributes, "view": views[node.entry.source]}
+
+
 def parse(
     data: bytes | bytearray, entries: dict[str, Entry], where: str, make_key: Callable[[Node], Any]
 ) -> Node:
@@ -204,7 +255,10 @@ def parse(
             raise UnsupportedError(
                 f"{where} has a structure of version {version!r}, which needs a newer ckptd"
             )
-        return _Parser(entries, where, make_key).node(document["root"], 0)
+        root = _Parser(entries, where, make_key).node(document["root"], 0)
+        if "views" in document:
+            _attach_views(root, document["views"])
+        return root
     except (ValueError, KeyError, TypeError, RecursionError, struct.error) as error:
         raise DamagedError(f"{where}: the state's structure is malformed: {error}") from error
 

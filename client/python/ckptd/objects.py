@@ -2,35 +2,50 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptd import names, registry
 from ckptd.errors import InvalidError
 from ckptd.models import Model
-from ckptd.nodes import Array, Mapping
 from ckptd.rng import RngState
+
+# The facts of a state dict that was saved in its object's place.
+BARE: dict[str, Any] = {}
 
 _NEVER = frozenset((type(None), bool, int, float, str, bytes, dict, list, tuple))
 
 
+class Located(NamedTuple):
+    """An object in a state."""
+
+    handler: "Handler"
+    value: Any
+    path: str
+
+
 class Handler:
-    """The rules for any such object. Subclasses know more about one kind."""
+    """The rules for any such object, whose own `load_state_dict` judges what fits it.
+
+    Subclasses know more about one kind. An instance serves one object in one save or restore.
+    """
 
     order = 2  # lower ones are loaded first
-    fixed = False  # whether the state's keys, shapes and dtypes are settled at construction
-    replaces = False  # whether loading drops all of the state that the object had
-    last = False  # whether its state is taken after every other object's
+    last = False  # whether it is saved or matched once the state's other objects are known
+    late_state: str | None = None  # the key of what a new object lacks until it has been used
     no_overlap: str | None = None  # why a state that holds it cannot be saved with overlap
 
     def state(self, target: Any) -> Any:
         return target.state_dict()
 
     def template(self, target: Any) -> Any:
-        """The live state, into whose tensors a restore may read. None if there is none."""
+        """The live state, which shows a restore its classes, devices and shards. Or None."""
         try:
             return self.state(target)
         except Exception:  # an object may have no state to give until it has been loaded
             return None
+
+    def observe(self, target: Any, others: list[Located]) -> None:
+        """With `last`: called first, with the state's objects."""
 
     def caveat(self, target: Any) -> str | None:
         """What the user should know about saving it, to follow its key path."""
@@ -48,39 +63,15 @@ class Handler:
         """Why the object that gave `facts` cannot be restored into this one."""
         return []
 
-    def bare_conflicts(self, target: Any, state: Mapping) -> list[str]:
-        """The same for a state dict that was saved in the object's place, and so has no facts."""
-        return []
-
     def match(
         self, plan: Any, node: Any, facts: dict[str, Any], target: Any, path: str
     ) -> Callable[[], None] | None:
         """For a handler that pairs the stored node with its target itself: what then loads it."""
         return None
 
-    def homes(self, target: Any) -> dict[str, Any]:
-        """The device for new tensors in a dict, by that dict's path within the state."""
-        return {}
-
-    def blanks(self, target: Any) -> dict[str, Callable[[Array], Any]]:
-        """Like `homes`: what makes a sharded tensor to read a node into; None if it is plain."""
-        return {}
-
     def future_bytes(self, target: Any) -> int:
         """An estimate of the state that training will add."""
         return 0
-
-    def tied_keys(self, target: Any) -> list[list[str]]:
-        """The groups of keys in a fixed state that name one tensor."""
-        return []
-
-    def is_unset(self, value: Any) -> bool:
-        """Whether this item of a fixed state has no shape until it is loaded."""
-        return False
-
-    def is_loaded(self, target: Any, state: Any) -> bool:
-        """Whether reading into the tensors of this, its own fixed state, leaves nothing to do."""
-        return False
 
     def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
         target.load_state_dict(state)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 # The library's ckptd_part.
@@ -34,13 +34,15 @@ class Part:
 
     It is saved as that part, and restored in place from however the tensor was saved. `holders`
     are the global ranks with these very values. Empty parts have no memory by which to tell a
-    tie, so they are tied if they are one object or have the same `identity`.
+    tie, so they are tied if they are one object or have the same `identity`. A rank that holds
+    several parts of one tensor has the further ones in `more`.
     """
 
     array: Any
     region: Region | None  # None for the whole tensor
     holders: tuple[int, ...] = ()
     identity: Hashable = None
+    more: tuple["Part", ...] = ()
 
     @classmethod
     def whole(cls, array: Any, holders: Iterable[int]) -> "Part":
@@ -61,6 +63,11 @@ class Part:
         region = Region(tuple(shape), RANGE, (start,), (math.prod(array.shape),))
         return cls(array, region, tuple(holders))
 
+    @classmethod
+    def joined(cls, parts: Sequence["Part"]) -> "Part":
+        """One leaf for all that this rank holds of a tensor."""
+        return replace(parts[0], more=tuple(parts[1:]))
+
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the whole tensor."""
@@ -71,7 +78,7 @@ class Writers:
     """The global ranks that save one run together, as the one called `own` sees them."""
 
     def __init__(self, ranks: Iterable[int] = (0,), own: int = 0) -> None:
-        self._ranks = frozenset(ranks)
+        self._ranks = {rank: place for place, rank in enumerate(ranks)}
         self._own = own
         self._replicas: dict[tuple[int, ...], Replica] = {}
 
@@ -82,8 +89,12 @@ class Writers:
     def replica(self, holders: tuple[int, ...]) -> Replica:
         """Holders that do not write this run are not counted."""
         if holders not in self._replicas:
-            self._replicas[holders] = self._number(sorted(self._ranks.intersection(holders)))
+            self._replicas[holders] = self._number(sorted(self._ranks.keys() & holders))
         return self._replicas[holders]
+
+    def writer_of(self, holders: tuple[int, ...]) -> int:
+        """The place, among the ranks of the run, of the one that writes these holders' replicas."""
+        return self._ranks[min(self._ranks.keys() & holders)]
 
     def _number(self, group: list[int]) -> Replica:
         if len(group) < 2 or self._own not in group:

@@ -51,7 +51,7 @@ def _gravest(words: dict[int, Any]) -> Error | None:
 
 
 class Ranks:
-    """This process's place. With no store it is alone, and no method may be called."""
+    """This process's place. With no store it is alone, and neither meets nor asks `any`."""
 
     def __init__(
         self,
@@ -100,6 +100,8 @@ class Ranks:
 
     def together(self, what: str, work: Callable[[], Any]) -> Any:
         """Do `work` on every rank. Returns rank 0's result, or raises on all if one failed."""
+        if self.size == 1:
+            return work()
         try:
             with self._beating():
                 result = work()
@@ -117,6 +119,13 @@ class Ranks:
         if (failure := _gravest(words)) is not None:
             raise failure
         return words.get(0, {}).get("result")
+
+    def gather(self, what: str, word: Any) -> dict[int, Any]:
+        """Each rank's JSON data, unless it is None."""
+        if self.size == 1:
+            return {} if word is None else {0: word}
+        words = self._exchange("gather", what, None if word is None else {"data": word})
+        return {rank: each["data"] for rank, each in words.items()}
 
     def any(self, what: str, flag: bool) -> bool:
         """Whether any rank's flag is set."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +21,17 @@ class Codec(NamedTuple):
 
 CLASSES: dict[str, type] = {}
 CODECS: dict[type, Codec] = {}
+
+
+def safe_globals() -> dict[str, Any]:
+    """By name, the classes and functions that `torch.load` trusts under `weights_only=True`."""
+    if (torch := sys.modules.get("torch")) is None:
+        return {}
+    found = {}
+    for entry in torch.serialization.get_safe_globals():
+        value, alias = entry if isinstance(entry, tuple) else (entry, None)
+        found[alias or names.of_class(value)] = value
+    return found
 
 
 def _has_a_form(cls: type) -> bool:

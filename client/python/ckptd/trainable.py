@@ -1,32 +1,40 @@
 """The part of a model that training changes."""
 
+import contextlib
 import sys
 from typing import Any
 
 from ckptd import names
-from ckptd.errors import InvalidError, MismatchError
+from ckptd.arrays import RefusalError
+from ckptd.errors import InvalidError
 
 
 class Trainable:
-    """A torch module without its frozen parameters, to be put in a state in the module's place.
+    """A torch module without its frozen base, to be put in a state in the module's place.
 
-    It holds the parameters that require a gradient at the time of the call, and the buffers.
+    It holds the buffers, and the parameters that train, once trained, or have changed since the
+    first Trainable of this model was made. Of the others it holds fingerprints, so that a restore
+    can refuse another base.
     """
 
     def __init__(self, model: Any) -> None:
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(model, torch.nn.Module):
             raise InvalidError(f"Trainable takes a torch module, not a {names.of_type(model)}")
+        from ckptd import objects
+
         self.model = model
+        handler: Any = objects.handler_for(self)
+        with contextlib.suppress(RefusalError):  # `prepare` and `save` report it
+            handler.note_start(self)
 
     def state_dict(self) -> dict[str, Any]:
-        from ckptd.adapters.torch_modules import TrainableHandler
+        from ckptd.adapters.torch_trainable import TrainableHandler
 
-        return TrainableHandler().template(self)
+        state: dict[str, Any] = TrainableHandler().state(self)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        from ckptd.adapters.torch_modules import TrainableHandler
+        from ckptd.adapters.torch_trainable import TrainableHandler
 
-        if different := state.keys() ^ self.state_dict().keys():
-            raise MismatchError(f"these keys are not on both sides: {sorted(different)}")
         TrainableHandler().load(self, state, {})

@@ -5,12 +5,12 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from ckptd import _native
-from ckptd.arrays import HOST, Backend, Layout, Table
-from ckptd.nodes import Array, Entry
+from ckptd.arrays import HOST, TIMEOUT_S, Backend, Layout, Table, await_pinned
+from ckptd.nodes import Array, Entry, SharedView
 from ckptd.parts import RANGE, Region
 
 # Arrays that cannot be read into directly are filled from temporaries of about this size.
@@ -32,6 +32,7 @@ class Target:
     layout: Layout | None = None  # of the live array, if that is read into
     required: bool = False  # whether only the live array will do
     region: Region | None = None  # of the entry, if the live array is only a part of it
+    joins_live: bool = True  # whether a live array that was saved tied to it may serve as its own
 
     def value(self) -> Any:
         """The result, once all is read."""
@@ -130,12 +131,13 @@ class Transfer:
         """Make the arrays that have no live counterpart. Returns all that is read directly."""
         table = Table()
         tied = {t.node.entry.alias_of for t in self.targets}
-        shared = {
+        live = {
             self._identity(t): t.array
             for t in self.targets
             if t.layout is not None and t.region is None and t.node.entry.source in tied
         }
-        decorated: dict[tuple[Any, ...], Any] = {}
+        made = self._overlapping_arrays()
+        decorated: dict[tuple[int, str], Any] = {}
         for target in self.targets:
             entry, attributes = target.node.entry, target.node.attributes
             if target.layout is not None:
@@ -143,14 +145,16 @@ class Transfer:
                     table.add(
                         entry.name, target.backend, target.array, target.layout, target.region
                     )
-            elif entry.source not in tied:
+            elif entry.source not in tied and "view" not in attributes:
                 array = self._new_array(target, table)
                 target.array = target.backend.decorate(array, attributes) if attributes else array
             else:
-                if (identity := self._identity(target)) not in shared:
-                    shared[identity] = self._new_array(target, table)
-                if (key := (*identity, repr(attributes))) not in decorated:
-                    decorated[key] = target.backend.decorate(shared[identity], attributes)
+                identity = self._identity(target)
+                array = live.get(identity) if target.joins_live else None
+                if array is None and (array := made.get(identity)) is None:
+                    array = made[identity] = self._new_array(target, table)
+                if (key := (id(array), repr(attributes))) not in decorated:
+                    decorated[key] = target.backend.decorate(array, attributes)
                 target.array = decorated[key]
         for name, data in self._blobs:
             table.add_opaque(name, data)
@@ -162,6 +166,25 @@ class Transfer:
         element = target.node.attributes.get("dtype")
         return (target.node.entry.source, target.backend, repr(element))
 
+    def _overlapping_arrays(self) -> dict[tuple[Any, ...], Any]:
+        """The new arrays that share memory as the saved ones did, by their identity."""
+        groups: dict[tuple[int, Backend], dict[tuple[Any, ...], Target]] = defaultdict(dict)
+        for target in self.targets:
+            view = target.node.attributes.get("view")
+            if target.layout is None and isinstance(view, SharedView):
+                groups[view.group, target.backend].setdefault(self._identity(target), target)
+        made = {}
+        for (_, backend), members in groups.items():
+            if len(targets := list(members.values())) > 1:
+                views = [
+                    (t.node.entry.dtype, t.node.entry.shape, t.node.attributes) for t in targets
+                ]
+                arrays = backend.allocate_views(views, targets[0].device)
+                for target, array in zip(targets, arrays, strict=True):
+                    made[self._identity(target)] = array
+                    self._indirect.append(replace(target, array=array))
+        return made
+
     def _new_array(self, target: Target, table: Table) -> Any:
         backend, entry = target.backend, target.node.entry
         array = backend.allocate(entry.dtype, entry.shape, target.node.attributes, target.device)
@@ -169,15 +192,18 @@ class Transfer:
         if layout.view is None:
             table.add(entry.name, backend, array, layout)
         else:
-            self._indirect.append(target)
+            self._indirect.append(replace(target, array=array))
         return array
 
-    def read(self, reader: _native.Reader, table: Table) -> None:
+    def read(self, reader: _native.Reader, table: Table, timeout_s: float = TIMEOUT_S) -> None:
         """Fill what `allocate` returned, and then the arrays that need a temporary."""
-        written = defaultdict(list)
+        written, on_host = defaultdict(list), []
         for target in self.targets:
             if target.layout is not None:
                 written[target.backend].append(target.array)
+                if target.layout.device == HOST and target.layout.size_bytes:
+                    on_host.append(target.array)
+        await_pinned(on_host, timeout_s)
         for backend, arrays in written.items():
             backend.mark_written(arrays)
         reader.read(table.rows)

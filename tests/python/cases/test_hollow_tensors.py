@@ -130,7 +130,6 @@ HOLLOW = {
     "zero-3": zero_3,
     "fake": fake,
     "freed": freed,
-    "lazy": lambda: nn.LazyLinear(4, bias=False),
 }
 WAYS_TO_PASS = {
     "module": (lambda layer: nn.Sequential(layer), "model/0.weight"),
@@ -146,7 +145,7 @@ def test_a_parameter_without_data_is_refused_by_name(ckpt, run, name, way):
     assert_refused(ckpt, run, {"model": hold(HOLLOW[name]())}, key_path)
 
 
-@pytest.mark.parametrize("name", [name for name in HOLLOW if name != "lazy"])
+@pytest.mark.parametrize("name", HOLLOW)
 def test_restoring_into_a_parameter_without_data_is_an_error(ckpt, name):
     ckpt.save(1, {"model": nn.Linear(4, 4, bias=False)})
     with pytest.raises(ckptd.Error, match="model/weight"):

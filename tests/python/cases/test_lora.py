@@ -100,14 +100,17 @@ def test_a_fresh_adapter_continues_exactly(ckpt):
     assert_same(second.state_dict(), first.state_dict())
 
 
-def test_the_base_is_neither_read_nor_written(ckpt):
+def test_another_base_is_refused_by_name_and_without_strict_left_alone(ckpt):
     saved, live = make_model(0), make_model(1, base_seed=1)
-    saved.embedding.to("meta")
-    expected = snapshot({"model": live})["model"]
-    expected.update(trainable_and_buffers(saved))
+    before = snapshot({"model": live})["model"]
     ckpt.save(1, {"model": ckptd.Trainable(saved)})
-    ckpt.restore({"model": ckptd.Trainable(live)})
-    assert_same(live.state_dict(), expected)
+    with pytest.raises(ckptd.MismatchError, match=r"embedding\.weight': it was frozen"):
+        ckpt.restore({"model": ckptd.Trainable(live)})
+    assert_same(live.state_dict(), before)
+    with pytest.warns(ckptd.CheckpointWarning, match="it was frozen"):
+        ckpt.restore({"model": ckptd.Trainable(live)}, strict=False)
+    before.update(trainable_and_buffers(saved))
+    assert_same(live.state_dict(), before)
 
 
 def with_another_buffer():

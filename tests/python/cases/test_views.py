@@ -1,8 +1,11 @@
-"""A tensor is its logical values, however it lies in memory."""
+"""A tensor comes back with its values, and with its strides and shared memory."""
+
+import io
 
 import numpy as np
 import pytest
 import torch
+from python_support import Box
 
 import ckptd
 
@@ -63,16 +66,54 @@ def test_restoring_a_view_leaves_the_rest_of_its_base_alone(ckpt):
     assert_same(base, expected)
 
 
-def test_only_true_aliases_are_merged(ckpt, run):
-    square = make_base(0)[0, 0, :, :4].contiguous()
-    others = [square.t(), square.conj(), torch._neg_view(square), square[:2], square.flatten()]
-    others += [square.view(torch.float64), square[0].expand(4, 4), square.clone()]
-    state = {"square": square, "alias": square[:], "others": others}
-    loaded = round_trip(ckpt, run, state)
-    assert_same(loaded, state)
-    loaded["square"].zero_()
-    assert not loaded["alias"].any()
-    assert_same(loaded["others"], others)
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_view_shares_memory_with_its_base_as_after_torch_load(ckpt, run, name):
+    base = make_base(0)
+    state = {"view": VIEWS[name](base), "base": base, "copy": base.clone()}
+    torch.save(state, stock := io.BytesIO())
+    stock.seek(0)
+    expected, loaded = torch.load(stock), round_trip(ckpt, run, state)
+    if state["view"].is_conj() or state["view"].is_neg():  # these are stored as their values
+        expected["view"] = expected["view"].clone()
+    for each in (expected, loaded):
+        each["base"].mul_(2)
+    assert_same(loaded, expected)
+
+
+def test_an_object_that_adopts_a_buffer_and_its_views_keeps_them_joined(ckpt):
+    def make(flat):
+        return Box({"rows": [flat[2:6].view(2, 2).t(), flat[6:]], "flat": flat, "alias": flat[:]})
+
+    ckpt.save(1, [make(torch.arange(9.0))])
+    ckpt.restore([live := make(torch.zeros(9))])
+    live.state["flat"].neg_()
+    assert_same(live.state, make(-torch.arange(9.0)).state)
+
+
+DENSE = {
+    "transposed": lambda: torch.randn(3, 5).t(),
+    "permuted": lambda: torch.randn(2, 3, 4, 5).permute(2, 0, 3, 1),
+    "channels-last": lambda: torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last),
+    "channels-last-3d": lambda: torch.randn(2, 3, 2, 4, 5).to(memory_format=torch.channels_last_3d),
+    "pointwise": lambda: torch.randn(8, 4, 1, 1).to(memory_format=torch.channels_last),
+    "depthwise": lambda: torch.randn(8, 1, 3, 3).to(memory_format=torch.channels_last),
+    "parameter": lambda: torch.nn.Parameter(torch.randn(3, 5).t()),
+    "float8": lambda: torch.randn(3, 5).to(torch.float8_e4m3fn).t(),
+}
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_a_dense_tensor_is_staged_as_it_lies_and_comes_back_with_its_strides(
+    ckpt, run, monkeypatch, name
+):
+    saved = DENSE[name]()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "copy_", lambda *_: pytest.fail("made a temporary"))
+        ckpt.save(1, {"box": Box(saved), "grown": [saved]}).wait()
+    ckpt.restore(live := {"box": Box(torch.zeros(saved.shape, dtype=saved.dtype)), "grown": []})
+    for each in (ckptd.load(run)["box"], live["box"].state, live["grown"][0]):
+        assert_same(each, saved)
+        assert each.stride() == saved.stride()
 
 
 def test_empty_tensors_keep_their_own_shapes_and_dtypes(ckpt, run):

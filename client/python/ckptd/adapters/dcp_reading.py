@@ -9,10 +9,11 @@ import torch
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 
-from ckptd import _native, arguments, arrays, history, live, loading, overlap
+from ckptd import _native, arguments, arrays, history, loading, overlap
 from ckptd.adapters import dcp_runs
 from ckptd.adapters.torch_tensors import named_dtype
 from ckptd.building import Builder, describe
+from ckptd.classes import Classes
 from ckptd.errors import DamagedError, MismatchError, NotFoundError, warn
 from ckptd.nodes import Array, Mapping, Node, Object, Sequence
 from ckptd.parts import BOX, Region
@@ -126,7 +127,7 @@ class Source:
                     break
                 reader = overlap.open_reader(arguments.path(where), {"rank": rank})
                 stack.callback(reader.close)
-            tree = loading._read_tree(reader, Builder(live.Classes(), False))
+            tree = loading._read_tree(reader, Builder(Classes(), False))
             for path, node in _flatten(tree, (), self._deep):
                 found.setdefault(".".join(map(str, path)), Leaf(path, node, reader))
         return found

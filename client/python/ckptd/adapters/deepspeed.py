@@ -12,6 +12,7 @@ from ckptd.adapters import torch_models
 from ckptd.adapters.deepspeed_restore import EngineRestore
 from ckptd.adapters.deepspeed_state import EngineView
 from ckptd.adapters.torch_objects import OptimizerHandler
+from ckptd.adapters.torch_trainable import Base, with_records
 from ckptd.arrays import RefusalError
 from ckptd.matching import Plan
 from ckptd.models import Model
@@ -49,23 +50,41 @@ def _engine(target: Any) -> Any:
     return target.model if isinstance(target, Trainable) else target
 
 
-def _view(target: Any) -> EngineView:
-    return EngineView(_engine(target), with_frozen=not isinstance(target, Trainable))
+class _ModelHandler(Handler):
+    """What the handlers of an engine and of its weights share."""
+
+    no_overlap = _NO_OVERLAP
+
+    def __init__(self) -> None:
+        self._left_out: set[int] = set()
+
+    def note_start(self, target: Trainable) -> None:
+        if not Base.is_known(_engine(target).module):
+            EngineView(_engine(target)).base()
+
+    def _model(self, view: EngineView, target: Any) -> Any:
+        if not isinstance(target, Trainable):
+            return view.model()
+        records = view.base().left_out([])
+        self._left_out = {id(view.module_state[key]) for key in records}
+        return with_records(view.model(), records)
+
+    def _models(self, target: Any, path: str, **facts: Any) -> list[Model]:
+        module = _engine(target).module
+        return torch_models.describe(module, names.join(path, "model"), self._left_out, **facts)
 
 
-def _models(target: Any, path: str, **facts: Any) -> list[Model]:
-    module, with_frozen = _engine(target).module, not isinstance(target, Trainable)
-    return torch_models.describe(module, names.join(path, "model"), with_frozen, **facts)
-
-
-class EngineHandler(Handler):
+class EngineHandler(_ModelHandler):
     """For an engine, or a Trainable of one."""
 
     order = 1
-    no_overlap = _NO_OVERLAP
 
     def state(self, target: Any) -> Any:
-        return _view(target).state()
+        view = EngineView(_engine(target))
+        return {"model": self._model(view, target), **view.training_state()}
+
+    def template(self, target: Any) -> Any:
+        return EngineView(_engine(target)).training_state()
 
     def caveat(self, target: Any) -> str | None:
         if not _is_accumulating(_engine(target)):
@@ -80,7 +99,7 @@ class EngineHandler(Handler):
         return {} if optimizer is None else {"optimizer": type(optimizer).__name__}
 
     def models(self, target: Any, path: str) -> list[Model]:
-        return _models(target, path, master=names.join(path, "master"))
+        return self._models(target, path, master=names.join(path, "master"))
 
     def future_bytes(self, target: Any) -> int:
         if (inner := layout.inner_optimizer(_engine(target))) is None:
@@ -101,7 +120,9 @@ class EngineHandler(Handler):
                     "it is in the middle of gradient accumulation, and those gradients would "
                     "reach the restored weights; finish the optimizer step first"
                 )
-            restore = EngineRestore(plan, _view(target), path)
+            restore = EngineRestore(
+                plan, EngineView(_engine(target)), path, isinstance(target, Trainable)
+            )
         except RefusalError as refusal:
             plan.mismatch(path, refusal)
             return lambda: None
@@ -109,14 +130,12 @@ class EngineHandler(Handler):
         return restore.load
 
 
-class WeightsHandler(Handler):
-    no_overlap = _NO_OVERLAP
-
+class WeightsHandler(_ModelHandler):
     def state(self, target: Any) -> Any:
-        return {"model": _view(target.of).model()}
+        return {"model": self._model(EngineView(_engine(target)), target.of)}
 
     def models(self, target: Any, path: str) -> list[Model]:
-        return _models(target.of, path)
+        return self._models(target.of, path)
 
     def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
         return ["an engine's weights cannot be restored without the rest of it"]

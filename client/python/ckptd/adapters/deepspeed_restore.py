@@ -9,10 +9,11 @@ from ckptd import names
 from ckptd.adapters import deepspeed_layout as layout
 from ckptd.adapters.deepspeed_layout import Buffer
 from ckptd.adapters.deepspeed_state import COUNTERS, STEP_KEYS, EngineView, companions
+from ckptd.adapters.torch_loading_code import custom_parts
 from ckptd.adapters.torch_tensors import named_dtype
 from ckptd.building import Maker
 from ckptd.errors import MismatchError
-from ckptd.matching import Plan
+from ckptd.matching import NEW_ARRAYS, ONLY_LIVE, ONLY_SAVED, Plan
 from ckptd.nodes import Array, Mapping, Node, Sequence, Value
 
 # A power of beta below this makes no difference to a bias correction in fp32.
@@ -48,10 +49,11 @@ def _wind_cpu_adam(optimizer: Any) -> None:
 class EngineRestore:
     """`match` plans reads straight into the engine's memory, and `load` does the rest."""
 
-    def __init__(self, plan: Plan, view: EngineView, path: str) -> None:
+    def __init__(self, plan: Plan, view: EngineView, path: str, is_trainable: bool) -> None:
         self._plan = plan
         self._view = view
         self._path = path
+        self._is_trainable = is_trainable
         self._loads: list[Callable[[], None]] = []
         self._read_masters: set[str] = set()
 
@@ -78,13 +80,12 @@ class EngineRestore:
         """Key, saved item, live item and path, for each key that both sides have."""
         saved = _items(node)
         for key in (key for key in saved if key not in live):
-            self._plan.mismatch(_below(path, key), "in the checkpoint, but not in the live state")
+            self._plan.mismatch(_below(path, key), ONLY_SAVED)
         for key, value in live.items():
             if key in saved:
                 yield key, saved[key], value, _below(path, key)
             else:
-                reason = "in the live state, but not in the checkpoint"
-                self._plan.mismatch(_below(path, key), reason)
+                self._plan.mismatch(_below(path, key), ONLY_LIVE)
 
     def _match_value(self, key: str, node: Node, path: str) -> None:
         make, view = self._plan.build(node, None, path), self._view
@@ -94,13 +95,20 @@ class EngineRestore:
             self._loads.append(lambda: setattr(view.engine, key, make()))
 
     def _match_model(self, node: Node, path: str) -> None:
-        module, extra = self._view.engine.module, {}
-        in_place = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-        for key, item, value, where in self._pairs(node, self._view.model(), path):
-            if id(self._view.module_state[key]) in in_place:
+        """Parameters are the engine's to place. The rest goes to any code that would load it."""
+        module, leaves, extra = self._view.engine.module, self._view.model(), {}
+        if self._is_trainable and isinstance(node, Mapping):
+            absent, adopt = self._view.base().match(self._plan, node, path)
+            leaves = {key: leaf for key, leaf in leaves.items() if key not in absent}
+            self._loads.append(adopt)
+        custom = tuple(custom_parts(module))
+        parameters, buffers = ({*map(id, each)} for each in (module.parameters(), module.buffers()))
+        for key, item, value, where in self._pairs(node, leaves, path):
+            identity = id(self._view.module_state[key])
+            if identity in parameters or (identity in buffers and not key.startswith(custom)):
                 self._plan.match(item, value, where)
             else:
-                extra[key] = self._plan.build(item, None, where)
+                extra[key] = self._plan.build_placed(item, value, where, NEW_ARRAYS)
         if extra:
             load = self._view.load_extra_state
             self._loads.append(lambda: load({key: make() for key, make in extra.items()}))

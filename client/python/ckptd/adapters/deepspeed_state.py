@@ -9,6 +9,7 @@ from torch.nn import Module, Parameter
 from ckptd.adapters import deepspeed_layout as layout
 from ckptd.adapters.deepspeed_layout import Buffer, Piece
 from ckptd.adapters.torch_modules import ModuleHandler, _walk
+from ckptd.adapters.torch_trainable import Base
 from ckptd.arrays import RefusalError
 from ckptd.parts import Part
 
@@ -20,8 +21,6 @@ _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis
 
 class _Parameters(ModuleHandler):
     """A module's state with the parameters themselves, which ZeRO-3 may have emptied."""
-
-    _whole = False
 
     def _live_state(self, module: Any) -> Any:
         return module.state_dict(keep_vars=True)
@@ -66,10 +65,9 @@ def companions(engine: Any) -> dict[str, Any]:
 class EngineView:
     """Raises RefusalError for an engine that cannot be expressed. It runs no collective."""
 
-    def __init__(self, engine: Any, with_frozen: bool = True) -> None:
+    def __init__(self, engine: Any) -> None:
         layout.check_supported(engine)
         self.engine = engine
-        self._with_frozen = with_frozen
         self.optimizer = layout.inner_optimizer(engine)
         self.buffers = layout.buffers(engine)
         self.scaler = _dynamic_scaler(engine)
@@ -108,13 +106,14 @@ class EngineView:
             if layout.is_partitioned(p)
             else self._replicated(p.detach())
             for p in self.engine.module.parameters()
-            if self._with_frozen or p.requires_grad
         }
-        return {
-            key: leaves.get(id(value), value)
-            for key, value in self.module_state.items()
-            if self._with_frozen or id(value) in leaves or not isinstance(value, Parameter)
-        }
+        return {key: leaves.get(id(value), value) for key, value in self.module_state.items()}
+
+    def base(self) -> Base:
+        """For a Trainable of the engine."""
+        parameters = {k: v for k, v in self.module_state.items() if isinstance(v, Parameter)}
+        leaves = {key: leaf for key, leaf in self.model().items() if key in parameters}
+        return Base(self.engine.module, parameters, leaves)
 
     def masters(self) -> dict[str, Any]:
         """Only those that hold more than the model's own weights do."""
@@ -156,8 +155,9 @@ class EngineView:
             "state": {k: v for b in self.buffers for k, v in self._buffer_state(b).items()},
         }
 
-    def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"model": self.model(), "master": self.masters()}
+    def training_state(self) -> dict[str, Any]:
+        """All but the model."""
+        state: dict[str, Any] = {"master": self.masters()}
         if self.optimizer is not None:
             state["optimizer"] = self._optimizer_state()
         if self.scaler is not None:
@@ -170,4 +170,4 @@ class EngineView:
             setattr(self.scaler, key, saved[key])
 
     def load_extra_state(self, state: dict[str, Any]) -> None:
-        _Parameters().load(self.engine.module, state, {})
+        _Parameters().load_keys(self.engine.module, state, is_whole=False)

@@ -79,7 +79,10 @@ class ForeignBackend(NumpyBackend):
 
     def convert(self, array: Any, like: Any) -> Any:
         if _is_jax(like):
-            return sys.modules["jax"].device_put(array, like.sharding if like.committed else None)
+            jax = sys.modules["jax"]
+            if like.weak_type and (like.shape, like.dtype) == (array.shape, array.dtype):
+                array = jax.lax.full_like(like, array)  # or it would widen what it is added to
+            return jax.device_put(array, like.sharding if like.committed else None)
         if hasattr(like, "__array_namespace__"):
             return like.__array_namespace__().asarray(array)
         library = sys.modules.get(type(like).__module__.partition(".")[0])

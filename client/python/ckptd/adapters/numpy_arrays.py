@@ -1,12 +1,13 @@
 """NumPy arrays as named bytes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ckptd import _native
-from ckptd.arrays import HOST, Backend, Layout, RefusalError, View
+from ckptd.arrays import HOST, Backend, Layout, RefusalError, View, await_pinned, dense_order
 from ckptd.errors import DamagedError, UnsupportedError
 
 _STORED = frozenset(_native.DTYPES[1:])
@@ -94,11 +95,17 @@ class NumpyBackend(Backend):
             steps = zip(array.shape, array.strides, strict=True)
             reaches = [(extent - 1) * stride for extent, stride in steps]
             start = address + sum(reach for reach in reaches if reach < 0)
-            view = View(start, start + sum(map(abs, reaches)) + array.itemsize, array.strides)
+            end = start + sum(map(abs, reaches)) + array.itemsize
+            order = dense_order(array.shape, array.strides, array.itemsize)
+            view = View(start, end, array.strides, order)
         return Layout(dtype, array.shape, address, array.nbytes, HOST, view)
 
-    def dense(self, array: Any) -> Any:
-        return np.ascontiguousarray(_as_stored(array))
+    def copier(self, timeout_s: float) -> Callable[[Any], Any]:
+        def copy(array: Any) -> Any:
+            await_pinned([array], timeout_s)
+            return np.ascontiguousarray(_as_stored(array))
+
+        return copy
 
     def stream(self, device: int) -> int:
         return 0

@@ -2,10 +2,12 @@
 
 import json
 import sys
+from collections.abc import Set
 from typing import Any
 
 import torch
 
+from ckptd.adapters import pretrained_weights
 from ckptd.adapters.torch_modules import _walk
 
 Description = tuple[dict[str, Any], dict[str, bytes]]  # the facts and configs of a Model
@@ -24,10 +26,14 @@ def active_adapters(model: Any) -> list[str]:
     return list(model.active_adapters if _is_wrapper(model) else model.active_adapters())
 
 
-def tensors(model: Any) -> dict[str, bool]:
-    """The saved name of each parameter and buffer, and whether it is trained."""
+def tensors(model: Any, left_out: Set[int]) -> dict[str, bool]:
+    """The saved name of each parameter and buffer, and whether the base model would not give it."""
+    if left_out:
+        own = {id(parameter) for parameter in model.parameters()} - set(left_out)
+    else:
+        own = pretrained_weights.beyond_the_base(model)
     return {
-        prefix + name: tensor.requires_grad
+        prefix + name: tensor.requires_grad or id(tensor) in own
         for part, _, prefix in _walk(model)
         for name, tensor in (*part._parameters.items(), *part._buffers.items())
         if tensor is not None and name not in part._non_persistent_buffers_set
@@ -64,7 +70,7 @@ def _saved_names(model: Any, name: str, trained: dict[str, bool]) -> dict[str, s
         saved = {in_file: keys[id(tensor)] for in_file, tensor in chosen.items()}
     except (KeyError, IndexError, RuntimeError, ValueError):
         return None
-    # Base weights that were unfrozen belong to the result too, and PEFT loads them by their names.
+    # Unfrozen or resized base weights belong to the result too. PEFT loads them by their names.
     taken, adapters = set(saved.values()), set(model.peft_config)
     for key, is_trained in trained.items():
         if is_trained and key not in taken and adapters.isdisjoint(key.split(".")):

@@ -5,13 +5,15 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
-from ckptd.adapters.torch_shards import is_dtensor, is_sharded_tensor
+from ckptd.adapters import torch_cuda, torch_subclasses
+from ckptd.adapters.torch_subclasses import in_role, role_of
 from ckptd.adapters.torch_tensors import PLAIN_TYPES, named_dtype
 from ckptd.kinds.kind import Kind, simple
 from ckptd.standins import Record
 
 _CONSTANT_TYPES = (torch.layout, torch.memory_format, torch.qscheme)
 _CONSTANTS = {str(v): v for v in vars(torch).values() if isinstance(v, _CONSTANT_TYPES)}
+_PACKED_CLASSES = tuple(f"__torch__.torch.classes.{n}." for n in ("quantized", "rnn", "sparse"))
 _BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csc, torch.sparse_bsc, *_BY_ROW)
 
@@ -20,22 +22,9 @@ def _short(constant: Any) -> str:
     return str(constant).removeprefix("torch.")
 
 
-def _role(tensor: torch.Tensor) -> dict[str, bool]:
-    parameter = isinstance(tensor, torch.nn.Parameter)
-    return {"parameter": parameter, "requires_grad": tensor.requires_grad}
-
-
-def _in_role(tensor: Any, parts: dict[str, Any]) -> Any:
-    if parts["parameter"] and not isinstance(tensor, torch.nn.Parameter):
-        return torch.nn.Parameter(tensor, parts["requires_grad"])
-    if tensor.requires_grad != parts["requires_grad"]:
-        tensor.requires_grad_(parts["requires_grad"])
-    return tensor
-
-
 def _encode_sparse(value: torch.Tensor) -> dict[str, Any]:
     tensor = value.detach()
-    parts = {"layout": tensor.layout, "shape": tuple(tensor.shape), **_role(value)}
+    parts = {"layout": tensor.layout, "shape": tuple(tensor.shape), **role_of(value)}
     if tensor.layout is torch.sparse_coo:
         indices, coalesced = [tensor._indices()], tensor.is_coalesced()
         return parts | {"indices": indices, "values": tensor._values(), "coalesced": coalesced}
@@ -54,7 +43,7 @@ def _decode_sparse(parts: dict[str, Any], _: Any = None) -> Any:
         tensor = torch.sparse_coo_tensor(*arguments, is_coalesced=parts["coalesced"], **options)
     else:
         tensor = torch.sparse_compressed_tensor(*arguments, layout=parts["layout"], **options)
-    return _in_role(tensor, parts)
+    return in_role(tensor, parts)
 
 
 def copy_sparse(live: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
@@ -98,38 +87,27 @@ def _refill_quantized(live: torch.Tensor, parts: dict[str, Any]) -> torch.Tensor
     return live.copy_(saved)
 
 
-def _encode_wrapper(tensor: Any) -> dict[str, Any]:
-    inner, context = tensor.__tensor_flatten__()
-    return {
-        "tensors": {name: getattr(tensor, name) for name in inner},
-        "context": context,
-        "shape": tuple(tensor.shape),
-        "stride": tensor.stride(),
-        **_role(tensor),
-    }
+def _encode_uninitialized(tensor: Any) -> dict[str, Any]:
+    return {"dtype": tensor.dtype, **role_of(tensor)}
 
 
-def _decode_wrapper(parts: dict[str, Any], cls: Any) -> Any:
-    shape, stride = torch.Size(parts["shape"]), parts["stride"]
-    tensor = cls.__tensor_unflatten__(parts["tensors"], parts["context"], shape, stride)
-    return _in_role(tensor, parts)
+def _decode_uninitialized(parts: dict[str, Any], _: Any = None) -> Any:
+    lazy = torch.nn.parameter
+    cls = lazy.UninitializedParameter if parts["parameter"] else lazy.UninitializedBuffer
+    return cls(parts["requires_grad"], "cpu", parts["dtype"])
 
 
-def _refill_wrapper(live: Any, parts: dict[str, Any]) -> Any:
-    for name, inner in parts["tensors"].items():
-        if getattr(live, name) is not inner:
-            setattr(live, name, inner)
-    return live
+def _is_packed(name: str) -> bool:
+    """Whether this is one of torch's own classes of packed weights."""
+    return name.startswith(_PACKED_CLASSES)
 
 
-def _encode_subclass(tensor: torch.Tensor) -> dict[str, Any]:
-    with torch._C.DisableTorchFunctionSubclass():
-        return {"data": tensor.detach().as_subclass(torch.Tensor), "attributes": {**vars(tensor)}}
-
-
-def _refill_subclass(live: Any, parts: dict[str, Any]) -> Any:
-    vars(live).update(parts["attributes"])
-    return live
+def _decode_packed(parts: Any, _: Any = None) -> Any:
+    if not _is_packed(parts[1]):
+        raise ValueError(f"{parts[1]} is no class of packed weights")
+    packed: Any = torch.ScriptObject.__new__(torch.ScriptObject)
+    packed.__setstate__(parts)
+    return packed
 
 
 def _put_generator(live: torch.Generator, parts: dict[str, Any]) -> torch.Generator:
@@ -137,10 +115,11 @@ def _put_generator(live: torch.Generator, parts: dict[str, Any]) -> torch.Genera
 
 
 def _decode_generator(parts: dict[str, Any], _: Any) -> Any:
-    """Making a generator for another device would touch that device."""
-    if parts["device"].type != "cpu":
-        return Record(parts, parts["device"].type, _GENERATOR.tag)
-    return _put_generator(torch.Generator(), parts)
+    """A load does not start CUDA. Where it runs, a generator is for the current device."""
+    device = parts["device"].type
+    if device == "cpu" or (device == "cuda" and torch_cuda.devices_in_use()):
+        return _put_generator(torch.Generator(device), parts)
+    return Record(parts, device, _GENERATOR.tag)
 
 
 _SPARSE = Kind(
@@ -157,23 +136,8 @@ _QUANTIZED = Kind(
     _refill_quantized,
     label=lambda v: f"{_short(v.qscheme())} {_short(v.dtype)} {list(v.shape)}",
 )
-_WRAPPER = Kind(
-    "torch.wrapper",
-    _encode_wrapper,
-    _decode_wrapper,
-    _refill_wrapper,
-    "strict",
-    named=True,
-    settled=("context", "shape"),
-)
-_SUBCLASS = Kind(
-    "torch.subclass",
-    _encode_subclass,
-    lambda parts, cls: _refill_subclass(parts["data"].as_subclass(cls), parts),
-    _refill_subclass,
-    "strict",
-    named=True,
-)
+_PACKED = Kind("torch.packed", lambda v: v.__getstate__(), _decode_packed)
+UNINITIALIZED = Kind("torch.uninitialized", _encode_uninitialized, _decode_uninitialized)
 _GENERATOR = Kind(
     "torch.generator",
     lambda v: {"device": v.device, "state": bytes(v.get_state().tolist())},
@@ -190,25 +154,21 @@ _BY_TYPE: dict[type, Kind] = {
     torch.Generator: _GENERATOR,
     **dict.fromkeys(_CONSTANT_TYPES, simple("torch.constant", str, _CONSTANTS.__getitem__)),
 }
-BY_TAG = {k.tag: k for k in (_SPARSE, _QUANTIZED, _WRAPPER, _SUBCLASS, *_BY_TYPE.values())}
-
-
-def _for_subclass(tensor: Any) -> Kind | None:
-    if is_dtensor(tensor) or is_sharded_tensor(tensor):
-        return None
-    if torch.nn.parameter.is_lazy(tensor) or hasattr(tensor, "ds_id"):
-        return None
-    if hasattr(tensor, "__tensor_flatten__"):
-        return None if tensor.is_nested else _WRAPPER
-    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return None if dispatches else _SUBCLASS
+_OTHERS = (_SPARSE, _QUANTIZED, _PACKED, UNINITIALIZED, *torch_subclasses.KINDS)
+BY_TAG = {kind.tag: kind for kind in (*_OTHERS, *_BY_TYPE.values())}
 
 
 def for_value(value: Any) -> Kind | None:
+    if type(value) is torch.ScriptObject:
+        return _PACKED if _is_packed(value._type().qualified_name()) else None
+    if isinstance(value, torch_subclasses.OwnShard):
+        return torch_subclasses.for_value(value)
     if not isinstance(value, torch.Tensor):
         return _BY_TYPE.get(type(value))
+    if torch.nn.parameter.is_lazy(value):
+        return UNINITIALIZED
     if type(value) not in PLAIN_TYPES:
-        return _for_subclass(value)
+        return torch_subclasses.for_value(value)
     if value.is_quantized:
         return _QUANTIZED
     return _SPARSE if value.layout in _SPARSE_LAYOUTS else None

@@ -3,7 +3,7 @@
 import json
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any, TypeVar
 
 from torch.nn import Module
@@ -57,9 +57,9 @@ def _describe_pretrained(model: Any, described: Model) -> None:
         described.configs["generation_config"] = _config_text(generation)
 
 
-def _describe_adapter(model: Any, described: Model) -> None:
+def _describe_adapter(model: Any, described: Model, left_out: Set[int]) -> None:
     described.facts["problem"] = "its adapter could not be described when it was saved"
-    name, tensors = peft_models.active_adapters(model), peft_models.tensors(model)
+    name, tensors = peft_models.active_adapters(model), peft_models.tensors(model, left_out)
     configs = {key: vars(config) for key, config in model.peft_config.items()}
     described.facts, described.configs = _cached(
         (names.of_type(model), name, configs, tensors),
@@ -67,11 +67,11 @@ def _describe_adapter(model: Any, described: Model) -> None:
     )
 
 
-def _described(model: Any, key: str) -> Model:
+def _described(model: Any, key: str, left_out: Set[int]) -> Model:
     described = Model(key)
     try:
         if peft_models.has_adapter(model):
-            _describe_adapter(model, described)
+            _describe_adapter(model, described, left_out)
         else:
             _describe_pretrained(model, described)
     except Exception as error:  # nothing that only an export needs may fail a save
@@ -106,18 +106,23 @@ def _known_parts(root: Module) -> Iterator[tuple[Any, str]]:
                 yield part, prefix
 
 
-def describe(module: Module, key: str, with_frozen: bool, **facts: Any) -> list[Model]:
-    """The module itself with the given facts, and then its parts. Nothing if it has no weights."""
+def describe(
+    module: Module, key: str, left_out: Set[int] = frozenset(), **facts: Any
+) -> list[Model]:
+    """The module itself with the given facts, and then its parts. Nothing if it has no weights.
+
+    `left_out` has the ids of the parameters that are not saved.
+    """
     if next(module.parameters(), None) is None:
         return []
-    if not (with_frozen or all(parameter.requires_grad for parameter in module.parameters())):
+    if left_out:
         facts["partial"] = True
     whole, parts = Model(key), []
     for part, prefix in _known_parts(_unwrap(module)):
         if prefix:
-            parts.append(_described(part, names.join(key, prefix[:-1])))
+            parts.append(_described(part, names.join(key, prefix[:-1]), left_out))
             parts[-1].facts = parts[-1].facts | {"part": True}
         else:
-            whole = _described(part, key)
+            whole = _described(part, key, left_out)
     whole.facts = whole.facts | facts
     return [whole, *parts]

@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,19 +12,11 @@ from ckptd.adapters.torch_kinds import copy_sparse
 from ckptd.adapters.torch_tensors import check_gathered, has_zero_marks
 from ckptd.arrays import RefusalError
 from ckptd.models import Model
-from ckptd.objects import Handler
+from ckptd.objects import BARE, Handler
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 # The wrappers that hold these children take their names out of the keys themselves.
 _UNNAMED_CHILDREN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_STATE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "set_extra_state")
-_STATE_HOOKS = (
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
-_PLAIN_LOADERS = (Module._load_from_state_dict, torch.nn.BatchNorm1d._load_from_state_dict)
 
 
 def _wrapped_child(module: Module) -> str | None:
@@ -105,21 +97,27 @@ def _is_ordinary(root: Module) -> bool:
     )
 
 
-def _saved_keys(state: Any, prefixes: dict[str, str]) -> dict[str, str]:
-    """The saved key for each live one."""
-    in_keys = {
+def _key_prefixes(prefixes: dict[str, str]) -> dict[str, str]:
+    """The saved prefix for each one that the live keys have."""
+    return {
         "".join(f"{name}." for name in live.split(".")[:-1] if name not in _UNNAMED_CHILDREN): saved
         for live, saved in prefixes.items()
     }
+
+
+def _saved_keys(state: Any, prefixes: dict[str, str]) -> dict[str, str]:
+    """The saved key for each live one."""
+    in_keys = _key_prefixes(prefixes)
     return {key: _saved_key(key, in_keys) for key in state}
 
 
 def _saved_key(key: str, prefixes: dict[str, str]) -> str:
+    """The key with its longest known prefix replaced."""
     end = len(key)
     while (end := key.rfind(".", 0, end)) >= 0:
         if (prefix := prefixes.get(key[: end + 1])) is not None:
             return prefix + key[end + 1 :]
-    return key
+    return prefixes.get("", "") + key
 
 
 def _renamed(state: Any, keys: dict[str, str], modules: dict[str, str]) -> Any:
@@ -133,26 +131,30 @@ def _renamed(state: Any, keys: dict[str, str], modules: dict[str, str]) -> Any:
     return result
 
 
-def _loads_plainly(root: Module) -> bool:
-    modules, overrides = _tree(root)[0], _STATE_HOOKS + _STATE_METHODS
-    classes: set[Any] = set(map(type, modules))
-    return all(
-        cls._load_from_state_dict in _PLAIN_LOADERS
-        and all(getattr(cls, name) is getattr(Module, name) for name in _STATE_METHODS)
-        for cls in classes
-    ) and not any(any(map(vars(module).get, overrides)) for module in modules)
+def is_overridden(module: Module, method: str) -> bool:
+    return method in vars(module) or getattr(type(module), method) is not getattr(Module, method)
+
+
+def _resize_sparse(module: Module, state: Any) -> None:
+    """`load_state_dict` cannot change the number of a compressed tensor's elements."""
+    sparse = {k for k, v in state.items() if type(v) is torch.Tensor and v.layout != torch.strided}
+    if sparse:
+        for key, live in (*module.named_parameters(), *module.named_buffers()):
+            if key in sparse and live.layout == state[key].layout:
+                copy_sparse(live, state[key])
 
 
 class ModuleHandler(Handler):
     order = 0
-    fixed = True
-    _whole = True
 
-    def _module(self, target: Any) -> Any:
+    def module(self, target: Any) -> Any:
         return _unwrap(target)
 
     def _live_state(self, module: Any) -> Any:
         return module.state_dict()
+
+    def _needs_values(self, parameter: torch.Tensor) -> bool:
+        return True
 
     def _prefixes(self, module: Module) -> dict[str, str] | None:
         """None if no part is wrapped. A state dict hides ZeRO's marks, so they are sought here."""
@@ -165,12 +167,11 @@ class ModuleHandler(Handler):
             if "_fsdp_wrapped_module" in part._modules:
                 _refuse_fsdp1(part, saved[:-1])
             for name, parameter in part._parameters.items():
-                if parameter is not None and (self._whole or parameter.requires_grad):
+                if parameter is not None and self._needs_values(parameter):
                     check_gathered(parameter, saved + name)
         return prefixes if wrapped else None
 
-    def state(self, target: Any) -> Any:
-        module = self._module(target)
+    def _named_state(self, module: Module) -> Any:
         prefixes, state = self._prefixes(module), self._live_state(module)
         if prefixes is None:
             return state
@@ -179,75 +180,38 @@ class ModuleHandler(Handler):
             raise RefusalError("two of its keys are the same once its wrappers are taken away")
         return _renamed(state, keys, {saved: live for live, saved in prefixes.items()})
 
+    def state(self, target: Any) -> Any:
+        return self._named_state(self.module(target))
+
     def template(self, target: Any) -> Any:
         return self.state(target)
 
     def models(self, target: Any, path: str) -> list[Model]:
         from ckptd.adapters import torch_models
 
-        return torch_models.describe(self._module(target), path, with_frozen=self._whole)
+        return torch_models.describe(self.module(target), path)
 
-    def tied_keys(self, target: Any) -> list[list[str]]:
-        groups: dict[int, list[str]] = {}
-        for part, _, saved in _walk(self._module(target)):
-            for name, tensor in (*part._parameters.items(), *part._buffers.items()):
-                if tensor is not None:
-                    groups.setdefault(id(tensor), []).append(saved + name)
-        return [keys for keys in groups.values() if len(keys) > 1]
+    def match(
+        self, plan: Any, node: Any, facts: dict[str, Any], target: Any, path: str
+    ) -> Callable[[], None]:
+        from ckptd.adapters.torch_module_restore import ModuleRestore
 
-    def is_unset(self, value: Any) -> bool:
-        return bool(torch.nn.parameter.is_lazy(value))
+        return ModuleRestore(plan, self, target, path).match(node, is_bare=facts is BARE)
 
-    def is_loaded(self, target: Any, state: Any) -> bool:
-        """Skipping `load_state_dict` matters: its time is the product of children and keys."""
-        return all(
-            type(item) is torch.Tensor and item.layout is torch.strided and not item.is_quantized
-            for item in state.values()
-        ) and _loads_plainly(self._module(target))
-
-    def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
-        module = self._module(target)
-        if (prefixes := self._prefixes(module)) is not None:
-            state = _renamed(state, _saved_keys(self._live_state(module), prefixes), prefixes)
-        self._resize_sparse(module, state)
-        if self._whole:
-            module.load_state_dict(state)
-        else:
-            module.load_state_dict(state, strict=False)
-
-    @staticmethod
-    def _resize_sparse(module: Module, state: Any) -> None:
-        """`load_state_dict` cannot change the number of a compressed tensor's elements."""
-        sparse = {k for k, v in state.items() if torch.is_tensor(v) and v.layout != torch.strided}
-        if sparse:
-            for key, live in (*module.named_parameters(), *module.named_buffers()):
-                if key in sparse:
-                    copy_sparse(live, state[key])
-
-
-class TrainableHandler(ModuleHandler):
-    _whole = False
-
-    def _module(self, target: Any) -> Any:
-        return _unwrap(target.model)
-
-    def _live_state(self, module: Any) -> Any:
-        state, trainable = module.state_dict(keep_vars=True), False
-        for key, item in list(state.items()):
-            is_parameter = isinstance(item, torch.nn.Parameter)
-            if is_parameter and not item.requires_grad:
-                del state[key]
-                continue
-            trainable |= is_parameter
-            if torch.is_tensor(item) and not self.is_unset(item):
-                state[key] = item.detach()
-        if not trainable:
-            raise RefusalError("none of its parameters requires a gradient; pass the model itself")
-        if hasattr(state, "_metadata"):
-            owners = {key.rpartition(".")[0] for key in state}
-            state._metadata = OrderedDict(p for p in state._metadata.items() if p[0] in owners)
-        return state
-
-    def template(self, target: Any) -> dict[str, Any]:
-        state: dict[str, Any] = self.state(target)
-        return state
+    def load_keys(self, target: Any, state: Any, is_whole: bool) -> tuple[list[str], list[str]]:
+        """Hand a state to the module. Returns the saved keys that it missed, and did not take."""
+        module = self.module(target)
+        prefixes = self._prefixes(module)
+        in_keys = _key_prefixes(prefixes or {})
+        if prefixes is not None:
+            known = {s: k for k, s in _saved_keys(self._live_state(module), prefixes).items()}
+            to_live = {saved: live for live, saved in in_keys.items()}
+            keys = {known.get(key) or _saved_key(key, to_live): key for key in state}
+            state = _renamed(state, keys, prefixes)
+        _resize_sparse(module, state)
+        if is_whole and is_overridden(module, "load_state_dict"):
+            module.load_state_dict(state)  # it may take no other argument
+            return [], []
+        result = module.load_state_dict(state, strict=False) or ((), ())
+        missing, unexpected = ([_saved_key(key, in_keys) for key in each] for each in result)
+        return missing, unexpected

@@ -1,21 +1,28 @@
 """torch's optimizers, schedulers and loss scalers, and the choice of a handler for its objects."""
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ckptd import names
+from ckptd.adapters import torch_parameter_order
 from ckptd.adapters.torch_loaders import LoaderHandler
-from ckptd.adapters.torch_modules import ModuleHandler, TrainableHandler
-from ckptd.adapters.torch_shards import empty_beside, is_dtensor
-from ckptd.adapters.torch_tensors import named_dtype
+from ckptd.adapters.torch_loading_code import custom_parts
+from ckptd.adapters.torch_modules import ModuleHandler
+from ckptd.adapters.torch_shards import is_dtensor, local_tensor, placed_like
+from ckptd.adapters.torch_subclasses import OwnShard, quantized_shards
+from ckptd.adapters.torch_tensors import PLAIN_TYPES
+from ckptd.adapters.torch_trainable import TrainableHandler
+from ckptd.arrays import Placement, RefusalError
+from ckptd.errors import MismatchError, warn
 from ckptd.nodes import Array, Mapping, Node, Sequence
-from ckptd.objects import Handler
+from ckptd.objects import BARE, Handler, Located
 from ckptd.trainable import Trainable
 
 # A slot also holds each tensor's name, shape and padding, and the structure grows by a node.
@@ -27,8 +34,16 @@ _DEFAULT_MOMENTS = 2
 _OPTIONS_THAT_ADD_A_MOMENT = ("momentum", "amsgrad", "centered")
 # In torch's own optimizers, these have their parameter's shape.
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "ax", "step_size")
+_STATE_METHODS = ("state_dict", "load_state_dict")
+_STATE_HOOKS = (
+    "_optimizer_state_dict_pre_hooks",
+    "_optimizer_state_dict_post_hooks",
+    "_optimizer_load_state_dict_pre_hooks",
+    "_optimizer_load_state_dict_post_hooks",
+)
+_PLAIN_WRAPPERS = ("accelerate.optimizer",)  # they pass both calls on
 
-# Older releases always cast the state, which `_as_saved` undoes.
+# Older releases always cast the state, which `_undo_casts` undoes.
 _preserve_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
 
 
@@ -46,36 +61,59 @@ def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
         yield from group["params"]
 
 
-def _as_saved(loaded: torch.Tensor, saved: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """Undo the cast to the parameter's dtype, and take the strides that fused kernels assume."""
-    exact = loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
-    if not parameter.is_contiguous() and exact.shape == parameter.shape and exact.is_contiguous():
-        return torch.empty_like(parameter, dtype=exact.dtype, device=exact.device).copy_(exact)
-    return exact
+def _loads_plainly(optimizer: Any) -> bool:
+    """Whether its state dict holds its own tensors, and loading one only takes them over."""
+    inner = innermost(optimizer)
+    if inner is not optimizer and not type(optimizer).__module__.startswith(_PLAIN_WRAPPERS):
+        return False
+    own = vars(inner)
+    return not any(map(own.get, (*_STATE_METHODS, *_STATE_HOOKS))) and all(
+        getattr(type(inner), name) is getattr(Optimizer, name) for name in _STATE_METHODS
+    )
 
 
-def _blank_state(parameter: torch.Tensor, node: Array) -> Any:
-    """Beside a DTensor, an optimizer's moments are DTensors too, however they were saved."""
-    entry = node.entry
-    is_moment = entry.shape == parameter.shape and not entry.name.endswith("/step")
-    if node.tag != "tensor" or not (is_moment or node.attributes.get("distributed")):
-        return None
-    dtype = named_dtype(str(node.attributes.get("dtype", entry.dtype)))
-    return empty_beside(parameter, entry.shape, dtype)
+def _strides(optimizer: Optimizer) -> dict[str, list[int]]:
+    """Of the parameters that are not row-major, by number."""
+    return {
+        str(number): list(parameter.stride())
+        for number, parameter in enumerate(_parameters(optimizer))
+        if _shape(parameter) and parameter.layout is torch.strided and not parameter.is_contiguous()
+    }
+
+
+def _shape(parameter: Any) -> list[int] | None:
+    return None if is_lazy(parameter) else list(parameter.shape)
+
+
+def _laid_out_like(moment: Any, parameter: Any) -> Any:
+    """Fused kernels walk a parameter and its moments through memory together."""
+    own, other = local_tensor(moment), local_tensor(parameter)
+    if not all(type(t) in PLAIN_TYPES and t.layout is torch.strided for t in (own, other)):
+        return moment
+    if own.shape != other.shape or own.stride() == other.stride():
+        return moment
+    copy = torch.empty_like(other, dtype=own.dtype, device=own.device).copy_(own)
+    return placed_like(moment, copy) if is_dtensor(moment) else copy
 
 
 def _local_bytes(parameter: Any) -> int:
-    local = parameter._local_tensor if is_dtensor(parameter) else parameter
-    return int(local.numel() * local.element_size())
+    local = local_tensor(parameter)
+    return 0 if is_lazy(local) else int(local.numel() * local.element_size())
 
 
-def _group_sizes(groups: Node | None) -> list[int] | None:
-    """None unless the groups are laid out as torch's are."""
-    if not isinstance(groups, Sequence):
+def _saved_groups(node: Node) -> list[Mapping] | None:
+    """None unless the state is laid out as torch's are."""
+    if not (isinstance(node, Mapping) and isinstance(node.get("state"), Mapping)):
         return None
-    members = [g.get("params") if isinstance(g, Mapping) else None for g in groups.items]
-    sizes = [len(node.items) for node in members if isinstance(node, Sequence)]
-    return sizes if len(sizes) == len(members) else None
+    if not isinstance(groups := node.get("param_groups"), Sequence):
+        return None
+    found = [g for g in groups.items if isinstance(g, Mapping)]
+    has_members = all(isinstance(group.get("params"), Sequence) for group in found)
+    return found if has_members and len(found) == len(groups.items) else None
+
+
+def _group_sizes(groups: list[Mapping]) -> list[int]:
+    return [len(n.items) for group in groups if isinstance(n := group.get("params"), Sequence)]
 
 
 def _moment_shapes(state: Node | None) -> Iterator[tuple[Any, list[int]]]:
@@ -87,59 +125,147 @@ def _moment_shapes(state: Node | None) -> Iterator[tuple[Any, list[int]]]:
                 yield number, list(moment.entry.shape)
 
 
+def _misfits(optimizer: Optimizer, saved_shapes: dict[int, Any]) -> dict[int, str]:
+    """What is wrong with each parameter that has another shape, by its id."""
+    return {
+        id(parameter): f"parameter {number} was saved with shape {saved}, but is {live}"
+        for number, parameter in enumerate(_parameters(optimizer))
+        if None not in (saved := saved_shapes.get(number), live := _shape(parameter))
+        and saved != live
+    }
+
+
+def _undo_casts(optimizer: Optimizer, state: Any) -> None:
+    """torch's loading code may cast a tensor to its parameter's dtype, and mangles a text."""
+    numbers = (number for group in state["param_groups"] for number in group["params"])
+    for number, parameter in zip(numbers, _parameters(optimizer), strict=False):
+        loaded = optimizer.state.get(parameter, {})
+        for key, saved in state["state"].get(number, {}).items():
+            if torch.is_tensor(saved) and torch.is_tensor(item := loaded.get(key)):
+                loaded[key] = item if item.dtype == saved.dtype else saved.to(item.device)
+            elif key in loaded and isinstance(saved, str):
+                loaded[key] = saved
+
+
 class OptimizerHandler(Handler):
     order = 1
-    replaces = True
+    last = True  # its parameters are named after the modules that hold them
+    late_state = "state"
+
+    def __init__(self) -> None:
+        self._others: list[Located] = []
+
+    def _stepping(self, target: Any) -> Any:
+        """The optimizer whose state is saved."""
+        return target
+
+    def observe(self, target: Any, others: list[Located]) -> None:
+        self._others = others
+
+    def state(self, target: Any) -> Any:
+        """torchao quantizes a shard by its size. Where only some ranks do, each keeps its own."""
+        state, inner = target.state_dict(), innermost(target)
+        if not type(inner).__module__.startswith("torchao.") or not hasattr(inner, "block_size"):
+            return state
+        for number, parameter in enumerate(_parameters(target)):
+            if is_dtensor(parameter) and quantized_shards(parameter, inner.block_size) not in (
+                {True},
+                {False},
+            ):
+                moments = state["state"].get(number, {}).items()
+                own = {key: OwnShard(item) if is_dtensor(item) else item for key, item in moments}
+                state["state"] |= {number: own} if own else {}
+        return state
 
     def facts(self, target: Any) -> dict[str, Any]:
         return {
             "optimizer": type(innermost(target)).__name__,
-            "groups": [[p.shape for p in group["params"]] for group in target.param_groups],
+            "groups": [list(map(_shape, group["params"])) for group in target.param_groups],
+            "names": torch_parameter_order.key_paths(target, self._others),
+            "strides": _strides(target),
+            "sharded": any(map(is_dtensor, _parameters(target))),
         }
 
     def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
-        live = self.facts(target)
-        name, groups = facts.get("optimizer", live["optimizer"]), facts.get("groups")
-        if name != live["optimizer"]:
-            return [f"saved from {name}, but the live optimizer is {live['optimizer']}"]
-        if groups is None:
-            return []
-        saved_sizes, live_sizes = list(map(len, groups)), list(map(len, live["groups"]))
-        if saved_sizes != live_sizes:
-            return [f"saved with groups of {saved_sizes} parameters, but live with {live_sizes}"]
-        saved_shapes = (shape for group in groups for shape in group)
-        return [
-            f"parameter {index} was saved with shape {shape}, but is {list(parameter.shape)}"
-            for index, (shape, parameter) in enumerate(
-                zip(saved_shapes, _parameters(target), strict=True)
-            )
-            if shape != list(parameter.shape)
-        ]
+        live = type(innermost(target)).__name__
+        if (name := facts.get("optimizer", live)) != live:
+            return [f"saved from {name}, but the live optimizer is {live}"]
+        return []
 
-    def bare_conflicts(self, target: Any, state: Mapping) -> list[str]:
-        if not type(innermost(target)).__module__.startswith("torch.optim."):
-            return []
-        sizes = _group_sizes(state.get("param_groups"))
+    def _saved_shapes(self, node: Any, facts: dict[str, Any], target: Any) -> dict[int, Any]:
+        """By each parameter's live number, to which this brings the node's numbers too.
+
+        Raises RefusalError if the parameters are not those that were saved.
+        """
+        groups, inner = _saved_groups(node), innermost(target)
+        is_torchs = type(inner).__module__.startswith("torch.optim.")
+        if groups is None and facts is BARE and is_torchs:
+            raise RefusalError("the saved dict is not an optimizer's state")
         live_sizes = [len(group["params"]) for group in target.param_groups]
-        if sizes is None or state.get("state") is None:
-            return ["the saved dict is not an optimizer's state"]
+        sizes = (
+            list(map(len, facts["groups"]))
+            if "groups" in facts
+            else groups and _group_sizes(groups)
+        )
         if sizes != live_sizes:
-            return [f"saved with groups of {sizes} parameters, but live with {live_sizes}"]
-        shapes = {i: list(parameter.shape) for i, parameter in enumerate(_parameters(target))}
-        return [
-            f"parameter {number} was saved with shape {shape}, but is {shapes[number]}"
-            for number, shape in _moment_shapes(state.get("state"))
-            if shapes.get(number, shape) != shape
-        ]
+            if sizes is None or not _loads_plainly(self._stepping(target)):
+                return {}  # its own code may add groups
+            raise RefusalError(
+                f"saved with groups of {sizes} parameters, but live with {live_sizes}"
+            )
+        shapes = dict(enumerate(shape for group in facts.get("groups", ()) for shape in group))
+        if facts is BARE and is_torchs:
+            shapes = dict(_moment_shapes(node.get("state")))
+        paths = torch_parameter_order.key_paths(target, self._others)
+        positions = torch_parameter_order.saved_positions(
+            inner, groups or [], facts.get("names"), paths
+        )
+        if positions is None:
+            return shapes
+        assert groups is not None
+        torch_parameter_order.renumber(node, groups, positions)
+        return {new: shapes.get(old) for new, old in enumerate(positions)}
 
-    def homes(self, target: Any) -> dict[str, Any]:
-        return {f"state/{i}": p.device for i, p in enumerate(_parameters(target)) if p.is_cuda}
+    def _unsettled(self) -> set[int]:
+        """The parameters that their modules' own loading code may yet give another shape."""
+        modules = [h.module(v) for h, v, _ in self._others if isinstance(h, ModuleHandler)]
+        parts = [part for module in modules for part in custom_parts(module).values()]
+        return {id(parameter) for part in parts for parameter in part.parameters()}
 
-    def blanks(self, target: Any) -> dict[str, Callable[[Array], Any]]:
-        numbered = enumerate(_parameters(target))
-        return {
-            f"state/{i}": functools.partial(_blank_state, p) for i, p in numbered if is_dtensor(p)
-        }
+    def match(
+        self, plan: Any, node: Any, facts: dict[str, Any], target: Any, path: str
+    ) -> Callable[[], None]:
+        try:
+            shapes = self._saved_shapes(node, facts, target)
+        except RefusalError as refusal:
+            plan.mismatch(path, refusal)
+            return lambda: None
+        misfits = _misfits(target, shapes)
+        unsettled = self._unsettled() if misfits else set()
+        if reasons := [reason for key, reason in misfits.items() if key not in unsettled]:
+            for reason in reasons:
+                plan.mismatch(path, reason)
+            return lambda: None
+        stepping = self._stepping(target)
+        borrows, keeps_plain = _loads_plainly(stepping), bool(facts.get("sharded"))
+        if _saved_groups(node) is not None:
+            state = dict(zip(node.get("state").keys, node.get("state").items, strict=True))
+            for number, parameter in enumerate(_parameters(stepping)):
+                if number in state:
+                    plan.place(state[number], Placement(borrows, parameter, keeps_plain))
+        if borrows:
+            plan.replaced.append(path)
+        make = plan.build_for(self, node, target, path, Placement(borrows))
+
+        def load() -> None:
+            if not (late := list(_misfits(target, shapes).values()) if misfits else []):
+                self.load(target, make(), facts)
+            elif plan.strict:
+                raise MismatchError(f"the checkpoint does not fit {names.show(path)}: {late[0]}")
+            else:
+                warn(f"{names.show(path)} was not restored: {late[0]}")
+
+        return load
 
     def future_bytes(self, target: Any) -> int:
         kinds = (kind.__name__ for kind in type(innermost(target)).__mro__)
@@ -153,18 +279,19 @@ class OptimizerHandler(Handler):
         return total
 
     def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
+        optimizer = self._stepping(target)
+        if facts is BARE:
+            follows = type(innermost(optimizer)).__module__.startswith("torch.optim.")
+        else:
+            follows = facts.get("strides") != _strides(target)
         with _preserve_dtypes():
-            target.load_state_dict(state)
-        if not (isinstance(state, dict) and {"state", "param_groups"} <= state.keys()):
-            return
-        numbers = (number for group in state["param_groups"] for number in group["params"])
-        for number, parameter in zip(numbers, _parameters(target), strict=False):
-            loaded = target.state.get(parameter, {})
-            for key, saved in state["state"].get(number, {}).items():
-                if torch.is_tensor(saved) and torch.is_tensor(loaded.get(key)):
-                    loaded[key] = _as_saved(loaded[key], saved, parameter)
-                elif key in loaded and isinstance(saved, str):  # torch takes it for a sequence
-                    loaded[key] = saved
+            optimizer.load_state_dict(state)
+        if _loads_plainly(optimizer):
+            _undo_casts(optimizer, state)
+        for parameter in _parameters(optimizer) if follows else ():
+            loaded = optimizer.state.get(parameter)
+            for key, item in loaded.items() if isinstance(loaded, dict) else ():
+                loaded[key] = _laid_out_like(item, parameter) if torch.is_tensor(item) else item
 
 
 def zero_redundancy(optimizer: Optimizer) -> Any:
@@ -175,6 +302,9 @@ def zero_redundancy(optimizer: Optimizer) -> Any:
 
 class ZeroRedundancyHandler(OptimizerHandler):
     """Its own state dict needs a gather, so each rank saves the optimizer of its own share."""
+
+    def _stepping(self, target: Any) -> Any:
+        return zero_redundancy(target).optim
 
     def state(self, target: Any) -> Any:
         zero = zero_redundancy(target)
@@ -192,18 +322,19 @@ class ZeroRedundancyHandler(OptimizerHandler):
             return ["a ZeroRedundancyOptimizer is restored only on as many ranks as saved it"]
         return conflicts
 
-    def bare_conflicts(self, target: Any, state: Mapping) -> list[str]:
-        return ["saved as a dict; read it with ckptd.load, and pass it to load_state_dict"]
-
-    def homes(self, target: Any) -> dict[str, Any]:
-        return super().homes(zero_redundancy(target).optim)
+    def _saved_shapes(self, node: Any, facts: dict[str, Any], target: Any) -> dict[int, Any]:
+        if facts is BARE:
+            raise RefusalError(
+                "saved as a dict; read it with ckptd.load, and pass it to load_state_dict"
+            )
+        return super()._saved_shapes(node, facts, target)
 
     def future_bytes(self, target: Any) -> int:
         return super().future_bytes(zero_redundancy(target).optim)
 
     def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
         zero = zero_redundancy(target)
-        super().load(zero.optim, state, facts)
+        super().load(target, state, facts)
         zero._sync_param_groups(zero.optim.param_groups, zero.param_groups)
 
 

@@ -1,14 +1,17 @@
 """Dense torch tensors as named bytes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ckptd import _native, names
+from ckptd.adapters import torch_cuda, torch_shards
 from ckptd.adapters.torch_shards import part_of
-from ckptd.arrays import HOST, Backend, Layout, RefusalError, View
+from ckptd.arrays import HOST, Backend, Layout, Placement, RefusalError, View, dense_order
 from ckptd.errors import DamagedError, InvalidError, UnsupportedError
+from ckptd.nodes import Array
 from ckptd.parts import Part
 
 DTYPES = {str(v)[len("torch.") :]: v for v in vars(torch).values() if isinstance(v, torch.dtype)}
@@ -30,6 +33,7 @@ _ORDINARY_NAMES = {
 }
 _ZERO_MARKS = frozenset(("ds_id", "ds_numel", "ds_shape", "ds_status", "ds_tensor"))
 _LARGEST_PLACEHOLDER_BYTES = 8
+_LARGEST_ELEMENT_BYTES = 16
 _new_layout = functools.partial(tuple.__new__, Layout)
 
 
@@ -57,7 +61,7 @@ def _refusal(tensor: torch.Tensor) -> RefusalError:
         check_gathered(tensor)
         return RefusalError(
             f"it is a {names.of_type(tensor)}, a tensor subclass whose data may be elsewhere; "
-            "pass a plain tensor, or use ckptd.register"
+            "pass a plain tensor, or call ckptd.register(cls, encode, decode)"
         )
     if tensor.is_nested:
         return RefusalError("it is a nested tensor; pass the list that unbind() gives")
@@ -92,15 +96,6 @@ def _span_bytes(tensor: torch.Tensor) -> int:
     return (1 + sum((extent - 1) * stride for extent, stride in steps)) * tensor.element_size()
 
 
-def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    """As integers where it can, since torch has no strided copy for some dtypes."""
-    integers = _INTEGERS.get(target.element_size())
-    if integers is None or any(t.is_conj() or t.is_neg() for t in (target, source)):
-        target.copy_(source.view(target.dtype) if source.dtype != target.dtype else source)
-    else:
-        target.view(integers).copy_(source.view(integers))
-
-
 @functools.lru_cache(maxsize=64)
 def _usable(device: Any) -> torch.device:
     try:
@@ -118,6 +113,42 @@ def named_dtype(name: str) -> torch.dtype:
     if name not in DTYPES:
         raise UnsupportedError(f"torch {torch.__version__} has no dtype {name}")
     return DTYPES[name]
+
+
+def stored_dtype(dtype: str, attributes: dict[str, Any]) -> torch.dtype:
+    """Of the tensor that an entry of `dtype` holds."""
+    element = named_dtype(str(attributes.get("dtype", dtype)))
+    if _STORED_NAMES.get(element) != dtype:
+        raise DamagedError(f"{dtype} cannot hold a tensor of {element}")
+    return element
+
+
+@functools.lru_cache(maxsize=4096)
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
+
+
+@functools.lru_cache(maxsize=4096)
+def _order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    return dense_order(shape, strides, 1)
+
+
+def _checked_strides(strides: Any, shape: tuple[int, ...], dense: bool) -> list[int]:
+    if (
+        not isinstance(strides, list)
+        or len(strides) != len(shape)
+        or not all(type(stride) is int and 0 <= stride < 2**62 for stride in strides)
+        or (dense and _order(shape, tuple(strides)) is None)
+    ):
+        raise DamagedError(f"a tensor of {list(shape)} cannot have the strides {strides!r:.80}")
+    return strides
+
+
+def _shape(tensor: Any) -> tuple[int, ...] | None:
+    """None for a tensor that has none yet, or no regular one."""
+    if torch_shards.is_distributed(tensor):
+        return tuple(tensor.shape)
+    return None if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
 
 
 class TorchBackend(Backend):
@@ -144,9 +175,13 @@ class TorchBackend(Backend):
                 or (size_bytes <= _LARGEST_PLACEHOLDER_BYTES and has_zero_marks(value))
             ):
                 return None
-            device = HOST if value.is_cpu else _device(value)
+            shape, device = value.shape, HOST if value.is_cpu else _device(value)
+            if (1 in shape and value.stride() != row_major_strides(shape)) or (
+                device != HOST and torch_cuda.is_staged_by_torch(value)
+            ):
+                return None
             return _new_layout(
-                (_ORDINARY_NAMES[value.dtype], value.shape, address, size_bytes, device, None)
+                (_ORDINARY_NAMES[value.dtype], shape, address, size_bytes, device, None)
             )
         except (RuntimeError, KeyError, RefusalError):  # a sparse or nested one has no such memory
             return None
@@ -163,19 +198,22 @@ class TorchBackend(Backend):
             check_gathered(array)
         if size_bytes == 0:
             return Layout(dtype, array.shape, 0, 0, HOST, None)
-        if array.is_contiguous() and not array.is_conj() and not array.is_neg():
+        is_as_stored = not (
+            array.is_conj() or array.is_neg() or torch_cuda.is_staged_by_torch(array)
+        )
+        if is_as_stored and array.is_contiguous():
             address = _address(array, size_bytes)
             return _new_layout((dtype, array.shape, address, size_bytes, device, None))
         span_bytes = _span_bytes(array)
         address = _address(array, span_bytes)
-        how = (array.stride(), array.is_conj(), array.is_neg())
-        view = View(address, address + span_bytes, how)
+        strides = array.stride()
+        view = View(address, address + span_bytes, (strides, array.is_conj(), array.is_neg()))
+        if is_as_stored:
+            view = View(*view[:3], _order(array.shape, strides), strides)
         return Layout(dtype, array.shape, address, size_bytes, device, view)
 
-    def dense(self, array: torch.Tensor) -> torch.Tensor:
-        copy = torch.empty(array.shape, dtype=array.dtype, device=array.device)
-        _copy(copy, array.detach())
-        return copy
+    def copier(self, timeout_s: float) -> Callable[[Any], Any]:
+        return torch_cuda.Temporaries(timeout_s).dense
 
     def stream(self, device: int) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)
@@ -184,22 +222,71 @@ class TorchBackend(Backend):
         return _ELEMENTS.get(array.dtype)
 
     def attributes(self, array: torch.Tensor) -> dict[str, Any] | None:
-        attributes: dict[str, Any] | None = None
+        attributes: dict[str, Any] = {}
         if type(array) is torch.nn.Parameter:
             attributes = {"parameter": True, "requires_grad": array.requires_grad}
         elif array.requires_grad:
             attributes = {"requires_grad": True}
         if array.dtype in _ELEMENTS:
-            return {**(attributes or {}), "dtype": _ELEMENTS[array.dtype]}
-        return attributes
+            attributes["dtype"] = _ELEMENTS[array.dtype]
+        shape, strides = array.shape, array.stride()
+        if strides != row_major_strides(shape) and _order(shape, strides) is not None:
+            attributes["strides"] = strides
+        return attributes or None
 
     def allocate(
         self, dtype: str, shape: tuple[int, ...], attributes: dict[str, Any], device: Any
     ) -> torch.Tensor:
-        element = named_dtype(str(attributes.get("dtype", dtype)))
-        if _STORED_NAMES.get(element) != dtype:
-            raise DamagedError(f"{dtype} cannot hold a tensor of {element}")
-        return torch.empty(shape, dtype=element, device=_usable(device))
+        element, where = stored_dtype(dtype, attributes), _usable(device)
+        if "strides" not in attributes:
+            return torch.empty(shape, dtype=element, device=where)
+        strides = _checked_strides(attributes["strides"], shape, dense=True)
+        return torch.empty_strided(shape, strides, dtype=element, device=where)
+
+    def allocate_views(
+        self, views: list[tuple[str, tuple[int, ...], dict[str, Any]]], device: Any
+    ) -> list[Any]:
+        first_byte = min(attributes["view"].offset_bytes for _, _, attributes in views)
+        first_byte -= first_byte % _LARGEST_ELEMENT_BYTES
+        places, size_bytes = [], 0
+        for dtype, shape, attributes in views:
+            element, view = stored_dtype(dtype, attributes), attributes["view"]
+            strides = view.strides or attributes.get("strides") or list(row_major_strides(shape))
+            steps = zip(shape, _checked_strides(strides, shape, dense=False), strict=True)
+            offset = (view.offset_bytes - first_byte) // element.itemsize
+            end = offset + 1 + sum((extent - 1) * stride for extent, stride in steps)
+            size_bytes = max(size_bytes, end * element.itemsize)
+            places.append((element, offset, shape, strides))
+        memory = torch.empty(size_bytes, dtype=torch.uint8, device=_usable(device))
+        return [
+            memory.new_empty(0, dtype=element).set_(memory.untyped_storage(), *place)
+            for element, *place in places
+        ]
+
+    def home(self, was_on_cuda: bool, counterpart: Any, beside: Any) -> Any:
+        if counterpart is not None and 0 not in (_shape(counterpart) or ()):
+            return counterpart.device if counterpart.is_cuda else "cpu"
+        if was_on_cuda and beside is not None:
+            return beside.device if beside.is_cuda else "cpu"
+        return "cuda" if was_on_cuda and torch.cuda.is_available() else "cpu"
+
+    def new_shard(self, node: Array, counterpart: Any, placement: Placement) -> Any:
+        """Beside a DTensor, an optimizer's moments are DTensors too, also if they were not."""
+        entry, parameter = node.entry, placement.beside
+        dtype = stored_dtype(entry.dtype, node.attributes)
+        is_sharded = torch_shards.is_distributed(counterpart)
+        if counterpart is not None and _shape(counterpart) == entry.shape:
+            return torch_shards.empty_like(counterpart, dtype) if is_sharded else None
+        if torch_shards.is_dtensor(parameter):
+            is_moment = entry.shape == parameter.shape and not entry.name.endswith("/step")
+            if node.attributes.get("distributed") or (is_moment and not placement.keeps_plain):
+                return torch_shards.empty_beside(parameter, entry.shape, dtype)
+        elif is_sharded:
+            raise RefusalError(
+                f"saved with shape {list(entry.shape)}, but the live one has the shape "
+                f"{list(counterpart.shape)} and is sharded"
+            )
+        return None
 
     def decorate(self, array: torch.Tensor, attributes: dict[str, Any]) -> torch.Tensor:
         requires_grad, parameter = bool(attributes.get("requires_grad")), "parameter" in attributes
@@ -218,7 +305,7 @@ class TorchBackend(Backend):
             block = target.detach()[index]
             for axis in self.repeats(block):
                 block, source = block.narrow(axis, 0, 1), source.narrow(axis, 0, 1)
-            _copy(block, source)
+            torch_cuda.copy_bits(block, source)
 
     def mark_written(self, arrays: list[Any]) -> None:
         tracked = [array for array in arrays if not array.is_inference()]

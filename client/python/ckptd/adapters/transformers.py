@@ -36,15 +36,6 @@ class _HeldRng(RngState):
         self.held = state
 
 
-def _trains_only_adapters(model: Any) -> bool:
-    """Not so if an adapter has frozen weights, which the base model would not bring back."""
-    adapters = getattr(model, "peft_config", None)
-    return isinstance(adapters, dict) and not any(
-        not parameter.requires_grad and not adapters.keys().isdisjoint(name.split("."))
-        for name, parameter in model.named_parameters()
-    )
-
-
 class _Hooks(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: "CheckpointMixin") -> None:
         self._trainer = trainer
@@ -164,7 +155,7 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
 
     def _checkpoint_state(self, only_model: bool) -> dict[str, Any]:
         model = self.model_wrapped
-        if _trains_only_adapters(_unwrap(self.model)):
+        if isinstance(getattr(_unwrap(self.model), "peft_config", None), dict):
             model = Trainable(model)
         if self.is_deepspeed_enabled:
             from ckptd.adapters.deepspeed import Weights

@@ -48,8 +48,7 @@ class Folder:
         return result
 
     def _together(self, what: str, work: Callable[[], Any]) -> Any:
-        ranks = self.checkpointer._ranks
-        return work() if ranks.size == 1 else ranks.together(what, work)
+        return self.checkpointer._ranks.together(what, work)
 
     def stock_checkpoints(self) -> dict[int, str]:
         """By step. The stock Trainer writes its state last, so a folder without it is cut short."""
@@ -140,7 +139,7 @@ class Folder:
     def read(self, path: str, state: dict[str, Any]) -> None:
         """Restore just this checkpoint, which may be of any run."""
         ranks = self.checkpointer._ranks
-        restore = Restore(state, True, self.checkpointer._allow_pickle, ranks.size)
+        restore = Restore(state, True, self.checkpointer._allow_pickle, ranks)
         readers = []
 
         def check() -> None:
@@ -150,6 +149,7 @@ class Folder:
         try:
             with restore.guarded(), collector.paused():
                 self._together(f"compare {path} with their state", check)
+                restore.check_together()
                 self._together(f"read {path}", restore.read)
                 self._together(f"load {path} into their objects", restore.finish)
         finally:

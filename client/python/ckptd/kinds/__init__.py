@@ -20,12 +20,16 @@ def _library_kinds(library: str) -> Any:
         from ckptd.adapters import numpy_kinds
 
         return numpy_kinds
+    if library == "jax":
+        from ckptd.adapters import jax_kinds
+
+        return jax_kinds
     from ckptd.adapters import configs
 
     return configs
 
 
-_LIBRARIES = ("torch", "numpy", "omegaconf", "transformers")
+_LIBRARIES = ("torch", "numpy", "jax", "omegaconf", "transformers")
 
 
 def for_value(value: object) -> Kind | None:
@@ -37,11 +41,14 @@ def for_value(value: object) -> Kind | None:
     if kind is not None:
         return kind
     roots = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
+    roots.add(getattr(cls, "_ckptd_library", ""))
     for library in _LIBRARIES:
         if library in roots and library in sys.modules:
             kind = kind or _library_kinds(library).for_value(value)
     if kind is None and objects.handler_for(value) is None:
-        return user.for_value(value)
+        kind = user.for_value(value)
+        if kind in (None, user.INSTANCE) and sys.modules.get("jax") is not None:
+            return _library_kinds("jax").for_node(value) or kind
     return kind
 
 

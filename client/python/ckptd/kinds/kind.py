@@ -10,8 +10,8 @@ class Kind:
     tag: str
     # The value's parts, in containers of their own. It may raise RefusalError.
     encode: Callable[[Any], Any]
-    # A new value from the parts and, if `named`, the class.
-    decode: Callable[[Any, Any], Any]
+    # A new value from the parts and, if `named`, the class. None if that takes a live value.
+    decode: Callable[[Any, Any], Any] | None
     # Puts the parts into a live value. Returns that, or a new one where it cannot be changed.
     refill: Callable[[Any, Any], Any] | None = None
     # What the parts are to a restore:
@@ -25,6 +25,12 @@ class Kind:
     fields: Callable[[Any], Collection[str]] | None = None  # the parts that a class must be given
     settled: tuple[str, ...] = ()  # parts that a restore cannot change
     generator: bool = False  # always refilled, and again once the objects are loaded
+    class_of: Callable[[Any], type] = type  # the class whose name is saved
+    admits: Callable[[type], bool] = lambda cls: True  # whether `decode` may be given a class
+    # For tensors that can be sharded: plans the making of one that is sharded like a live one.
+    # It is given the Builder, the node, the class, the live counterpart and the key path, and
+    # gives None if no sharded tensor is called for.
+    build_shard: Callable[[Any, Any, Any, Any, str], Callable[[], Any] | None] | None = None
 
     @property
     def open(self) -> bool:

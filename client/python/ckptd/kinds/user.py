@@ -6,6 +6,7 @@ import functools
 import inspect
 import pickle
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from ckptd import names, registry
@@ -14,6 +15,9 @@ from ckptd.standins import Placeholder
 
 _BASES = (dict, list, set, tuple, frozenset, str, bytes, int, float)
 _SAVED_AS_THEY_ARE = (*_BASES, bool, OrderedDict, Counter)
+# What making a container calls, on the container.
+_FILLING = ("__new__", "__init__", "__setitem__", "clear", "extend", "update")
+_OWN_PICKLING = ("__new__", "__reduce__", "__reduce_ex__")
 
 
 def function_name(value: Any) -> str | None:
@@ -129,12 +133,57 @@ def _is_only_contents(value: Any) -> bool:
     return all(is_cache(value, name) for name in attributes)
 
 
+def attributes_of(value: Any) -> Any:
+    """What pickle takes for the state of an object."""
+    state = value.__getstate__() if hasattr(value, "__getstate__") else vars(value)
+    return {**state} if type(state) is dict else state
+
+
+def set_attributes(value: Any, state: Any, setstate: Any) -> Any:
+    """The reverse of `attributes_of`. `setstate` is the class's own, or None."""
+    if setstate is not None:
+        setstate(value, state)
+    else:
+        for attributes in state if isinstance(state, tuple) else (state,):
+            _set_fields(value, attributes or {})
+    return value
+
+
+def _decode_instance(state: Any, cls: Any) -> Any:
+    instance = object.__new__(cls)
+    if state is None:
+        return instance
+    return set_attributes(instance, state, getattr(cls, "__setstate__", None))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_plain, value.items() if type(value) is dict else value))
+    return value is None or type(value) in (bool, int, float, str, bytes)
+
+
+def _encode_partial(value: Any) -> dict[str, Any]:
+    return {"function": value.func, "args": value.args, "keywords": {**value.keywords}}
+
+
+def _decode_partial(parts: dict[str, Any], _: Any = None) -> Any:
+    function = parts["function"]
+    if isinstance(function, Placeholder):
+        return Placeholder(f"functools.partial({function.name})")
+    return functools.partial(function, *parts["args"], **parts["keywords"])
+
+
+def _of_kind(tag: str) -> Callable[[type], bool]:
+    return lambda cls: for_class(cls) is BY_TAG[tag]
+
+
 REGISTERED = Kind(
     "registered",
     lambda value: registry.CODECS[type(value)].encode(value),
     lambda parts, cls: registry.CODECS[cls].decode(parts),
     parts="loose",
     named=True,
+    admits=_of_kind("registered"),
 )
 DATACLASS = Kind(
     "dataclass",
@@ -144,6 +193,7 @@ DATACLASS = Kind(
     "strict",
     named=True,
     fields=lambda cls: [field.name for field in dataclasses.fields(cls) if field.init],
+    admits=_of_kind("dataclass"),
 )
 NAMEDTUPLE = Kind(
     "namedtuple",
@@ -153,14 +203,39 @@ NAMEDTUPLE = Kind(
     "strict",
     named=True,
     fields=lambda cls: cls._fields,
+    admits=_of_kind("namedtuple"),
 )
-ENUM = Kind("enum", _encode_enum, _decode_enum, parts="keys", named=True)
+ENUM = Kind("enum", _encode_enum, _decode_enum, parts="keys", named=True, admits=_of_kind("enum"))
 SUBCLASS = Kind(
-    "subclass", _encode_subclass, _decode_subclass, _refill_subclass, "strict", named=True
+    "subclass",
+    _encode_subclass,
+    _decode_subclass,
+    _refill_subclass,
+    "strict",
+    named=True,
+    admits=_of_kind("subclass"),
+)
+INSTANCE = Kind(
+    "instance",
+    attributes_of,
+    _decode_instance,
+    parts="loose",
+    named=True,
+    admits=_of_kind("instance"),
+)
+PARTIAL = Kind(
+    "partial",
+    _encode_partial,
+    _decode_partial,
+    lambda live, parts: live if _encode_partial(live) == parts else _decode_partial(parts),
+    "loose",
 )
 PICKLE = Kind("pickle", lambda value: pickle.dumps(value, 4), lambda data, _: pickle.loads(data))
 
-BY_TAG = {kind.tag: kind for kind in (REGISTERED, DATACLASS, NAMEDTUPLE, ENUM, SUBCLASS, PICKLE)}
+BY_TAG = {
+    kind.tag: kind
+    for kind in (REGISTERED, DATACLASS, NAMEDTUPLE, ENUM, SUBCLASS, INSTANCE, PARTIAL, PICKLE)
+}
 
 
 def for_class(cls: type) -> Kind | None:
@@ -172,9 +247,25 @@ def for_class(cls: type) -> Kind | None:
         return NAMEDTUPLE
     if issubclass(cls, _BASES):
         return None if cls in _SAVED_AS_THEY_ARE else SUBCLASS
-    return DATACLASS if dataclasses.is_dataclass(cls) and cls is not Placeholder else None
+    if dataclasses.is_dataclass(cls):
+        return None if cls is Placeholder else DATACLASS
+    is_only_attributes = all(getattr(cls, name) is getattr(object, name) for name in _OWN_PICKLING)
+    return INSTANCE if is_only_attributes and cls in registry.safe_globals().values() else None
 
 
 def for_value(value: object) -> Kind | None:
+    if type(value) is functools.partial:
+        has_plain_parts = not vars(value) and _is_plain((value.args, value.keywords))
+        return PARTIAL if has_plain_parts and function_name(value.func) else None
     kind = for_class(type(value))
     return None if kind in (SUBCLASS, NAMEDTUPLE) and not _is_only_contents(value) else kind
+
+
+def is_passive(kind: Kind, cls: type) -> bool:
+    """Whether making an instance as that kind, and dropping it, runs no code of the class."""
+    if kind not in (DATACLASS, NAMEDTUPLE, ENUM, SUBCLASS) or hasattr(cls, "__del__"):
+        return False
+    if kind is SUBCLASS:
+        return not any(inspect.isfunction(getattr(cls, name, None)) for name in _FILLING)
+    members = (member for base in cls.__mro__ for member in vars(base).values())
+    return not any(isinstance(member, property) and member.fset for member in members)

@@ -1,0 +1,98 @@
+"""JAX's typed random keys, and the classes that are registered with it as nodes of pytrees."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from ckptd.kinds.kind import Kind
+
+_STATIC = "%static"
+_SCALARS = (bool, int, float, str, bytes)
+# Programs keep references to these, so they are changed in place.
+_MUTABLE_MODULES = "flax.nnx."
+
+
+def _key_of(entry: Any) -> Any:
+    """The dict key, attribute name or index in a level of a key path."""
+    return next(
+        (getattr(entry, n) for n in ("key", "name", "idx") if hasattr(entry, n)), str(entry)
+    )
+
+
+def _flatten(value: Any) -> tuple[dict[Any, Any], Any]:
+    pairs, static = jax.tree_util.flatten_one_level_with_keys(value)
+    pairs = list(pairs)
+    children = {_key_of(entry): child for entry, child in pairs}
+    if len(children) < len(pairs):
+        children = {index: child for index, (_, child) in enumerate(pairs)}
+    return children, static
+
+
+def _encode_node(value: Any) -> dict[Any, Any]:
+    """The children, and the plain values in the static data, since a step counter may be one."""
+    children, static = _flatten(value)
+    leaves = enumerate(jax.tree.leaves(static))
+    plain = {
+        index: leaf
+        for index, leaf in leaves
+        if type(leaf) in _SCALARS and not (isinstance(value, Mapping) and leaf in children)
+    }
+    return {**children, _STATIC: plain} if plain else children
+
+
+def _refill_node(live: Any, parts: dict[Any, Any]) -> Any:
+    children, static = _flatten(live)
+    leaves, shape = jax.tree.flatten(static)
+    saved = parts.get(_STATIC, {})
+    if any(saved[index] != leaf for index, leaf in enumerate(leaves) if index in saved):
+        static = shape.unflatten(saved.get(index, leaf) for index, leaf in enumerate(leaves))
+    elif all(parts[key] is child for key, child in children.items()):
+        return live
+    leaf = jax.tree.structure(0)
+    node = type(leaf).from_node_data_and_children(
+        jax.tree_util.default_registry, (type(live), static), [leaf] * len(children)
+    )
+    made = node.unflatten([parts[key] for key in children])
+    if not any(base.__module__.startswith(_MUTABLE_MODULES) for base in type(live).__mro__):
+        return made
+    if hasattr(type(live), "update_from_state"):
+        live.update_from_state(made)
+    else:
+        vars(live).update(vars(made))
+    return live
+
+
+def _encode_key(key: Any) -> dict[str, Any]:
+    return {"data": jax.random.key_data(key), "algorithm": str(jax.random.key_impl(key))}
+
+
+_NODE = Kind(
+    "jax.node",
+    _encode_node,
+    None,  # only a live node has the static data that cannot be saved, such as functions
+    _refill_node,
+    "strict",
+    named=True,
+)
+_KEY = Kind(
+    "jax.key",
+    _encode_key,
+    lambda parts, _: jax.random.wrap_key_data(parts["data"], impl=parts["algorithm"]),
+    parts="loose",
+)
+BY_TAG = {kind.tag: kind for kind in (_NODE, _KEY)}
+
+
+def for_value(value: Any) -> Kind | None:
+    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(
+        value.dtype, jax.dtypes.prng_key
+    )
+    return _KEY if is_key else None
+
+
+def for_node(value: Any) -> Kind | None:
+    """For a value of any library's class. JAX takes every namedtuple for a node, unasked."""
+    if value is None or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        return None
+    return _NODE if jax.tree_util.is_tree_node(type(value)) else None
