@@ -2,7 +2,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
 # (name, dtype, shape, data, size_bytes, device, stream), which may go on with (part, offset,
-# extent) and then with (replica, replicas, replica_group); or (name, alias_of)
+# extent), then with (replica, replicas, replica_group), and then with the order of the axes in
+# memory; or (name, alias_of)
 _Row: TypeAlias = tuple[object, ...]
 # Fields of one of the library's option structs, by name
 _Options: TypeAlias = dict[str, int | bytes]

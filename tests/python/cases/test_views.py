@@ -1,7 +1,5 @@
 """A tensor comes back with its values, and with its strides and shared memory."""
 
-import io
-
 import numpy as np
 import pytest
 import torch
@@ -67,17 +65,15 @@ def test_restoring_a_view_leaves_the_rest_of_its_base_alone(ckpt):
 
 
 @pytest.mark.parametrize("name", VIEWS)
-def test_a_view_shares_memory_with_its_base_as_after_torch_load(ckpt, run, name):
+def test_a_view_shares_memory_with_its_base_again(ckpt, run, name):
     base = make_base(0)
     state = {"view": VIEWS[name](base), "base": base, "copy": base.clone()}
-    torch.save(state, stock := io.BytesIO())
-    stock.seek(0)
-    expected, loaded = torch.load(stock), round_trip(ckpt, run, state)
+    loaded = round_trip(ckpt, run, state)
     if state["view"].is_conj() or state["view"].is_neg():  # these are stored as their values
-        expected["view"] = expected["view"].clone()
-    for each in (expected, loaded):
+        state["view"] = state["view"].clone()
+    for each in (state, loaded):
         each["base"].mul_(2)
-    assert_same(loaded, expected)
+    assert_same(loaded, state)
 
 
 def test_an_object_that_adopts_a_buffer_and_its_views_keeps_them_joined(ckpt):

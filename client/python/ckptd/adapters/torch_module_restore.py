@@ -27,6 +27,10 @@ def _is_plain(value: Any) -> bool:
     return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_quantized
 
 
+def _form(tensor: torch.Tensor) -> tuple[torch.dtype, torch.Size]:
+    return tensor.dtype, tensor.shape
+
+
 def _are_equal(first: Any, second: Any) -> bool:
     if torch.is_tensor(first) and torch.is_tensor(second):
         first, second = local_tensor(first), local_tensor(second)
@@ -49,9 +53,7 @@ def _take_attributes(wrapper: Any, saved: Any) -> None:
         current = getattr(wrapper, name, None)
         if _is_wrapper(item) and type(current) is type(item):
             _take_attributes(current, item)
-        elif not _is_plain(item):
-            vars(wrapper)[name] = item
-        elif not _is_plain(current) or (current.dtype, current.shape) != (item.dtype, item.shape):
+        elif not (_is_plain(item) and _is_plain(current) and _form(current) == _form(item)):
             vars(wrapper)[name] = item
         elif current.data_ptr() != item.data_ptr():
             current.detach().copy_(item)
