@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 
 from ckptd import _native, arguments, collective, collector, objects, ranks
-from ckptd.adapters import dcp_calls, dcp_reading, dcp_runs, dcp_state
+from ckptd.adapters import dcp_calls, dcp_reading, dcp_runs, dcp_state, torch_cuda
 from ckptd.checkpointer import Checkpointer, Ticket
 from ckptd.errors import Error, InvalidError, NotFoundError, UnsavableError, UnsupportedError
 
@@ -117,7 +117,7 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         self._only_prepares = False
         self._copied = threading.Event()
         self._caller_held: threading.Event | None = None  # from `stage` until the save starts
-        self._stream: Any = None
+        self._streams: list[torch.cuda.Stream] = []  # of the caller of `async_save`
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(_NO_PROCESS)
@@ -141,8 +141,7 @@ class Writer(_Storage, StorageWriter, AsyncStager):
             raise UnsupportedError(f"overlap cannot be used with async_save, {_NO_OVERLAP}")
         _await_upload()
         self._copied, self._caller_held = threading.Event(), threading.Event()
-        uses_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        self._stream = torch.cuda.current_stream() if uses_cuda else None
+        self._streams = torch_cuda.current_streams()
         return state_dict
 
     @property
@@ -204,11 +203,11 @@ class Writer(_Storage, StorageWriter, AsyncStager):
 
     def _copy(self, plan: SavePlan, planner: SavePlanner) -> None:
         call, place = dcp_calls.require("_save_state_dict"), self._target
-        group, stream, self._stream = dcp_calls.group(call), self._stream, None
+        group, streams, self._streams = dcp_calls.group(call), self._streams, []
         run = dcp_runs.acquire(place, group, self._options)
         files = self._files | {dcp_runs.NAMING_FILE: place.naming}
         labels = [*self._labels, *run.labels_for(place)]
-        with collector.paused(), torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+        with collector.paused(), torch_cuda.on_stream(*streams):
             shared, planned = dcp_runs.is_shared(group), self._planned_together
             state = dcp_state.nested_state(
                 call["state_dict"], self._held, plan, planner, shared, planned
