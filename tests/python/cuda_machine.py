@@ -49,17 +49,8 @@ def _launch(operation, target, *sources):
     return target
 
 
-def _computed_on_host(operator):
-    def kernel(first, *others, **options):
-        torch.cuda.current_stream(first.device).synchronize()
-        twins = [_on_host(v)[1] if getattr(v, "is_cuda", False) else v for v in (first, *others)]
-        return operator(*twins, **options).to(first.device)
-
-    return kernel
-
-
 def supply_kernels():
-    """Those that copy, and those with which an overlapped save samples its tensors."""
+    """Those that copy, and the one with which an overlapped save samples its tensors."""
     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
     torchs_own = torch.library.get_kernel("aten::copy_", "CUDA")
 
@@ -71,20 +62,11 @@ def supply_kernels():
     def conj_physical_(target):
         return _launch(torch.Tensor.conj_physical_, target)
 
-    def arange(start, end, step=1, *, out):
-        numbers = torch.arange(start, end, step)
-        return out.resize_(numbers.shape).copy_(numbers)
+    def take(source, places):
+        places = places.cpu()  # which waits for the stream
+        return _on_host(source)[1].take(places).to(source.device)
 
-    aten = torch.ops.aten
-    for operator in (
-        aten.add.Tensor,
-        aten.sub.Tensor,
-        aten.mul.Tensor,
-        aten.floor_divide.default,
-        aten.take.default,
-    ):
-        _library.impl(operator, _computed_on_host(operator), "CUDA")
-    _library.impl("arange.start_out", arange, "CUDA")
+    _library.impl("take", take, "CUDA")
     _library.impl("copy_", copy_, "CUDA", with_keyset=True)
     _library.impl("conj_physical_", conj_physical_, "CUDA")
 

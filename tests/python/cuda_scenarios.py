@@ -77,6 +77,88 @@ def device_tensors_hold_their_values_at_the_call(run):
 
 
 @scenario
+def a_pinned_tensor_is_saved_after_its_bytes_arrive(run):
+    device = use_last_device()
+    forms = [lambda t: t, lambda t: t[:, ::2], lambda t: t.numpy(), lambda t: t.numpy()[3:, ::2]]
+    with torch.cuda.stream(torch.cuda.Stream()), ckptd.Checkpointer(run) as ckpt:
+        for step, form in enumerate(forms):
+            weight = values(step).cuda()
+            machine.keep_stream_busy()
+            ckpt.save(step, {"average": form(weight.to("cpu", non_blocking=True))})
+            assert ckptd.load(run)["average"].tolist() == form(values(step)).tolist(), step
+    assert machine.contexts() == {device}
+
+
+@scenario
+def a_pinned_tensor_is_restored_after_the_copies_that_use_it(run):
+    use_last_device()
+    with ckptd.Checkpointer(run) as ckpt:
+        for step, form in enumerate([lambda t: t, lambda t: t[:, ::2], lambda t: t.numpy()]):
+            ckpt.save(step, [form(values(1))])
+            pinned, first, second = values(2).pin_memory(), values(0).cuda(), values(3).cuda()
+            machine.keep_stream_busy()
+            first.copy_(pinned, non_blocking=True)
+            pinned.copy_(second, non_blocking=True)
+            ckpt.restore([form(pinned)])
+            assert_same(first.cpu(), values(2))
+            assert form(pinned).tolist() == form(values(1)).tolist(), step
+
+
+@scenario
+def only_a_pinned_tensor_waits_for_a_stuck_stream_and_not_for_ever(run):
+    device = use_last_device()
+    pinned = values(1).pin_memory()
+    with ckptd.Checkpointer(run, timeout=1) as ckpt, machine.stuck_stream():
+        ckpt.save(1, {"step": torch.tensor(3.0), "counts": values(0).numpy()})
+        with pytest.raises(ckptd.WaitTimeoutError, match=f"cuda:{device}.* pinned"):
+            ckpt.save(2, [pinned])
+    assert ckptd.steps(run) == [1]
+
+
+@scenario
+def a_pinned_tensor_is_refused_during_a_capture(run):
+    use_last_device()
+    pinned = values(1).pin_memory()
+    with ckptd.Checkpointer(run) as ckpt:
+        with machine.capturing(), pytest.raises(ckptd.InvalidError, match="capturing a graph"):
+            ckpt.save(1, [pinned])
+        ckpt.save(2, [pinned])
+    assert ckptd.steps(run) == [2]
+
+
+def temporary_bytes_of_save(ckpt, step, state):
+    torch.cuda.reset_peak_memory_stats()
+    before_bytes = torch.cuda.memory_allocated()
+    ckpt.save(step, state).wait()
+    return torch.cuda.max_memory_allocated() - before_bytes
+
+
+def check_windows_are_saved_within_the_limit(run, count, rows):
+    """The state is `count` tensors of `rows` MiB each, whose rows overlap."""
+    use_last_device()
+    columns = MIB // 4
+    line = torch.arange(columns + count * rows, dtype=torch.int32)
+
+    def windows(tensor):
+        return list(tensor.unfold(0, columns, 1)[: count * rows].split(rows))
+
+    with ckptd.Checkpointer(run) as ckpt:
+        assert 0 < temporary_bytes_of_save(ckpt, 1, windows(line.cuda())) <= 256 * MIB
+    for loaded, expected in zip(ckptd.load(run), windows(line), strict=True):
+        assert torch.equal(loaded, expected)
+
+
+@scenario
+def many_strided_tensors_take_at_most_256_mib(run):
+    check_windows_are_saved_within_the_limit(run, count=13, rows=20)
+
+
+@scenario
+def one_huge_strided_tensor_takes_at_most_256_mib(run):
+    check_windows_are_saved_within_the_limit(run, count=1, rows=260)
+
+
+@scenario
 def strided_tensors_keep_their_bits(run):
     use_last_device()
     noise = torch.randint(256, (12, 64), dtype=torch.uint8)
@@ -91,6 +173,40 @@ def strided_tensors_keep_their_bits(run):
     with ckptd.Checkpointer(run) as ckpt:
         ckpt.save(1, state_on("cuda"))
     assert list(map(bits_of, ckptd.load(run))) == list(map(bits_of, state_on("cpu")))
+
+
+@scenario
+def channels_last_tensors_take_no_temporaries(run):
+    use_last_device()
+    expected = values(1, 8, 4, 3, 5).contiguous(memory_format=torch.channels_last)
+    live = torch.zeros_like(expected).cuda()
+    with ckptd.Checkpointer(run) as ckpt:
+        assert temporary_bytes_of_save(ckpt, 1, [expected.cuda()]) == 0
+        ckpt.restore([live])
+    assert live.stride() == expected.stride()
+    assert torch.equal(live.cpu(), expected)
+
+
+@scenario
+def a_rocm_torch_copies_its_own_tensors(run):
+    use_last_device()
+    torch.version.hip = "7.0"
+    os.environ["CKPTD_CUDART"] = str(run / "absent.so")
+
+    def state_of(seed, device):
+        real = values(seed).to(device)
+        complex_ = torch.view_as_complex(values(seed, 8, 4, 2)).to(device)
+        small = values(seed).to(torch.float8_e4m3fn).to(device)
+        return [real, values(seed).to(device)[:, ::2], complex_.conj(), small[::3]]
+
+    live = state_of(2, "cuda")
+    with ckptd.Checkpointer(run) as ckpt:
+        ckpt.save(1, state_of(1, "cuda"))
+        ckpt.restore(live)
+    loaded = ckptd.load(run, device="cuda")
+    assert all(tensor.is_cuda for tensor in live + loaded)
+    expected = list(map(bits_of, state_of(1, "cpu")))
+    assert list(map(bits_of, live)) == list(map(bits_of, loaded)) == expected
 
 
 class Overwriting(torch.optim.Optimizer):

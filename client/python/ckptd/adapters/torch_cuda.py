@@ -86,9 +86,9 @@ def _await_streams(devices: list[int], timeout_s: float, purpose: str) -> None:
             time.sleep(_POLL_S)
 
 
-def _is_pinned(array: Any) -> bool:
+def _is_reached_by_streams(array: Any) -> bool:
     if isinstance(array, torch.Tensor):
-        return array.is_pinned()
+        return array.is_cuda or array.is_pinned()
     if not array.size:
         return False
     first_byte = (ctypes.c_char * 1).from_address(array.ctypes.data)
@@ -101,10 +101,13 @@ def await_pinned(host_arrays: list[Any], timeout_s: float) -> None:
     A `non_blocking` copy may still be on its way to or from pinned memory. Call this before the
     host first reads or writes the arrays, strided ones included, on the thread whose streams
     count. Raises WaitTimeoutError, or InvalidError while a stream is capturing a graph.
+
+    A CUDA tensor counts as pinned. Pass one that torch is about to fill from host memory, since
+    that copy would wait for the stream without a limit.
     """
     devices = devices_in_use()
-    if devices and any(map(_is_pinned, host_arrays)):
-        _await_streams(devices, timeout_s, "which may still be using pinned tensors of the state")
+    if devices and any(map(_is_reached_by_streams, host_arrays)):
+        _await_streams(devices, timeout_s, "which may still use the state's pinned or CUDA tensors")
 
 
 def is_staged_by_torch(tensor: torch.Tensor) -> bool:
