@@ -16,9 +16,11 @@ from pathlib import Path
 import cuda_machine as machine
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from python_support import assert_same, wait_until
 
 import ckptd
+from ckptd.adapters import dcp as ckptd_dcp
 
 SKIPPED = 77
 MIB = 2**20
@@ -124,6 +126,36 @@ def a_pinned_tensor_is_refused_during_a_capture(run):
             ckpt.save(1, [pinned])
         ckpt.save(2, [pinned])
     assert ckptd.steps(run) == [2]
+
+
+def async_save(run, state):
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    dcp.async_save(state, storage_writer=ckptd_dcp.Writer(run / "step-1"), no_dist=True).result()
+    ckptd_dcp.close()
+
+
+@scenario
+def async_save_follows_the_callers_stream_and_touches_no_other_device(run):
+    device = use_last_device(at_least=2)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        weight = values(0).cuda()
+        expected = overwrite_later(weight, 1)
+        async_save(run, {"weight": weight})
+    assert_same(ckptd.load(run)["weight"], expected)
+    assert machine.contexts() == {device}
+
+
+@scenario
+def async_save_follows_the_callers_stream_on_every_device(run):
+    last = use_last_device(at_least=3)
+    state, expected = {}, {}
+    for device in (last, last - 1):
+        torch.cuda.set_stream(torch.cuda.Stream(device))
+        state[f"on_{device}"] = weight = values(0).cuda()
+        expected[f"on_{device}"] = overwrite_later(weight, device)
+    async_save(run, state)
+    assert_same(ckptd.load(run), expected)
+    assert machine.contexts() == {last, last - 1}
 
 
 def temporary_bytes_of_save(ckpt, step, state):
