@@ -3,6 +3,7 @@
 import pytest
 import torch
 from export_support import exported, logits, tiny
+from python_support import assert_same
 
 import ckptd
 
@@ -57,3 +58,31 @@ def test_a_sole_inner_module_is_a_wrapper_only_in_a_bare_state_dict(ckpt, run):
         ckptd.export(run, run.with_name("b"), key="dict")
     assert list(exported(run.with_name("a"))) == ["body.module.weight"]
     assert list(exported(run.with_name("b"))) == ["body.weight"]
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_wrapped_models_file_restores_and_converts_back(run, wrapper):
+    weights = WRAPPERS[wrapper](tiny("gpt2")).state_dict()
+    convert({"epoch": 3, "run": {"model": weights}}, run)
+    ckptd.to_torch(run, run.with_name("new.pt"), key="run/model")
+    assert_same(torch.load(run.with_name("new.pt")), weights)
+    for wrap in (WRAPPERS[wrapper], lambda model: model):
+        live = tiny("gpt2", seed=1)
+        with ckptd.Checkpointer(run) as ckpt:
+            assert ckpt.restore({"epoch": 0, "run": {"model": wrap(live)}}) == 7
+        assert_same(list(live.state_dict().values()), list(weights.values()))
+
+
+def test_strides_and_ties_survive_both_conversions(run):
+    kernel = torch.randn(4, 3, 2, 5).contiguous(memory_format=torch.channels_last)
+    weights = {"module.a.weight": kernel, "module.b.weight": kernel.detach()}
+    weights["module.c.weight"] = torch.randn(3, 5).t()
+    convert(weights, run, "model")
+    ckptd.to_torch(run, run.with_name("new.pt"), key="model")
+    back = torch.load(run.with_name("new.pt"))
+    assert_same(back, weights)
+    assert [each.stride() for each in back.values()] == [each.stride() for each in weights.values()]
+    assert back["module.a.weight"].data_ptr() == back["module.b.weight"].data_ptr()
+    ckptd.export(run, run.with_name("out"))
+    for name, tensor in exported(run.with_name("out")).items():
+        assert torch.equal(tensor, weights[f"module.{name}"])
