@@ -1,13 +1,57 @@
-"""Exceptions and warnings. The extension calls `from_code` and `warn`."""
+"""Exceptions and warnings. The extension calls `from_code` and `warn`.
 
+Their texts hold paths and names from anywhere, so every control character in them is escaped, a
+newline too. A message of several lines is written with `LINE_BREAK`, `listing` or `quote`.
+"""
+
+import re
 import sys
 import warnings
+from collections.abc import Iterable
+from typing import Any
+
+# A lone surrogate, which no path, stored name or message of the library can hold.
+LINE_BREAK = "\ud80a"
+
+# What ckptctl escapes: controls, characters that break or reorder lines, and broken UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _escape(match: re.Match[str]) -> str:
+    character = match[0]
+    if character == LINE_BREAK:
+        return "\n"
+    is_raw_byte = "\udc80" <= character <= "\udcff"
+    encoded = character.encode(errors="surrogateescape" if is_raw_byte else "surrogatepass")
+    return "".join(f"\\x{byte:02x}" for byte in encoded)
+
+
+def printable(message: str) -> str:
+    """The message as it is shown."""
+    return _UNPRINTABLE.sub(_escape, message)
+
+
+def listing(lines: Iterable[str]) -> str:
+    """Indented lines, for the end of a message."""
+    return "".join(f"{LINE_BREAK}  {line}" for line in lines)
+
+
+def quote(error: "Error") -> str:
+    """An error's text for use in another message, where it keeps its lines."""
+    return str(error).replace("\n", LINE_BREAK)
 
 
 class Error(Exception):
     """The base of all errors. `code` is the stable name that C and the socket use."""
 
     code = "error"
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(printable(each) if isinstance(each, str) else each for each in args))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The text is set again afterwards, since `__init__` would escape its lines."""
+        return (type(self), self.args, {**vars(self), "args": self.args})
 
 
 class InvalidError(Error, ValueError):
@@ -176,4 +220,4 @@ def warn(message: str) -> None:
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("ckptd."):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, CheckpointWarning, stacklevel=level)
+    warnings.warn(printable(message), CheckpointWarning, stacklevel=level)

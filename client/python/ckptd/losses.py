@@ -27,7 +27,7 @@ def report(cause: str) -> None:
     _fail_at_exit()
     with contextlib.suppress(OSError, ValueError):  # standard error may be closed
         for line in lines:
-            print(f"ckptd: {line}", file=sys.stderr, flush=True)
+            print(f"ckptd: {errors.printable(line)}", file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from ckptd import _native, losses, overlap
 from ckptd.arguments import Extras, Options
 from ckptd.arrays import Table
-from ckptd.errors import ClosedError, Error, ReentryError, WaitTimeoutError, warn
+from ckptd.errors import ClosedError, Error, ReentryError, WaitTimeoutError, printable, warn
 
 _T = TypeVar("_T")
 
@@ -79,7 +79,7 @@ def is_crash(cause: BaseException | None) -> bool:
 def _log(failure: str, is_loss: bool) -> None:
     logger = logging.getLogger("ckptd")
     if logger.hasHandlers() or not is_loss:  # with no handler, a loss would be printed twice
-        logger.error("%s", failure)
+        logger.error("%s", printable(failure))
     if is_loss:
         losses.report(failure)
 

@@ -1,0 +1,80 @@
+"""No name or path can drive the terminal through an exception or a warning."""
+
+import contextlib
+import copy
+import os
+import pickle
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ckptd
+from ckptd import errors
+
+ODD = "é\x1b[2J\r\n  \t\x7f\x9b\u2028\u202e"
+SHOWN = r"é\x1b[2J\x0d\x0a  \x09\x7f\xc2\x9b\xe2\x80\xa8\xe2\x80\xae"
+STATE = {"w": np.ones(3)}
+
+
+def test_a_path_is_escaped_as_ckptctl_escapes_it(run):
+    path = run.with_name(ODD)
+    with pytest.raises(ckptd.NotFoundError) as raised:
+        ckptd.load(path)
+    program = Path(ckptd.__file__).parent / "bin/ckptctl"
+    said = subprocess.run([program, "show", path], capture_output=True, text=True).stderr
+    assert SHOWN in str(raised.value)
+    assert SHOWN in said
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ckpt: ckpt.save(1, STATE, labels=ODD),
+        lambda ckpt: ckpt.save(1, STATE, {ODD: 1}),
+        lambda ckpt: ckpt.save(1, STATE, files={ODD: b""}),
+        lambda ckpt: ckpt.save(1, {ODD: object()}),
+        lambda ckpt: ckpt.save(1, {"x": type(ODD, (), {})()}),
+        lambda ckpt: ckpt.remove(ODD),
+    ],
+    ids=["label", "metric", "file", "key", "class", "removal"],
+)
+def test_a_refused_name_is_escaped(ckpt, call):
+    with pytest.raises(ckptd.Error, match="é") as raised:
+        call(ckpt)
+    assert str(raised.value).isprintable()
+
+
+def test_warnings_and_the_packages_own_errors_are_escaped(run):
+    path = run.with_name(ODD + os.fsdecode(b"\xff"))
+    with (
+        pytest.warns(ckptd.CheckpointWarning) as seen,
+        ckptd.Checkpointer(path, keep_best=("loss", "min", 1)) as ckpt,
+    ):
+        ckpt.save(1, STATE)
+    with pytest.raises(ckptd.ClosedError) as raised:
+        ckpt.wait()
+    assert SHOWN in str(seen[0].message)
+    assert SHOWN + r"\xff" in str(raised.value)
+
+
+def test_what_is_logged_and_printed_of_a_lost_save_is_escaped(run, caplog, capsys):
+    path = run.with_name(ODD)
+    with contextlib.suppress(LookupError), ckptd.Checkpointer(path) as ckpt:
+        ckpt.save(1, STATE).wait()
+        shutil.rmtree(path / ".pending")
+        ckpt.save(2, STATE)
+        raise LookupError
+    for text in (caplog.messages[0], capsys.readouterr().err.splitlines()[0]):
+        assert text.count(SHOWN) == 2
+
+
+def test_own_lines_are_kept_by_a_copy_and_in_a_quotation():
+    error = errors.from_code(f"{ODD}:{errors.listing([ODD, 'b'])}", "no_space")
+    expected = f"{SHOWN}:\n  {SHOWN}\n  b"
+    quoted = ckptd.RanksError(errors.quote(error))
+    for each in (error, copy.copy(error), pickle.loads(pickle.dumps(error))):
+        assert (type(each), each.code, str(each)) == (ckptd.NoSpaceError, "no_space", expected)
+    assert str(quoted) == expected
