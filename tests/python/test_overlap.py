@@ -243,6 +243,22 @@ def test_a_write_that_moves_no_version_fails_the_save(ckpt, run, rows):
     assert ckptd.steps(run) == []
 
 
+def test_channels_last_tensors_are_deferred_and_sampled(ckpt, run):
+    model = nn.Conv2d(32, 32, 3).to(memory_format=torch.channels_last)
+    state = build(model=model, fused=True)
+    model(torch.randn(2, 32, 4, 4)).sum().backward()
+    state["optimizer"].step()
+    expected, ticket = snapshot(state), ckpt.save(1, state)
+    state["optimizer"].step()
+    assert_saved(ticket, run, expected)
+    for tensor, name in ((model.weight, "model/weight"), (first_moment(state), "0/exp_avg")):
+        assert not tensor.is_contiguous()
+        ticket = ckpt.save(2, state)
+        write_unseen(tensor)
+        with pytest.raises(ckptd.InvalidError, match=f"{name}' was changed in place"):
+            ticket.wait()
+
+
 def test_every_deferred_tensor_is_sampled_within_its_own_bytes(ckpt, run):
     """They lie at odd places in one buffer, and the bytes between them may change."""
     flat = torch.full((128,), float("nan"), dtype=torch.bfloat16)

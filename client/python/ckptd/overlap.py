@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from ckptd import _native
-from ckptd.arrays import Table
+from ckptd.arrays import TIMEOUT_S, Table
 from ckptd.errors import Error, ReentryError
 
 
@@ -111,7 +111,7 @@ _fences: set[Fence] = set()
 os.register_at_fork(after_in_child=_fences.clear)
 
 
-def deferrable(table: Table, objects: list[Any], timeout_s: float = 300) -> Deferred | None:
+def deferrable(table: Table, objects: list[Any], timeout_s: float = TIMEOUT_S) -> Deferred | None:
     """None if these objects leave nothing of the table to the background."""
     if sys.modules.get("torch") is None or table.needs_fence:
         return None
