@@ -55,6 +55,11 @@ class Counter:
         self.count = state["count"]
 
 
+class Tagged(torch.Tensor):
+    def __deepcopy__(self, _):  # Lightning copies the state that it gives a callback
+        return self.clone()
+
+
 class Composed(lightning.LightningModule):
     def __init__(self, net, optimizer, extra=None):
         super().__init__()
@@ -86,6 +91,16 @@ class Keeping(lightning.Callback):
 
     def load_state_dict(self, state):
         self.state = state
+
+
+KEPT = {
+    "object": Counter(),
+    "module": nn.Tanh(),
+    "partial": functools.partial(max, 3),
+    "method": Counter().state_dict,
+    "dataclass": Settings(),
+    "tensor subclass": torch.ones(2).as_subclass(Tagged),
+}
 
 
 def composed(extra=None, first=None):
@@ -150,9 +165,9 @@ def test_no_stand_in_is_used_for_a_hyperparameter_that_was_only_pickled(run):
 
 
 @either_way
-@pytest.mark.parametrize("make", [Counter, nn.Tanh, lambda: functools.partial(max, 3)])
-def test_a_callback_gets_back_what_it_kept_or_nothing(run, allow_pickle, make):
-    saving, resumed = Keeping(kept := make()), Keeping()
+@pytest.mark.parametrize("kind", KEPT)
+def test_a_callback_gets_back_what_it_kept_or_nothing(run, allow_pickle, kind):
+    saving, resumed = Keeping(kept := KEPT[kind]), Keeping()
     path = fit(run, Model(), allow_pickle, [saving])
     assert saving.state["kept"][0] is kept
     with pytest.raises(ckptd.UnsupportedError, match=r"'callbacks/Keeping/kept/0'; .*=False"):
@@ -170,6 +185,14 @@ def test_safe_globals_are_trusted_as_for_a_stock_file(run, allow_pickle):
     with torch.serialization.safe_globals([Counter]):
         fit(run, Model(), False, [resumed], ckpt_path=path)
     assert resumed.state["kept"][0].count == 5
+
+
+def test_a_class_that_is_no_longer_registered_is_named(run, monkeypatch):
+    with monkeypatch.context() as registered:
+        registered.setitem(ckptd.registry.CLASSES, f"{__name__}.Mode", Mode)
+        path = fit(run, Model(), False, [Keeping(Mode.FAST)])
+    with pytest.raises(ckptd.UnsupportedError, match=r"callbacks/Keeping/kept/0.*register"):
+        fit(run, Model(), False, [Keeping()], ckpt_path=path, weights_only=False)
 
 
 def test_a_class_that_is_gone_is_named(run, monkeypatch):

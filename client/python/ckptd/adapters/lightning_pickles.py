@@ -7,6 +7,7 @@ tensors. The tensors are saved like any other, and stay tied to the weights.
 
 import copy
 import enum
+import functools
 import io
 import pickle
 from collections import Counter, OrderedDict
@@ -19,6 +20,7 @@ from torch import _weights_only_unpickler
 
 from ckptd import arrays, kinds, names, registry
 from ckptd.adapters.torch_tensors import PLAIN_TYPES
+from ckptd.classes import Classes
 from ckptd.errors import UnsavableError, UnsupportedError, warn
 from ckptd.kinds import user
 from ckptd.standins import Placeholder, Record
@@ -95,15 +97,17 @@ def _changes_type(value: Any) -> bool:
     return _is_object(value) or _is_typed_config(value)
 
 
-def _needs_pickle(value: Any) -> bool:
-    if isinstance(value, Record | Placeholder) or arrays.backend_for(value) is not None:
+def _needs_pickle(trusted: Classes, value: Any) -> bool:
+    if isinstance(value, Record | Placeholder):
         return False
     if isinstance(value, torch.Generator):
         return value.device.type != "cpu"
     if _changes_type(value) or user.function_name(value) is not None:
         return True
     kind = kinds.for_value(value)
-    return kind is not None and kind.named and names.of_type(value) not in registry.CLASSES
+    if kind is None or not kind.named:
+        return False
+    return trusted.find(kind, names.of_class(kind.class_of(value))) is None
 
 
 def _find(
@@ -180,7 +184,7 @@ def _can_pickle(path: KeyPath, value: Any) -> bool:
 
 def with_pickles(checkpoint: dict[str, Any], allow_pickle: bool) -> dict[str, Any]:
     """What to save. With `allow_pickle`, the objects are only in the pickle."""
-    found = dict(_find(checkpoint, _needs_pickle))
+    found = dict(_find(checkpoint, functools.partial(_needs_pickle, Classes())))
     try:
         pickled = _dump(list(found.values()))
     except Exception:
@@ -211,7 +215,7 @@ class Missing:
     remedy: str
 
     def _message(self, paths: list[KeyPath]) -> str:
-        return f"only pickle can bring back {', '.join(map(_show, paths))}; {self.remedy}"
+        return f"cannot bring back {', '.join(map(_show, paths))}; {self.remedy}"
 
     def check_resume(self) -> None:
         if paths := [path for path in self.values if not _is_hyperparameter(path)]:
@@ -252,14 +256,16 @@ def check_arguments(cls: Any, checkpoint: dict[str, Any], arguments: dict[str, A
 
 def unpickle(checkpoint: dict[str, Any], allow_pickle: bool) -> Missing:
     """Put the pickled values back into a loaded checkpoint."""
-    remedy = "pass weights_only=False if you trust this checkpoint"
+    remedy = "pass its class to ckptd.register"
+    if not allow_pickle:
+        remedy = "it needs pickle, so pass weights_only=False if you trust this checkpoint"
     pickled, missing = checkpoint.pop(_KEY, None), {}
     if pickled is not None:
         try:
             values = _unpickle(pickled, allow_pickle)
         except Exception as error:  # it runs the user's code
             if allow_pickle:
-                remedy = f"that raised {error!r}, so make its classes importable"
+                remedy = f"unpickling raised {error!r}, so make its classes importable"
             for path in pickled["paths"]:
                 value = _get(checkpoint, path)
                 is_stand_in = _holds(value, lambda item: isinstance(item, Record | Placeholder))
@@ -268,8 +274,7 @@ def unpickle(checkpoint: dict[str, Any], allow_pickle: bool) -> Missing:
         else:
             for path, value in zip(pickled["paths"], values, strict=True):
                 _get(checkpoint, path[:-1])[path[-1]] = value
-    if not allow_pickle:
-        missing |= _find(checkpoint, lambda item: isinstance(item, Record))
+    missing |= _find(checkpoint, lambda item: isinstance(item, Record))
     for key in _HPARAMS_TYPES:  # Lightning calls this class
         if key in checkpoint:
             checkpoint[key] = type(checkpoint[key.replace("hparams_type", "hyper_parameters")])
