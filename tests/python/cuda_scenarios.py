@@ -118,6 +118,18 @@ def only_a_pinned_tensor_waits_for_a_stuck_stream_and_not_for_ever(run):
 
 
 @scenario
+def a_restore_of_a_strided_tensor_does_not_wait_for_ever(run):
+    use_last_device()
+    live = values(2).cuda()[:, ::2]
+    with ckptd.Checkpointer(run, timeout=1) as ckpt:
+        ckpt.save(1, [values(1, 64, 16)])
+        with machine.stuck_stream(), pytest.raises(ckptd.WaitTimeoutError, match="current stream"):
+            ckpt.restore([live])
+        ckpt.restore([live])
+    assert torch.equal(live.cpu(), values(1, 64, 16))
+
+
+@scenario
 def a_pinned_tensor_is_refused_during_a_capture(run):
     use_last_device()
     pinned = values(1).pin_memory()
