@@ -314,10 +314,10 @@ typedef uint64_t ckptd_ticket;
  * the memory that it can have. Such a state passes through a small slot in windows, and the call
  * returns its outcome. With CKPTD_BUSY_SKIP, busy slots give CKPTD_OK and a ticket of 0 instead.
  *
- * Host tensors are copied before the call returns. CUDA tensors are copied on a side stream,
- * after the work already queued on their `stream`, and later work on that stream waits for the
- * copy; the calling thread does not. Call ckptd_fence before you free such a tensor or write to
- * it from anywhere else.
+ * Host tensors are copied before the call returns. They have no stream, so synchronize first if a
+ * device is still copying to one. CUDA tensors are copied on a side stream, after the work already
+ * queued on their `stream`, and later work on that stream waits for the copy; the calling thread
+ * does not. Call ckptd_fence before you free such a tensor or write to it from anywhere else.
  *
  * Tensors marked CKPTD_DEFERRED are copied beside your work instead, and no stream waits for them.
  * You may read them, but neither write nor free them, until ckptd_fence or ckptd_abandon. Only the
@@ -542,7 +542,8 @@ CKPTD_API ckptd_code ckptd_reader_open(const char *path, const ckptd_read_option
 
 /* ckptd_restore in steps: `begin` waits for the handle's saves and opens a reader on its run.
  * Once you have read all that you need, `end` records that the job continues this checkpoint and
- * starts warming the slots. You still close the reader. */
+ * starts warming the slots, which it pins if this thread read to a CUDA device. You still close the
+ * reader. */
 CKPTD_API ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options *options,
                                          ckptd_reader **reader, ckptd_error *error);
 CKPTD_API void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader);

@@ -56,7 +56,8 @@ static need expected_need(const contents *loaded)
             wanted.resident_bytes += strlen(entry->alias_of);
         } else {
             wanted.size_bytes +=
-                PLAN_ALIGNMENT + (entry->sharing == CKPTD_PER_RANK ? 0U : TABLE_SAMPLE_BYTES);
+                PLAN_ALIGNMENT +
+                (entry->sharing == CKPTD_PER_RANK ? 0U : 2 * sizeof(uint64_t) * (entry->ndim + 1));
         }
     }
     wanted.size_bytes += wanted.resident_bytes;

@@ -34,9 +34,6 @@ typedef enum table_role { TABLE_SOLE, TABLE_REPLICA_WRITER, TABLE_REPLICA_COPY }
 
 #define TABLE_HAS_ORDER 0x80U
 
-/* What a restore allows for a shard's offset and extent, when it guesses the next table's size. */
-#define TABLE_SAMPLE_BYTES 768
-
 /* Its bytes in the slot: none for a replica that another rank writes. */
 uint64_t table_data_bytes(const ckptd_tensor *tensor);
 

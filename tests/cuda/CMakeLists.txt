@@ -31,7 +31,7 @@ ckptd_add_test(cuda_test
   LABELS threads)
 
 ckptd_add_test(cuda_api_test
-  SOURCES api_test.c overlap_test.c windows_test.c
+  SOURCES api_test.c axis_order_test.c overlap_test.c windows_test.c
   LIBRARIES ckptd_cuda_trainer
   LABELS threads)
 

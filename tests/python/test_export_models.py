@@ -180,7 +180,7 @@ def test_an_imported_adapter_is_exported_as_an_adapter(run, out):
     assert torch.equal(logits(peft.PeftModel.from_pretrained(_base(), out)), logits(model))
 
 
-def test_an_adapter_that_would_come_out_wrong_is_refused(ckpt, run, out):
+def test_a_half_frozen_adapter_is_whole_and_one_that_peft_computes_is_refused(ckpt, run, out):
     half_frozen = peft.get_peft_model(_base(), _lora())
     for name, parameter in half_frozen.named_parameters():
         parameter.requires_grad_("lora_B" in name)
@@ -188,8 +188,8 @@ def test_an_adapter_that_would_come_out_wrong_is_refused(ckpt, run, out):
         task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4
     )
     ckpt.save(1, {"a": ckptd.Trainable(half_frozen), "b": peft.get_peft_model(_base(), encoder)})
-    with pytest.raises(ckptd.MismatchError, match=r"lora_A\.weight' was not saved"):
-        ckptd.export(run, out, key="a")
+    ckptd.export(run, whole := out.with_name("whole"), key="a")
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(_base(), whole)), logits(half_frozen))
     with pytest.raises(ckptd.UnsupportedError, match="call its save_pretrained"):
         ckptd.export(run, out, key="b")
     assert not out.exists()

@@ -138,3 +138,40 @@ def test_pickle_is_needed_at_both_ends(run):
                 call()
     with pytest.raises(ckptd.UnsupportedError, match="allow_pickle=True"):
         ckptd.load(run)
+
+
+def test_restore_also_finds_a_class_of_an_imported_module_if_that_runs_no_code(ckpt):
+    ckpt.save(1, saved := {"history": [Result(0.5), Phase.DECAY, Best(1, None)]})
+    ckpt.restore(live := {"history": []})
+    assert_same(live, saved)
+
+
+class Loud(list):
+    made = 0
+
+    def __init__(self, *items):
+        Loud.made += 1
+
+
+def test_a_name_in_a_checkpoint_runs_no_code_of_an_imported_module(ckpt):
+    ckpt.save(1, [ckptd.Record([1], f"{__name__}.Loud", "subclass"), ckptd.Placeholder("os.abort")])
+    with pytest.raises(ckptd.MismatchError, match=r"(?s)'0'.*Loud.*'1'.*os\.abort"):
+        ckpt.restore(live := [None, None])
+    assert (live, Loud.made) == ([None, None], 0)
+
+
+def test_a_class_that_torch_trusts_needs_no_registering(ckpt, run):
+    with torch.serialization.safe_globals([Words, Result]):
+        ckpt.save(1, {"words": Words(["a"]), "result": Result(0.5)})
+        ckpt.restore(live := {"words": None, "result": None})
+        for state in (live, ckptd.load(run)):
+            assert (state["words"].words, state["result"]) == (["a"], Result(0.5))
+    assert ckptd.load(run)["words"] == {"words": ["a"]}
+
+
+def test_pickle_at_both_ends_brings_back_classes_and_functions(run):
+    state = {"progress": progress(), "functions": [torch.relu, torch.nn.functional.gelu, Words]}
+    with ckptd.Checkpointer(run, allow_pickle=True) as ckpt:
+        with pytest.warns(ckptd.CheckpointWarning, match="by name only"):
+            ckpt.save(1, state)
+    assert_same(ckptd.load(run, allow_pickle=True), state)

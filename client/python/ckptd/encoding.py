@@ -160,6 +160,7 @@ class Encoder:
                 continue
             if name is not None:
                 self._shares.setdefault(name, [Part.whole(tensor, holders)])
+        arrays.await_pinned(self.table.host_arrays, self._timeout_s)  # for their fingerprints
         found.mark(self.table, self._shares, self._writers)
 
     def _node(self, value: Any, path: str) -> Any:

@@ -1,5 +1,6 @@
 """Pairs a stored tree with a live state, and finds every mismatch. It changes nothing."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -171,6 +172,8 @@ class Plan(Builder):
         state = node
         if isinstance(node, Typed) and kinds.for_tag(node.tag).parts == "strict":
             state = node.state
+        if isinstance(value, dict | list) and not self._claim(value, state):
+            value = copy.copy(value)  # one live container, as after `ema = params`, for two saved
         if isinstance(state, Mapping) and isinstance(value, dict):
             spare_keys = self._spare_keys and not path and bool(value)
             return self._match_dict(state, value, path, spare_keys)

@@ -203,7 +203,7 @@ class Transfer:
                 written[target.backend].append(target.array)
                 if target.layout.device == HOST and target.layout.size_bytes:
                     on_host.append(target.array)
-        await_pinned(on_host, timeout_s)
+        await_pinned(on_host + [target.array for target in self._indirect], timeout_s)
         for backend, arrays in written.items():
             backend.mark_written(arrays)
         reader.read(table.rows)

@@ -133,3 +133,21 @@ def test_restore_keeps_the_live_function_and_takes_the_values_beside_it(ckpt, ho
     live = {"hparams": hold(collate, 0.1)}
     ckpt.restore(live)
     assert live == {"hparams": hold(collate, 0.5)}
+
+
+@pytest.mark.usefixtures("warnings_allowed")
+def test_a_job_that_had_changed_to_another_function_does_not_go_on_with_the_first(ckpt, run):
+    ckpt.save(1, {"activation": torch.nn.functional.gelu, "rate": 0.5}).wait()
+    live = {"activation": torch.nn.functional.silu, "rate": 0.1}
+    with pytest.raises(ckptd.MismatchError, match=r"'activation': saved as .*gelu.*allow_pickle"):
+        ckpt.restore(live)
+    with ckptd.Checkpointer(run, allow_pickle=True) as trusting:
+        trusting.restore(live)
+    assert live == {"activation": torch.nn.functional.gelu, "rate": 0.5}
+
+
+@pytest.mark.usefixtures("warnings_allowed")
+def test_a_partial_gets_its_plain_arguments_back(ckpt):
+    ckpt.save(1, {"pad": functools.partial(make_collate, padding=3)})
+    ckpt.restore(live := {"pad": functools.partial(make_collate, padding=0)})
+    assert live["pad"]()([]) == [3]

@@ -11,6 +11,7 @@ _STATIC = "%static"
 _SCALARS = (bool, int, float, str, bytes)
 # Programs keep references to these, so they are changed in place.
 _MUTABLE_MODULES = "flax.nnx."
+_BOOKKEEPING = "_pytree__"  # nnx's notes on an object's attributes, which it lists as children
 
 
 def _key_of(entry: Any) -> Any:
@@ -29,6 +30,13 @@ def _flatten(value: Any) -> tuple[dict[Any, Any], Any]:
     return children, static
 
 
+def _with_own_containers(value: Any) -> Any:
+    """A restore refills dicts and lists, and those of an immutable node must stay as they are."""
+    if type(value) is dict:
+        return {key: _with_own_containers(item) for key, item in value.items()}
+    return list(map(_with_own_containers, value)) if type(value) is list else value
+
+
 def _encode_node(value: Any) -> dict[Any, Any]:
     """The children, and the plain values in the static data, since a step counter may be one."""
     children, static = _flatten(value)
@@ -38,7 +46,8 @@ def _encode_node(value: Any) -> dict[Any, Any]:
         for index, leaf in leaves
         if type(leaf) in _SCALARS and not (isinstance(value, Mapping) and leaf in children)
     }
-    return {**children, _STATIC: plain} if plain else children
+    parts = {k: v for k, v in children.items() if not str(k).startswith(_BOOKKEEPING)}
+    return _with_own_containers({**parts, _STATIC: plain} if plain else parts)
 
 
 def _refill_node(live: Any, parts: dict[Any, Any]) -> Any:
@@ -47,13 +56,13 @@ def _refill_node(live: Any, parts: dict[Any, Any]) -> Any:
     saved = parts.get(_STATIC, {})
     if any(saved[index] != leaf for index, leaf in enumerate(leaves) if index in saved):
         static = shape.unflatten(saved.get(index, leaf) for index, leaf in enumerate(leaves))
-    elif all(parts[key] is child for key, child in children.items()):
+    elif all(parts.get(key, child) is child for key, child in children.items()):
         return live
     leaf = jax.tree.structure(0)
     node = type(leaf).from_node_data_and_children(
         jax.tree_util.default_registry, (type(live), static), [leaf] * len(children)
     )
-    made = node.unflatten([parts[key] for key in children])
+    made = node.unflatten([parts.get(key, child) for key, child in children.items()])
     if not any(base.__module__.startswith(_MUTABLE_MODULES) for base in type(live).__mro__):
         return made
     if hasattr(type(live), "update_from_state"):

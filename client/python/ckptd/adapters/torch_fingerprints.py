@@ -1,10 +1,10 @@
 """Fingerprints of tensors, taken over all their bytes on the device that holds them.
 
-The row-major bytes are read as 64-bit words, and laid out in rows of `_ROW_WORDS`. A fingerprint is
+The row-major bytes are read as 64-bit words, and laid out in rows of `_ROW_WORDS`. Each word has its
+high half added to it, so that changes to the top bits of two words cannot cancel. A fingerprint is
 two sums of all words modulo 2^64: one weighted by an odd number for each row, and one by an odd
-number for each column. So any change to one word shows in both, and so does a swap of two. It
-guards against accidents, not forgery. The fingerprints of a tensor's parts add up to that of the
-whole, however it is divided.
+number for each column. It guards against accidents, not forgery. The fingerprints of a tensor's
+parts add up to that of the whole, however it is divided.
 """
 
 import functools
@@ -18,6 +18,7 @@ from ckptd.adapters.torch_cuda import copy_bits
 _WORD_BYTES = 8
 _ROW_WORDS = 1021  # a prime, so that a tensor's own rows and columns do not line up with these
 _BLOCK_BYTES = 32 * 2**20  # of a temporary
+_CACHED_ROWS = 64  # of a temporary that stays in a CPU's cache
 _MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 
 
@@ -37,13 +38,19 @@ def _weights(device: torch.device, start: int, count: int) -> torch.Tensor:
 
 def _sums(words: torch.Tensor, first_word: int) -> Iterator[torch.Tensor]:
     """Of the rest of the first row, of the whole rows, and of the start of the last."""
+    most_rows = _CACHED_ROWS if words.is_cpu else _BLOCK_BYTES // (_ROW_WORDS * _WORD_BYTES)
     while count := words.numel():
         row, column = divmod(first_word, _ROW_WORDS)
         width = min(count, _ROW_WORDS - column)
         height = count // width if width == _ROW_WORDS else 1
-        block, words = words[: height * width].view(height, width), words[height * width :]
-        by_row = block.sum(1) * _weights(words.device, _ROW_WORDS + row, height)
-        by_column = block.sum(0) * _weights(words.device, column, width)
+        rows, words = words[: height * width].view(height, width), words[height * width :]
+        row_sums, column_sums = [], []
+        for block in torch.split(rows, most_rows):
+            mixed = (block >> 32).add_(block)
+            row_sums.append(mixed.sum(1))
+            column_sums.append(mixed.sum(0))
+        by_row = torch.cat(row_sums) * _weights(words.device, _ROW_WORDS + row, height)
+        by_column = torch.stack(column_sums).sum(0) * _weights(words.device, column, width)
         yield torch.stack((by_row.sum(), by_column.sum()))
         first_word += height * width
 
@@ -53,7 +60,7 @@ def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     if tensor.nbytes <= _BLOCK_BYTES:
         yield tensor
     elif rows := _BLOCK_BYTES // tensor[0].nbytes:
-        yield from tensor.split(rows)  # type: ignore[no-untyped-call]
+        yield from torch.split(tensor, rows)
     else:
         for row in tensor:
             yield from _blocks(row)

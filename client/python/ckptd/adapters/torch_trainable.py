@@ -5,6 +5,8 @@ fingerprint anew, and saves the parameter from then on if that has changed. The 
 rest travel in the state dict's metadata.
 """
 
+import contextlib
+import functools
 import json
 import math
 import weakref
@@ -18,12 +20,13 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from ckptd import names, nodes
-from ckptd.adapters import pretrained_weights, torch_fingerprints, torch_models, torch_subclasses
+from ckptd.adapters import pretrained_weights, torch_models, torch_subclasses
+from ckptd.adapters.torch_fingerprints import add, as_numbers, fingerprint
 from ckptd.adapters.torch_module_restore import ModuleRestore
 from ckptd.adapters.torch_modules import ModuleHandler, _unwrap
 from ckptd.adapters.torch_shards import part_of
 from ckptd.adapters.torch_tensors import PLAIN_TYPES
-from ckptd.arrays import RefusalError, backend_for_tag
+from ckptd.arrays import TIMEOUT_S, RefusalError, await_pinned, backend_for_tag
 from ckptd.errors import MismatchError
 from ckptd.matching import ONLY_LIVE, ONLY_SAVED, Plan
 from ckptd.models import Model
@@ -98,29 +101,24 @@ def _run_of(part: Part) -> tuple[int, int]:
 
 def _records(leaves: dict[str, Any]) -> dict[str, Record]:
     """Of those that can be left out. A leaf is a tensor, a DTensor or a Part."""
-    records, fingerprints = {}, {}
-    taken: dict[int, torch.Tensor] = {}  # tied keys have one leaf
+    records, tensors = {}, {}
     for key, leaf in leaves.items():
         if torch.nn.parameter.is_lazy(leaf):
             continue
-        try:
+        with contextlib.suppress(RefusalError):
             part = part_of(leaf) or Part(leaf, None)
             start, count = _run_of(part)
-            form = f"{str(part.array.dtype).removeprefix('torch.')} {list(part.shape)}"
             if not part.array.is_meta:
-                if id(leaf) not in taken:
-                    each = [
-                        torch_fingerprints.fingerprint(t, start) for t in _plain_tensors(part.array)
-                    ]
-                    taken[id(leaf)] = sum(each[1:], each[0])
-                fingerprints[key] = taken[id(leaf)]
-        except RefusalError:
-            continue
-        records[key] = Record(form, start, count, None)
-    numbers = torch_fingerprints.as_numbers(list(fingerprints.values()))
-    for key, number in zip(fingerprints, numbers, strict=True):
-        records[key] = records[key]._replace(fingerprint=f"{number:032x}")
-    return records
+                tensors[id(leaf)] = (start, _plain_tensors(part.array))  # tied keys have one leaf
+            form = f"{str(part.array.dtype).removeprefix('torch.')} {list(part.shape)}"
+            records[key] = Record(form, start, count, None)
+    await_pinned([tensor for _, inner in tensors.values() for tensor in inner], TIMEOUT_S)
+    fingerprints = [
+        functools.reduce(torch.add, (fingerprint(tensor, start) for tensor in inner))
+        for start, inner in tensors.values()
+    ]
+    texts = {leaf: f"{n:032x}" for leaf, n in zip(tensors, as_numbers(fingerprints), strict=True)}
+    return {k: r._replace(fingerprint=texts.get(id(leaves[k]))) for k, r in records.items()}
 
 
 def _has_changed(first: Record | None, now: Record, is_saved: bool) -> bool:
@@ -248,7 +246,7 @@ def saved_records(node: Node) -> dict[str, Record] | None:
 def _whole(parts: Iterable[Record]) -> tuple[int, int]:
     """The count of elements and the fingerprint. Replicas count once."""
     distinct = {(part.start, part.count): part.number for part in parts}
-    return sum(count for _, count in distinct), torch_fingerprints.add(distinct.values())
+    return sum(count for _, count in distinct), add(distinct.values())
 
 
 def compare_all(trees: Iterable[Node], live_ranks: Iterable[dict[str, Any]]) -> list[str]:
