@@ -11,6 +11,7 @@
 #include "client/lib/sized.h"
 #include "client/lib/window.h"
 #include "proto/base/clock.h"
+#include "proto/base/hooks.h"
 #include "proto/base/pages.h"
 
 /* More than any machine has, and too little to overflow. */
@@ -287,7 +288,7 @@ static ckptd_code conclude(attempt *self, ckptd_error *error)
     if (earlier.code == CKPTD_OK) {
         return code;
     }
-    error_format_prefix(&earlier, "an earlier save failed");
+    error_format_prefix(&earlier, HOOKS_EARLIER_FAILURE);
     if (code != CKPTD_OK || handle->on_error == CKPTD_ERROR_WARN) {
         handle_warn(handle, "%s", earlier.message);
         return code;

@@ -78,3 +78,13 @@ def test_own_lines_are_kept_by_a_copy_and_in_a_quotation():
     for each in (error, copy.copy(error), pickle.loads(pickle.dumps(error))):
         assert (type(each), each.code, str(each)) == (ckptd.NoSpaceError, "no_space", expected)
     assert str(quoted) == expected
+
+
+def test_a_mismatch_keeps_its_lines(run):
+    with ckptd.Checkpointer(run.with_name(ODD)) as ckpt:
+        ckpt.save(1, STATE).wait()
+        with pytest.raises(ckptd.MismatchError) as raised:
+            ckpt.restore({"w": np.ones(4), "v": np.ones(1)})
+    first, *others = str(raised.value).splitlines()
+    assert SHOWN in first
+    assert sorted(line[:5] for line in others) == ["  'v'", "  'w'"]

@@ -1,6 +1,7 @@
 #include "client/lib/cuda/runtime.h"
 
 #include <dlfcn.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -10,6 +11,7 @@
 
 #include "proto/base/error.h"
 #include "proto/base/size.h"
+#include "proto/base/text.h"
 
 static const char *const sonames[] = {"libcudart.so.13", "libcudart.so.12"};
 
@@ -164,8 +166,9 @@ static ckptd_code search(ckptd_error *error)
 
 static ckptd_code load(ckptd_error *error)
 {
-    const char *path = secure_getenv("CKPTD_CUDART");
-    if (path != NULL && path[0] != '\0') {
+    char trimmed[PATH_MAX];
+    const char *path = text_copy_trimmed(secure_getenv("CKPTD_CUDART"), trimmed, sizeof trimmed);
+    if (path != NULL) {
         void *runtime = dlopen(path, RTLD_NOW | RTLD_LOCAL);
         if (runtime == NULL) {
             return error_set(error, CKPTD_ERR_CUDA, "CKPTD_CUDART: %s", dlerror());

@@ -42,7 +42,7 @@ _MODES: Final = ("single-buffered", "double-buffered")
 
 def _daemon_options() -> arguments.Options:
     """Empty where the library should choose."""
-    if os.environ.get("CKPTD_DAEMON") or not os.path.exists(_BUNDLED_DAEMON):
+    if os.environ.get("CKPTD_DAEMON", "").strip() or not os.path.exists(_BUNDLED_DAEMON):
         return {}
     return {"daemon_path": os.fsencode(_BUNDLED_DAEMON)}
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from ckptd import _native, arguments, collector, names, nodes, overlap, selection
+from ckptd import _native, arguments, collector, errors, names, nodes, overlap, selection
 from ckptd.arrays import OPAQUE, TIMEOUT_S, Table
 from ckptd.building import Builder, Maker
 from ckptd.classes import Classes
@@ -18,10 +18,6 @@ _T = TypeVar("_T")
 
 _OVERWRITTEN = "partly overwritten"
 _MOST_SHOWN = 10
-
-
-def _listing(lines: list[str]) -> str:
-    return "".join(f"\n  {line}" for line in lines)
 
 
 def _read_tree(reader: _native.Reader, builder: Builder) -> nodes.Node:
@@ -82,7 +78,7 @@ def load(
             tree = selection.select(tree, wanted, where)
         make = builder.build(tree, None, "")
         if builder.mismatches:
-            listing = _listing(builder.mismatches)
+            listing = errors.listing(builder.mismatches)
             raise MismatchError(f"{where} does not fit the registered classes:{listing}")
         builder.transfer.read(reader, builder.transfer.allocate())
         return make()
@@ -211,10 +207,10 @@ class Restore:
         if mismatches and self._strict:
             raise MismatchError(
                 f"{where} does not fit the state; strict=False restores the rest:"
-                f"{_listing(mismatches)}"
+                f"{errors.listing(mismatches)}"
             )
         if mismatches:
-            listing = _listing(mismatches)
+            listing = errors.listing(mismatches)
             warn(f"restoring only part of the state from {where}; these are left out:{listing}")
 
     def read(self) -> None:
@@ -279,7 +275,7 @@ class Restore:
             plan.mismatch(path, "written from a damaged checkpoint, and not in this one")
         mismatches = plan.mismatches + (plan.stand_ins if self._strict else [])
         if mismatches and (left_over or not plan.matched):
-            raise MismatchError(f"{where} does not fit the state:{_listing(mismatches)}")
+            raise MismatchError(f"{where} does not fit the state:{errors.listing(mismatches)}")
         self._report(where, mismatches)
         if plan.unasked:
             warn(
@@ -287,7 +283,7 @@ class Restore:
                 "does not ask for and which is not restored"
             )
         if plan.stand_ins:
-            listing = _listing(plan.stand_ins[:_MOST_SHOWN])
+            listing = errors.listing(plan.stand_ins[:_MOST_SHOWN])
             warn(
                 f"{where} holds values that cannot be rebuilt, and the state gets a ckptd.Record, "
                 f"a ckptd.Placeholder or a state dict in their place:{listing}"

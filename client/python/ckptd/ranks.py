@@ -37,7 +37,7 @@ def _show(ranks: list[int]) -> str:
 
 def _describe(error: BaseException) -> dict[str, str]:
     if isinstance(error, Error):
-        return {"code": error.code, "message": str(error)[:_LONGEST_MESSAGE]}
+        return {"code": error.code, "message": errors.quote(error)[:_LONGEST_MESSAGE]}
     return {"code": RanksError.code, "message": repr(error)[:_LONGEST_MESSAGE]}
 
 
@@ -234,7 +234,7 @@ class Ranks:
 
 
 def _refuse_ungrouped_ranks() -> None:
-    size = os.environ.get("WORLD_SIZE", "")
+    size = os.environ.get("WORLD_SIZE", "").strip()
     if size.isdecimal() and int(size) > 1:
         raise InvalidError(
             f"WORLD_SIZE is {size}, but there is no process group; call "

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 
-from ckptd import _native, arguments, arrays, history, loading, overlap
+from ckptd import _native, arguments, arrays, errors, history, loading, overlap
 from ckptd.adapters import dcp_runs
 from ckptd.adapters.torch_tensors import named_dtype
 from ckptd.building import Builder, describe
@@ -179,12 +179,12 @@ class PlannedRestore(loading.Restore):
                 self._add(item, leaf)
         problems += [line for builder in self._builders.values() for line in builder.mismatches]
         if problems:
-            listing = loading._listing(problems)
+            listing = errors.listing(problems)
             raise MismatchError(f"{reader.info()[0]} does not fit the state:{listing}")
         if stand_ins := [line for builder in self._builders.values() for line in builder.stand_ins]:
             warn(
                 f"{reader.info()[0]} names classes or functions that the live state does not hold; "
-                f"a class that is passed to ckptd.register is rebuilt:{loading._listing(stand_ins)}"
+                f"a class that is passed to ckptd.register is rebuilt:{errors.listing(stand_ins)}"
             )
 
     def _add(self, item: ReadItem, leaf: Leaf) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ckptd import arguments, ending, history, loading, ranks
 from ckptd.checkpointer import Checkpointer, Ticket
-from ckptd.errors import DamagedError, Error, InvalidError, UnsupportedError, warn
+from ckptd.errors import DamagedError, Error, InvalidError, UnsupportedError, printable, warn
 from ckptd.run import Run
 
 NAMING_FILE = "dcp-naming.txt"
@@ -253,7 +253,7 @@ def note_failure(run: str, error: Error | None) -> None:
     if error is None:
         _lost.pop(os.path.realpath(run), None)
     else:
-        logging.getLogger("ckptd").error("%s: %s", run, error)
+        logging.getLogger("ckptd").error("%s", printable(f"{run}: {error}"))
         _lost[os.path.realpath(run)] = error
 
 

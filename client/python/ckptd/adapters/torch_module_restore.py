@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ckptd import arrays, live, names
+from ckptd import arrays, errors, live, names
 from ckptd.adapters import bitsandbytes_layers, torch_key_prefixes, torch_subclasses
 from ckptd.adapters.torch_loading_code import custom_parts
 from ckptd.adapters.torch_modules import ModuleHandler, _walk
@@ -161,7 +161,7 @@ class ModuleRestore:
             state._metadata = saved
         if not (problems := self._hand_over(state)):
             return
-        listing = "".join(f"\n  {problem}" for problem in problems)
+        listing = errors.listing(problems)
         if self._plan.strict:
             raise MismatchError(f"the checkpoint does not fit {names.show(self._path)}:{listing}")
         warn(f"only part of {names.show(self._path)} was restored:{listing}")

@@ -351,7 +351,7 @@ class TrainableHandler(ModuleHandler):
         problems |= {key: ONLY_SAVED for key in state if key not in live}
         problems |= {key: ONLY_LIVE for key in live if key not in state and key not in absent}
         if problems:
-            listing = "".join(f"\n  '{key}': {reason}" for key, reason in problems.items())
+            listing = errors.listing(f"'{key}': {reason}" for key, reason in problems.items())
             raise MismatchError(f"the state dict does not fit the model:{listing}")
         self.load_keys(target, state, is_whole=False)
         base.adopt(records)
