@@ -1,8 +1,8 @@
 # The extension module, and the "python" install component, which is all that a wheel holds.
 
-add_library(ckptd_python MODULE native/call.c native/export.c native/handle.c native/listing.c
-                                native/module.c native/options.c native/process.c native/reader.c
-                                native/rows.c)
+add_library(ckptd_python MODULE native/call.c native/export.c native/fingerprint.c native/handle.c
+                                native/listing.c native/module.c native/options.c native/process.c
+                                native/reader.c native/rows.c)
 target_compile_definitions(ckptd_python PRIVATE Py_LIMITED_API=0x030A0000 PY_SSIZE_T_CLEAN)
 target_link_libraries(ckptd_python PRIVATE ckptd_static Python::Module)
 # The library's symbols stay private, so that a libckptd.so in the same process cannot mix in.

@@ -70,6 +70,9 @@ def prune(path: bytes, options: _Options, /) -> tuple[dict[str, Any], ...]: ...
 def export(
     path: bytes, out: bytes, options: _Options, progress: Callable[[int, int], object] | None, /
 ) -> None: ...
+def sum_words(words: int, height: int, width: int, row_sums: int, column_sums: int, /) -> None:
+    """The sums that a fingerprint is made of. The first and the last two are host addresses."""
+
 def watch_signals() -> None:
     """Count SIGTERM and SIGUSR1, in front of whatever handlers they have now."""
 

@@ -1,6 +1,7 @@
 /* ckptd._native: the library's verbs for Python. _native.pyi describes them. */
 #include "client/python/native/call.h"
 #include "client/python/native/export.h"
+#include "client/python/native/fingerprint.h"
 #include "client/python/native/handle.h"
 #include "client/python/native/listing.h"
 #include "client/python/native/process.h"
@@ -27,6 +28,7 @@ PyMODINIT_FUNC PyInit__native(void)
         {"list_run", listing_list_run, METH_VARARGS, NULL},
         {"prune", listing_prune, METH_VARARGS, NULL},
         {"export", export_model, METH_VARARGS, NULL},
+        {"sum_words", fingerprint_sum_words, METH_VARARGS, NULL},
         {"watch_signals", process_watch_signals, METH_NOARGS, NULL},
         {"unwatch_signals", process_unwatch_signals, METH_NOARGS, NULL},
         {"poll_count", call_poll_count, METH_NOARGS, NULL},

@@ -140,7 +140,7 @@ def number(tensor, first_element=0):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
 def test_a_fingerprint_sees_every_byte_and_adds_up_over_any_parts(dtype, monkeypatch):
-    monkeypatch.setattr(torch_fingerprints, "_BLOCK_BYTES", 5000)
+    monkeypatch.setattr(torch_fingerprints, "_BLOCK_BYTES", 20_000)
     generator = torch.Generator().manual_seed(0)
     whole = (torch.rand(331, 77, generator=generator) * 200).to(dtype)
     flat, expected = whole.flatten(), number(whole)
@@ -154,6 +154,8 @@ def test_a_fingerprint_sees_every_byte_and_adds_up_over_any_parts(dtype, monkeyp
         seen.add(number(whole))
         data[place] ^= 0x80
     assert len(seen) == len(places) + 3
+    monkeypatch.setattr(torch_fingerprints, "_sums_on_host", torch_fingerprints._sums_on_device)
+    assert number(whole) == expected
 
 
 def test_fingerprints_are_the_same_in_every_release():

@@ -5,13 +5,17 @@ from typing import Any
 
 import jax
 
+from ckptd.kinds import user
 from ckptd.kinds.kind import Kind
 
 _STATIC = "%static"
 _SCALARS = (bool, int, float, str, bytes)
-# Programs keep references to these, so they are changed in place.
-_MUTABLE_MODULES = "flax.nnx."
 _BOOKKEEPING = "_pytree__"  # nnx's notes on an object's attributes, which it lists as children
+
+
+def _is_mutable(value: Any) -> bool:
+    """Programs keep references to nnx's objects, so these are changed in place."""
+    return any(str(base.__module__).startswith("flax.nnx.") for base in type(value).__mro__)
 
 
 def _key_of(entry: Any) -> Any:
@@ -63,7 +67,7 @@ def _refill_node(live: Any, parts: dict[Any, Any]) -> Any:
         jax.tree_util.default_registry, (type(live), static), [leaf] * len(children)
     )
     made = node.unflatten([parts.get(key, child) for key, child in children.items()])
-    if not any(base.__module__.startswith(_MUTABLE_MODULES) for base in type(live).__mro__):
+    if not _is_mutable(live):
         return made
     if hasattr(type(live), "update_from_state"):
         live.update_from_state(made)
@@ -100,8 +104,10 @@ def for_value(value: Any) -> Kind | None:
     return _KEY if is_key else None
 
 
-def for_node(value: Any) -> Kind | None:
-    """For a value of any library's class. JAX takes every namedtuple for a node, unasked."""
+def for_node(value: Any, otherwise: Kind | None) -> Kind | None:
+    """For a value of any library's class. A dataclass's fields say more than its children do."""
+    if otherwise not in (None, user.INSTANCE) and not _is_mutable(value):
+        return otherwise
     if value is None or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        return None
-    return _NODE if jax.tree_util.is_tree_node(type(value)) else None
+        return otherwise  # JAX takes these for nodes unasked
+    return _NODE if jax.tree_util.is_tree_node(type(value)) else otherwise

@@ -13,12 +13,12 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from ckptd import _native
 from ckptd.adapters.torch_cuda import copy_bits
 
 _WORD_BYTES = 8
 _ROW_WORDS = 1021  # a prime, so that a tensor's own rows and columns do not line up with these
 _BLOCK_BYTES = 32 * 2**20  # of a temporary
-_CACHED_ROWS = 64  # of a temporary that stays in a CPU's cache
 _MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 
 
@@ -36,21 +36,33 @@ def _weights(device: torch.device, start: int, count: int) -> torch.Tensor:
     return _weight_table(device, 1 << (start + count).bit_length())[start : start + count]
 
 
-def _sums(words: torch.Tensor, first_word: int) -> Iterator[torch.Tensor]:
+def _sums_on_host(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """In one pass, where torch would take four."""
+    height, width = rows.shape
+    by_row, by_column = rows.new_empty(height), rows.new_empty(width)
+    _native.sum_words(rows.data_ptr(), height, width, by_row.data_ptr(), by_column.data_ptr())
+    return by_row, by_column
+
+
+def _sums_on_device(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    by_row, by_column = [], []
+    for block in _blocks(rows):
+        mixed = (block >> 32).add_(block)
+        by_row.append(mixed.sum(1))
+        by_column.append(mixed.sum(0))
+    return torch.cat(by_row), torch.stack(by_column).sum(0)
+
+
+def _weighted_sums(words: torch.Tensor, first_word: int) -> Iterator[torch.Tensor]:
     """Of the rest of the first row, of the whole rows, and of the start of the last."""
-    most_rows = _CACHED_ROWS if words.is_cpu else _BLOCK_BYTES // (_ROW_WORDS * _WORD_BYTES)
     while count := words.numel():
         row, column = divmod(first_word, _ROW_WORDS)
         width = min(count, _ROW_WORDS - column)
         height = count // width if width == _ROW_WORDS else 1
         rows, words = words[: height * width].view(height, width), words[height * width :]
-        row_sums, column_sums = [], []
-        for block in torch.split(rows, most_rows):
-            mixed = (block >> 32).add_(block)
-            row_sums.append(mixed.sum(1))
-            column_sums.append(mixed.sum(0))
-        by_row = torch.cat(row_sums) * _weights(words.device, _ROW_WORDS + row, height)
-        by_column = torch.stack(column_sums).sum(0) * _weights(words.device, column, width)
+        by_row, by_column = _sums_on_host(rows) if rows.is_cpu else _sums_on_device(rows)
+        by_row *= _weights(words.device, _ROW_WORDS + row, height)
+        by_column *= _weights(words.device, column, width)
         yield torch.stack((by_row.sum(), by_column.sum()))
         first_word += height * width
 
@@ -91,7 +103,7 @@ def fingerprint(tensor: torch.Tensor, first_element: int = 0) -> torch.Tensor:
     total = torch.zeros(2, dtype=torch.int64, device=tensor.device)
     if tensor.numel():
         for words, first_word in _word_runs(tensor.detach(), first_element * tensor.element_size()):
-            for each in _sums(words, first_word):
+            for each in _weighted_sums(words, first_word):
                 total += each
     return total
 

@@ -47,8 +47,8 @@ def for_value(value: object) -> Kind | None:
             kind = kind or _library_kinds(library).for_value(value)
     if kind is None and objects.handler_for(value) is None:
         kind = user.for_value(value)
-        if kind in (None, user.INSTANCE) and sys.modules.get("jax") is not None:
-            return _library_kinds("jax").for_node(value) or kind
+        if sys.modules.get("jax") is not None:
+            return _library_kinds("jax").for_node(value, kind)
     return kind
 
 
