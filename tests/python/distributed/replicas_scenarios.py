@@ -107,11 +107,24 @@ def partly_shared(folder):
     return results
 
 
+class _OwnOptimizer(torch.optim.AdamW):
+    """It might keep a share of the state on each rank, for all that ckptd knows."""
+
+
 def drifted(folder):
-    state = _ddp(0)
-    if dist.get_rank() == 2:
-        state["model"].module[2].weight.data += 1e-3
-    return outcome(save, folder / "drifted", state)
+    """Rank 2 is one ulp off, in one element of a weight or of a moment."""
+    results = {}
+    for name in ("weight", "moment", "own_optimizer", "optimizer_dict"):
+        optimizer = _OwnOptimizer if name == "own_optimizer" else torch.optim.AdamW
+        saved, restored = (_ddp(seed, optimizer=optimizer) for seed in (0, 10))
+        weight = saved["model"].module[2].weight
+        changed = saved["optimizer"].state[weight]["exp_avg"] if name == "moment" else weight.data
+        changed.view(torch.int32)[1, 2] += dist.get_rank() == 2
+        as_dict = {"optimizer": saved["optimizer"].state_dict()} if name == "optimizer_dict" else {}
+        save(folder / f"drifted_{name}", saved | as_dict)
+        result = outcome(restore, folder / f"drifted_{name}", restored)
+        results[name] = (_own_values(saved), _own_values(restored), result)
+    return results
 
 
 SCENARIOS = (own_state, fewer_saved, absent_parts, partly_shared, drifted)

@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+from python_support import Box
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -99,12 +100,10 @@ def square(folder):
 
 def unsavable(folder):
     from torch.distributed.fsdp import FullyShardedDataParallel
-    from torch.distributed.tensor.placement_types import _StridedShard
 
     mesh, local = init_device_mesh("cpu", (4,)), torch.ones(2, 2)
     values = {
         "partial": DTensor.from_local(local, mesh, [Partial()]),
-        "strided": DTensor.from_local(local, mesh, [_StridedShard(0, split_factor=2)]),
         "misshapen": DTensor.from_local(local, mesh, [Shard(0)], shape=(12, 2), stride=(2, 1)),
         "fsdp1": FullyShardedDataParallel(torch.nn.Linear(4, 4), device_id=torch.device("cpu")),
     }
@@ -127,11 +126,106 @@ def sharded_tensor(folder):
         ]
         return module.init_from_local_shards(shards, 4 * count, 2)
 
-    save(folder / "sharded_tensor", {"rows": rows(1, 1.0)})
-    state = {"rows": rows(1, 0.0)}
-    restore(folder / "sharded_tensor", state)
-    refused = outcome(save, folder / "sharded_tensor", {"rows": rows(2, 1.0)})
-    return state["rows"].local_shards()[0].tensor, refused
+    results = []
+    for count in (1, 2):
+        run = folder / f"sharded_tensor_{count}"
+        save(run, {"rows": rows(count, 1.0), "box": Box(rows(count, 1.0))})
+        restore(run, state := {"rows": rows(count, 0.0), "box": Box(rows(count, 0.0))})
+        tensors = (state["rows"], state["box"].state)
+        results += [[shard.tensor.tolist() for shard in each.local_shards()] for each in tensors]
+    return results
 
 
-SCENARIOS = (layouts, square, unsavable, sharded_tensor)
+def unusual_meshes(folder):
+    """Shards of several blocks, and a submesh whose two instances hold other values."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    line, square = (
+        init_device_mesh("cpu", (4,)),
+        init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")),
+    )
+
+    def state(scale):
+        whole = torch.arange(48.0).view(16, 3) * scale
+        strided = whole.view(2, 4, 2, 3)[:, dist.get_rank()].reshape(4, 3)
+        own = whole + square["dp"].get_local_rank() * scale
+        turned = (whole.view(4, 3, 2, 2) + 1).to(memory_format=torch.channels_last) * scale
+        return {
+            "strided": DTensor.from_local(strided, line, [_StridedShard(0, split_factor=2)]),
+            "submesh": distribute_tensor(own, square["tp"], [Shard(1)], src_data_rank=None),
+            "channels_last": DTensor.from_local(turned, line, [Shard(0)]),
+        }
+
+    save(folder / "unusual_meshes", saved := state(1))
+    restore(folder / "unusual_meshes", live := state(0))
+    return [{key: tensor.to_local() for key, tensor in each.items()} for each in (saved, live)]
+
+
+def _low_bit_job(mesh, seed, cls, rows):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(seed)
+    model = torch.nn.Linear(256, rows, bias=False)
+    if mesh is not None:
+        fully_shard(model, mesh=mesh)
+    return {"model": model, "optimizer": cls(model.parameters())}
+
+
+def _low_bit_steps(state):
+    with torch.compiler.set_stance("force_eager"):
+        for step in range(2):
+            state["model"](torch.arange(256.0).add(step).sin()).square().sum().backward()
+            state["optimizer"].step()
+            state["optimizer"].zero_grad()
+    return whole(state["model"].weight)
+
+
+def low_bit(folder):
+    """With 61 rows, the last rank's shard is too small to be quantized."""
+    import torchao.optim
+
+    mesh, pair, results = init_device_mesh("cpu", (4,)), dist.new_group([0, 1]), {}
+    for name, rows in (("AdamW8bit", 64), ("AdamW4bit", 70), ("AdamWFp8", 64), ("AdamW8bit", 61)):
+        cls, run = getattr(torchao.optim, name), folder / f"{name}_{rows}"
+        _low_bit_steps(saved := _low_bit_job(mesh, 0, cls, rows))
+        save(run, saved)
+        restore(run, live := _low_bit_job(mesh, 1, cls, rows))
+        restore(run, live)  # now into existing state
+        result = results[name, rows] = {
+            "unbroken": _low_bit_steps(saved),
+            "same": _low_bit_steps(live),
+        }
+        if dist.get_rank() < 2:
+            fewer = _low_bit_job(DeviceMesh.from_group(pair, "cpu"), 2, cls, rows)
+            result["fewer"] = outcome(restore, run, fewer, process_group=pair)
+            result["fewer"].value = result["fewer"].error or _low_bit_steps(fewer)
+        dist.barrier()
+    return results
+
+
+def frozen_base(folder):
+    """Saved on four ranks and restored on three, where one element of the base may differ."""
+    from torch.distributed.fsdp import fully_shard
+
+    def state(mesh, seed, nudge=0.0):
+        torch.manual_seed(0)
+        base = torch.nn.Linear(3, 7, dtype=torch.bfloat16).requires_grad_(False)
+        base.weight[6, 1] += nudge
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(base, torch.nn.Linear(7, 5, dtype=torch.bfloat16))
+        return {"model": ckptd.Trainable(fully_shard(model, mesh=mesh))}
+
+    run, four, three = (
+        folder / "frozen_base",
+        init_device_mesh("cpu", (4,)),
+        dist.new_group([0, 1, 2]),
+    )
+    save(run, state(four, 1))
+    results = [outcome(restore, run, state(four, 2, nudge)) for nudge in (0, 1)]
+    if dist.get_rank() < 3:
+        mesh = DeviceMesh.from_group(three, "cpu")
+        results += [outcome(restore, run, state(mesh, 2, n), process_group=three) for n in (0, 1)]
+    return results
+
+
+SCENARIOS = (layouts, square, unsavable, sharded_tensor, unusual_meshes, low_bit, frozen_base)

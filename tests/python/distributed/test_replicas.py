@@ -52,7 +52,17 @@ def test_a_zero_redundancy_optimizer_is_refused_on_another_world_size(four_ranks
         assert_raised(rank["zero_on_two"], ckptd.MismatchError, "ZeroRedundancyOptimizer")
 
 
-def test_drifted_replicas_fail_the_commit_and_name_the_tensor(four_ranks, folder):
-    for result in four_ranks.results("drifted"):
-        assert_raised(result, ckptd.MismatchError, "model/2.weight", "drifted")
-    assert ckptd.steps(folder / "drifted") == []
+@pytest.mark.parametrize("name", ["weight", "moment"])
+def test_a_rank_that_had_drifted_takes_the_first_ranks_model_and_optimizer_whole(four_ranks, name):
+    results = [rank[name] for rank in four_ranks.results("drifted")]
+    for rank, (_, restored, result) in enumerate(results):
+        assert_same(restored, results[0 if rank == 2 else rank][0])
+        assert ["had drifted" in text for text in result.warnings] == [True] * (rank == 2)
+    assert not torch.equal(results[0][0]["1.running_mean"], results[2][0]["1.running_mean"])
+
+
+@pytest.mark.parametrize("name", ["own_optimizer", "optimizer_dict"])
+def test_beside_an_optimizer_that_is_each_ranks_own_so_is_the_model(four_ranks, name):
+    for saved, restored, result in (rank[name] for rank in four_ranks.results("drifted")):
+        assert_same(restored, saved)
+        assert not result.warnings

@@ -46,7 +46,6 @@ def test_a_model_on_a_square_mesh_restores_under_the_other_scheme(four_ranks, fo
     ("name", "cause"),
     [
         ("partial", "Partial"),
-        ("strided", "several separate blocks"),
         ("misshapen", "imply [3, 2]"),
         ("fsdp1", "fully_shard"),
         ("alone", "distributed=False"),
@@ -58,8 +57,44 @@ def test_what_is_no_box_is_refused_at_the_call(four_ranks, folder, name, cause):
     assert ckptd.steps(folder / "unsavable") == []
 
 
-def test_a_sharded_tensor_is_saved_if_it_has_one_shard_to_a_rank(four_ranks, folder):
-    for rank, (local, refused) in enumerate(four_ranks.results("sharded_tensor")):
-        assert local.tolist() == [[rank, rank]]
-        assert_raised(refused, ckptd.UnsavableError, "'rows'", "2 shards")
-    assert ckptd.load(folder / "sharded_tensor")["rows"].tolist() == [[i, i] for i in range(4)]
+def test_a_sharded_tensor_may_have_several_shards_on_a_rank(four_ranks, folder):
+    for rank, results in enumerate(four_ranks.results("sharded_tensor")):
+        one, two = [[[rank] * 2]], [[[2 * rank] * 2], [[2 * rank + 1] * 2]]
+        assert results == [one, one, two, two]
+    assert ckptd.load(folder / "sharded_tensor_2")["rows"].tolist() == [[i, i] for i in range(8)]
+
+
+def test_blocks_submeshes_and_memory_formats_come_back_to_their_ranks(four_ranks, folder):
+    for saved, restored in four_ranks.results("unusual_meshes"):
+        assert_same(restored, saved)
+    whole = torch.arange(48.0).view(16, 3)
+    for rank in (0, 3):
+        loaded = ckptd.load(folder / "unusual_meshes", rank=rank)
+        assert_same([loaded["strided"], loaded["submesh"]], [whole, whole + rank // 2])
+        assert loaded["channels_last"].stride() == (12, 1, 6, 3)
+
+
+def test_low_bit_moments_continue_exactly_also_on_fewer_ranks(four_ranks):
+    for rank in four_ranks.results("low_bit")[:2]:
+        for (_, rows), result in rank.items():
+            assert_same(result["same"], result["unbroken"])
+            if rows == 61:
+                assert_raised(result["fewer"], ckptd.MismatchError, "exp_avg", "sharding")
+            else:
+                assert_same(result["fewer"].value, result["unbroken"])
+
+
+def test_load_joins_low_bit_moments(four_ranks, folder):
+    import torchao.optim
+
+    moment = ckptd.load(folder / "AdamW4bit_70")["optimizer"]["state"][0]["exp_avg"]
+    assert type(moment) is torchao.optim.subclass_4bit.OptimState4bit
+    assert moment.dequantize().shape == (70, 256)
+
+
+def test_a_sharded_frozen_base_is_checked_whole_on_any_number_of_ranks(four_ranks, folder):
+    for results in four_ranks.results("frozen_base"):
+        assert [result.value for result in results[::2]] == [1] * len(results[::2]), results
+        for result in results[1::2]:
+            assert_raised(result, ckptd.MismatchError, "'model/0.weight': it was frozen")
+    assert list(ckptd.load(folder / "frozen_base")["model"]) == ["1.weight", "1.bias"]
