@@ -370,6 +370,10 @@ CKPTD_API void ckptd_flush(ckptd *handle);
  * save up with ckptd_abandon. */
 CKPTD_API ckptd_code ckptd_fence(ckptd *handle, ckptd_error *error);
 
+/* Returns once the deferred tensors are copied, and leaves their save to await its fence. A caller
+ * that then finds them unchanged knows that the copy is right, whatever other threads do next. */
+CKPTD_API ckptd_code ckptd_finish_copy(ckptd *handle, ckptd_error *error);
+
 /* In place of the fence, for when a deferred tensor was changed too early: fails the save that
  * awaits its fence with CKPTD_ERR_INVALID and `reason`, so that nothing of it is committed. Like
  * any failed save, it is reported by the next save, wait or close. It does nothing once a fence,

@@ -46,9 +46,7 @@ static ckptd_code await_devices(ckptd *handle, uint64_t sequence, waiter *wait, 
     return CKPTD_OK;
 }
 
-/* The save goes on only once a fence has seen all of it copied. After one that failed, the caller
- * may have written to tensors that were still being read. */
-static ckptd_code release(ckptd *handle, uint64_t sequence, waiter *wait, ckptd_error *error)
+static ckptd_code finish_copy(ckptd *handle, uint64_t sequence, waiter *wait, ckptd_error *error)
 {
     pending *save = ledger_find(&handle->saves, sequence);
     if (save != NULL && save->awaits_fence) {
@@ -58,8 +56,15 @@ static ckptd_code release(ckptd *handle, uint64_t sequence, waiter *wait, ckptd_
         pthread_mutex_lock(&handle->mutex);
         handle->progress_ms = clock_ms();
     }
-    TRY(await_devices(handle, sequence, wait, error));
-    save = ledger_find(&handle->saves, sequence);
+    return await_devices(handle, sequence, wait, error);
+}
+
+/* The save goes on only once a fence has seen all of it copied. After one that failed, the caller
+ * may have written to tensors that were still being read. */
+static ckptd_code release(ckptd *handle, uint64_t sequence, waiter *wait, ckptd_error *error)
+{
+    TRY(finish_copy(handle, sequence, wait, error));
+    pending *save = ledger_find(&handle->saves, sequence);
     if (save != NULL && save->awaits_fence) {
         save->awaits_fence = false;
         handover_pass_on(handle, save);
@@ -127,6 +132,23 @@ ckptd_code ckptd_fence(ckptd *handle, ckptd_error *error)
     TRY(handle_check(handle, error));
     pthread_mutex_lock(&handle->mutex);
     const ckptd_code code = fence(handle, error);
+    handle_unlock(handle);
+    return code;
+}
+
+ckptd_code ckptd_finish_copy(ckptd *handle, ckptd_error *error)
+{
+    ERROR_OR_SPARE(error);
+    TRY(handle_check(handle, error));
+    pthread_mutex_lock(&handle->mutex);
+    ckptd_code code = CKPTD_OK;
+    const uint64_t sequence = handle->deferred.sequence;
+    if (sequence != 0) {
+        const uint64_t began_ns = clock_ns();
+        waiter wait = handle_waiter(handle);
+        code = finish_copy(handle, sequence, &wait, error);
+        count_stall(handle, sequence, began_ns, false);
+    }
     handle_unlock(handle);
     return code;
 }

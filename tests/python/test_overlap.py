@@ -428,6 +428,22 @@ def test_a_step_does_not_wait_behind_another_threads_wait(ckpt, run, stop_daemon
     assert_saved(ticket, run, expected)
 
 
+def test_a_change_that_follows_the_fences_check_is_not_copied(ckpt, run, monkeypatch):
+    """As the training loop's may, while another thread is inside the fence."""
+    state = build(torch.optim.SGD, nn.Sequential(nn.Linear(4096, 4096)))
+    ckpt.prepare(state)
+    expected, ticket = snapshot(state), ckpt.save(1, state)
+    check = ckpt._run.fence.deferred.first_change
+
+    def check_and_change():
+        reason = check()
+        state["model"][0].weight.detach()[-1] = 7
+        return reason
+
+    monkeypatch.setattr(ckpt._run.fence.deferred, "first_change", check_and_change)
+    assert_saved(ticket, run, expected)
+
+
 class ScheduleFree(torch.optim.SGD):
     def eval(self):
         pass

@@ -83,6 +83,7 @@ class Fence:
         with self._held():
             if (deferred := self.deferred) is None:
                 return
+            self._handle.finish_copy()  # first, since another thread may write after the check
             if (reason := deferred.first_change()) is None:
                 self._handle.fence()
             else:

@@ -172,6 +172,13 @@ static PyObject *handle_fence(PyObject *object, PyObject *Py_UNUSED(args))
                    call_end(&self->call, ckptd_fence(self->handle, &self->call.error)));
 }
 
+static PyObject *handle_finish_copy(PyObject *object, PyObject *Py_UNUSED(args))
+{
+    struct handle_object *self = (struct handle_object *)object;
+    return none_if(begin(self) &&
+                   call_end(&self->call, ckptd_finish_copy(self->handle, &self->call.error)));
+}
+
 static PyObject *handle_abandon(PyObject *object, PyObject *args)
 {
     struct handle_object *self = (struct handle_object *)object;
@@ -314,6 +321,7 @@ static PyMethodDef handle_methods[] = {
     {"flush", handle_flush, METH_NOARGS, NULL},
     {"last_ticket", handle_last_ticket, METH_NOARGS, NULL},
     {"epoch", handle_epoch, METH_NOARGS, NULL},
+    {"finish_copy", handle_finish_copy, METH_NOARGS, NULL},
     {"fence", handle_fence, METH_NOARGS, NULL},
     {"abandon", handle_abandon, METH_VARARGS, NULL},
     {"wait", handle_wait, METH_VARARGS, NULL},
