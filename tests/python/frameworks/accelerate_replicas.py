@@ -1,8 +1,7 @@
-"""Ranks whose weights differ: a fault under DDP, and the design of LocalSGD."""
+"""Ranks whose weights differ: under DDP the first rank's are saved, and under LocalSGD each's."""
 
 import sys
 
-import pytest
 import torch
 from accelerate.local_sgd import LocalSGD
 
@@ -15,8 +14,11 @@ weight = next(training.model.parameters()).detach()
 weight.fill_(accelerator.process_index)
 
 with ckptd.Checkpointer(sys.argv[1], timeout=60) as ckpt:
-    with pytest.raises(ckptd.MismatchError, match="drifted"):
-        ckpt.save(1, training.state).wait()
+    ckpt.save(1, training.state).wait()
+    weight.fill_(7)
+    assert ckpt.restore(training.state) == 1
+    assert torch.all(weight == 0)
+    weight.fill_(accelerator.process_index)
     with LocalSGD(accelerator, training.model, local_sgd_steps=8):
         ckpt.save(2, training.state).wait()
         weight.fill_(7)

@@ -185,6 +185,8 @@ def cli(folder):
 
 
 if __name__ == "__main__":
+    # torchao asked for CUDA before the zygote forked this, for which Lightning refuses "ddp_fork".
+    torch.cuda._is_in_bad_fork = lambda: False
     scenarios = {
         "ours": train,
         "stock": lambda *arguments: train(*arguments, ours=False),

@@ -53,7 +53,7 @@ def test_a_preempted_job_resumes_in_the_middle_of_an_epoch(launch, run, strategy
 
 def test_a_ddp_model_is_known_to_be_replicated_unless_under_local_sgd(launch, run):
     launch(SCRIPT.with_name("accelerate_replicas.py"), run, ranks=2).wait()
-    assert ckptd.steps(run) == [2]
+    assert ckptd.steps(run) == [1, 2]
 
 
 @pytest.mark.parametrize(
