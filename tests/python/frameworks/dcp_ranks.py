@@ -10,8 +10,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from python_support import damage
+from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torchao.optim import AdamW8bit
 
 import ckptd
 from ckptd.adapters.dcp import Reader, Writer, close, latest
@@ -91,6 +94,57 @@ def keep_plain_values_for_each_rank():
     assert loaded == {"position": rank}
 
 
+def keep_tensors_that_differ_for_each_rank():
+    def tensors(scale):
+        return {"same": full((300,), scale), "drifted": full((300,), scale * (rank + 1))}
+
+    dcp.save(tensors(1), storage_writer=Writer(f"{root}/drifted"))
+    dcp.load(loaded := tensors(0), storage_reader=Reader(f"{root}/drifted"))
+    torch.testing.assert_close(loaded, tensors(1), rtol=0, atol=0)
+
+
+def save_several_shards_on_a_rank():
+    spec = sharding_spec.ChunkShardingSpec(0, [f"rank:{r}/cpu" for r in (0, 1, 0, 1)])
+    saved, loaded = sharded_tensor.rand(spec, 8, 2), sharded_tensor.zeros(spec, 8, 2)
+    dcp.save({"t": saved}, storage_writer=Writer(f"{root}/shards"))
+    dcp.load({"t": loaded}, storage_reader=Reader(f"{root}/shards"))
+    values = [[shard.tensor.tolist() for shard in each.local_shards()] for each in (saved, loaded)]
+    assert len(values[0]) == 2
+    assert values[0] == values[1]
+
+
+def low_bit_job(seed):
+    torch.manual_seed(seed)
+    model = fully_shard(torch.nn.Linear(256, 96, bias=False), mesh=mesh)
+    return {"model": model, "optimizer": AdamW8bit(model.parameters())}
+
+
+def low_bit_steps(job):
+    with torch.compiler.set_stance("force_eager"):
+        for step in range(2):
+            job["model"](torch.arange(256.0).add(step).sin()).square().sum().backward()
+            job["optimizer"].step()
+            job["optimizer"].zero_grad()
+    return job["model"].weight.full_tensor()
+
+
+def save_low_bit_moments():
+    low_bit_steps(job := low_bit_job(1))
+    dcp.save(job, storage_writer=Writer(f"{root}/low-bit"))
+    expected = {"weight": low_bit_steps(job)}
+    dcp.save(expected, storage_writer=Writer(f"{root}/low-bit-end"))
+
+
+def resume_low_bit_moments():
+    dcp.load(
+        expected := {"weight": torch.zeros(96, 256)}, storage_reader=Reader(f"{root}/low-bit-end")
+    )
+    dcp.load(job := low_bit_job(2), storage_reader=Reader(f"{root}/low-bit"))
+    torch.testing.assert_close(
+        low_bit_steps(job), expected["weight"], rtol=0, atol=0 if size == 2 else 1e-6
+    )
+
+
 def make_a_run_of_each_save():
     for step in (1, 2):
         dcp.async_save(state(step), storage_writer=Writer(f"{root}/step-{step}.ckpt")).result()
@@ -127,6 +181,10 @@ if action == "save":
     save_in_every_way()
     save_alone()
     keep_plain_values_for_each_rank()
+    keep_tensors_that_differ_for_each_rank()
+    save_several_shards_on_a_rank()
+    save_low_bit_moments()
+    resume_low_bit_moments()
     make_a_run_of_each_save()
     fail_on_one_rank()
     fall_back_together()
@@ -134,5 +192,6 @@ if action == "save":
 else:
     for step in (1, 2, 6):
         check(Reader(os.path.join(root, "sync", f"step-{step}")), step, own=(0, 1))
+    resume_low_bit_moments()
 dist.barrier()
 dist.destroy_process_group()

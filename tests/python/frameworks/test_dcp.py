@@ -90,7 +90,7 @@ def rich(n):
         "optimizer": optimizer,
         "list": [torch.randn(2), n, {"deep": torch.randn(3, 2).t()}],
         "tuple": (n, torch.randn(2)),
-        "a.b/c": {"7": n, 8: [n, "x"], "none": None, "empty": torch.zeros(0, 2)},
+        "a.b/c": {"7": n, "8": [n, "x"], "none": None, "empty": torch.zeros(0, 2)},
         "half": torch.randn(4).bfloat16(),
         "config": Config(n),
         "buffer": buffer,
@@ -340,33 +340,6 @@ def test_a_state_is_not_copied_while_the_caller_runs_on(run, monkeypatch):
     assert latest(run) is None
 
 
-def test_planners_that_are_refused(run):
-    class Text(dcp.DefaultSavePlanner):
-        def transform_object(self, item, value):
-            return io.BytesIO(str(value).encode())
-
-    class Halves(dcp.DefaultSavePlanner):
-        def create_local_plan(self):
-            plan = super().create_local_plan()
-            (whole,), items = plan.items, []
-            shard = dataclasses.replace(whole, type=dcp.planner.WriteItemType.SHARD)
-            for start in (0, 2):
-                chunk = dcp.ChunkStorageMetadata(torch.Size([start]), torch.Size([2]))
-                index = dataclasses.replace(whole.index, offset=chunk.offsets)
-                data = dataclasses.replace(whole.tensor_data, chunk=chunk)
-                items.append(dataclasses.replace(shard, index=index, tensor_data=data))
-            return dataclasses.replace(plan, items=items)
-
-        def resolve_data(self, item):
-            return torch.ones(2)
-
-    with refused(r"'n'.*does not serialise it with torch\.save"):
-        dcp.save({"n": 1}, storage_writer=Writer(run), planner=Text())
-    with refused("'w'.*several shards"):
-        dcp.save({"w": torch.ones(4)}, storage_writer=Writer(run), planner=Halves())
-    assert latest(run) is None
-
-
 def test_two_namings_cannot_share_a_run(run):
     save(run / "model-1", 1, durable=True)
     for _ in ("open", "closed"):
@@ -424,8 +397,8 @@ def test_a_stock_checkpoint_is_named_as_such(run):
 
 
 def test_refusals(run):
-    with pytest.raises(ckptd.InvalidError, match="no option thread_count"):
-        Writer(run, thread_count=4)
+    with pytest.raises(ckptd.InvalidError, match="no option threads"):
+        Writer(run, threads=4)
     process = AsyncCheckpointerType.PROCESS
     with pytest.raises(ckptd.UnsupportedError, match="leave out async_checkpointer_type"):
         dcp.async_save(filled(1), storage_writer=Writer(run), async_checkpointer_type=process)
@@ -437,8 +410,7 @@ def test_refusals(run):
         save("scheme://bucket/step-1", 1)
     with refused("no path was given"):
         save(None, 1)
-    with refused(r"'a\.model'.*top level"):
-        dcp.save({"a": {"model": torch.nn.Linear(1, 1)}}, storage_writer=Writer(run / "1"))
+    save(run / "1", 1)
     with refused("is open with the options"):
         save(run / "1", 1, keep_last=2)
     with refused("no checkpoint of step 9"):

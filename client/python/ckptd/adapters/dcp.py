@@ -4,18 +4,19 @@ dcp.async_save(state, storage_writer=Writer(f"{root}/step-{step}", keep_last=3))
 dcp.load(state, storage_reader=Reader(root))
 """
 
-import concurrent.futures
 import contextlib
 import inspect
 import os
 import threading
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, SavePlanner
 from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.state_dict_saver import save
@@ -23,9 +24,18 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 
 from ckptd import _native, arguments, collective, collector, objects, ranks
-from ckptd.adapters import dcp_calls, dcp_reading, dcp_runs, dcp_state, torch_cuda
+from ckptd.adapters import (
+    dcp_calls,
+    dcp_leaves,
+    dcp_reading,
+    dcp_runs,
+    dcp_source,
+    dcp_state,
+    dcp_uploads,
+    torch_cuda,
+)
 from ckptd.checkpointer import Checkpointer, Ticket
-from ckptd.errors import Error, InvalidError, NotFoundError, UnsavableError, UnsupportedError
+from ckptd.errors import Error, InvalidError, NotFoundError, UnsupportedError
 
 __all__ = ["Reader", "Writer", "close", "latest", "wait"]
 
@@ -37,8 +47,18 @@ _NO_PROCESS = (
 )
 _NO_OVERLAP = "which waits for the disk and so passes the fence at once; use a plain dcp.save"
 _HOLD_TIMEOUT_S = 60.0
-# The newest async_save. DCP's collectives of two saves must not interleave.
-_uploads: list["concurrent.futures.Future[Any]"] = []
+# FileSystemWriter's options for how it stages and lays out files, which is the daemon's business.
+_IGNORED_OPTIONS = frozenset(
+    (
+        "single_file_per_rank",
+        "sync_files",
+        "thread_count",
+        "per_thread_copy_ahead",
+        "cache_staged_state_dict",
+        "serialization_format",
+        "_extensions",
+    )
+)
 
 
 def _done(value: _T) -> Future[_T]:
@@ -47,8 +67,22 @@ def _done(value: _T) -> Future[_T]:
     return future
 
 
-def _await_upload() -> None:
-    concurrent.futures.wait(_uploads)
+def _run_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of a Writer's options that are the Checkpointer's."""
+    for extension in options.get("_extensions") or ():
+        if type(extension).__name__ != "ZStandard":  # the daemon compresses anyway
+            raise UnsupportedError(
+                f"a Writer cannot pass its data through a {type(extension).__name__}, since the "
+                "daemon does the writing; leave out _extensions"
+            )
+    known = set(inspect.signature(Checkpointer).parameters)
+    known -= {"dir", "process_group", "distributed", "on_busy"}
+    if unknown := sorted(options.keys() - known - _IGNORED_OPTIONS):
+        raise InvalidError(
+            f"a Writer has no option {unknown[0]}: the ranks are those of the DCP call, and no "
+            f"save is skipped. It takes FileSystemWriter's options, and {sorted(known)}"
+        )
+    return {name: value for name, value in options.items() if name in known}
 
 
 def _given(path: arguments.Path | None) -> arguments.Path:
@@ -62,9 +96,15 @@ class _Storage:
         dcp_calls.check_torch()
         self.checkpoint_id = path
         self._step = None if step is None else arguments.step(step)
+        self._id = str(uuid.uuid4())
+
+    @property
+    def path(self) -> Path:
+        return Path(os.fsdecode(_given(self.checkpoint_id)))
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.checkpoint_id = checkpoint_id or self.checkpoint_id
+        self._id = str(uuid.uuid4())
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -80,7 +120,8 @@ class Writer(_Storage, StorageWriter, AsyncStager):
     With `step`, or with no number in its name, the path is the run. `dcp.save` returns once the
     state is copied, or with `durable` once it is on disk. The future of `dcp.async_save` always
     means on disk. `metrics`, `labels`, `files` and `sources` are those of `Checkpointer.save`, and
-    `options` those of the Checkpointer, which stays open for the writers to come.
+    `options` those of the Checkpointer, which stays open for the writers to come. Of
+    FileSystemWriter's options, `overwrite` is obeyed and the rest are accepted.
     """
 
     def __init__(
@@ -89,6 +130,7 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         *,
         step: int | None = None,
         durable: bool = False,
+        overwrite: bool = True,
         metrics: Mapping[str, Any] | None = None,
         labels: str | Iterable[str] | None = None,
         files: Mapping[str, bytes | str] | None = None,
@@ -96,19 +138,13 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         **options: Any,
     ) -> None:
         super().__init__(path, step)
-        known = set(inspect.signature(Checkpointer).parameters)
-        known -= {"dir", "process_group", "distributed", "on_busy"}
-        if unknown := sorted(options.keys() - known):
-            raise InvalidError(
-                f"a Writer has no option {unknown[0]}: the ranks are those of the DCP call, no "
-                f"save is skipped, and the daemon lays out the files. It takes {sorted(known)}"
-            )
+        self._options = _run_options(options)
+        self.overwrite = arguments.flag("overwrite", overwrite)
         self.ticket: Ticket | None = None  # of the newest save
         self._durable = arguments.flag("durable", durable)
         self._metrics = metrics
         self._labels = [label.decode() for label in arguments.labels(labels)]
         self._files = dict(files or {})
-        self._options = options
         objects.check_sources(sources)
         self._sources = sources
         self._overlaps = bool(sources or options.get("overlap"))
@@ -118,6 +154,14 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         self._copied = threading.Event()
         self._caller_held: threading.Event | None = None  # from `stage` until the save starts
         self._streams: list[torch.cuda.Stream] = []  # of the caller of `async_save`
+        self._upload: dcp_uploads.Upload | None = None  # of the save that this Writer staged
+
+    @property
+    def save_id(self) -> str:
+        return self._id
+
+    def storage_meta(self) -> StorageMeta | None:
+        return StorageMeta(checkpoint_id=self.path, save_id=self.save_id)
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(_NO_PROCESS)
@@ -139,9 +183,13 @@ class Writer(_Storage, StorageWriter, AsyncStager):
             raise InvalidError("a Writer stages only for itself; pass it as storage_writer")
         if self._overlaps:
             raise UnsupportedError(f"overlap cannot be used with async_save, {_NO_OVERLAP}")
-        _await_upload()
+        dcp_uploads.await_newest()
         self._copied, self._caller_held = threading.Event(), threading.Event()
         self._streams = torch_cuda.current_streams()
+        self._upload = dcp_uploads.Upload()
+        with contextlib.suppress(InvalidError):  # the save reports it
+            path = _given(call["checkpoint_id"] or self.checkpoint_id)
+            self._upload.run = dcp_runs.locate(path, self._step).run
         return state_dict
 
     @property
@@ -149,10 +197,10 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         return True
 
     def synchronize_staging(self) -> None:
-        upload, copied = dcp_calls.require("async_save")["upload_future"], self._copied
-        _uploads[:] = [upload]
-        upload.add_done_callback(lambda _: copied.set())
-        earlier = self.ticket
+        future, copied = dcp_calls.require("async_save")["upload_future"], self._copied
+        assert self._upload is not None
+        self._upload.follow(future)
+        future.add_done_callback(lambda _: copied.set())
         try:
             if self._caller_held is not None:
                 self._caller_held.set()
@@ -160,14 +208,8 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         finally:  # even after Ctrl-C, the caller must not change a state that is being copied
             copied.wait()
             self._caller_held = None
-        if self.ticket is earlier and upload.done() and (cause := upload.exception()):
-            self._note_early_failure(cause)
-
-    def _note_early_failure(self, cause: BaseException) -> None:
-        """A planner's failure, here or on another rank, reaches only the future."""
-        run = self._place().run
-        if not dcp_runs.has_failure(run):
-            dcp_runs.note_failure(run, UnsavableError(f"async_save failed: {cause}"))
+        if future.done():
+            dcp_uploads.await_newest()  # logs a failure now
 
     def _await_caller(self) -> None:
         """The state is live, so copying it while the caller runs on would mix two steps."""
@@ -181,8 +223,10 @@ class Writer(_Storage, StorageWriter, AsyncStager):
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._is_async = self._caller_held is not None or dcp_calls.find("save_wrapper") is not None
+        if self._caller_held is None:
+            self._upload = None
         if not self._is_async:
-            _await_upload()
+            dcp_uploads.await_newest()
         self._target = self._place()
         self._planned_together = kwargs.get("use_collectives", True)
 
@@ -195,9 +239,12 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        dcp_uploads.note_new_save(self._target.run)
         with self._noting_failure():
             self._await_caller()
             self._copy(plan, planner)
+        if self._upload is not None:
+            self._upload.was_copied = True
         self._copied.set()
         return _done([WriteResult(item.index, _size_bytes(item), None) for item in plan.items])
 
@@ -205,13 +252,20 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         call, place = dcp_calls.require("_save_state_dict"), self._target
         group, streams, self._streams = dcp_calls.group(call), self._streams, []
         run = dcp_runs.acquire(place, group, self._options)
-        files = self._files | {dcp_runs.NAMING_FILE: place.naming}
-        labels = [*self._labels, *run.labels_for(place)]
+        everyone, labels = run.checkpointer._ranks, [*self._labels, *run.labels_for(place)]
+        leaves = dcp_leaves.Leaves(planner, self._held, plan, everyone, self._planned_together)
+
+        def resolve() -> None:
+            self._check_overwrite(run)
+            leaves.resolve(run.checkpointer._timeout_s)
+
         with collector.paused(), torch_cuda.on_stream(*streams):
-            shared, planned = dcp_runs.is_shared(group), self._planned_together
-            state = dcp_state.nested_state(
-                call["state_dict"], self._held, plan, planner, shared, planned
-            )
+            everyone.together("take their state from the planner", resolve)
+            leaves.compare()
+            paths = self._held.planner_data
+            state = dcp_state.nested_state(call["state_dict"], leaves.by_key(), paths)
+            files = self._files | {dcp_runs.NAMING_FILE: place.naming}
+            files |= dcp_source.details_file(self.storage_meta(), leaves.unequal)
             if self._only_prepares:
                 run.checkpointer.prepare(state)
                 return
@@ -224,22 +278,33 @@ class Writer(_Storage, StorageWriter, AsyncStager):
                 files=files,
                 sources=self._sources,
             )
+        run.note_save(self.ticket)
         run.awaited = self.ticket if self._durable or self._is_async else None
+
+    def _check_overwrite(self, run: dcp_runs.OpenRun) -> None:
+        if self.overwrite or self._only_prepares:
+            return
+        if run.has_checkpoint(self._target) or (self.path / ".metadata").exists():
+            step = "" if self._step is None else f" for step {self._step}"
+            raise InvalidError(
+                f"Checkpoint already exists at {self.path}{step}, and overwrite=False; save to "
+                "another path"
+            )
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """DCP holds the other ranks until this returns, and passes its failure on to them."""
+        metadata.storage_meta, metadata.version = self.storage_meta(), CURRENT_DCP_VERSION
         if self.ticket is not None and (self._durable or self._is_async):
             with self._noting_failure():
                 self.ticket.wait()
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
-        dcp_runs.note_failure(self._target.run, None)
         try:
             yield
         except Error as error:
             if self._is_async:  # nobody may ever ask the future
-                dcp_runs.note_failure(self._target.run, error)
+                dcp_uploads.note_failure(self._target.run, error, self._upload)
             raise
 
 
@@ -263,6 +328,7 @@ class Reader(_Storage, StorageReader):
         healthy: bool = False,
         allow_pickle: bool = False,
         timeout: float = dcp_runs.TIMEOUT_S,
+        _extension_registry: Any = None,  # FileSystemReader's; no checkpoint needs an extension
     ) -> None:
         super().__init__(path, step)
         self.step: int | None = None
@@ -270,7 +336,11 @@ class Reader(_Storage, StorageReader):
         self._allow_pickle = arguments.flag("allow_pickle", allow_pickle)
         self._timeout_s = arguments.timeout_ms(timeout) / 1000
         self._failure: Error | None = None
-        self._live: dict[str, Any] = {}
+        self._live: dcp_reading.LiveState | None = None
+
+    @property
+    def load_id(self) -> str:
+        return self._id
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         """`dcp.load` would hide a failure behind an AssertionError, so it gets it a call later."""
@@ -284,32 +354,40 @@ class Reader(_Storage, StorageReader):
             return Metadata({}, planner_data={})
 
     def _describe(self, call: dict[str, Any] | None) -> Metadata:
-        _await_upload()
-        rank, wanted, place = 0, None, self._place()
-        deep = call is None or getattr(call["planner"], "flatten_state_dict", True)
+        rank, deep, live = 0, True, None
         if call is not None:
             rank = 0 if call["no_dist"] else dist.get_rank(call["process_group"])
-            # Taken now, since the planner puts None in the place of values of the user's classes.
-            self._live = flatten_state_dict(call["state_dict"])[0]
-            wanted = (self._live if deep else call["state_dict"]) or None
-        self._source = dcp_reading.Source(place, rank, deep)
+            deep = getattr(call["planner"], "flatten_state_dict", True)
+            given = (dcp_calls.find("load") or call)["state_dict"]
+            live = self._live = dcp_reading.LiveState(call["state_dict"], given, deep)
+        dcp_uploads.await_newest()
+        place = self._place()
+        self._source = dcp_source.Source(place, rank, deep, live.objects if live else ())
         self._request = arguments.reading(place.step, self._healthy)
-        with contextlib.ExitStack() as stack:
-            try:
-                leaves = self._source.first_whole(
-                    self._request, lambda reader: self._source.leaves(reader, wanted, stack)
-                )
-            except (NotFoundError, UnsupportedError):
-                dcp_runs.refuse_stock(_given(self.checkpoint_id))
-                raise
-        return Metadata(
-            {fqn: dcp_reading.storage_metadata(leaf.node) for fqn, leaf in leaves.items()},
-            planner_data={fqn: leaf.path for fqn, leaf in leaves.items()},
-        )
+
+        def describe(reader: _native.Reader) -> Metadata:
+            with contextlib.ExitStack() as stack:
+                contents = dcp_source.Contents(self._source, reader, stack)
+                leaves = contents.leaves(live.by_key if live and live.by_key else None)
+            return Metadata(
+                {fqn: dcp_reading.storage_metadata(fqn, leaves[fqn].node, live) for fqn in leaves},
+                planner_data={fqn: leaf.path for fqn, leaf in leaves.items()},
+                storage_data={},
+                storage_meta=contents.storage_meta(self.load_id),
+                version=CURRENT_DCP_VERSION,
+            )
+
+        try:
+            return self._source.first_whole(self._request, describe)
+        except (NotFoundError, UnsupportedError):
+            dcp_runs.refuse_stock(_given(self.checkpoint_id))
+            raise
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
+        if self._live is not None:
+            self._live.put_back()
         if self._failure is not None:
             raise self._failure
         self._metadata = metadata
@@ -323,10 +401,18 @@ class Reader(_Storage, StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         call, source = dcp_calls.require("_load_state_dict"), self._source
         everyone = ranks.find(**dcp_calls.group(call), timeout_s=self._timeout_s)
+        live, self._live = self._live, None
+        assert live is not None
         restore = dcp_reading.PlannedRestore(
-            source, self._metadata, plan, planner, self._live, self._allow_pickle
+            source,
+            self._metadata,
+            plan,
+            planner,
+            live,
+            self._allow_pickle,
+            everyone,
+            self._timeout_s,
         )
-        self._live = {}
         with restore.readers, collector.paused():
             if everyone.size > 1:
                 everyone.meet("call dcp.load")
@@ -348,17 +434,17 @@ def latest(
     It first lets this job's saves finish, and those that a killed job left with the daemon. Every
     rank calls it, and gets the same answer.
     """
-    _await_upload()
+    dcp_uploads.await_newest()
     return dcp_runs.latest(os.fsdecode(arguments.path(run)), process_group, distributed)
 
 
 def wait(run: arguments.Path | None = None) -> None:
     """Return once this process's saves at or below `run`, or all, are durable, or raise."""
-    _await_upload()
+    dcp_uploads.await_newest()
     dcp_runs.finish(run, close=False)
 
 
 def close(run: arguments.Path | None = None) -> None:
     """`wait`, and let go of the run and its slots. A later save opens it again."""
-    _await_upload()
+    dcp_uploads.await_newest()
     dcp_runs.finish(run, close=True)

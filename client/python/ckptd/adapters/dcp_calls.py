@@ -18,10 +18,11 @@ _RANKS = ("no_dist", "process_group")
 _READ = {
     "async_save": (
         "state_dict_saver",
-        ("async_checkpointer_type", "storage_writer", "upload_future"),
+        ("async_checkpointer_type", "checkpoint_id", "storage_writer", "upload_future"),
     ),
     "save_wrapper": ("_async_thread_executor", ()),
     "_save_state_dict": ("state_dict_saver", ("state_dict", "planner", *_RANKS)),
+    "load": ("state_dict_loader", ("state_dict",)),
     "_load_state_dict": ("state_dict_loader", ("state_dict", "planner", *_RANKS)),
 }
 

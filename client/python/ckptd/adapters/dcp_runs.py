@@ -3,17 +3,16 @@
 import atexit
 import contextlib
 import glob
-import logging
 import os
 import re
 import threading
 from dataclasses import dataclass
 from typing import Any
 
-from ckptd import arguments, ending, history, loading, ranks
+from ckptd import arguments, history, loading, ranks
+from ckptd.adapters import dcp_uploads
 from ckptd.checkpointer import Checkpointer, Ticket
-from ckptd.errors import DamagedError, Error, InvalidError, UnsupportedError, printable, warn
-from ckptd.run import Run
+from ckptd.errors import DamagedError, Error, InvalidError, UnsupportedError, warn
 
 NAMING_FILE = "dcp-naming.txt"
 TIMEOUT_S = 300
@@ -122,6 +121,7 @@ class OpenRun:
         self.options = options
         self.last_step = max(history.steps(place.run), default=-1)
         self.awaited: Ticket | None = None  # whose outcome DCP passes to every rank
+        self._tickets: list[Ticket] = []  # of the saves that may not be on disk yet
 
     def check(self, place: Place, group: dict[str, Any], options: dict[str, Any]) -> None:
         if _members(group) != self.members:
@@ -142,6 +142,16 @@ class OpenRun:
                 f"{place.run} is saved {self.naming}, and a save {place.naming} could replace or "
                 "prune those checkpoints; give it a directory of its own"
             )
+
+    def note_save(self, ticket: Ticket) -> None:
+        pending = (each for each in self._tickets if each.state in ("accepted", "staged"))
+        self._tickets = [*pending, ticket]
+
+    def has_checkpoint(self, place: Place) -> bool:
+        """Whether a save to that place would replace one, on disk or on its way there."""
+        steps = [each.step for each in self._tickets if each.state in ("accepted", "staged")]
+        steps += history.steps(place.run)
+        return bool(steps) if place.step is None else place.step in steps
 
     def labels_for(self, place: Place) -> list[str]:
         """The caller's name for it, unless that is taken, or would keep it from being pruned."""
@@ -186,10 +196,7 @@ _runs: dict[str, OpenRun] = {}
 _loaded: dict[str, tuple[int, bool]] = {}
 # The options of the runs that were closed for a successor.
 _superseded: dict[str, dict[str, Any]] = {}
-# The failure of a run's newest save, if only a future was told.
-_lost: dict[str, Error] = {}
 _lock = threading.RLock()
-os.register_at_fork(after_in_child=_lost.clear)
 
 
 def _members(group: dict[str, Any]) -> tuple[int, ...]:
@@ -200,10 +207,6 @@ def _members(group: dict[str, Any]) -> tuple[int, ...]:
         return ()
     members = tuple(dist.get_process_group_ranks(group["process_group"] or dist.group.WORLD))
     return members if len(members) > 1 else ()
-
-
-def is_shared(group: dict[str, Any]) -> bool:
-    return bool(_members(group))
 
 
 def _find(run: str) -> OpenRun | None:
@@ -249,26 +252,9 @@ def note_loaded(place: Place, checkpoint: str, commit: int) -> None:
     _loaded[run] = (commit, place.is_latest(checkpoint))
 
 
-def note_failure(run: str, error: Error | None) -> None:
-    if error is None:
-        _lost.pop(os.path.realpath(run), None)
-    else:
-        logging.getLogger("ckptd").error("%s", printable(f"{run}: {error}"))
-        _lost[os.path.realpath(run)] = error
-
-
-def has_failure(run: str) -> bool:
-    return os.path.realpath(run) in _lost
-
-
-def _raise_lost(key: str) -> None:
-    if (error := _lost.pop(key, None)) is not None:
-        raise error
-
-
 def _known_runs(path: arguments.Path | None) -> list[str]:
     """Those at or below the path, and the one that a Writer would take it for."""
-    known = sorted({*_runs, *_lost, *_superseded})
+    known = sorted({*_runs, *dcp_uploads.runs_with_losses(), *_superseded})
     if path is None:
         return known
     top, place = os.path.realpath(os.fsdecode(path)), locate(path, None)
@@ -283,7 +269,7 @@ def finish(run: arguments.Path | None, close: bool) -> None:
         for key in _known_runs(run):
             if close:
                 _superseded.pop(key, None)
-            stack.callback(_raise_lost, key)
+            stack.callback(dcp_uploads.raise_lost, key)
             found = _runs.pop(key, None) if close else _runs.get(key)
             if found is not None and found.checkpointer._run.is_open:
                 stack.callback(found.finish, close)
@@ -317,10 +303,8 @@ def latest(run: str, process_group: Any, distributed: bool) -> int | None:
 
 
 @atexit.register
-def _report_lost() -> None:
+def _forget_reported() -> None:
     """Runs before the package's own handler, which closes the runs."""
     for run in _runs.values():
         if run.checkpointer._run.is_open:
             run.forget_reported()
-    for directory, error in _lost.items():
-        ending._report_loss(Run(None, directory, os.getpid()), error)

@@ -1,103 +1,35 @@
-"""Turns the flat items of a DCP save plan back into a nested state with natural names."""
+"""Between DCP's flat keys and a nested state with natural names."""
 
-import io
-from collections.abc import Hashable, Mapping
+from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
+from torch.distributed.checkpoint._traverse import set_element
 
-from ckptd import names, objects
-from ckptd.adapters import torch_shards
-from ckptd.errors import UnsavableError
-from ckptd.parts import BOX, Part, Region
+from ckptd.adapters.torch_trainable import METADATA_KEY
+
+KeyPath = tuple[str | int, ...]
 
 
-def _refuse_objects(value: Any, fqn: str) -> None:
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            if not isinstance(item, int | float | str):
-                _refuse_objects(item, fqn)
-    elif objects.handler_for(value) is not None:
-        raise UnsavableError(
-            f"cannot save '{fqn}': DCP takes the state dict only of objects at the top level, and "
-            f"would pickle this {names.of_type(value)}; move it there, or pass its state_dict()"
-        )
+def left_out(state: Any) -> Any:
+    """What a Trainable's state dict says of the weights that it leaves out. None for any other."""
+    metadata = getattr(state, "__dict__", {}).get("_metadata")
+    return metadata.get(METADATA_KEY) if isinstance(metadata, dict) else None
 
 
-def _plain_value(planner: Any, item: WriteItem) -> Any:
-    """The value that the planner would have pickled."""
-    hooks = ("resolve_data", "transform_object")
-    if all(getattr(type(planner), h, None) is getattr(DefaultSavePlanner, h) for h in hooks):
-        value = planner.lookup_object(item.index)
-    else:
-        data = io.BytesIO(planner.resolve_data(item).getvalue())
-        try:
-            value = torch.load(data, weights_only=False)  # made just now, by this process
-        except Exception as error:
-            raise UnsavableError(
-                f"cannot save '{item.index.fqn}': {names.of_type(planner)} does not serialise it "
-                "with torch.save; put the bytes in the state instead"
-            ) from error
-    _refuse_objects(value, item.index.fqn)
-    return value
-
-
-def _identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied tensors, even empty ones."""
-    storage = tensor.untyped_storage()._cdata
-    return (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-
-
-class _Leaves:
-    """What this rank saves for each item that it holds.
-
-    A tensor that the plan gave to another rank is an empty part here, so that every rank's
-    structure is whole. Scalars and plain values are kept for each rank.
-    """
-
-    def __init__(self, planner: SavePlanner, plan: SavePlan, shared: bool, planned: bool) -> None:
-        self._planner = planner
-        self._assigned = {item.index for item in plan.items}
-        self._shared = shared
-        self._deduplicated = shared and planned
-        self._ties: dict[Hashable, tuple[torch.Tensor, Part]] = {}
-
-    def leaf(self, item: WriteItem) -> Any:
-        if item.tensor_data is None:
-            return _plain_value(self._planner, item)
-        tensor = self._planner.resolve_data(item)
-        assert isinstance(tensor, torch.Tensor)
-        shape, offset = tuple(item.tensor_data.size), tuple(item.tensor_data.chunk.offsets)
-        is_spread = self._deduplicated or (self._shared and item.type is WriteItemType.SHARD)
-        if tensor.shape == shape and not (is_spread and shape and tensor.numel()):
-            return tensor
-        key = (_identity(tensor), shape, offset)
-        if key not in self._ties:  # tied names are written by the rank that has the first
-            self._ties[key] = (tensor, self._part(item, tensor, shape, offset))
-        return self._ties[key][1]
-
-    def _part(
-        self, item: WriteItem, tensor: torch.Tensor, shape: tuple[int, ...], offset: tuple[int, ...]
-    ) -> Part:
-        if item.index not in self._assigned or not tensor.numel():
-            nothing = (0,) * len(shape)
-            empty = torch.empty(nothing, dtype=tensor.dtype)
-            return Part(empty, Region(shape, BOX, nothing, nothing))
-        holders: tuple[int, ...] = ()
-        if self._shared and not self._deduplicated and item.type is WriteItemType.SHARD:
-            live = getattr(self._planner, "state_dict", {}).get(item.index.fqn)
-            if torch_shards.is_dtensor(live) and (part := torch_shards.part_of(live)):
-                holders = part.holders
-        return Part.box(tensor, shape, offset, holders)
+def _dict_for(original: Any) -> dict[Any, Any]:
+    if (records := left_out(original)) is None:
+        return {}
+    result: OrderedDict[Any, Any] = OrderedDict()
+    vars(result)["_metadata"] = {METADATA_KEY: records}
+    return result
 
 
 class _Tree:
     """DCP turns every key into text. The caller's state says which were numbers."""
 
     def __init__(self, original: Any) -> None:
-        self.root: dict[Any, Any] = {}
+        self.root = _dict_for(original)
         self._original = original
         self._keys: dict[int, dict[str, Any]] = {}
 
@@ -111,7 +43,7 @@ class _Tree:
             return level, original[level]
         return level, None
 
-    def place(self, path: tuple[str | int, ...], value: Any) -> None:
+    def place(self, path: KeyPath, value: Any) -> None:
         container: Any = self.root
         original = self._original
         for depth, level in enumerate(path, 1):
@@ -123,27 +55,36 @@ class _Tree:
             if depth == len(path):
                 container[key] = value
             elif container[key] is None:
-                container[key] = [] if isinstance(path[depth], int) else {}
+                container[key] = [] if isinstance(path[depth], int) else _dict_for(original)
             container = container[key]
 
 
-def nested_state(
-    original: Any, held: SavePlan, plan: SavePlan, planner: SavePlanner, shared: bool, planned: bool
-) -> dict[Any, Any]:
-    """`held` is this rank's local plan, and `plan` what is left of it for this rank to write.
+def is_path_of(fqn: Any, path: Any) -> bool:
+    return isinstance(path, tuple) and bool(path) and ".".join(map(str, path)) == fqn
 
-    `shared` says that there are other ranks, and `planned` that the plan was made with them.
-    """
-    leaves, tree, seen = _Leaves(planner, plan, shared, planned), _Tree(original), set()
-    paths = held.planner_data if isinstance(held.planner_data, dict) else {}
-    for index, item in {item.index: item for item in (*held.items, *plan.items)}.items():
-        if index.fqn in seen:
-            raise UnsavableError(
-                f"cannot save '{index.fqn}': this rank has several shards of it, and can save only "
-                "one; use a DTensor with Shard or Replicate placements"
-            )
-        seen.add(index.fqn)
-        path = paths.get(index.fqn)
-        is_path = isinstance(path, tuple) and ".".join(map(str, path)) == index.fqn
-        tree.place(path if path and is_path else (index.fqn,), leaves.leaf(item))
+
+def nested_state(original: Any, leaves: dict[str, Any], planner_data: Any) -> dict[Any, Any]:
+    """The default planner's data has the path of each flat key."""
+    tree, paths = _Tree(original), planner_data if isinstance(planner_data, dict) else {}
+    for fqn, leaf in leaves.items():
+        tree.place(paths[fqn] if is_path_of(fqn, paths.get(fqn)) else (fqn,), leaf)
     return tree.root
+
+
+def _key(container: Any, level: str | int) -> Any:
+    if not isinstance(container, Mapping) or level in container:
+        return level
+    if str(level).isdecimal() and int(level) in container:
+        return int(level)
+    return next((key for key in container if str(key) == level), level)
+
+
+def put(state: Any, path: KeyPath, value: Any) -> None:
+    """DCP would add the key "0" beside the key 0, and leave the old value under that."""
+    container = state
+    try:
+        for level in path[:-1]:
+            container = container[_key(container, level)]
+        container[_key(container, path[-1])] = value
+    except (LookupError, TypeError):  # a planner's own path, which may not exist yet
+        set_element(state, path, value)
