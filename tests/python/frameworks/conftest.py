@@ -1,11 +1,27 @@
+import gc
 import shutil
 import signal
 import tempfile
+import warnings
 
 import pytest
 
 from frameworks import killing
 from frameworks.launcher import Job, Zygote
+
+
+@pytest.fixture
+def fresh_accelerate(no_stray_warnings):
+    """For Trainers in the test's own process."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    warnings.filterwarnings("ignore", ".* every slot is busy")  # a tiny step outruns any disk
+    AcceleratorState._reset_state(reset_partial_state=True)
+    gc.freeze()  # each `train` collects garbage, which would take most of the time
+    yield
+    gc.unfreeze()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """The Trainer's own options, in one process."""
 
-import gc
 import inspect
 import json
 import os
@@ -17,7 +16,6 @@ import peft
 import pytest
 import torch
 import transformers
-from accelerate.state import AcceleratorState, GradientState
 from python_support import assert_same, damage, how_runs_ended, wait_until
 from transformers.integrations import integration_utils
 
@@ -30,20 +28,12 @@ from frameworks.transformers_training import (
     arguments,
     build,
     build_model,
+    build_tokenizer,
     stop_after,
     weights,
 )
 
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate(no_stray_warnings):
-    warnings.filterwarnings("ignore", ".* every slot is busy")  # a tiny step outruns any disk
-    AcceleratorState._reset_state(reset_partial_state=True)
-    gc.freeze()  # each `train` collects garbage, which would take most of the time
-    yield
-    gc.unfreeze()
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 
 def train(directory, *callbacks, resume=None, **options):
@@ -211,14 +201,6 @@ def test_code_that_runs_after_a_save_may_use_its_folder(run, kind, callbacks):
     assert_is_stock(train(run, resume=True))
 
 
-@pytest.mark.parametrize("name", ["_save_checkpoint", *transformers_limits._BYPASSED])
-def test_an_override_that_checkpoints_skip_is_warned_of(run, name):
-    stock = getattr(transformers.Trainer, name)
-    base = type("Mine", (transformers.Trainer,), {name: lambda *args: stock(*args)})
-    with pytest.warns(ckptd.CheckpointWarning, match=f"do not call Mine.{name},"):
-        type("Mixed", (CheckpointMixin, base), {})(build_model(), arguments(run))
-
-
 def test_the_search_for_a_batch_size_resumes_each_attempt(run):
     def overflow(_):
         if trainer._train_batch_size > 1:
@@ -286,11 +268,71 @@ def test_save_only_model_resumes_as_stock_does_but_says_so(run):
     assert_same(weights(resumed), weights(stock(resume=True)))
 
 
-def test_an_adapter_with_frozen_weights_is_saved_with_its_base(run):
+def test_an_adapter_with_frozen_weights_is_saved_whole_without_its_base(run):
     trainer = build(run, lora=True, stop=1)
     trainer.model.get_submodule("transformer.h.0.attn.c_attn.lora_A").requires_grad_(False)
     trainer.train()
-    assert list(ckptd.load(run)["model"]) == list(trainer.model.state_dict())
+    assert [key.split(".")[-3] for key in ckptd.load(run)["model"]] == ["lora_A", "lora_B"]
+
+
+@pytest.mark.parametrize("best", [None, 2, 5])
+def test_added_tokens_and_a_layer_that_was_frozen_later_come_back(run, best):
+    options = {"lora": "grown", "best": best}
+    train(run, stop=4, **options)
+    resumed = train(run, resume=True, model_seed=2, **options)
+    assert_is_stock(resumed, stop=best, **options)
+
+
+def test_another_base_is_refused_before_a_step(run):
+    train(run, lora=True, stop=2)
+    with pytest.raises(ckptd.MismatchError, match=r"(?s)wte.weight.* needs the same base") as error:
+        train(run, lora=True, resume=True, base_seed=1)
+    assert "strict" not in str(error.value)
+    assert ckptd.steps(run) == [1, 2]
+
+
+def test_the_best_adapter_is_loaded_over_a_base_that_has_changed_since(run):
+    trainer = build(run, lora=True, best=2, max_steps=4)
+    norm = trainer.model.get_submodule("transformer.ln_f")
+    trainer.add_callback(At("on_step_end", 3, lambda _: norm.bias.data.add_(1)))
+    with pytest.warns(ckptd.CheckpointWarning, match=r"ln_f\.bias"):
+        trainer.train()
+    best = dict(ckptd.load(run, 2)["model"])
+    assert_same({key: weights(trainer)[key] for key in best}, best)
+
+
+@pytest.mark.parametrize("uses_folder", [False, True])
+def test_a_checkpoint_has_the_tokenizer_as_it_was_at_that_step(run, uses_folder):
+    class Rewrites(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            (run / f"checkpoint-{state.global_step}/tokenizer_config.json").write_text("{}")
+
+    tokenizer = build_tokenizer()
+    trainer = Trainer(
+        build_model(), arguments(run, max_steps=2), train_dataset=DATA, processing_class=tokenizer
+    )
+    trainer.add_callback(At("on_step_end", 2, lambda _: tokenizer.add_tokens(["<new>"])))
+    if uses_folder:
+        warnings.filterwarnings("ignore", "Rewrites.on_save")
+        trainer.add_callback(Rewrites)
+    trainer.train()
+    for step in (1, 2):
+        loaded = transformers.AutoTokenizer.from_pretrained(run / f"checkpoint-{step}")
+        assert ("<new>" in loaded.get_added_vocab()) == (step == 2)
+    assert json.loads(ckptd.load_files(run)["trainer_state.json"])["global_step"] == 2
+
+
+def test_configs_and_arguments_get_back_what_to_dict_has_converted(ckpt, run):
+    def build_state(dtype, schedule, split):
+        options = {"lr_scheduler_type": schedule, "accelerator_config": {"split_batches": split}}
+        return {"config": transformers.GPT2Config(dtype=dtype), "args": arguments(run, **options)}
+
+    ckpt.save(1, saved := build_state(torch.bfloat16, "cosine", True))
+    for dtype in (None, torch.float32):
+        ckpt.restore(live := build_state(dtype, "linear", False))
+        assert live["config"].dtype is torch.bfloat16
+        assert live["args"].lr_scheduler_type is saved["args"].lr_scheduler_type
+        assert live["args"].accelerator_config == saved["args"].accelerator_config
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -387,6 +429,16 @@ def test_the_save_on_sigterm_returns_only_when_durable(run):
     trainer.train()
     assert (seen, trainer.state.global_step) == ([[3]], 3)
     assert_is_stock(train(run, resume=True))
+
+
+def test_the_save_on_sigterm_has_what_later_callbacks_did_in_that_step(run):
+    class Shrinks(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.transformer.ln_f.weight.data.mul_(0.5)
+
+    preempt = At("on_pre_optimizer_step", 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    stopped = train(run, preempt, Shrinks, enable_jit_checkpoint=True, save_strategy="no")
+    assert_same(dict(ckptd.load(run)["model"]), weights(stopped))
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,8 @@ def test_two_ranks_resume_rotate_and_load_the_best(launch, run, strategy):
     stock = {"stock": True, "max_steps": 6, "save_strategy": "no"}
     ours = {"max_steps": 6, "save_total_limit": 2}
     refused = [("weights", "none", {"resume": True, "refusal": "DeepSpeed cannot resume"})]
+    grown = {"lora": "grown"}
+    other_base = ours | grown | {"resume": True, "base_seed": 1, "refusal": "needs the same base"}
     plans = runs(
         run,
         ("stock", "stock", stock),
@@ -71,8 +73,18 @@ def test_two_ranks_resume_rotate_and_load_the_best(launch, run, strategy):
         ),
         ("weights", "weights", ours | {"save_only_model": True, "stop": 1}),
         *(refused if strategy == "zero3" else []),
+        ("stock", "grown-at-5", stock | grown | {"best": 5, "stop": 5}),
+        ("grown", "grown-at-3", ours | grown | {"best": 5, "stop": 3}),
+        ("grown", "none", other_base),
+        ("grown", "grown", ours | grown | {"best": 5, "resume": True, "model_seed": 2}),
+        ("stock", "scaled-stock", stock | {"scaled": True}),
+        ("scaled", "scaled-at-3", ours | {"scaled": True, "save_steps": 3, "stop": 3}),
+        ("scaled", "scaled", ours | {"scaled": True, "resume": True}),
     )
     launch(SCRIPT, strategy, plans, ranks=2).wait()
+    best = {"resume": str(run / "grown/checkpoint-5"), "model_seed": 3, "best": 5}
+    plans = runs(run, ("grown", "none", other_base), ("three", "three", ours | grown | best))
+    launch(SCRIPT, strategy, plans, ranks=3).wait()
 
     resumed = assert_same_end(run, "resumed", "stock")
     assert (resumed["ranks"], WRAPPERS[strategy] in resumed["wrapper"]) == (2, True)
@@ -82,6 +94,9 @@ def test_two_ranks_resume_rotate_and_load_the_best(launch, run, strategy):
     assert_same_end(run, "mixed", "stock")
     assert_same_end(run, "lora", "lora-at-3")
     assert ckptd.steps(run / "lora") == [3, 6]
+    assert_same_end(run, "grown", "grown-at-5")
+    assert assert_same_end(run, "three", "grown-at-5")["ranks"] == 3
+    assert_same_end(run, "scaled", "scaled-stock")
 
     def model_of(saved):
         return saved["engine"]["model"] if strategy == "zero3" else saved["model"]

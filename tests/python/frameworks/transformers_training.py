@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
@@ -12,12 +13,13 @@ from pathlib import Path
 import accelerate
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 
 import ckptd
-from ckptd.adapters.transformers import Trainer
+from ckptd.adapters.transformers import CheckpointMixin, Trainer
 
 ZERO3 = {
     "train_micro_batch_size_per_gpu": "auto",
@@ -35,15 +37,32 @@ TOKENS = torch.randint(37, (16, 6), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
-def build_model(lora=False):
-    torch.manual_seed(0)
+def build_model(lora=False, base_seed=0, model_seed=1):
+    """With `lora="grown"` it gains tokens from `model_seed`, and its last norm trains too."""
+    torch.manual_seed(base_seed)
     sizes = {"vocab_size": 37, "n_positions": 6, "n_embd": 8, "n_layer": 1, "n_head": 1}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
     model = transformers.GPT2LMHeadModel(config)
     if not lora:
         return model
+    if lora == "grown":
+        model.name_or_path = tempfile.mkdtemp(dir=os.environ["TMPDIR"])  # as if loaded from there
+        config.to_json_file(Path(model.name_or_path, "config.json"))
+        torch.manual_seed(model_seed)
+        model.resize_token_embeddings(40, mean_resizing=False)
     adapter = peft.LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True, task_type="CAUSAL_LM")
-    return peft.get_peft_model(model, adapter)
+    model = peft.get_peft_model(model, adapter)
+    model.get_submodule("transformer.ln_f").requires_grad_(lora == "grown")
+    return model
+
+
+def build_tokenizer():
+    words = {f"w{number}": number for number in range(37)}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w1"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="w0", eos_token="w0", pad_token="w0"
+    )
 
 
 def arguments(directory, kind=transformers.TrainingArguments, **options):
@@ -78,6 +97,36 @@ def stop_after(step):
     return At("on_step_end", step, lambda control: setattr(control, "should_training_stop", True))
 
 
+class _FreezesNorm(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step >= 2:
+            model.get_submodule("transformer.ln_f").requires_grad_(False)
+
+    on_train_begin = on_step_end
+
+
+class Scaled(transformers.Trainer):
+    """Its loss has a factor of each rank's own, which it saves beside the generators."""
+
+    factor = 1.0
+
+    def compute_loss(self, model, *args, **kwargs):
+        self.factor *= 0.9 - 0.2 * self.args.process_index if model.training else 1
+        loss = super().compute_loss(model, *args, **kwargs)
+        return loss * self.factor if model.training else loss
+
+    def _save_rng_state(self, output_dir):
+        super()._save_rng_state(output_dir)
+        torch.save(self.factor, Path(output_dir, f"factor-{self.args.process_index}.pt"))
+
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        super()._load_optimizer_and_scheduler(checkpoint)
+        self.factor = torch.load(Path(checkpoint, f"factor-{self.args.process_index}.pt"))
+
+    def _load_from_checkpoint(self, *args):
+        super()._load_from_checkpoint(*args)
+
+
 def build(directory, stock=False, lora=False, best=None, stop=None, ckptd_options=None, **options):
     """With `best`, every step is evaluated, and that one scores best."""
     extras = {} if stock else {"ckptd_options": {"timeout": 30} | (ckptd_options or {})}
@@ -87,9 +136,15 @@ def build(directory, stock=False, lora=False, best=None, stop=None, ckptd_option
         options["load_best_model_at_end"] &= options.get("save_strategy") != "no"
         extras["eval_dataset"] = DATA[:2]
         extras["compute_metrics"] = lambda _: {"distance": abs(trainer.state.global_step - best)}
-    trainer = (transformers.Trainer if stock else Trainer)(
-        build_model(lora), arguments(directory, **options), train_dataset=DATA, **extras
+    seeds = {key: options.pop(key) for key in ("base_seed", "model_seed") if key in options}
+    kind = transformers.Trainer if stock else Trainer
+    if options.pop("scaled", False):
+        kind = Scaled if stock else type("Mixed", (CheckpointMixin, Scaled), {})
+    trainer = kind(
+        build_model(lora, **seeds), arguments(directory, **options), train_dataset=DATA, **extras
     )
+    if lora == "grown":
+        trainer.add_callback(_FreezesNorm)
     if stop is not None:
         trainer.add_callback(stop_after(stop))
     return trainer
@@ -147,12 +202,12 @@ def _terminate(_):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", ckptd.CheckpointWarning)
-    expected = ".*(stock checkpoints|is busy|_Notes.on_save)"
+    expected = ".*(stock checkpoints|is busy|_Notes.on_save|code of its own|is restored on)"
     warnings.filterwarnings("default", expected, ckptd.CheckpointWarning)
     for run in json.loads(sys.argv[2]):
         if run.get("resume") == "if any":  # a kill may have cost a save, which is warned of
             warnings.simplefilter("default", ckptd.CheckpointWarning)
         gc.freeze()  # the frameworks collect garbage many times in setting up
         refusal = run.pop("refusal", None)
-        with pytest.raises(ckptd.UnsupportedError, match=refusal) if refusal else nullcontext():
+        with pytest.raises(ckptd.Error, match=refusal) if refusal else nullcontext():
             _run(sys.argv[1], **run)

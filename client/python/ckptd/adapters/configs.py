@@ -1,12 +1,13 @@
 """Configurations of OmegaConf and Transformers. Neither library is imported until it is met."""
 
 import contextlib
+import copy
+import dataclasses
 import enum
 from collections.abc import MutableSequence
 from typing import Any
 
-from ckptd import arrays, names
-from ckptd.errors import warn
+from ckptd import arrays
 from ckptd.kinds.kind import Kind
 
 _TRANSFORMERS_BASES = {
@@ -82,8 +83,23 @@ def _refill_omegaconf(live: Any, data: Any) -> Any:
     return live
 
 
+def _converted_back(live: Any, key: str, item: Any, data: dict[str, Any]) -> Any:
+    """The attribute for an item that `to_dict` may have converted."""
+    attribute: Any = getattr(live, key, None)
+    if item is None:
+        return None
+    if isinstance(attribute, enum.Enum):
+        return type(attribute)(item)
+    if isinstance(item, dict) and hasattr(attribute, "from_dict"):
+        return type(attribute).from_dict(item)
+    if isinstance(item, dict) and dataclasses.is_dataclass(attribute):
+        return type(attribute)(**item)  # type: ignore[misc]
+    if hasattr(live, "from_dict"):
+        return getattr(type(live).from_dict(copy.deepcopy(data)), key, item)
+    return item
+
+
 def _refill_transformers(live: Any, data: dict[str, Any]) -> Any:
-    """`to_dict` converts some attributes, and those cannot be set from its result."""
     current = live.to_dict()
     for key, item in data.items():
         if key == "transformers_version" or (key in current and current[key] == item):
@@ -91,10 +107,10 @@ def _refill_transformers(live: Any, data: dict[str, Any]) -> Any:
         attribute = getattr(live, key, None)
         if for_value(attribute) is _TRANSFORMERS and isinstance(item, dict):
             _refill_transformers(attribute, item)
-        elif key not in current or type(attribute) is type(current[key]):
+        elif attribute is not None and type(attribute) is type(current.get(key)):
             setattr(live, key, item)
-        else:
-            warn(f"{names.of_type(live)}.{key} was saved as {item!r}, and stays {attribute!r}")
+        elif item != f"<{key.upper()}>":  # a token, which `to_dict` hides
+            setattr(live, key, _converted_back(live, key, item, data))
     return live
 
 

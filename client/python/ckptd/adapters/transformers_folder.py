@@ -1,21 +1,35 @@
 """A Trainer's output_dir as a run: which checkpoints it has, and which of them may go."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from transformers.trainer_utils import get_last_checkpoint
 
 from ckptd import arguments, collector, history, overlap
 from ckptd.checkpointer import Checkpointer, Ticket
-from ckptd.errors import EmptyError, NotFoundError, warn
+from ckptd.errors import (
+    CheckpointWarning,
+    DamagedError,
+    EmptyError,
+    MismatchError,
+    NotFoundError,
+    warn,
+)
 from ckptd.loading import Restore, load_files
 
 _T = TypeVar("_T")
 
 STATE_FILE = "trainer_state.json"
+_REMEDY = (
+    "To resume, build the model and optimizer as the job that saved it did: a PEFT model needs the "
+    "same base, from the same revision and in the same dtype. To keep only what was trained, "
+    "export the checkpoint with ckptd.export, load that folder, and train in a new output_dir."
+)
 
 
 def is_ours(path: str) -> bool:
@@ -23,6 +37,30 @@ def is_ours(path: str) -> bool:
     return os.path.isfile(os.path.join(path, "manifest.json")) or bool(
         re.fullmatch(r"\d+-step-\d+", os.path.basename(os.path.realpath(path)))
     )
+
+
+def top_keys(path: str, rank: int = 0) -> list[str]:
+    """Those of the checkpoint's state that hold a tensor."""
+    with contextlib.closing(overlap.open_reader(arguments.path(path), {"rank": rank})) as reader:
+        return sorted({entry[0].partition("/")[0] for entry in reader.entries()})
+
+
+@contextlib.contextmanager
+def _with_remedy() -> Iterator[None]:
+    """A Trainer has no `strict` to pass."""
+    try:
+        yield
+    except MismatchError as error:
+        error.args = (f"{str(error).replace('; strict=False restores the rest', '')}\n{_REMEDY}",)
+        raise
+
+
+@contextlib.contextmanager
+def in_part() -> Iterator[None]:
+    """For a restore that is meant to take only some of the checkpoint's keys."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* does not ask for", CheckpointWarning)
+        yield
 
 
 def _saved_ms(stock_path: str) -> float:
@@ -109,6 +147,17 @@ class Folder:
         path = os.path.join(self.directory, name := f"checkpoint-{step}")
         return f"{name}.ckptd" if os.path.lexists(path) and not is_ours(path) else name
 
+    def own_keys(self, path: str) -> list[str] | None:
+        """This rank's `top_keys`. None for damage, which a restore reports or passes over."""
+        found: list[list[str]] = []
+
+        def look() -> None:
+            with contextlib.suppress(DamagedError):
+                found.append(top_keys(path, self.checkpointer._ranks.rank))
+
+        self._together(f"list the keys of {path}", look)
+        return found[0] if found else None
+
     def resume(self, path: str, state: dict[str, Any], may_go_back: bool) -> str:
         """Restore `path`, or an older checkpoint if it is damaged. Returns which."""
 
@@ -125,7 +174,8 @@ class Folder:
         if (found := self.agreed("find the checkpoint", place)) is None:
             self.read(path, state)
             return path
-        step = self.checkpointer.restore(state, None if may_go_back and found[1] else found[0])
+        with _with_remedy():
+            step = self.checkpointer.restore(state, None if may_go_back and found[1] else found[0])
         assert step is not None
 
         def adopt() -> str:
@@ -136,10 +186,10 @@ class Folder:
 
         return self.agreed("find the checkpoint", adopt)
 
-    def read(self, path: str, state: dict[str, Any]) -> None:
+    def read(self, path: str, state: dict[str, Any], strict: bool = True) -> None:
         """Restore just this checkpoint, which may be of any run."""
         ranks = self.checkpointer._ranks
-        restore = Restore(state, True, self.checkpointer._allow_pickle, ranks)
+        restore = Restore(state, strict, self.checkpointer._allow_pickle, ranks)
         readers = []
 
         def check() -> None:
@@ -147,7 +197,7 @@ class Folder:
             restore.check(readers[0])
 
         try:
-            with restore.guarded(), collector.paused():
+            with _with_remedy(), restore.guarded(), collector.paused():
                 self._together(f"compare {path} with their state", check)
                 restore.check_together()
                 self._together(f"read {path}", restore.read)
@@ -171,7 +221,7 @@ class Folder:
         step: int,
         state: dict[str, Any],
         label: str,
-        files: dict[str, str],
+        files: dict[str, Any],
         sources: list[Any],
     ) -> Ticket:
         if self._saves is None:

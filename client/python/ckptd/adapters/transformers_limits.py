@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
-from ckptd.errors import InvalidError, UnsupportedError, warn
+from ckptd.errors import InvalidError, UnsupportedError
 
 HUB_REASON = (
     "it uploads all of output_dir, whose checkpoints the hub cannot load; after training, call "
@@ -30,14 +30,6 @@ _UPLOADERS: dict[str, tuple[str, tuple[Any, ...], str]] = {
     "FlyteCallback": ("sync_checkpoints", (True,), "pass sync_checkpoints=False"),
     "DVCLiveCallback": ("_log_model", ("all",), "do not set log_model to all"),
 }
-# The stock checkpoint calls these, and ours does not.
-_BYPASSED = (
-    "save_model",
-    "_save",
-    "_save_optimizer_and_scheduler",
-    "_save_scaler",
-    "_save_rng_state",
-)
 
 
 def saves(args: Any) -> bool:
@@ -90,31 +82,23 @@ def _is_stock(definition: Any) -> bool:
     return str(getattr(definition, "__module__", "")).startswith("transformers.")
 
 
-def warn_of_overrides(trainer: Any, mixin: type) -> None:
-    classes = type(trainer).__mro__
-    later = classes[classes.index(mixin) + 1 :]
-    skipped = [
-        f"{cls.__name__}.{name}"
-        for cls in classes
-        for name in (*_BYPASSED, *["_save_checkpoint"] * (cls in later))
-        if name in vars(cls) and not _is_stock(cls)
-    ]
-    if skipped and saves(trainer.args) and trainer.is_world_process_zero():
-        warn(
-            f"ckptd's checkpoints do not call {', '.join(skipped)}, so anything extra that is "
-            "saved there is not in them; write it into the checkpoint in a callback's on_save"
-        )
-
-
-def user_of_folder(trainer: Any, mixin: Any) -> str | None:
+def user_of_folder(trainer: Any, wraps_save: bool) -> str | None:
     """The user's code that runs after a save, and may expect checkpoint-N to be there."""
-    methods = [(callback, "on_save") for callback in trainer.callback_handler.callbacks]
-    if type(trainer)._save_checkpoint is not mixin._save_checkpoint:
+    callbacks = trainer.callback_handler.callbacks
+    methods = [(each, "on_save") for each in callbacks if not _is_stock(each.on_save)]
+    if wraps_save:
         methods.append((trainer, "_save_checkpoint"))
     for owner, name in methods:
-        if getattr(owner, "needs_checkpoint", True) and not _is_stock(getattr(owner, name)):
+        if getattr(owner, "needs_checkpoint", True):
             return f"{type(owner).__name__}.{name}"
     return None
+
+
+def acts_after(trainer: Any, callback: Any) -> bool:
+    """Whether a callback of the user's has its `on_step_end` after this one's."""
+    callbacks = trainer.callback_handler.callbacks
+    later = callbacks[callbacks.index(callback) + 1 :]
+    return any(not _is_stock(each.on_step_end) for each in later)
 
 
 def check_trial(args: Any, trial: Any) -> None:

@@ -1,0 +1,96 @@
+"""The files that stock code writes into a checkpoint's folder, carried in a ckptd checkpoint."""
+
+import functools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Stamps = dict[str, tuple[int, int]]
+
+# A save has room for 64 side files with 64 MiB in all, and the Trainer's state is among them.
+_MOST_SIDE_FILES = 32
+_MOST_SIDE_BYTES = 48 << 20
+
+
+def _walk(folder: str) -> Iterator[tuple[str, Path]]:
+    """Each file, with its name relative to the folder."""
+    for parent, _, names in os.walk(folder):
+        for name in sorted(names):
+            path = Path(parent, name)
+            yield path.relative_to(folder).as_posix(), path
+
+
+def stamps(folder: str) -> Stamps:
+    found = {name: path.stat() for name, path in _walk(folder)}
+    return {name: (each.st_mtime_ns, each.st_size) for name, each in found.items()}
+
+
+def read(folder: str) -> dict[str, Any]:
+    """As arrays of bytes, which are mapped, since they may be as large as the model."""
+    return {
+        name: np.asarray(np.memmap(path, np.uint8, "c"))
+        if path.stat().st_size
+        else np.empty(0, np.uint8)
+        for name, path in _walk(folder)
+    }
+
+
+def as_arrays(files: Mapping[str, bytes]) -> dict[str, Any]:
+    return {name: np.frombuffer(content, np.uint8) for name, content in files.items()}
+
+
+def add(checkpoint: str, files: Mapping[str, Any]) -> None:
+    """Put them into a checkpoint's folder, whose own files must stay as they are."""
+    write(checkpoint, {n: c for n, c in files.items() if not Path(checkpoint, n).exists()})
+
+
+def write(folder: str, files: Mapping[str, Any]) -> None:
+    for name, content in files.items():
+        if os.path.isabs(name) or ".." in Path(name).parts:
+            raise ValueError(f"the checkpoint holds a file {name!r}, which is outside its folder")
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+
+def copy_changed(folder: str, before: Stamps, target: str) -> None:
+    for name, stamp in stamps(folder).items():
+        if before.get(name) != stamp:
+            Path(target, name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(Path(folder, name), Path(target, name))
+
+
+class TokenizerFiles:
+    """What the stock Trainer saves of its tokenizer or processor. It is kept between saves."""
+
+    def __init__(self) -> None:
+        self._version: Any = None
+        self._files: dict[str, bytes] = {}
+
+    def of(self, trainer: Any) -> dict[str, bytes]:
+        processor = trainer.processing_class
+        if processor is None:
+            processor = getattr(trainer.data_collator, "tokenizer", None)
+        if not hasattr(processor, "save_pretrained"):
+            return {}
+        setting = functools.partial(getattr, getattr(processor, "tokenizer", processor))
+        names = ("added_tokens_decoder", "special_tokens_map", "chat_template", "padding_side")
+        version = (id(processor), repr([setting(name, None) for name in names]))
+        if version != self._version:
+            with tempfile.TemporaryDirectory() as folder:
+                processor.save_pretrained(folder)
+                self._files = {name: path.read_bytes() for name, path in _walk(folder)}
+            self._version = version
+        return self._files
+
+
+def side_files_among(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Those that a save can hold as side files."""
+    flat = {name: content for name, content in files.items() if "/" not in name}
+    fits = len(flat) <= _MOST_SIDE_FILES and sum(map(len, flat.values())) <= _MOST_SIDE_BYTES
+    return flat if fits else {}
