@@ -118,3 +118,18 @@ def test_state_of_an_unknown_class_is_refused_at_the_first_save_until_it_is_trus
     assert not live["optimizer"].state
     with pytest.warns(ckptd.CheckpointWarning, match="could not rebuild"):
         ckpt.save(2, with_subclass_state(2)).wait()
+
+
+def test_bitsandbytes_moments_stay_row_major_as_it_will_make_their_parameter(ckpt):
+    import bitsandbytes
+
+    def build(memory_format):
+        model = torch.nn.Conv2d(4, 4, 3).to(memory_format=memory_format)
+        return {"model": model, "optimizer": bitsandbytes.optim.AdamW8bit(model.parameters())}
+
+    saved, live = build(torch.contiguous_format), build(torch.channels_last)
+    saved["model"](torch.randn(1, 4, 5, 5)).sum().backward()
+    saved["optimizer"].step()
+    ckpt.save(1, saved)
+    ckpt.restore(live)
+    assert live["optimizer"].state[live["model"].weight]["state1"].is_contiguous()

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from golden_support import golden
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchao.optim import AdamW8bit
 
 import ckptd
 from distributed import deepspeed_engines as engines
@@ -148,7 +149,9 @@ class Normed(torch.optim.SGD):
     def step(self):
         for group in self.param_groups:
             for parameter in group["params"]:
-                self.state[parameter]["norm"] = parameter.detach().norm()
+                state = self.state[parameter]
+                state["norm"] = state.get("norm", 1) + parameter.grad.norm()
+                parameter.data -= group["lr"] * parameter.grad / state["norm"]
 
 
 def refusals(folder):
@@ -170,11 +173,73 @@ def refusals(folder):
         for reason, (owner, values) in settings.items():
             with mock.patch.dict(owner, values):
                 found[reason] = error_of(ckpt.save, 1, {"engine": engine})
-        normed = trained("zero2-fp32", optimizer=partial(Normed, lr=0.1))
-        found["element-wise"] = error_of(ckpt.save, 1, {"engine": normed})
         pipeline = engines.build("zero0-fp32", 1, model=layers)
         found["pipeline"] = error_of(ckpt.save, 1, {"engine": pipeline})
     return found
+
+
+UNSPLIT = {"normed": Normed, "torchao": AdamW8bit}
+
+
+def unsplit(name, kind, folder):
+    """An optimizer whose state is not element-wise, restored into the same stage and another."""
+
+    def build(name, seed):
+        torch.manual_seed(seed)
+        layers = torch.nn.Sequential(torch.nn.Embedding(engines.VOCABULARY, 512), Loss(512, 2))
+        return engines.build(name, seed, partial(UNSPLIT[kind], lr=0.1), layers)
+
+    with torch.compiler.set_stance("force_eager"), checkpointer(folder, f"{name}-{kind}") as ckpt:
+        engines.train(saved := build(name, 1), 2)
+        ckpt.save(2, state_of(saved))
+        engines.train(saved, 2)
+        refusal = error_of(
+            ckpt.restore, state_of(build("zero1-fp32" if "3-" in name else "zero3-fp32", 2))
+        )
+        ckpt.restore(state_of(fresh := build(name, 2)))
+        engines.train(fresh, 2)
+    return {"weights": [engines.weights(saved), engines.weights(fresh)], "refusal": refusal}
+
+
+class Loss(torch.nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs).square().mean()
+
+
+class OwnLoading(torch.nn.Linear):
+    """Its buffer grows, it makes another as it loads, and it saves a key that it never loads."""
+
+    _version = 2
+
+    def __init__(self, length, unloaded=0):
+        super().__init__(3, 3)
+        self.register_buffer("seen", torch.arange(length))
+        self.unloaded = unloaded
+        if length:
+            self.register_buffer("late", torch.full((2,), length))
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}unloaded"] = torch.tensor(self.unloaded)
+
+    def _load_from_state_dict(self, state, prefix, metadata, *args):
+        for name in ("seen", "late"):
+            self.register_buffer(name, torch.empty_like(state[prefix + name]))
+        self.shown = (metadata.get("version"), state[f"{prefix}weight"].clone())
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+
+def own_loading(name, folder):
+    def build(*arguments):
+        return engines.build(name, 1, model=torch.nn.Sequential(OwnLoading(*arguments)))
+
+    saved, fresh = build(4), build(0)
+    with checkpointer(folder, f"{name}-own-loading") as ckpt:
+        ckpt.save(1, {"engine": saved})
+        ckpt.restore({"engine": fresh})
+        refusal = error_of(ckpt.restore, {"engine": build(0, 1)})
+    states = [engines.weights(e) | dict(e.module.named_buffers()) for e in (saved, fresh)]
+    return {"states": states, "shown": fresh.module[0].shown, "refusal": refusal}
 
 
 def overlap(folder):

@@ -22,6 +22,8 @@ pytestmark = [
 
 RANKS = (0, 1)
 RESUMED = [("killed", KILLED), *((name, name) for name in CONFIGS)]
+OWN_LOADING = ("zero2-fp32", "zero3-fp32")
+UNSPLIT = ("zero0-fp32:torchao", "zero2-bf16:torchao", "zero3-fp32:torchao", "zero2-fp32:normed")
 ROLLED_BACK = ("zero2-bf16", "zero3-bf16")
 
 
@@ -48,6 +50,8 @@ def resumed(cluster, saved):
     scenarios = [f"resume:{run_name}:{name}" for run_name, name in RESUMED]
     scenarios += [f"roll_back:{name}" for name in ROLLED_BACK]
     scenarios += ["accumulating", "other_optimizer", "no_optimizer", "refusals", "overlap"]
+    scenarios += [f"own_loading:{name}" for name in OWN_LOADING]
+    scenarios += [f"unsplit:{each}" for each in UNSPLIT]
     return launch(cluster, 2, scenarios)
 
 
@@ -177,11 +181,30 @@ def test_an_engine_with_no_optimizer(resumed):
 
 def test_what_cannot_be_expressed_is_refused_with_the_reason(cluster, resumed):
     refusals = resumed.results("refusals")[0]
-    assert len(refusals) == 9
+    assert len(refusals) == 8
     for reason, message in refusals.items():
         assert message.startswith("UnsavableError: cannot save 'engine'")
         assert reason in message
     assert ckptd.steps(cluster.folder / "refused") == []
+
+
+@pytest.mark.parametrize("name", UNSPLIT)
+def test_an_optimizer_that_cannot_be_split_resumes_on_its_own_partitions(resumed, name):
+    for rank in RANKS:
+        result = resumed.results(f"unsplit:{name}")[rank]
+        assert_same(*result["weights"])
+        assert "restored only with the stage, the number of ranks" in result["refusal"]
+
+
+@pytest.mark.parametrize("name", OWN_LOADING)
+def test_a_module_with_its_own_loading_code_judges_its_state(resumed, name):
+    result = resumed.results(f"own_loading:{name}")[0]
+    saved, restored = result["states"]
+    assert_same(restored, saved)
+    version, weight = result["shown"]
+    assert version == 2
+    assert name == "zero3-fp32" or torch.equal(weight, saved["0.weight"])
+    assert "0.unloaded': the module saves it but does not load it" in result["refusal"]
 
 
 def test_overlap_is_refused_with_the_reason(resumed):

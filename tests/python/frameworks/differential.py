@@ -42,10 +42,16 @@ def cases(path):
             chance.sample(list(names), len(names)) for _ in itertools.count()
         )
 
-    blocks, optimizers, formats = map(shuffled, (parts.BLOCKS, parts.OPTIMIZERS, parts.FORMATS))
+    usable = [name for name in parts.BLOCKS if path != "dcp" or name not in parts.BEYOND_DCP]
+    blocks, optimizers, formats = map(shuffled, (usable, parts.OPTIMIZERS, parts.FORMATS))
+
+    def memory_format(optimizer):
+        """bitsandbytes makes parameters row-major as it steps, so no resume of others is exact."""
+        return "row-major" if "bitsandbytes" in optimizer else next(formats)
+
     return [
-        Case(path, next(formats), (next(blocks), next(blocks)), next(optimizers))
-        for _ in range(ROUNDS * len(parts.OPTIMIZERS))
+        Case(path, memory_format(optimizer), (next(blocks), next(blocks)), optimizer)
+        for optimizer in itertools.islice(optimizers, ROUNDS * len(parts.OPTIMIZERS))
     ]
 
 
@@ -83,8 +89,6 @@ def check(case):
     if ours == unbroken:
         return "exact"
     if stock == unbroken and isinstance(ours, BaseException):
-        if case.path == "deepspeed" and isinstance(ours, ckptd.UnsavableError):
-            return "refused at the first save"  # an optimizer that docs/deepspeed.md lists
         raise ours
     assert stock != unbroken, f"{case}: the stock tool is exact, but not ckptd: {ours[0]}"
     if isinstance(ours, BaseException):

@@ -156,6 +156,8 @@ BLOCKS = {
     "extra-state": Counting,
     "dora": adapted,
 }
+# DCP fills a new model's own state dict, whatever the storage, so it cannot resume these.
+BEYOND_DCP = ("lazy", "observed", "4-bit", "growing", "clearing", "renaming", "extra-state")
 FORMATS = {"row-major": torch.contiguous_format, "channels-last": torch.channels_last}
 
 

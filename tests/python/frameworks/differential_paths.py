@@ -1,6 +1,6 @@
 """The ways to save and resume that the differential test composes, each with its stock twin.
 
-A path trains from step `first` to step `last`. It resumes unless `first` is 0, and saves at the end.
+A path trains from step `first` to step `last`. It resumes unless `first` is 0, and ends by saving.
 """
 
 import contextlib

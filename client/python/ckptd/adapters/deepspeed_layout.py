@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed
+from torch.nn.parameter import is_lazy
 
 from ckptd.arrays import RefusalError
 
@@ -87,7 +88,8 @@ def _stage_3(wrapper: Any) -> Iterator[Buffer]:
 
 
 def _whole(master: torch.Tensor, parameter: Any, group: int) -> Buffer:
-    return Buffer(master, group, [Piece(parameter, 0, parameter.numel(), 0)], sharded=False)
+    length = 0 if is_lazy(parameter) else parameter.numel()
+    return Buffer(master, group, [Piece(parameter, 0, length, 0)], sharded=False)
 
 
 def _stage_0_with_masters(wrapper: Any) -> Iterator[Buffer]:

@@ -1,27 +1,40 @@
 """Restores a DeepSpeed engine, of any stage and on any number of ranks, from state by name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ckptd import names
 from ckptd.adapters import deepspeed_layout as layout
 from ckptd.adapters.deepspeed_layout import Buffer
-from ckptd.adapters.deepspeed_state import COUNTERS, STEP_KEYS, EngineView, companions
+from ckptd.adapters.deepspeed_state import COUNTERS, STEP_KEYS, EngineView, ModuleLoader, companions
 from ckptd.adapters.torch_loading_code import custom_parts
+from ckptd.adapters.torch_module_restore import ModuleRestore
 from ckptd.adapters.torch_tensors import named_dtype
+from ckptd.arrays import Placement
 from ckptd.building import Maker
 from ckptd.errors import MismatchError
-from ckptd.matching import NEW_ARRAYS, ONLY_LIVE, ONLY_SAVED, Plan
+from ckptd.matching import ONLY_LIVE, ONLY_SAVED, Plan
 from ckptd.nodes import Array, Mapping, Node, Sequence, Value
+from ckptd.parts import Part
 
 # A power of beta below this makes no difference to a bias correction in fp32.
 _NEGLIGIBLE_POWER = 2.0**-30
+_OTHER_PARTITION = (
+    "its state cannot be split by parameter, so it is restored only with the stage, the number of "
+    "ranks and the parameter groups that saved it"
+)
 
 
 def _items(node: Node | None) -> dict[Any, Node]:
     return dict(zip(node.keys, node.items, strict=True)) if isinstance(node, Mapping) else {}
+
+
+def _only(node: Node, keys: Container[Any]) -> Mapping:
+    kept = {key: item for key, item in _items(node).items() if key in keys}
+    return Mapping(dict, list(kept), list(kept.values()), getattr(node, "metadata", None))
 
 
 def _list(node: Node | None) -> list[Node]:
@@ -55,6 +68,7 @@ class EngineRestore:
         self._path = path
         self._is_trainable = is_trainable
         self._loads: list[Callable[[], None]] = []
+        self._load_module: Callable[[], None] = lambda: None
         self._read_masters: set[str] = set()
 
     def match(self, node: Node, facts: dict[str, Any]) -> None:
@@ -95,23 +109,24 @@ class EngineRestore:
             self._loads.append(lambda: setattr(view.engine, key, make()))
 
     def _match_model(self, node: Node, path: str) -> None:
-        """Parameters are the engine's to place. The rest goes to any code that would load it."""
-        module, leaves, extra = self._view.engine.module, self._view.model(), {}
+        """Parameters are read in place, unless loading code may treat them in a way of its own."""
+        view, leaves, module = self._view, self._view.model(), self._view.engine.module
         if self._is_trainable and isinstance(node, Mapping):
-            absent, adopt = self._view.base().match(self._plan, node, path)
+            absent, adopt = view.base().match(self._plan, node, path)
             leaves = {key: leaf for key, leaf in leaves.items() if key not in absent}
             self._loads.append(adopt)
-        custom = tuple(custom_parts(module))
-        parameters, buffers = ({*map(id, each)} for each in (module.parameters(), module.buffers()))
-        for key, item, value, where in self._pairs(node, leaves, path):
-            identity = id(self._view.module_state[key])
-            if identity in parameters or (identity in buffers and not key.startswith(custom)):
-                self._plan.match(item, value, where)
-            else:
-                extra[key] = self._plan.build_placed(item, value, where, NEW_ARRAYS)
-        if extra:
-            load = self._view.load_extra_state
-            self._loads.append(lambda: load({key: make() for key, make in extra.items()}))
+        custom, saved, live = tuple(custom_parts(module)), _items(node), view.module_state
+        placed = {
+            key: leaf
+            for key, leaf in leaves.items()
+            if isinstance(leaf, Part)
+            and (layout.is_partitioned(live[key]) or not key.startswith(custom))
+        }
+        for _, item, leaf, where in self._pairs(_only(node, saved.keys() & placed), placed, path):
+            self._plan.match(item, leaf, where)
+        template = {key: live[key] for key in leaves if key not in placed}
+        restore = ModuleRestore(self._plan, ModuleLoader(), module, path)
+        self._load_module = restore.match(_only(node, saved.keys() - placed), False, template)
 
     def _match_masters(self, node: Node, path: str) -> None:
         for name, item, leaf, where in self._pairs(node, self._view.masters(), path):
@@ -123,10 +138,8 @@ class EngineRestore:
         self._plan.match(node, leaf, path)
         return len(self._plan.mismatches) == known
 
-    def _optimizer_conflict(self, groups: list[Node], facts: dict[str, Any]) -> str | None:
-        live_class, live_groups = type(self._view.optimizer).__name__, self._view.group_names()
-        if facts.get("optimizer", live_class) != live_class:
-            return f"saved from {facts['optimizer']}, but the live optimizer is {live_class}"
+    def _group_conflict(self, groups: list[Node]) -> str | None:
+        live_groups = self._view.group_names()
         if len(groups) != len(live_groups):
             return f"saved with {len(groups)} parameter groups, but live with {len(live_groups)}"
         for number, (group, members) in enumerate(zip(groups, live_groups, strict=True)):
@@ -136,8 +149,25 @@ class EngineRestore:
         return None
 
     def _match_optimizer(self, node: Node, facts: dict[str, Any], path: str) -> None:
+        live_class = type(self._view.optimizer).__name__
+        if (saved_class := facts.get("optimizer", live_class)) != live_class:
+            reason = f"saved from {saved_class}, but the live optimizer is {live_class}"
+            self._plan.mismatch(path, reason)
+        elif "partition" in _items(node):
+            self._match_partition(_items(node), path)
+        else:
+            self._match_by_name(node, path)
+
+    def _match_partition(self, saved: dict[str, Node], path: str) -> None:
+        partition, saved_layout = self._view.partition(), saved.get("layout")
+        if getattr(saved_layout, "value", None) != partition.layout(self._view.name):
+            self._plan.mismatch(path, _OTHER_PARTITION)
+            return
+        self._plan.match(saved["partition"], partition, _below(path, "partition"))
+
+    def _match_by_name(self, node: Node, path: str) -> None:
         groups = _list(_items(node).get("param_groups"))
-        if (conflict := self._optimizer_conflict(groups, facts)) is not None:
+        if (conflict := self._group_conflict(groups)) is not None:
             self._plan.mismatch(path, conflict)
             return
         known, optimizer = len(self._plan.mismatches), self._view.optimizer
@@ -181,6 +211,9 @@ class EngineRestore:
     def _match_moment(
         self, buffer: Buffer, key: str, dtype: torch.dtype, nodes: dict[str, Node]
     ) -> Maker:
+        if is_lazy(buffer.master):  # its module's loading code gives it a shape
+            ((path, node),) = nodes.items()
+            return self._plan.build_placed(node, None, path, Placement(False, buffer.master))
         moment = self._view.optimizer.state.get(buffer.master, {}).get(key)
         if not torch.is_tensor(moment) or (moment.dtype, moment.shape) != (
             dtype,
@@ -224,17 +257,16 @@ class EngineRestore:
     def _refresh_masters(self) -> None:
         """A master that was not saved is a copy of its weights, or the weights themselves."""
         for buffer in self._view.buffers:
-            master = buffer.master.detach()
             for piece in buffer.pieces:
                 if self._view.name(piece) in self._read_masters or not piece.length:
                     continue
-                source, target = piece.parameter.detach(), master
+                source, target = piece.parameter.detach(), buffer.master.detach()
                 if layout.is_partitioned(piece.parameter):
                     source = piece.parameter.ds_tensor[: piece.length]
                 elif buffer.sharded:
                     source = source.view(-1).narrow(0, piece.start, piece.length)
                 if buffer.sharded:
-                    target = master.narrow(0, piece.offset, piece.length)
+                    target = target.narrow(0, piece.offset, piece.length)
                 if target.data_ptr() != source.data_ptr():
                     target.copy_(source)
 
@@ -248,6 +280,7 @@ class EngineRestore:
 
     def load(self) -> None:
         self._drop_gathered()
+        self._load_module()
         self._refresh_masters()
         for load in self._loads:
             load()

@@ -1,6 +1,7 @@
 """A DeepSpeed engine's state by parameter name, as views of this rank's memory."""
 
-from typing import Any
+from collections import OrderedDict
+from typing import Any, cast
 
 import torch
 import torch.distributed
@@ -8,7 +9,11 @@ from torch.nn import Module, Parameter
 
 from ckptd.adapters import deepspeed_layout as layout
 from ckptd.adapters.deepspeed_layout import Buffer, Piece
+from ckptd.adapters.deepspeed_partition import Partition
+from ckptd.adapters.torch_loading_code import custom_parts
 from ckptd.adapters.torch_modules import ModuleHandler, _walk
+from ckptd.adapters.torch_objects import loads_plainly
+from ckptd.adapters.torch_tensors import PLAIN_TYPES
 from ckptd.adapters.torch_trainable import Base
 from ckptd.arrays import RefusalError
 from ckptd.parts import Part
@@ -28,6 +33,22 @@ class _Parameters(ModuleHandler):
     def _prefixes(self, module: Module) -> dict[str, str] | None:
         prefixes = {live: saved for _, live, saved in _walk(module)}
         return prefixes if any(live != saved for live, saved in prefixes.items()) else None
+
+
+class ModuleLoader(_Parameters):
+    """Loads all but the parameters that were read in place.
+
+    A module's own loading code is shown copies of those, which are empty under ZeRO-3.
+    """
+
+    def load_keys(self, target: Any, state: Any, is_whole: bool) -> tuple[list[str], list[str]]:
+        custom, copies = tuple(custom_parts(target)), {}
+        for key, item in self.state(target).items():
+            if isinstance(item, Parameter) and key.startswith(custom) and key not in state:
+                if id(item) not in copies:
+                    copies[id(item)] = item.detach().to("cpu", copy=True)
+                state[key] = copies[id(item)]
+        return super().load_keys(target, state, is_whole)
 
 
 def _range(flat: torch.Tensor, piece: Piece) -> Part:
@@ -84,9 +105,10 @@ class EngineView:
                 raise RefusalError(f"{name} is sharded by OptimizedLinear, which is not supported")
             if layout.is_partitioned(parameter) and id(parameter) not in self._names:
                 raise RefusalError(f"its module's state_dict leaves out or replaces {name}")
+            self._names.setdefault(id(parameter), name)
         pieces = (piece for buffer in self.buffers for piece in buffer.pieces)
         if any(id(piece.parameter) not in self._names for piece in pieces):
-            raise RefusalError("its optimizer has a parameter that its module's state_dict lacks")
+            raise RefusalError("its optimizer has a parameter that its module lacks")
 
     def _replicated(self, tensor: torch.Tensor) -> Part:
         return Part.whole(tensor, self._holders)
@@ -106,8 +128,14 @@ class EngineView:
             if layout.is_partitioned(p)
             else self._replicated(p.detach())
             for p in self.engine.module.parameters()
+            if type(p) in PLAIN_TYPES or layout.is_partitioned(p)
         }
-        return {key: leaves.get(id(value), value) for key, value in self.module_state.items()}
+        state = {key: leaves.get(id(value), value) for key, value in self.module_state.items()}
+        if not custom_parts(self.engine.module):
+            return state
+        versioned: Any = OrderedDict(state)  # such code may ask which version was saved
+        versioned._metadata = getattr(self.module_state, "_metadata", OrderedDict())
+        return cast(dict[str, Any], versioned)
 
     def base(self) -> Base:
         """For a Trainable of the engine."""
@@ -130,25 +158,34 @@ class EngineView:
             groups[buffer.group].extend(map(self.name, buffer.pieces))
         return groups
 
+    def partition(self) -> Partition:
+        return Partition(self.optimizer, self.buffers)
+
+    def _is_elementwise(self, buffer: Buffer) -> bool:
+        return all(
+            key in STEP_KEYS
+            or value is None
+            or (type(value) in PLAIN_TYPES and value.shape == buffer.master.shape)
+            for key, value in self.optimizer.state.get(buffer.master, {}).items()
+        )
+
     def _buffer_state(self, buffer: Buffer) -> dict[str, dict[str, Any]]:
         items: dict[str, list[Any]] = {}
         for key, value in self.optimizer.state.get(buffer.master, {}).items():
-            is_tensor = torch.is_tensor(value)
             if key in STEP_KEYS or value is None:
-                items[key] = [self._replicated(value) if is_tensor else value] * len(buffer.pieces)
-            elif is_tensor and value.shape == buffer.master.shape:
-                items[key] = [self.part(buffer, piece, value) for piece in buffer.pieces]
+                shared = self._replicated(value) if torch.is_tensor(value) else value
+                items[key] = [shared] * len(buffer.pieces)
             else:
-                raise RefusalError(
-                    f"its optimizer, {type(self.optimizer).__name__}, keeps {key!r}, which is not "
-                    "element-wise and so cannot be stored by parameter; use engine.save_checkpoint"
-                )
+                items[key] = [self.part(buffer, piece, value) for piece in buffer.pieces]
         return {
             self.name(piece): {key: values[index] for key, values in items.items()}
             for index, piece in enumerate(buffer.pieces if items else ())
         }
 
     def _optimizer_state(self) -> dict[str, Any]:
+        if not (loads_plainly(self.optimizer) and all(map(self._is_elementwise, self.buffers))):
+            partition = self.partition()
+            return {"layout": partition.layout(self.name), "partition": partition}
         groups = zip(self.optimizer.param_groups, self.group_names(), strict=True)
         return {
             "param_groups": [{**group, "params": members} for group, members in groups],
@@ -168,6 +205,3 @@ class EngineView:
     def load_scaler(self, saved: dict[str, Any]) -> None:
         for key in _SCALER_FIELDS:
             setattr(self.scaler, key, saved[key])
-
-    def load_extra_state(self, state: dict[str, Any]) -> None:
-        _Parameters().load_keys(self.engine.module, state, is_whole=False)

@@ -61,7 +61,7 @@ def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
         yield from group["params"]
 
 
-def _loads_plainly(optimizer: Any) -> bool:
+def loads_plainly(optimizer: Any) -> bool:
     """Whether its state dict holds its own tensors, and loading one only takes them over."""
     inner = innermost(optimizer)
     if inner is not optimizer and not type(optimizer).__module__.startswith(_PLAIN_WRAPPERS):
@@ -208,7 +208,7 @@ class OptimizerHandler(Handler):
             else groups and _group_sizes(groups)
         )
         if sizes != live_sizes:
-            if sizes is None or not _loads_plainly(self._stepping(target)):
+            if sizes is None or not loads_plainly(self._stepping(target)):
                 return {}  # its own code may add groups
             raise RefusalError(
                 f"saved with groups of {sizes} parameters, but live with {live_sizes}"
@@ -247,7 +247,7 @@ class OptimizerHandler(Handler):
                 plan.mismatch(path, reason)
             return lambda: None
         stepping = self._stepping(target)
-        borrows, keeps_plain = _loads_plainly(stepping), bool(facts.get("sharded"))
+        borrows, keeps_plain = loads_plainly(stepping), bool(facts.get("sharded"))
         if _saved_groups(node) is not None:
             state = dict(zip(node.get("state").keys, node.get("state").items, strict=True))
             for number, parameter in enumerate(_parameters(stepping)):
@@ -280,13 +280,14 @@ class OptimizerHandler(Handler):
 
     def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
         optimizer = self._stepping(target)
+        maker = type(innermost(optimizer)).__module__
         if facts is BARE:
-            follows = type(innermost(optimizer)).__module__.startswith("torch.optim.")
-        else:
-            follows = facts.get("strides") != _strides(target)
+            follows = maker.startswith("torch.optim.")
+        else:  # bitsandbytes makes each parameter row-major before it steps
+            follows = facts.get("strides") != _strides(target) and "bitsandbytes." not in maker
         with _preserve_dtypes():
             optimizer.load_state_dict(state)
-        if _loads_plainly(optimizer):
+        if loads_plainly(optimizer):
             _undo_casts(optimizer, state)
         for parameter in _parameters(optimizer) if follows else ():
             loaded = optimizer.state.get(parameter)
