@@ -50,6 +50,11 @@ static void hear_open(heard *news)
             link_minds_limits(handle) && json_flag(&news->in, news->message, "limited");
         talk->is_draining = json_flag(&news->in, news->message, "draining");
         hear_refusal(news);
+        if (news->failure->code == CKPTD_ERR_UNSUPPORTED) {
+            error_format_suffix(news->in.error,
+                                "; restart that daemon from this job's release, or set "
+                                "CKPTD_SOCKET to a private path so that the job starts its own");
+        }
         return;
     }
     handle->stats.daemon_pid = (int64_t)count_of(news, "pid");

@@ -5,7 +5,7 @@
 #include "proto/base/json.h"
 #include "proto/base/size.h"
 
-#define PROTOCOL_VERSION 1
+#define PROTOCOL_VERSION 2
 #define MESSAGE_MAX_REQUEST_BYTES (256 * KIB)
 #define MESSAGE_MAX_REPLY_BYTES (8 * MIB)
 

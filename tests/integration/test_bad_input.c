@@ -95,8 +95,8 @@ Test(bad_input, malformed_messages)
         {"{\"op\":\"dance\"}", CKPTD_ERR_UNSUPPORTED, "dance"},
         {"{\"op\":\"save\"}", CKPTD_ERR_PROTOCOL, "\"open\" must come before"},
         {"{\"op\":\"open\",\"protocol\":99}", CKPTD_ERR_UNSUPPORTED, "protocol 99"},
-        {"{\"op\":\"open\",\"protocol\":1}", CKPTD_ERR_PROTOCOL, "\"path\""},
-        {"{\"op\":\"open\",\"protocol\":1,\"path\":\"run\",\"epoch\":1,"
+        {"{\"op\":\"open\",\"protocol\":2}", CKPTD_ERR_PROTOCOL, "\"path\""},
+        {"{\"op\":\"open\",\"protocol\":2,\"path\":\"run\",\"epoch\":1,"
          "\"writer\":\"0123456789abcdef\"}",
          CKPTD_ERR_PROTOCOL, "two descriptors"},
     };

@@ -151,7 +151,7 @@ static ckptd_code take_snapshot(ckptd_error *error)
     char text[256];
     const int length =
         snprintf(text, sizeof text,
-                 "{\"op\":\"open\",\"protocol\":1,\"path\":\"run-61001\",\"takes_slot\":true,"
+                 "{\"op\":\"open\",\"protocol\":2,\"path\":\"run-61001\",\"takes_slot\":true,"
                  "\"directory\":\"0:%jx:%jx\",\"epoch\":2,\"writer\":\"0123456789abcdef\"}\n",
                  (uintmax_t)run.st_dev, (uintmax_t)run.st_ino);
     channel_send(fd, text, (size_t)length, fds, COUNT_OF(fds));

@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
+import json
 import os
 import pickle
 import shutil
+import socket
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -88,3 +91,27 @@ def test_a_mismatch_keeps_its_lines(run):
     first, *others = str(raised.value).splitlines()
     assert SHOWN in first
     assert sorted(line[:5] for line in others) == ["  'v'", "  'w'"]
+
+
+def test_a_daemon_of_another_protocol_is_named_with_what_to_restart(run, socket_path):
+    cause = "the client speaks protocol 2, and this daemon (ckptd 0.1.0) speaks 1"
+    reply = {"ok": False, "op": "open", "error": {"code": "unsupported", "message": cause}}
+
+    def refuse():
+        with contextlib.suppress(OSError):
+            while True:
+                with listener.accept()[0] as peer:
+                    peer.recv(4096)
+                    peer.sendall(json.dumps(reply).encode() + b"\n")
+
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(socket_path))
+        listener.listen()
+        (thread := threading.Thread(target=refuse)).start()
+        with pytest.warns(ckptd.CheckpointWarning, match="speaks 1; restart that daemon"):
+            ckpt = ckptd.Checkpointer(run, timeout=30)
+        with pytest.raises(ckptd.UnsupportedError, match="speaks 1; restart that daemon"), ckpt:
+            ckpt.save(1, {"epoch": 1})
+        listener.shutdown(socket.SHUT_RDWR)
+        thread.join()
+    socket_path.unlink()
