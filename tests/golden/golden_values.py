@@ -11,6 +11,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
 import hashlib
 import io
 import math
@@ -193,7 +194,27 @@ class Wrapper(torch.Tensor):
         raise NotImplementedError(function)
 
 
-for registered in (Settings, Point, Phase, Words, Tagged, Wrapper):
+class Opaque(torch.Tensor):
+    """A wrapper that cannot flatten itself."""
+
+    def __new__(cls, inner):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    @classmethod
+    def __torch_dispatch__(cls, function, classes, args=(), kwargs=None):
+        raise NotImplementedError(function)
+
+
+class Trusted:
+    def __init__(self, count):
+        self.count = count
+
+
+torch.serialization.add_safe_globals([Trusted])
+for registered in (Settings, Point, Phase, Words, Tagged, Wrapper, Opaque):
     ckptd.register(registered)
 ckptd.register(Vocabulary, lambda value: value.words, lambda words: Vocabulary(words=words))
 
@@ -284,3 +305,28 @@ def values():
         "torch": torch_kinds(),
         "omegaconf": OmegaConf.create({"a": [1, 2], "b": "${a}"}),
     }
+
+
+def more_values():
+    import flax
+    import jax
+
+    flat = ramp(24)
+    weight = torch.quantize_per_tensor(ramp(2, 3), 0.125, 0, torch.qint8)
+    return {
+        "channels_last": ramp(2, 3, 2, 2).to(memory_format=torch.channels_last),
+        "views": [flat, flat[6:12].view(2, 3)],
+        "opaque": Opaque(ramp(3)),
+        "instance": Trusted(5),
+        "partial": functools.partial(math.log, 8),
+        "uninitialized": torch.nn.UninitializedParameter(),
+        "packed": torch.ops.quantized.linear_prepack(weight, ramp(2)),
+        "key": jax.random.key(7),
+        "pytree": flax.core.FrozenDict({"w": np.arange(3)}),
+    }
+
+
+def frozen_base(start=0):
+    model = fill(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 2)))
+    model[0].requires_grad_(False).weight += start
+    return model

@@ -1,6 +1,6 @@
-"""Writes the golden runs that a folder lacks, with the installed ckptd, and lists their hashes.
+"""Writes the golden runs that no folder has, with the installed ckptd, and lists their hashes.
 
-    python tests/golden/make.py tests/golden/format-1 PATH_OF_GOLDEN_WRITER [RUN...]
+    python tests/golden/make.py tests/golden/unreleased PATH_OF_GOLDEN_WRITER [RUN...]
 
 A run that exists is never written again: it stands for the files that users already have.
 """
@@ -91,14 +91,14 @@ def make_training(run):
     save(run, state)
 
 
-def as_rank(rank, work, run):
+def as_rank(rank, work, run, ranks=RANKS):
     import torch.distributed as dist
 
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
     os.environ |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
-    os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE"), str(RANKS))
-    store = dist.FileStore(f"{run}.store", RANKS)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
+    os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE"), str(ranks))
+    store = dist.FileStore(f"{run}.store", ranks)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     work(rank, run)
     dist.destroy_process_group()
 
@@ -118,6 +118,36 @@ def save_shards(rank, run):
 
 def make_ranks(run):
     torch.multiprocessing.spawn(as_rank, (save_shards, run), RANKS)
+
+
+def make_more_values(run):
+    trainable = ckptd.Trainable(golden.frozen_base())
+    save(run, golden.more_values() | {"trainable": trainable}, codec="none")
+
+
+def save_more_shards(rank, run):
+    """Two shards on a rank, two sets of two ranks, shards that cannot be joined, and replicas."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    from ckptd.adapters.torch_subclasses import OwnShard
+
+    line = init_device_mesh("cpu", (4,))
+    pair = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["tp"]
+    half = golden.ramp(2, start=rank // 2).chunk(2)[rank % 2]
+    blocks = golden.ramp(2, 4, 2)[:, rank].contiguous()
+    own = golden.ramp(1, 2, start=rank)
+    state = {
+        "strided": DTensor.from_local(blocks, line, [_StridedShard(0, split_factor=2)]),
+        "sets": DTensor.from_local(half, pair, [Shard(0)]),
+        "own": OwnShard(DTensor.from_local(own, line, [Shard(0)])),
+        "replica": DTensor.from_local(golden.ramp(3), line, [Replicate()]),
+    }
+    save(run, state, codec="none")
+
+
+def make_more_ranks(run):
+    torch.multiprocessing.spawn(as_rank, (save_more_shards, run, 4), 4)
 
 
 def save_engine(rank, run):
@@ -237,7 +267,11 @@ def makers(writer):
         "c": lambda run: subprocess.run([writer, run, "1"], check=True),
         "c-ranges": lambda run: subprocess.run([writer, run, "3"], check=True),
         "root": lambda run: save(run, Bare()),
-        **{name[5:]: make for name, make in globals().items() if name.startswith("make_")},
+        **{
+            name.removeprefix("make_").replace("_", "-"): make
+            for name, make in globals().items()
+            if name.startswith("make_")
+        },
     }
 
 
@@ -264,8 +298,9 @@ def main():
     parser.add_argument("runs", nargs="*")
     given = parser.parse_args()
     known = makers(given.writer)
-    runs = given.runs or [run for run in known if not (given.folder / run).exists()]
-    if not runs or any((given.folder / run).exists() for run in runs):
+    existing = {path.name for path in given.folder.parent.glob("*/*/")}
+    runs = given.runs or [run for run in known if run not in existing]
+    if not runs or existing.intersection(runs):
         parser.error("golden runs are never overwritten")
     if unknown := set(runs) - set(known):
         parser.error(f"there is no recipe for {sorted(unknown)}")

@@ -5,5 +5,6 @@ import sys
 from pathlib import Path
 
 GOLDEN = Path(__file__).parents[1] / "golden/format-1"
+UNRELEASED = GOLDEN.with_name("unreleased")
 sys.path.append(str(GOLDEN.parent))
 golden = importlib.import_module("golden_values")

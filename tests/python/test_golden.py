@@ -1,5 +1,6 @@
 """Checkpoints that an earlier build wrote. Every release must read them as they are."""
 
+import functools
 import hashlib
 import io
 import json
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from golden_support import GOLDEN, golden
+from golden_support import GOLDEN, UNRELEASED, golden
 from omegaconf import DictConfig, OmegaConf
 from python_support import assert_same
 
@@ -21,8 +22,12 @@ import ckptd
 from ckptd import _native, arrays, kinds, nodes
 
 ROOT = Path(__file__).parents[2]
-HASHES = dict(line.split()[::-1] for line in GOLDEN.with_suffix(".sha256").read_text().splitlines())
-RUNS = sorted({name.split("/")[1] for name in HASHES})
+HASHES = dict(
+    line.split()[::-1]
+    for folder in (GOLDEN, UNRELEASED)
+    for line in folder.with_suffix(".sha256").read_text().splitlines()
+)
+RUNS = sorted({"/".join(name.split("/")[:2]) for name in HASHES})
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*([Ss]parse|quantize|ComplexHalf)")
 
@@ -52,7 +57,7 @@ def restore(name, state, run):
 def test_no_file_has_changed():
     found = {
         str(path.relative_to(GOLDEN.parent)): hashlib.sha256(path.read_bytes()).hexdigest()
-        for path in GOLDEN.rglob("*")
+        for path in (*GOLDEN.rglob("*"), *UNRELEASED.rglob("*"))
         if path.is_file() and not path.parent.is_symlink()
     }
     assert found == HASHES
@@ -60,7 +65,9 @@ def test_no_file_has_changed():
 
 @pytest.mark.parametrize("name", RUNS)
 def test_ckptctl_verifies(name):
-    done = subprocess.run(["ckptctl", "verify", GOLDEN / name], capture_output=True, check=False)
+    done = subprocess.run(
+        ["ckptctl", "verify", GOLDEN.parent / name], capture_output=True, check=False
+    )
     assert done.returncode == 0, done
 
 
@@ -207,6 +214,43 @@ def test_every_kind_of_value():
     assert_same(loaded["object"], golden.ramp(2))
 
 
+def test_strides_views_and_further_kinds_of_value(run):
+    import jax
+
+    loaded, expected = ckptd.load(UNRELEASED / "more-values"), golden.more_values()
+    assert_same(loaded["views"], expected["views"])
+    assert loaded["views"][1].data_ptr() == loaded["views"][0][6:].data_ptr()
+    assert_same(loaded["channels_last"], expected["channels_last"])
+    assert loaded["channels_last"].stride() == (12, 1, 6, 3)
+    assert type(loaded["opaque"]) is golden.Opaque
+    assert_same(loaded["opaque"].inner, golden.ramp(3))
+    assert (type(loaded["instance"]), loaded["instance"].count) == (golden.Trusted, 5)
+    assert type(loaded["uninitialized"]) is torch.nn.UninitializedParameter
+    weight, bias = torch.ops.quantized.linear_unpack(loaded["packed"])
+    assert_same([weight.dequantize(), bias], [golden.ramp(2, 3), golden.ramp(2)])
+    assert jax.random.key_data(loaded["key"]).tolist() == [0, 7]
+    assert loaded["pytree"]["w"].tolist() == [0, 1, 2]
+
+    state = {"partial": functools.partial(math.log, 1), "trainable": None}
+    shutil.copytree(UNRELEASED / "more-values", run)
+    with ckptd.Checkpointer(run, timeout=30) as ckpt:
+        with pytest.raises(ckptd.MismatchError, match=r"0\.weight': it was frozen"):
+            ckpt.restore(state | {"trainable": ckptd.Trainable(golden.frozen_base(start=1))})
+        with pytest.warns(ckptd.CheckpointWarning, match="does not ask for"):
+            ckpt.restore(state := state | {"trainable": ckptd.Trainable(golden.frozen_base())})
+    assert state["partial"].args == (8,)
+
+
+@pytest.mark.parametrize("rank", [0, 1, 2, 3])
+def test_several_shards_on_a_rank_and_several_sets_of_ranks(rank):
+    loaded = ckptd.load(UNRELEASED / "more-ranks", rank=rank)
+    assert_same(loaded.pop("own")["local"], golden.ramp(1, 2, start=rank))
+    whole = {"strided": golden.ramp(8, 2), "sets": golden.ramp(2, start=rank // 2)}
+    assert_same(loaded, whole | {"replica": golden.ramp(3)})
+    features = manifest(UNRELEASED / "more-ranks/000001-step-1")["features"]
+    assert features == ["several_shards", "shard_sets"]
+
+
 def tagged_nodes(node):
     if not isinstance(node, list):
         return
@@ -223,9 +267,11 @@ def tagged_nodes(node):
 
 def test_no_tag_or_kind_lacks_a_golden_value():
     """For a new one, add a run to make.py that holds it, and look in that run too."""
-    folder, lines = index("values")
-    (line,) = (line for line in lines if line.get("tensor") == "%structure")
-    found = list(tagged_nodes(json.loads(stored_chunk(folder, line)[1:])["root"]))
+    found = []
+    for run in (GOLDEN / "values", UNRELEASED / "more-values", UNRELEASED / "more-ranks"):
+        folder, lines = index(run)
+        (line,) = (line for line in lines if line.get("tensor") == "%structure")
+        found += tagged_nodes(json.loads(stored_chunk(folder, line)[1:])["root"])
     tags, held = {node[0] for node in found}, {node[1] for node in found if node[0] == "typed"}
 
     manual = (ROOT / "docs/state.md").read_text()
