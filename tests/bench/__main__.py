@@ -27,6 +27,7 @@ Compares ckptd with its peers. The scenarios are:
   codec           size and CPU time, beside zipnn
   small-state, many-tensors
                   a 1 MB state; 10,000 and 100,000 small tensors
+  channels-last   the stall of a channels_last state, beside a contiguous one
   restore-memory  the memory that restoring 1.5 GB takes
   restart         a killed trainer's successor restores from the daemon's memory
   fsdp2, zero3    the stall on two ranks

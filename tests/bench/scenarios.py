@@ -46,6 +46,10 @@ def _many_tensors(root: Path, options: Namespace) -> Scenario:
     return spawned(shapes.many_tensors, root, options.scale, options.rounds, options.restore_rounds)
 
 
+def _channels_last(root: Path, options: Namespace) -> Scenario:
+    return spawned(shapes.channels_last, root, options.scale, 3 * options.rounds)
+
+
 def _codec(root: Path, options: Namespace) -> Scenario:
     states.trained_state(options)  # here, where it can use the fork server
     return forked(codec.measure, root, options)
@@ -66,6 +70,7 @@ SCENARIOS: dict[str, Measure] = {
     "codec": _codec,
     "small-state": lambda root, _: spawned(shapes.small_state, root),
     "many-tensors": _many_tensors,
+    "channels-last": _channels_last,
     "restore-memory": _restore_memory,
     "restart": lambda root, options: restart.measure(root, options.scale, options.restore_rounds),
     "fsdp2": lambda root, options: fsdp.measure(root, options.model, options.rounds),

@@ -1,4 +1,4 @@
-"""States whose cost is not in their bytes: a small one, and ones of very many tensors.
+"""States whose cost is not in their bytes: a small one, very many tensors, and other strides.
 
 The contenders take turns in one process, where the garbage collector runs as in any trainer.
 """
@@ -22,6 +22,8 @@ PAUSE_S = 0.02  # lets the daemon fall idle before the next contender's turn
 SMALL_STATE_ROUNDS = 50
 FEW_TENSORS = 10_000
 TENSOR_ELEMENTS = 256
+CONVOLUTIONS = 32
+CHANNELS = 384
 
 # Saves that step. Returns the seconds until training could go on, and until the save is durable.
 Saver = Callable[[int], tuple[float, float]]
@@ -94,6 +96,40 @@ def small_state(root: Path) -> Scenario:
         f"A module of eight layers with AdamW, {size_bytes / 1e6:.2f} MB, after each training step",
         samples,
         [ratio_target(name, samples["ckptd"], samples["torch.save"], "stall_s", 1)],
+    )
+
+
+def _convolutions(count: int, memory_format: torch.memory_format) -> dict[str, Any]:
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Conv2d(CHANNELS, CHANNELS, 3) for _ in range(count)))
+    for parameter in model.parameters():
+        if parameter.dim() == 4:
+            parameter.data = parameter.data.to(memory_format=memory_format)
+        parameter.grad = torch.randn_like(parameter)
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=True)}
+
+
+def channels_last(root: Path, scale: float, rounds: int) -> Scenario:
+    count = max(1, round(CONVOLUTIONS * scale))
+    formats = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
+    states = {f"ckptd, {name}": _convolutions(count, each) for name, each in formats.items()}
+
+    def advance() -> None:
+        for state in states.values():
+            state["optimizer"].step()
+
+    with ExitStack() as stack:
+        savers = {
+            name: _with_ckptd(stack.enter_context(ckptd.Checkpointer(root / name, 1)), state)
+            for name, state in states.items()
+        }
+        samples = _take_turns(savers, rounds, advance)
+    plain, turned = samples.values()
+    size_bytes = 3 * sum(each.nbytes for each in states["ckptd, contiguous"]["model"].parameters())
+    return Scenario(
+        f"{count} convolutions with AdamW, {size_bytes / 2**20:.0f} MiB, in two memory formats",
+        samples,
+        [ratio_target("stall of channels_last / contiguous", turned, plain, "stall_s", 1.1)],
     )
 
 

@@ -160,7 +160,7 @@ def test_the_bars_of_the_chart_are_in_proportion():
 
 
 def test_the_short_scenarios_run_at_a_small_scale(tmp_path):
-    names = ["small-state", "many-tensors", "restore-memory", "restart"]
+    names = ["small-state", "many-tensors", "channels-last", "restore-memory", "restart"]
     found = run_bench(tmp_path, f"--scenarios={','.join(names)}", "--scale=0.02")
 
     assert list(found["scenarios"]) == names
@@ -169,7 +169,7 @@ def test_the_short_scenarios_run_at_a_small_scale(tmp_path):
     used = found["scenarios"]["restore-memory"]["results"]["ckptd"]
     assert used["settled_bytes"]["median"] >= used["slot_bytes"]["median"] > 20e6
     assert found["scenarios"]["restart"]["results"]["ckptd"].keys() == {"open_s", "restore_s"}
-    assert len(targets_of(found)) == 7
+    assert len(targets_of(found)) == 8
     assert all(target["name"] in report.render(found) for target in targets_of(found))
 
 
