@@ -171,7 +171,7 @@ def test_a_class_that_torch_trusts_needs_no_registering(ckpt, run):
 
 def test_pickle_at_both_ends_brings_back_classes_and_functions(run):
     state = {"progress": progress(), "functions": [torch.relu, torch.nn.functional.gelu, Words]}
-    with ckptd.Checkpointer(run, allow_pickle=True) as ckpt:
-        with pytest.warns(ckptd.CheckpointWarning, match="by name only"):
-            ckpt.save(1, state)
+    by_name = pytest.warns(ckptd.CheckpointWarning, match="by name only")
+    with ckptd.Checkpointer(run, allow_pickle=True) as ckpt, by_name:
+        ckpt.save(1, state)
     assert_same(ckptd.load(run, allow_pickle=True), state)

@@ -287,7 +287,7 @@ class Builder:
             return set()
         saved = set(node.state.keys)
         if kind.decode is None and like is not None:
-            return saved ^ kind.encode(like).keys()
+            return saved ^ set(kind.encode(like))
         if cls is None or kind.fields is None:
             return set()
         fields = set(kind.fields(cls))

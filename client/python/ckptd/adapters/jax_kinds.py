@@ -41,7 +41,7 @@ def _with_own_containers(value: Any) -> Any:
     return list(map(_with_own_containers, value)) if type(value) is list else value
 
 
-def _encode_node(value: Any) -> dict[Any, Any]:
+def _encode_node(value: Any) -> Any:
     """The children, and the plain values in the static data, since a step counter may be one."""
     children, static = _flatten(value)
     leaves = enumerate(jax.tree.leaves(static))
@@ -56,13 +56,14 @@ def _encode_node(value: Any) -> dict[Any, Any]:
 
 def _refill_node(live: Any, parts: dict[Any, Any]) -> Any:
     children, static = _flatten(live)
+    shape: Any
     leaves, shape = jax.tree.flatten(static)
     saved = parts.get(_STATIC, {})
     if any(saved[index] != leaf for index, leaf in enumerate(leaves) if index in saved):
         static = shape.unflatten(saved.get(index, leaf) for index, leaf in enumerate(leaves))
     elif all(parts.get(key, child) is child for key, child in children.items()):
         return live
-    leaf = jax.tree.structure(0)
+    leaf: Any = jax.tree.structure(0)
     node = type(leaf).from_node_data_and_children(
         jax.tree_util.default_registry, (type(live), static), [leaf] * len(children)
     )
@@ -98,9 +99,7 @@ BY_TAG = {kind.tag: kind for kind in (_NODE, _KEY)}
 
 
 def for_value(value: Any) -> Kind | None:
-    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(
-        value.dtype, jax.dtypes.prng_key
-    )
+    is_key = isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
     return _KEY if is_key else None
 
 

@@ -1,7 +1,7 @@
 """Fingerprints of tensors, taken over all their bytes on the device that holds them.
 
-The row-major bytes are read as 64-bit words, and laid out in rows of `_ROW_WORDS`. Each word has its
-high half added to it, so that changes to the top bits of two words cannot cancel. A fingerprint is
+The row-major bytes are read as 64-bit words, and laid out in rows of `_ROW_WORDS`. Each word has
+its high half added to it, so that changes to two words' top bits cannot cancel. A fingerprint is
 two sums of all words modulo 2^64: one weighted by an odd number for each row, and one by an odd
 number for each column. It guards against accidents, not forgery. The fingerprints of a tensor's
 parts add up to that of the whole, however it is divided.

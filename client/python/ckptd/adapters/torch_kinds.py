@@ -93,7 +93,7 @@ def _encode_uninitialized(tensor: Any) -> dict[str, Any]:
 
 def _decode_uninitialized(parts: dict[str, Any], _: Any = None) -> Any:
     lazy = torch.nn.parameter
-    cls = lazy.UninitializedParameter if parts["parameter"] else lazy.UninitializedBuffer
+    cls: Any = lazy.UninitializedParameter if parts["parameter"] else lazy.UninitializedBuffer
     return cls(parts["requires_grad"], "cpu", parts["dtype"])
 
 

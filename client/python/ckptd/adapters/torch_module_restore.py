@@ -50,7 +50,7 @@ def _is_wrapper(value: Any) -> bool:
 def _take_attributes(wrapper: Any, saved: Any) -> None:
     """A wrapper is its attributes, and its own `copy_` need not take them all."""
     for name, item in vars(saved).items():
-        current = getattr(wrapper, name, None)
+        current: Any = getattr(wrapper, name, None)
         if _is_wrapper(item) and type(current) is type(item):
             _take_attributes(current, item)
         elif not (_is_plain(item) and _is_plain(current) and _form(current) == _form(item)):

@@ -59,7 +59,9 @@ def saved_positions(
     saved, live = _saved_names(groups), _live_names(optimizer)
     if not len(set(saved)) == len(set(live)) == count:
         saved, live = saved_paths or [], live_paths
-    places = {name: index for index, name in enumerate(saved) if name is not None}
+    places: dict[str | None, int] = {
+        name: index for index, name in enumerate(saved) if name is not None
+    }
     moved = [name for index, name in enumerate(live) if places.get(name, index) != index]
     if not moved:
         return None

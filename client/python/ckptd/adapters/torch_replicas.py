@@ -94,7 +94,7 @@ class Replicas:
         """Mark the replicas among the table's rows, and record those that another rank writes."""
         replicas = {name: writers.replica(parts[0].holders) for name, parts in shares.items()}
         table.mark_replicas(replicas)
-        by_device = defaultdict(dict)
+        by_device: dict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
         for name, parts in shares.items():
             for part in parts if replicas[name][0] else ():
                 by_device[part.array.device][_key(name, part.region)] = fingerprint(part.array)
@@ -131,7 +131,8 @@ def drift(reader: _native.Reader, targets: list[Target]) -> tuple[list[str], dic
         return [], {}
     reader.read(table.rows)
     data = {row[0]: row[3] for row in table.rows}
-    record, own = json.loads(data[ENTRY]), {}
+    record = json.loads(data[ENTRY])
+    own: dict[str, torch.Tensor] = {}
     for number, keys in enumerate(record["tensors"]):
         pairs = torch.frombuffer(data[f"{ENTRY}/{number}"], dtype=torch.int64).view(-1, 2)
         own.update(zip(keys, pairs, strict=True))

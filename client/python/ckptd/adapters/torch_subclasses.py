@@ -240,7 +240,7 @@ def _encode_opaque(tensor: Any) -> dict[str, Any]:
 
 
 def _decode_opaque(parts: dict[str, Any], cls: Any) -> Any:
-    device = next((each.device for each in _tensors_in(parts["attributes"])), "cpu")
+    device = next((each.device for each in _tensors_in(parts["attributes"])), torch.device("cpu"))
     tensor = torch.Tensor._make_wrapper_subclass(
         cls, parts["shape"], parts["stride"], dtype=parts["dtype"], device=device
     )

@@ -19,7 +19,7 @@ import torch
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
-from ckptd import names, nodes
+from ckptd import errors, names, nodes
 from ckptd.adapters import pretrained_weights, torch_models, torch_subclasses
 from ckptd.adapters.torch_fingerprints import add, as_numbers, fingerprint
 from ckptd.adapters.torch_module_restore import ModuleRestore
@@ -46,7 +46,7 @@ class Record(NamedTuple):
 
     form: str  # the whole one's dtype and shape
     start: int
-    count: int
+    length: int
     fingerprint: str | None  # None for a meta tensor, which has no values
 
     @property
@@ -245,7 +245,7 @@ def saved_records(node: Node) -> dict[str, Record] | None:
 
 def _whole(parts: Iterable[Record]) -> tuple[int, int]:
     """The count of elements and the fingerprint. Replicas count once."""
-    distinct = {(part.start, part.count): part.number for part in parts}
+    distinct = {(part.start, part.length): part.number for part in parts}
     return sum(count for _, count in distinct), add(distinct.values())
 
 

@@ -48,7 +48,7 @@ def for_value(value: object) -> Kind | None:
     if kind is None and objects.handler_for(value) is None:
         kind = user.for_value(value)
         if sys.modules.get("jax") is not None:
-            return _library_kinds("jax").for_node(value, kind)
+            kind = _library_kinds("jax").for_node(value, kind)
     return kind
 
 
