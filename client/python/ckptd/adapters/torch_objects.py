@@ -18,7 +18,6 @@ from ckptd.adapters.torch_modules import ModuleHandler
 from ckptd.adapters.torch_shards import is_dtensor, local_tensor, placed_like
 from ckptd.adapters.torch_subclasses import OwnShard, quantized_shards
 from ckptd.adapters.torch_tensors import PLAIN_TYPES
-from ckptd.adapters.torch_trainable import TrainableHandler
 from ckptd.arrays import Placement, RefusalError
 from ckptd.errors import MismatchError, warn
 from ckptd.nodes import Array, Mapping, Node, Sequence
@@ -375,6 +374,8 @@ def handler_for(value: object) -> Handler | None:
     if isinstance(value, Optimizer):
         return OptimizerHandler() if zero_redundancy(value) is None else ZeroRedundancyHandler()
     if isinstance(value, Trainable):
+        from ckptd.adapters.torch_trainable import TrainableHandler
+
         return TrainableHandler()
     if isinstance(value, torch.utils.data.DataLoader):
         return LoaderHandler()
