@@ -21,8 +21,10 @@ set(CKPTD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,un
 
 include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/folders.cmake)
 include(GNUInstallDirs)
 
+add_subdirectory(common)
 add_subdirectory(proto)
 add_subdirectory(daemon)
 add_subdirectory(client/lib)
@@ -37,6 +39,7 @@ endif()
 if(CKPTD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(bench)
 endif()
 
 include(cmake/install.cmake)

@@ -2,12 +2,12 @@
 #include <signal.h>
 #include <sys/stat.h>
 
-#include "daemon/activation.h"
-#include "daemon/detach.h"
-#include "daemon/log.h"
+#include "common/util/forkguard.h"
+#include "common/util/rlimit.h"
+#include "daemon/os/daemonize.h"
+#include "daemon/os/log.h"
+#include "daemon/os/systemd_socket.h"
 #include "daemon/server.h"
-#include "proto/base/forkguard.h"
-#include "proto/base/rlimit.h"
 
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 
@@ -15,7 +15,7 @@ static ckptd_code serve(const settings *config, ckptd_error *error)
 {
     forkguard_disable();
     if (config->detach) {
-        detach_close_inherited();
+        daemonize_close_inherited();
         rlimit_lift();
     }
     umask(0); /* its own files are given their modes, and a run's files get their client's */
@@ -26,7 +26,7 @@ static ckptd_code serve(const settings *config, ckptd_error *error)
         return code == CKPTD_ERR_LOCKED && config->detach ? CKPTD_OK : code;
     }
     if (config->detach) {
-        code = detach_from_parent(door.place.socket.sun_path, error);
+        code = daemonize_from_parent(door.place.socket.sun_path, error);
     }
     /* Before any thread is started, so that all inherit it. */
     if (code == CKPTD_OK && config->has_cpus &&
@@ -46,8 +46,8 @@ static int fail(const settings *config, const ckptd_error *error, int status)
     log_fatal(error->message);
     /* The variables of a self-started daemon are about the trainer's own service. */
     if (!config->detach && !config->only_check) {
-        notify_failure(error->message);
-        activation_refuse(error);
+        systemd_notify_failure(error->message);
+        systemd_socket_refuse(error);
     }
     return status;
 }
@@ -56,11 +56,11 @@ int main(int argc, char **argv)
 {
     settings config;
     ckptd_error error;
-    if (settings_read(argc, argv, &config, &error) != CKPTD_OK) {
+    if (config_read(argc, argv, &config, &error) != CKPTD_OK) {
         return fail(&config, &error, EXIT_USAGE);
     }
     if (config.show_help) {
-        settings_print_help(stdout);
+        config_print_help(stdout);
         return 0;
     }
     if (config.show_version) {
@@ -73,7 +73,7 @@ int main(int argc, char **argv)
         signal(ignored[i], SIG_IGN);
     }
     if (config.only_check) {
-        settings_warn_of_strangers();
+        config_warn_of_strangers();
         return 0;
     }
     if (serve(&config, &error) != CKPTD_OK) {

@@ -5,13 +5,13 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "daemon/connection.h"
-#include "daemon/events.h"
-#include "daemon/log.h"
-#include "daemon/run.h"
-#include "proto/base/clock.h"
-#include "proto/base/machine.h"
-#include "proto/base/text.h"
+#include "common/util/clock.h"
+#include "common/util/machine.h"
+#include "common/util/text.h"
+#include "daemon/ipc/client_events.h"
+#include "daemon/ipc/connection.h"
+#include "daemon/os/log.h"
+#include "daemon/session/session.h"
 
 enum {
     TICK_MS = 200,
@@ -74,13 +74,13 @@ void server_drain(server *self, const char *reason)
     listener_retire(self->door);
     /* systemd's socket stays open, and what comes after this waits there. */
     accept_waiting(self, self->door->fd, self->door->activated ? SOMAXCONN : SIZE_MAX);
-    while (spare_evict(self)) {
+    while (snapshot_cache_evict(self)) {
     }
     connection *each = NULL;
     TAILQ_FOREACH (each, &self->connections, link) {
         connection_end_input(each);
     }
-    notify_review(&self->systemd, self);
+    systemd_notify_review(&self->systemd, self);
     server_review(self);
 }
 
@@ -121,12 +121,12 @@ static void on_tick(uv_timer_t *handle)
     server *self = handle->data;
     run *each = NULL;
     TAILQ_FOREACH (each, &self->runs, link) {
-        events_progress(each);
+        client_events_progress(each);
     }
     if (self->run_count == 0) {
-        compute_free_idle_buffers(&self->shared);
+        encode_pool_free_idle_buffers(&self->shared);
     }
-    spare_review(self);
+    snapshot_cache_review(self);
     monitor_tick(self);
     const uint64_t now_ms = clock_ms();
     const uint64_t idle_exit_ms = self->config->idle_exit_ms;
@@ -148,7 +148,7 @@ static void on_tick(uv_timer_t *handle)
     }
     renew_socket(self);
     resume_accepting(self);
-    notify_review(&self->systemd, self);
+    systemd_notify_review(&self->systemd, self);
 }
 
 void server_review(server *self)
@@ -215,9 +215,9 @@ ckptd_code server_run(const settings *config, listener *door, ckptd_error *error
 
     self.systemd.fd = -1;
     if (!config->detach) {
-        TRY(notify_open(&self.systemd, error));
+        TRY(systemd_notify_open(&self.systemd, error));
     }
-    ckptd_code code = compute_start(&self.shared, config, error);
+    ckptd_code code = encode_pool_start(&self.shared, config, error);
     code = code == CKPTD_OK ? monitor_start(&self, error) : code;
     const int status = code == CKPTD_OK ? start_handles(&self) : 0;
     if (status < 0) {
@@ -226,14 +226,14 @@ ckptd_code server_run(const settings *config, listener *door, ckptd_error *error
     if (code == CKPTD_OK) {
         log_line(LOG_LEVEL_INFO, "ckptd " CKPTD_VERSION " (pid %d) listens on %s; budget %s",
                  getpid(), door->place.socket.sun_path, text_size(config->memory_bytes).text);
-        settings_warn_of_strangers();
-        notify_review(&self.systemd, &self);
+        config_warn_of_strangers();
+        systemd_notify_review(&self.systemd, &self);
         uv_run(&self.loop, UV_RUN_DEFAULT);
         log_line(LOG_LEVEL_INFO, "stopped");
         uv_loop_close(&self.loop);
     }
     monitor_stop(&self);
-    compute_stop(&self.shared);
-    notify_close(&self.systemd);
+    encode_pool_stop(&self.shared);
+    systemd_notify_close(&self.systemd);
     return code;
 }

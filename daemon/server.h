@@ -5,13 +5,13 @@
 #include <sys/queue.h>
 #include <uv.h>
 
-#include "daemon/compute.h"
-#include "daemon/listener.h"
-#include "daemon/monitor.h"
-#include "daemon/notify.h"
-#include "daemon/orphan.h"
-#include "daemon/settings.h"
-#include "proto/base/rlimit.h"
+#include "common/util/rlimit.h"
+#include "daemon/config.h"
+#include "daemon/ipc/listener.h"
+#include "daemon/monitor/monitor.h"
+#include "daemon/os/systemd_notify.h"
+#include "daemon/pipeline/encode_pool.h"
+#include "daemon/session/lost_saves.h"
 
 #define SERVER_MAX_CONNECTIONS 1024
 #define SERVER_MAX_RUNS 256

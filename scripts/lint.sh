@@ -7,7 +7,7 @@ clang_release=14
 sources() {
     local extension
     for extension; do
-        find include proto daemon client tests scripts -name "*.$extension" -type f
+        find include common proto daemon client tests bench scripts -name "*.$extension" -type f
     done | sort
 }
 

@@ -137,7 +137,7 @@ pip_install() {
 # Changes with the package's sources, and with whatever is installed in the environment.
 python_fingerprint() {
     {
-        find pyproject.toml CMakeLists.txt cmake include proto daemon client \
+        find pyproject.toml CMakeLists.txt cmake include common proto daemon client \
             -name __pycache__ -prune -o -type f -print0 | sort -z | xargs -0 sha256sum
         find "$venv"/lib/python*/site-packages -maxdepth 1 -name '*.dist-info' -printf '%f %T@\n' |
             sort

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "client/cli/options.h"
-#include "proto/base/size.h"
+#include "common/util/size.h"
 
 enum { SPELLING_COLUMNS = 16, MAX_WORD_BYTES = 32 };
 

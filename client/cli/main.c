@@ -8,9 +8,9 @@
 #include "client/cli/command.h"
 #include "client/cli/help.h"
 #include "client/cli/options.h"
-#include "client/cli/output.h"
-#include "proto/base/size.h"
-#include "proto/base/text.h"
+#include "client/cli/ui/output.h"
+#include "common/util/size.h"
+#include "common/util/text.h"
 
 const command *const commands[] = {
     &command_ls,     &command_show,    &command_verify, &command_diff,   &command_prune,

@@ -4,8 +4,8 @@
 #include <string.h>
 #include <strings.h>
 
-#include "proto/base/size.h"
-#include "proto/base/text.h"
+#include "common/util/size.h"
+#include "common/util/text.h"
 
 #define NUMBER "a number of up to 15 digits"
 #define DURATION "a duration above 0, such as 90s, 30m or 1h30m"

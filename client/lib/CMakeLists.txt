@@ -1,16 +1,9 @@
-add_subdirectory(cuda)
+# CUDA is loaded at run time, so this needs no Toolkit.
+ckptd_library(ckptd_cuda cuda ckptd_util ${CMAKE_DL_LIBS})
 
-add_library(ckptd_objects OBJECT
-  copier.c copies.c fence.c
-  grant.c handle.c handover.c hearing.c keeper.c launch.c ledger.c link.c open.c plan.c prune.c
-  query.c registry.c remove.c replicas.c report.c
-  restore.c save.c sized.c slot.c speech.c wait.c window.c
-  export/companions.c export/export.c export/keys.c export/models.c export/output.c
-  export/ranks.c export/shards.c export/stream.c export/weights.c
-  export/attachments.c export/wrappers.c
-  read/crew.c read/fetch.c read/listing.c read/memory.c read/pieces.c read/reader.c read/slabs.c
-  read/source.c read/stock.c read/verify.c)
-target_link_libraries(ckptd_objects PUBLIC ckptd_proto ckptd_cuda ${CMAKE_DL_LIBS})
+ckptd_sources(sources api export ledger reader session slots staging transport)
+add_library(ckptd_objects OBJECT ${sources})
+target_link_libraries(ckptd_objects PUBLIC ckptd_proto ckptd_repo ckptd_interop ckptd_cuda)
 
 # For the project's own programs, which then run from anywhere.
 add_library(ckptd_static STATIC)

@@ -26,7 +26,7 @@ NOWHERE = "s3://bucket/run"  # for tests of the other groups: no disk is measure
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
-    sim = [ROOT / f"tests/cuda/sim/{name}.c" for name in ("context", "memory", "queue", "stream")]
+    sim = [ROOT / f"tests/support/cuda_sim/{name}.c" for name in ("context", "memory", "queue", "stream")]
     for name, sources in {"sim.so": sim, "odd.so": [ROOT / "tests/cli/odd_machine.c"]}.items():
         flags = ["-shared", "-fPIC", "-pthread", "-D_GNU_SOURCE", f"-I{ROOT}", f"-I{ROOT}/include"]
         subprocess.run(["cc", *flags, *sources, "-ldl", "-o", folder / name], check=True)

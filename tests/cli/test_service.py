@@ -1,4 +1,4 @@
-"""The daemon under a service manager, and the units. tests/systemd boots a real systemd."""
+"""The daemon under a service manager, and the units. tests/system/systemd boots a real systemd."""
 
 import os
 import re

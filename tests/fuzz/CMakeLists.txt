@@ -14,7 +14,8 @@ foreach(target ${targets})
   add_executable(fuzz_${target} fuzz_${target}.c)
   set_target_properties(fuzz_${target} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin)
-  target_link_libraries(fuzz_${target} PRIVATE fuzz_harness ckptd_proto ckptd_encoder)
+  target_link_libraries(fuzz_${target} PRIVATE fuzz_harness ckptd_proto ckptd_repo ckptd_interop
+                                               ckptd_encoder)
   target_link_options(fuzz_${target} PRIVATE -fsanitize=fuzzer)
   add_dependencies(fuzzers fuzz_${target})
 endforeach()

@@ -3,10 +3,10 @@
 #include <math.h>
 #include <string.h>
 
-#include "proto/codec/chunk.h"
-#include "proto/format/index.h"
-#include "proto/format/names.h"
-#include "proto/format/side.h"
+#include "common/codec/chunk.h"
+#include "common/format/index.h"
+#include "common/format/names.h"
+#include "common/format/side_file.h"
 #include "tests/fuzz/harness.h"
 
 #define NUMBERS(...) ((const uint64_t[]){__VA_ARGS__})
@@ -92,7 +92,7 @@ void example_write_part(const save_meta *meta)
     file_record record;
     MUST(index_begin(&index, &harness_folder, 0, meta, "auto", &harness_error));
     MUST(folder_remove(&harness_folder, example_file.name, &harness_error));
-    MUST(side_write(&harness_folder, &example_file, &record, &harness_error));
+    MUST(side_file_write(&harness_folder, &example_file, &record, &harness_error));
     index_add_file(&index, example_file.name, &record);
     add_tensors(&index);
     MUST(index_finish(&index, &harness_error));

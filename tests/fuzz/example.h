@@ -1,9 +1,9 @@
 /* One small save with a little of everything, from which the real writers make seeds. */
-#ifndef CKPTD_TESTS_EXAMPLE_H
-#define CKPTD_TESTS_EXAMPLE_H
+#ifndef CKPTD_TESTS_FUZZ_EXAMPLE_H
+#define CKPTD_TESTS_FUZZ_EXAMPLE_H
 
-#include "proto/format/meta.h"
-#include "proto/wire/table.h"
+#include "common/format/meta.h"
+#include "proto/slot_table.h"
 
 /* Its tensors lie within this many bytes. */
 #define EXAMPLE_DATA_BYTES 1024

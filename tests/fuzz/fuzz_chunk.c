@@ -4,11 +4,11 @@
 #include <string.h>
 #include <zstd.h>
 
-#include "proto/codec/block.h"
-#include "proto/codec/entropy.h"
-#include "proto/codec/literals.h"
-#include "tests/codec/in_pieces.h"
+#include "common/codec/block.h"
+#include "common/codec/entropy.h"
+#include "common/codec/literals.h"
 #include "tests/fuzz/harness.h"
+#include "tests/unit/common/codec/in_pieces.h"
 
 /* Enough for whole blocks and a last one. More would only be slower. */
 #define MAX_RAW_BYTES (2 * BLOCK_BYTES + TILE_BYTES)

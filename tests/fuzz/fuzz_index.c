@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/codec/chunk.h"
-#include "proto/format/contents.h"
-#include "proto/format/manifest.h"
-#include "proto/format/names.h"
+#include "common/codec/chunk.h"
+#include "common/format/checkpoint_index.h"
+#include "common/format/manifest.h"
+#include "common/format/names.h"
 #include "tests/fuzz/example.h"
 #include "tests/fuzz/harness.h"
 
@@ -25,7 +25,7 @@ int __wrap_sys_openat(int folder_fd, const char *name, int flags, mode_t mode)
     return __real_sys_openat(folder_fd, name, flags, mode);
 }
 
-static void check_part(const contents *loaded, const stored_part *part)
+static void check_part(const checkpoint_index *loaded, const stored_part *part)
 {
     const uint64_t count = size_div_up(part->size_bytes, CHUNK_BYTES);
     REQUIRE(size_fits(part->first_chunk, count, loaded->chunks.count));
@@ -36,10 +36,10 @@ static void check_part(const contents *loaded, const stored_part *part)
     }
 }
 
-static void check_tensor(const contents *loaded, const stored_tensor *tensor)
+static void check_tensor(const checkpoint_index *loaded, const stored_tensor *tensor)
 {
     const ckptd_entry *entry = &tensor->entry;
-    REQUIRE(contents_find(loaded, entry->name) == tensor && entry->ndim <= CKPTD_MAX_DIMS);
+    REQUIRE(checkpoint_index_find(loaded, entry->name) == tensor && entry->ndim <= CKPTD_MAX_DIMS);
     double size = (double)ckptd_dtype_size(entry->dtype);
     REQUIRE(size > 0);
     for (uint32_t i = 0; i < entry->ndim; i++) {
@@ -62,7 +62,7 @@ static uint64_t size_on_disk(const char *name)
     return (uint64_t)status.st_size;
 }
 
-static void check_contents(const contents *loaded)
+static void check_contents(const checkpoint_index *loaded)
 {
     for (size_t i = 0; i < loaded->tensors.count; i++) {
         check_tensor(loaded, &loaded->tensors.items[i]);
@@ -84,10 +84,11 @@ static void check_contents(const contents *loaded)
 
 static bool load(const file_record *record)
 {
-    contents loaded;
+    checkpoint_index loaded;
     harness_mark_heap();
-    ckptd_code code = contents_load(&harness_folder, record, 1, 0, &loaded, &harness_error);
-    code = code == CKPTD_OK ? contents_check_packs(&harness_folder, &loaded, &harness_error) : code;
+    ckptd_code code = checkpoint_index_load(&harness_folder, record, 1, 0, &loaded, &harness_error);
+    code = code == CKPTD_OK ? checkpoint_index_check_packs(&harness_folder, &loaded, &harness_error)
+                            : code;
     REQUIRE(harness_heap_peak_bytes() <= harness_json_allowance(record->size_bytes));
     if (code == CKPTD_OK) {
         check_contents(&loaded);
@@ -95,7 +96,7 @@ static bool load(const file_record *record)
         harness_check_refusal(code);
         REQUIRE(code == CKPTD_ERR_DAMAGED || code == CKPTD_ERR_UNSUPPORTED);
     }
-    contents_free(&loaded);
+    checkpoint_index_free(&loaded);
     return code == CKPTD_OK;
 }
 

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/format/manifest.h"
-#include "proto/format/names.h"
+#include "common/format/manifest.h"
+#include "common/format/names.h"
 #include "tests/fuzz/example.h"
 #include "tests/fuzz/harness.h"
 
@@ -38,9 +38,9 @@ bool target_run(const uint8_t *data, size_t size)
     return accepted;
 }
 
-static void seed_with(const manifest *contents)
+static void seed_with(const manifest *checkpoint_index)
 {
-    MUST(manifest_publish(&harness_folder, contents, &harness_error));
+    MUST(manifest_publish(&harness_folder, checkpoint_index, &harness_error));
     buffer text = harness_read(NAME_MANIFEST);
     harness_seed(text.data, text.size);
     buffer_free(&text);

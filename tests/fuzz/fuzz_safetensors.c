@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/format/tensor.h"
-#include "proto/safetensors/header.h"
+#include "common/interop/safetensors_header.h"
+#include "common/tensor/tensor.h"
 #include "tests/fuzz/harness.h"
 
 static void check_tensors(const safetensors_header *parsed, uint64_t data_bytes)

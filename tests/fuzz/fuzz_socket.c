@@ -8,11 +8,11 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "daemon/run.h"
-#include "proto/base/clock.h"
-#include "proto/base/forkguard.h"
-#include "proto/format/contents.h"
-#include "proto/store/catalog.h"
+#include "common/format/checkpoint_index.h"
+#include "common/repo/catalog.h"
+#include "common/util/clock.h"
+#include "common/util/forkguard.h"
+#include "daemon/session/session.h"
 #include "tests/fuzz/example.h"
 #include "tests/fuzz/harness.h"
 #include "tests/fuzz/script.h"
@@ -132,8 +132,8 @@ static bool is_busy(void)
 {
     const run *each = NULL;
     TAILQ_FOREACH (each, &node.runs, link) {
-        if (each->activity == RUN_SAVING ? TAILQ_FIRST(&each->queue)->data.ring_bytes == 0
-                                         : each->activity != RUN_IDLE) {
+        if (each->activity == SESSION_SAVING ? TAILQ_FIRST(&each->queue)->data.ring_bytes == 0
+                                             : each->activity != SESSION_IDLE) {
             return true;
         }
     }
@@ -202,7 +202,7 @@ static void finish(void)
     const monitor *left = &node.monitoring;
     REQUIRE(left->watcher_count == 0 && left->drain_count == 0 && !left->stop_wanted);
     node.draining = false;
-    while (spare_evict(&node) > 0) {
+    while (snapshot_cache_evict(&node) > 0) {
     }
     monitor_stop(&node);
     REQUIRE(node.granted_bytes == 0 && node.spare_bytes == 0 && node.spare_count == 0);
@@ -217,12 +217,12 @@ static void check_run(void)
     for (size_t i = 0; i < list.count; i++) {
         folder checkpoint;
         manifest parsed;
-        contents loaded;
+        checkpoint_index loaded;
         MUST(catalog_open(&run_folder, list.items[i], &checkpoint, &parsed, &harness_error));
-        MUST(contents_load(&checkpoint, parsed.indexes, parsed.meta.ranks, 0, &loaded,
-                           &harness_error));
+        MUST(checkpoint_index_load(&checkpoint, parsed.indexes, parsed.meta.ranks, 0, &loaded,
+                                   &harness_error));
         REQUIRE(loaded.tensors.count == example_table.count);
-        contents_free(&loaded);
+        checkpoint_index_free(&loaded);
         manifest_free(&parsed);
         folder_close(&checkpoint);
     }
@@ -254,7 +254,7 @@ bool target_run(const uint8_t *data, size_t size)
     play(data, size);
     finish();
     REQUIRE(harness_heap_peak_bytes() <=
-            harness_json_allowance(size) + MIB + most_runs * COMPUTE_OWN_BUFFERS * CHUNK_BYTES);
+            harness_json_allowance(size) + MIB + most_runs * ENCODE_POOL_OWN_BUFFERS * CHUNK_BYTES);
     if (run_folder.fd >= 0) {
         check_run();
     }
@@ -269,7 +269,7 @@ static int make_slot(void)
 {
     char resident[1024] = {0};
     const int fd = memfd_create("slot", MFD_ALLOW_SEALING);
-    table_write(&example_table, resident);
+    slot_table_write(&example_table, resident);
     REQUIRE(pwrite(fd, resident, sizeof resident, SCRIPT_TABLE_OFFSET) == sizeof resident);
     return fd;
 }
@@ -282,7 +282,7 @@ void target_prepare(void)
     TAILQ_INIT(&node.runs);
     TAILQ_INIT(&node.spares);
     REQUIRE(uv_loop_init(&node.loop) == 0);
-    MUST(compute_start(&node.shared, &(settings){.links = true}, &harness_error));
+    MUST(encode_pool_start(&node.shared, &(settings){.links = true}, &harness_error));
 
     int ends[2];
     REQUIRE(pipe(ends) == 0);

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/base/text.h"
-#include "proto/codec/strided.h"
+#include "common/tensor/strided.h"
+#include "common/util/text.h"
 #include "tests/fuzz/example.h"
 #include "tests/fuzz/harness.h"
 
@@ -76,16 +76,16 @@ static void check_table(const table *parsed, const uint8_t *data, size_t size, u
     for (size_t i = 0; i < parsed->count; i++) {
         check_tensor(parsed, &parsed->tensors[i], ranks);
         REQUIRE(parsed->offsets[i] >= end && parsed->offsets[i] <= DATA_BYTES);
-        const uint64_t slot_bytes = table_data_bytes(&parsed->tensors[i]);
+        const uint64_t slot_bytes = slot_table_data_bytes(&parsed->tensors[i]);
         end = parsed->offsets[i] + slot_bytes;
         raw_bytes += slot_bytes;
     }
     REQUIRE(end <= DATA_BYTES && raw_bytes == parsed->raw_bytes);
 
     /* Written again, it may differ in its padding alone, which is written as zeros. */
-    REQUIRE(table_size(parsed) == size);
+    REQUIRE(slot_table_size(parsed) == size);
     uint8_t *again = malloc(size);
-    table_write(parsed, again);
+    slot_table_write(parsed, again);
     for (size_t i = 0; i < size; i++) {
         REQUIRE(again[i] == data[i] || again[i] == 0);
     }
@@ -96,14 +96,14 @@ static bool read_for(const uint8_t *data, size_t size, uint32_t ranks)
 {
     table parsed;
     harness_mark_heap();
-    const ckptd_code code = table_read(data, size, DATA_BYTES, ranks, &parsed, &harness_error);
+    const ckptd_code code = slot_table_read(data, size, DATA_BYTES, ranks, &parsed, &harness_error);
     REQUIRE(harness_heap_peak_bytes() <= 8 * size + KIB);
     if (code == CKPTD_OK) {
         check_table(&parsed, data, size, ranks);
     } else {
         harness_check_refusal(code);
     }
-    table_free(&parsed);
+    slot_table_free(&parsed);
     return code == CKPTD_OK;
 }
 
@@ -120,8 +120,8 @@ static void seed_pair(ckptd_tensor pair[2])
     uint64_t offsets[] = {0, 512};
     const table layout = {.tensors = pair, .offsets = offsets, .count = COUNT_OF(offsets)};
     char bytes[1024];
-    table_write(&layout, bytes);
-    harness_seed(bytes, table_size(&layout));
+    slot_table_write(&layout, bytes);
+    harness_seed(bytes, slot_table_size(&layout));
 }
 
 static void seed_replicas(void)
@@ -151,8 +151,8 @@ void target_prepare(void)
     seed_replicas();
     for (table layout = example_table; layout.count > 0; layout.count--) {
         char bytes[1024];
-        REQUIRE(table_size(&layout) <= sizeof bytes);
-        table_write(&layout, bytes);
-        harness_seed(bytes, table_size(&layout));
+        REQUIRE(slot_table_size(&layout) <= sizeof bytes);
+        slot_table_write(&layout, bytes);
+        harness_seed(bytes, slot_table_size(&layout));
     }
 }

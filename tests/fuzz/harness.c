@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "proto/base/file.h"
-#include "proto/format/seal.h"
+#include "common/format/checksum.h"
+#include "common/fs/file.h"
 
 /* From the sanitizers' allocator_interface.h, which gcc does not ship. */
 size_t __sanitizer_get_allocated_size(const volatile void *pointer);
@@ -78,9 +78,10 @@ char *harness_reseal(const uint8_t *data, size_t size)
     char *copy = malloc(size);
     REQUIRE(copy != NULL);
     memcpy(copy, data, size);
-    if (size > SEAL_BYTES && memcmp(copy + size - SEAL_BYTES, start, sizeof start - 1) == 0) {
-        const hash_text digits = hash_to_text(hash_bytes(copy, size - SEAL_BYTES));
-        memcpy(copy + size - SEAL_BYTES + sizeof start - 1, digits.text, HASH_HEX_LENGTH);
+    if (size > CHECKSUM_BYTES &&
+        memcmp(copy + size - CHECKSUM_BYTES, start, sizeof start - 1) == 0) {
+        const hash_text digits = hash_to_text(hash_bytes(copy, size - CHECKSUM_BYTES));
+        memcpy(copy + size - CHECKSUM_BYTES + sizeof start - 1, digits.text, HASH_HEX_LENGTH);
     }
     return copy;
 }

@@ -1,11 +1,11 @@
 /* What the fuzz targets share. Each is a program that defines the two target_* functions. */
-#ifndef CKPTD_TESTS_HARNESS_H
-#define CKPTD_TESTS_HARNESS_H
+#ifndef CKPTD_TESTS_FUZZ_HARNESS_H
+#define CKPTD_TESTS_FUZZ_HARNESS_H
 
 #include <stdbool.h>
 
-#include "proto/base/folder.h"
-#include "proto/base/size.h"
+#include "common/fs/folder.h"
+#include "common/util/size.h"
 
 /* Runs once, and gives its seeds to harness_seed. */
 void target_prepare(void);

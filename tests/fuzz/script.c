@@ -46,7 +46,7 @@ static void say_save(buffer *text, save_meta *meta, save_kind kind)
     json_add_text(&out, out.root, "codec", "auto");
     json_add_count(&out, out.root, "slot", 0);
     json_add_count(&out, out.root, "table_offset", SCRIPT_TABLE_OFFSET);
-    json_add_count(&out, out.root, "table_bytes", table_size(&example_table));
+    json_add_count(&out, out.root, "table_bytes", slot_table_size(&example_table));
     if (kind == WITH_FILE) {
         cJSON *item = json_add_object(&out, json_add_array(&out, out.root, "files"), NULL);
         json_add_text(&out, item, "name", example_file.name);

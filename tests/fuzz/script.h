@@ -1,9 +1,9 @@
 /* The socket fuzzer's input: the bytes that clients send. A few control characters, which no
  * message may hold, stand for what bytes cannot say. */
-#ifndef CKPTD_TESTS_SCRIPT_H
-#define CKPTD_TESTS_SCRIPT_H
+#ifndef CKPTD_TESTS_FUZZ_SCRIPT_H
+#define CKPTD_TESTS_FUZZ_SCRIPT_H
 
-#include "proto/wire/message.h"
+#include "proto/message.h"
 
 typedef enum script_cue {
     /* Descriptors that go with the next bytes. */

@@ -5,12 +5,9 @@ add_executable(ckptd_no_direct no_direct.c ${PROJECT_SOURCE_DIR}/daemon/main.c)
 target_link_libraries(ckptd_no_direct PRIVATE ckptd_daemon)
 target_link_options(ckptd_no_direct PRIVATE LINKER:--wrap=sys_pwrite)
 
+ckptd_sources(sources daemon repo save_restore)
 ckptd_add_test(integration_tests
-  SOURCES test_arguments.c test_bad_input.c test_daemon.c test_damage.c test_epochs.c
-          test_failures.c test_history.c test_labels.c test_memory_only.c test_memory_tier.c
-          test_nan.c test_removal.c test_restarts.c test_retention.c test_round_trip.c
-          test_deferred.c test_export.c test_side_files.c test_waiting.c test_windows.c
-          test_axis_order.c test_links.c test_tuning.c suite.c
+  SOURCES ${sources} suite.c
   LIBRARIES ckptd_test_support
   LABELS threads)
 target_compile_definitions(integration_tests PRIVATE
@@ -19,8 +16,8 @@ target_compile_definitions(integration_tests PRIVATE
 add_dependencies(integration_tests test_trainer ckptd_no_direct)
 
 enable_language(CXX)
-configure_file(header_user.c header_user.cpp COPYONLY)
-add_executable(header_as_c header_user.c)
+configure_file(abi/header_user.c header_user.cpp COPYONLY)
+add_executable(header_as_c abi/header_user.c)
 add_executable(header_as_cxx ${CMAKE_CURRENT_BINARY_DIR}/header_user.cpp)
 set_target_properties(header_as_c header_as_cxx PROPERTIES
   C_STANDARD 99 C_EXTENSIONS OFF CXX_STANDARD 11 CXX_EXTENSIONS OFF)
@@ -32,7 +29,11 @@ endforeach()
 
 add_test(NAME exports COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
   -DLIBRARY=$<TARGET_FILE:ckptd_shared> -DHEADER=${PROJECT_SOURCE_DIR}/include/ckptd.h
-  -P ${CMAKE_CURRENT_SOURCE_DIR}/check_exports.cmake)
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/abi/check_exports.cmake)
 
 set_target_properties(test_trainer ckptd_no_direct header_as_c header_as_cxx PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin)
+
+add_subdirectory(cuda)
+add_subdirectory(limits)
+add_subdirectory(ranks)

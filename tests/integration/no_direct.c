@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 
-#include "proto/base/sys.h"
+#include "common/fs/sys.h"
 
 ssize_t __real_sys_pwrite(int fd, const void *data, size_t size, off_t offset);
 ssize_t __wrap_sys_pwrite(int fd, const void *data, size_t size, off_t offset);

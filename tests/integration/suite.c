@@ -1,6 +1,6 @@
 #include "tests/integration/suite.h"
 
-#include "tests/support/rig.h"
+#include "tests/support/c/rig.h"
 
 test_state state;
 

@@ -1,8 +1,8 @@
 /* The beginning and end that most suites here share. Each test has a process of its own. */
-#ifndef CKPTD_TESTS_SUITE_H
-#define CKPTD_TESTS_SUITE_H
+#ifndef CKPTD_TESTS_INTEGRATION_SUITE_H
+#define CKPTD_TESTS_INTEGRATION_SUITE_H
 
-#include "tests/support/job.h"
+#include "tests/support/c/job.h"
 
 extern test_state state;
 

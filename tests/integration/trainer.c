@@ -13,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "tests/support/state.h"
+#include "tests/support/c/state.h"
 
 static ckptd_code save(ckptd *handle, const test_state *state, const char *word, ckptd_error *error)
 {

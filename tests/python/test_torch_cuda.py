@@ -10,7 +10,7 @@ import torch
 from cuda_scenarios import SCENARIOS, SKIPPED
 from test_cuda import HERE, SIMULATOR
 
-ALIASES = SIMULATOR.parents[1] / "tests/cuda"
+ALIASES = SIMULATOR.parents[1] / "tests/support/cuda_sim"
 DRIVER = ALIASES / "driver/libcuda.so.1"
 SIMULATED = {
     "LD_PRELOAD": f"{SIMULATOR}:{DRIVER}",

@@ -3,12 +3,12 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "client/cli/doctor/exam.h"
-#include "client/cli/output.h"
+#include "client/cli/doctor/check_runner.h"
+#include "client/cli/ui/output.h"
 #include "client/lib/cuda/runtime.h"
-#include "client/lib/slot.h"
-#include "proto/base/text.h"
-#include "proto/wire/message.h"
+#include "client/lib/slots/slot.h"
+#include "common/util/text.h"
+#include "proto/message.h"
 
 static bool is_gpu_offered(void)
 {
@@ -22,21 +22,22 @@ static void explain_absence(const exam *self, const ckptd_error *error)
     const char *named = getenv("CKPTD_CUDART");
     const bool was_loaded = strstr(error->message, "(CUDA error ") != NULL;
     if (!was_loaded && named != NULL && named[0] != '\0') {
-        exam_report(self, GRADE_FAULT, "set CKPTD_CUDART to a libcudart.so.12 or .13, or unset it",
-                    "%s", error->message);
+        check_runner_report(self, GRADE_FAULT,
+                            "set CKPTD_CUDART to a libcudart.so.12 or .13, or unset it", "%s",
+                            error->message);
     } else if (!is_gpu_offered()) {
-        exam_report(self, GRADE_NOTE, NULL,
-                    "no NVIDIA GPU is visible; tensors in host memory need none");
+        check_runner_report(self, GRADE_NOTE, NULL,
+                            "no NVIDIA GPU is visible; tensors in host memory need none");
     } else if (was_loaded) {
-        exam_report(
+        check_runner_report(
             self, GRADE_WARNING,
             "check that `nvidia-smi` works here, and set CKPTD_CUDART to the trainer's own runtime",
             "%s", error->message);
     } else {
-        exam_report(self, GRADE_NOTE,
-                    "to check pinning, set CKPTD_CUDART to the trainer's libcudart",
-                    "there is a GPU, but no CUDA runtime on the loader's path; PyTorch brings its "
-                    "own, which saves use");
+        check_runner_report(
+            self, GRADE_NOTE, "to check pinning, set CKPTD_CUDART to the trainer's libcudart",
+            "there is a GPU, but no CUDA runtime on the loader's path; PyTorch brings its "
+            "own, which saves use");
     }
 }
 
@@ -44,22 +45,22 @@ static void check_pinning(const exam *self)
 {
     /* Pinning needs a context, whose memory the job may be about to ask for. */
     if (self->known->open_runs > 0) {
-        exam_report(self, GRADE_NOTE, NULL,
-                    "not tried, so as to take no GPU memory from a live job");
+        check_runner_report(self, GRADE_NOTE, NULL,
+                            "not tried, so as to take no GPU memory from a live job");
         return;
     }
     slot place = {0};
     ckptd_error error;
     if (slot_create(&place, MESSAGE_MIN_RING_BYTES, &error) != CKPTD_OK) {
-        exam_report(self, GRADE_NOTE, NULL, "not tried, since there is no slot to pin");
+        check_runner_report(self, GRADE_NOTE, NULL, "not tried, since there is no slot to pin");
         return;
     }
     slot_warm(&place, 0, place.size_bytes);
     if (cuda_pin(place.bytes, place.size_bytes, 0, &place.pins, &error) == CKPTD_OK) {
-        exam_report(self, GRADE_OK, NULL, "a slot of %s was pinned for device 0",
-                    text_size(place.size_bytes).text);
+        check_runner_report(self, GRADE_OK, NULL, "a slot of %s was pinned for device 0",
+                            text_size(place.size_bytes).text);
     } else {
-        exam_report(
+        check_runner_report(
             self, GRADE_WARNING,
             "try again with the GPU idle; a sandbox or virtual GPU must allow cudaHostRegister",
             "%s; unpinned slots work, but saves stall for longer", error.message);
@@ -69,22 +70,22 @@ static void check_pinning(const exam *self)
 
 static void check_cuda(exam *self)
 {
-    exam_step(self, "cuda", "loading CUDA");
+    check_runner_step(self, "cuda", "loading CUDA");
     const cuda_api *api = NULL;
     ckptd_error error = {0};
     if (cuda_runtime_get(&api, &error) != CKPTD_OK) {
         explain_absence(self, &error);
     } else if (api->device_count == 0) {
-        exam_report(self, GRADE_NOTE, NULL,
-                    "the runtime sees no GPU; tensors in host memory need none");
+        check_runner_report(self, GRADE_NOTE, NULL,
+                            "the runtime sees no GPU; tensors in host memory need none");
     } else {
-        exam_report(self, GRADE_OK, NULL, "%s sees %d device%s", api->name, api->device_count,
-                    output_plural((uint64_t)api->device_count));
-        exam_step(self, "pinning", "pinning a slot");
+        check_runner_report(self, GRADE_OK, NULL, "%s sees %d device%s", api->name,
+                            api->device_count, output_plural((uint64_t)api->device_count));
+        check_runner_step(self, "pinning", "pinning a slot");
         check_pinning(self);
     }
 }
 
-const exam_group exam_cuda = {
+const check_runner_group exam_cuda = {
     "cuda", check_cuda,
     "check that `nvidia-smi` answers; with many GPUs, turn persistence mode on"};

@@ -14,12 +14,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "client/cli/dialogue.h"
-#include "client/cli/doctor/exam.h"
-#include "client/cli/fields.h"
-#include "client/lib/launch.h"
-#include "proto/base/forkguard.h"
-#include "proto/wire/message.h"
+#include "client/cli/doctor/check_runner.h"
+#include "client/cli/node/client.h"
+#include "client/cli/node/reply_fields.h"
+#include "client/lib/transport/launcher.h"
+#include "common/util/forkguard.h"
+#include "proto/message.h"
 
 #define CHOOSE_SOCKET "set CKPTD_SOCKET to a short path in a local directory of this user's"
 #define INSTALL_DAEMON "install the ckptd of this release, or set CKPTD_DAEMON to its path"
@@ -35,15 +35,16 @@ static void judge_status(const exam *self, const cJSON *status, const char *path
              field_text(status, "kind"), field_count(status, "pid"), path);
     const char *restart = "restart the daemon from this release; it finishes its saves first";
     if (field_count(status, "protocol") != PROTOCOL_VERSION) {
-        exam_report(self, GRADE_FAULT, restart, "%s speaks protocol %" PRIu64 ", not %d", who,
-                    field_count(status, "protocol"), PROTOCOL_VERSION);
+        check_runner_report(self, GRADE_FAULT, restart, "%s speaks protocol %" PRIu64 ", not %d",
+                            who, field_count(status, "protocol"), PROTOCOL_VERSION);
     } else if (strcmp(version, CKPTD_VERSION) != 0) {
-        exam_report(self, GRADE_WARNING, restart, "%s is not of this release, " CKPTD_VERSION, who);
+        check_runner_report(self, GRADE_WARNING, restart,
+                            "%s is not of this release, " CKPTD_VERSION, who);
     } else if (field_flag(status, "draining")) {
-        exam_report(self, GRADE_WARNING, "ask again once it has finished its saves",
-                    "%s is stopping", who);
+        check_runner_report(self, GRADE_WARNING, "ask again once it has finished its saves",
+                            "%s is stopping", who);
     } else {
-        exam_report(self, GRADE_OK, NULL, "%s", who);
+        check_runner_report(self, GRADE_OK, NULL, "%s", who);
     }
 }
 
@@ -56,13 +57,13 @@ static void check_running(const exam *self, int fd, const char *path)
     char *reply = NULL;
     ckptd_error error;
     if (peer.uid != geteuid() && peer.uid != 0) {
-        exam_report(self, GRADE_FAULT, CHOOSE_SOCKET,
-                    "the daemon on %s belongs to another user (uid %u)", path, peer.uid);
+        check_runner_report(self, GRADE_FAULT, CHOOSE_SOCKET,
+                            "the daemon on %s belongs to another user (uid %u)", path, peer.uid);
     } else if (ckptd_query(self->given->socket_path, "{\"op\":\"status\"}", 2 * self->timeout_ms,
                            &reply, &error) != CKPTD_OK) {
-        exam_report(self, GRADE_FAULT,
-                    "check that CKPTD_SOCKET names this user's ckptd, and read its log", "%s",
-                    error.message);
+        check_runner_report(self, GRADE_FAULT,
+                            "check that CKPTD_SOCKET names this user's ckptd, and read its log",
+                            "%s", error.message);
     } else {
         cJSON *status = cJSON_Parse(reply);
         judge_status(self, status, path);
@@ -74,13 +75,13 @@ static void check_running(const exam *self, int fd, const char *path)
 static void check_service(const exam *self, const address *place)
 {
     const char *path = place->socket.sun_path;
-    const int number = dialogue_knock(place);
+    const int number = client_connect(place);
     if (number == EPROTOTYPE) {
-        exam_report(self, GRADE_OK, NULL, "the service listens on %s, and starts for the first job",
-                    path);
+        check_runner_report(self, GRADE_OK, NULL,
+                            "the service listens on %s, and starts for the first job", path);
     } else {
-        exam_report(self, GRADE_FAULT, DIALOGUE_START_SERVICE,
-                    "the service's socket %s is of no use: %s", path, strerror(number));
+        check_runner_report(self, GRADE_FAULT, CLIENT_START_SERVICE,
+                            "the service's socket %s is of no use: %s", path, strerror(number));
     }
 }
 
@@ -136,20 +137,21 @@ static int run_program(char *const *words, char *said, size_t room)
 
 static void check_program(exam *self, char *program, const char *path)
 {
-    exam_step(self, "daemon", "trying the ckptd program");
+    check_runner_step(self, "daemon", "trying the ckptd program");
     char said[1024];
     if (run_program((char *[]){program, "--version", NULL}, said, sizeof said) != 0) {
-        exam_report(self, GRADE_FAULT, INSTALL_DAEMON, "%s does not start: %s", program,
-                    said[0] != '\0' ? said : "it gives no reason");
+        check_runner_report(self, GRADE_FAULT, INSTALL_DAEMON, "%s does not start: %s", program,
+                            said[0] != '\0' ? said : "it gives no reason");
     } else if (strcmp(said, "ckptd " CKPTD_VERSION) != 0) {
-        exam_report(self, GRADE_WARNING, INSTALL_DAEMON,
-                    "%s calls itself '%s', not ckptd " CKPTD_VERSION, program, said);
+        check_runner_report(self, GRADE_WARNING, INSTALL_DAEMON,
+                            "%s calls itself '%s', not ckptd " CKPTD_VERSION, program, said);
     } else if (run_program((char *[]){program, "--check", "--socket", (char *)path, NULL}, said,
                            sizeof said) != 0) {
-        exam_report(self, GRADE_FAULT, "correct that variable, or unset it", "%s", said);
+        check_runner_report(self, GRADE_FAULT, "correct that variable, or unset it", "%s", said);
     } else {
-        exam_report(self, GRADE_OK, NULL,
-                    "none runs; the first job starts %s (" CKPTD_VERSION ") on %s", program, path);
+        check_runner_report(self, GRADE_OK, NULL,
+                            "none runs; the first job starts %s (" CKPTD_VERSION ") on %s", program,
+                            path);
     }
 }
 
@@ -158,14 +160,15 @@ static void check_startable(exam *self, const launcher *starter)
     const char *path = starter->place.socket.sun_path;
     ckptd_error error;
     if (!starter->may_start) {
-        exam_report(self, GRADE_FAULT, "start ckptd, or unset CKPTD_AUTOSTART",
-                    "no daemon listens on %s, and CKPTD_AUTOSTART forbids starting one", path);
+        check_runner_report(self, GRADE_FAULT, "start ckptd, or unset CKPTD_AUTOSTART",
+                            "no daemon listens on %s, and CKPTD_AUTOSTART forbids starting one",
+                            path);
     } else if (starter->program == NULL) {
-        exam_report(self, GRADE_FAULT, INSTALL_DAEMON,
-                    "no daemon listens on %s, and there is no ckptd beside ckptctl or on $PATH",
-                    path);
+        check_runner_report(
+            self, GRADE_FAULT, INSTALL_DAEMON,
+            "no daemon listens on %s, and there is no ckptd beside ckptctl or on $PATH", path);
     } else if (check_socket_place(&starter->place, &error) != CKPTD_OK) {
-        exam_report(self, GRADE_FAULT, CHOOSE_SOCKET, "%s", error.message);
+        check_runner_report(self, GRADE_FAULT, CHOOSE_SOCKET, "%s", error.message);
     } else {
         check_program(self, starter->program, path);
     }
@@ -173,24 +176,24 @@ static void check_startable(exam *self, const launcher *starter)
 
 static void check_daemon(exam *self)
 {
-    exam_step(self, "daemon", "asking the daemon");
+    check_runner_step(self, "daemon", "asking the daemon");
     launcher starter;
     ckptd_error error;
     int fd = -1;
-    ckptd_code code = launch_init(&starter, self->given->socket_path, NULL, &error);
+    ckptd_code code = launcher_init(&starter, self->given->socket_path, NULL, &error);
     code = code == CKPTD_OK ? address_peek(&starter.place, &fd, &error) : code;
     if (code == CKPTD_OK) {
         check_running(self, fd, starter.place.socket.sun_path);
     } else if (code != CKPTD_ERR_NOT_FOUND) {
-        exam_report(self, GRADE_FAULT, CHOOSE_SOCKET, "%s", error.message);
-    } else if (starter.place.is_service || dialogue_knock(&starter.place) == EPROTOTYPE) {
+        check_runner_report(self, GRADE_FAULT, CHOOSE_SOCKET, "%s", error.message);
+    } else if (starter.place.is_service || client_connect(&starter.place) == EPROTOTYPE) {
         check_service(self, &starter.place);
     } else {
         check_startable(self, &starter);
     }
-    launch_free(&starter);
+    launcher_free(&starter);
 }
 
-const exam_group exam_daemon = {
+const check_runner_group exam_daemon = {
     "daemon", check_daemon,
     "read the daemon's log; if it was suspended, send it SIGCONT, and otherwise restart it"};

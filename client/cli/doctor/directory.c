@@ -8,11 +8,11 @@
 #include <string.h>
 #include <sys/statvfs.h>
 
-#include "client/cli/doctor/scratch.h"
-#include "client/cli/output.h"
-#include "client/lib/read/stock.h"
-#include "proto/base/size.h"
-#include "proto/base/text.h"
+#include "client/cli/doctor/temp_dir.h"
+#include "client/cli/ui/output.h"
+#include "common/interop/foreign_formats.h"
+#include "common/util/size.h"
+#include "common/util/text.h"
 
 #define ELSEWHERE "save to a directory on a local disk or a cluster filesystem"
 #define MAKE_ROOM "free some space, prune with `ckptctl prune`, or save elsewhere"
@@ -42,8 +42,8 @@ static ckptd_code open_nearest(const char *given, folder *nearest, bool *exists,
 /* Also notes how large the latest checkpoint is. */
 static ckptd_code survey_run(const exam *self, const folder *run, size_t *count, ckptd_error *error)
 {
-    TRY(stock_refuse(run->path, error));
-    TRY(stock_refuse_checkpoint(run, error));
+    TRY(foreign_formats_refuse(run->path, error));
+    TRY(foreign_formats_refuse_checkpoint(run, error));
     ckptd_listing *listing = NULL;
     TRY(ckptd_list(run->path, &listing, error));
     *count = ckptd_listing_count(listing);
@@ -120,21 +120,21 @@ static void check_filesystem(const exam *self, const char *path)
     mount_line lines[2];
     const struct mntent *mount = find_mount(path, lines);
     if (mount == NULL) {
-        exam_report(self, GRADE_NOTE, NULL, "/proc/self/mounts does not say what it is");
+        check_runner_report(self, GRADE_NOTE, NULL, "/proc/self/mounts does not say what it is");
         return;
     }
     bool is_fine = true;
     for (const mount_risk *each = risks; each < risks + COUNT_OF(risks); each++) {
         if ((each->kind == NULL || strncmp(mount->mnt_type, each->kind, strlen(each->kind)) == 0) &&
             (each->option == NULL || hasmntopt(mount, each->option) != NULL)) {
-            exam_report(self, GRADE_WARNING, each->fix, "%s on %s%s%s: %s", mount->mnt_type,
-                        mount->mnt_dir, each->option != NULL ? " with " : "",
-                        each->option != NULL ? each->option : "", each->risk);
+            check_runner_report(self, GRADE_WARNING, each->fix, "%s on %s%s%s: %s", mount->mnt_type,
+                                mount->mnt_dir, each->option != NULL ? " with " : "",
+                                each->option != NULL ? each->option : "", each->risk);
             is_fine = false;
         }
     }
     if (is_fine) {
-        exam_report(self, GRADE_OK, NULL, "%s on %s", mount->mnt_type, mount->mnt_dir);
+        check_runner_report(self, GRADE_OK, NULL, "%s on %s", mount->mnt_type, mount->mnt_dir);
     }
 }
 
@@ -144,7 +144,7 @@ static void check_space(const exam *self, const folder *place)
     enum { MIN_INODES = 32 };
     struct statvfs space;
     if (fstatvfs(place->fd, &space) != 0 || space.f_blocks == 0) {
-        exam_report(self, GRADE_NOTE, NULL, "the filesystem does not say how much is free");
+        check_runner_report(self, GRADE_NOTE, NULL, "the filesystem does not say how much is free");
         self->known->free_bytes = UINT64_MAX;
         return;
     }
@@ -152,9 +152,9 @@ static void check_space(const exam *self, const folder *place)
     const uint64_t latest_bytes = self->known->stored_bytes;
     self->known->free_bytes = free_bytes;
     if (space.f_files > 0 && space.f_favail < MIN_INODES) {
-        exam_report(self, GRADE_FAULT, "remove some small files, or save elsewhere",
-                    "only %" PRIu64 " more files can be made: the inodes are used up",
-                    (uint64_t)space.f_favail);
+        check_runner_report(self, GRADE_FAULT, "remove some small files, or save elsewhere",
+                            "only %" PRIu64 " more files can be made: the inodes are used up",
+                            (uint64_t)space.f_favail);
         return;
     }
     const grade verdict = free_bytes < size_max(latest_bytes, MIB)                   ? GRADE_FAULT
@@ -165,14 +165,14 @@ static void check_space(const exam *self, const folder *place)
         snprintf(room, sizeof room, ": room for %" PRIu64 " more like the latest checkpoint, of %s",
                  free_bytes / latest_bytes, text_size(latest_bytes).text);
     }
-    exam_report(self, verdict, verdict == GRADE_OK ? NULL : MAKE_ROOM, "%s free of %s%s",
-                text_size(free_bytes).text,
-                text_size((uint64_t)space.f_blocks * space.f_frsize).text, room);
+    check_runner_report(self, verdict, verdict == GRADE_OK ? NULL : MAKE_ROOM, "%s free of %s%s",
+                        text_size(free_bytes).text,
+                        text_size((uint64_t)space.f_blocks * space.f_frsize).text, room);
 }
 
 static void check_directory(exam *self)
 {
-    exam_step(self, "directory", "opening the directory");
+    check_runner_step(self, "directory", "opening the directory");
     const char *path = self->given->path;
     folder place;
     folder scratch;
@@ -181,34 +181,35 @@ static void check_directory(exam *self)
     ckptd_error error;
     if (open_nearest(path, &place, &exists, &error) != CKPTD_OK ||
         (exists && survey_run(self, &place, &count, &error) != CKPTD_OK)) {
-        exam_report(self, GRADE_FAULT, "name a run, or a directory that can become one", "%s",
-                    error.message);
+        check_runner_report(self, GRADE_FAULT, "name a run, or a directory that can become one",
+                            "%s", error.message);
         return;
     }
-    exam_step(self, "directory", "writing in the directory");
-    const ckptd_code code = scratch_make(self, &place, &scratch, &error);
+    check_runner_step(self, "directory", "writing in the directory");
+    const ckptd_code code = temp_dir_make(self, &place, &scratch, &error);
     if (code != CKPTD_OK) {
-        exam_report(self, GRADE_FAULT,
-                    code == CKPTD_ERR_NO_SPACE ? MAKE_ROOM
-                                               : "let this user write there, or save elsewhere",
-                    "nothing can be made in %s: %s", place.path, error.message);
+        check_runner_report(
+            self, GRADE_FAULT,
+            code == CKPTD_ERR_NO_SPACE ? MAKE_ROOM : "let this user write there, or save elsewhere",
+            "nothing can be made in %s: %s", place.path, error.message);
     } else if (exists) {
-        exam_report(self, GRADE_OK, NULL, "%s can be written, and has %zu checkpoint%s", path,
-                    count, output_plural(count));
+        check_runner_report(self, GRADE_OK, NULL, "%s can be written, and has %zu checkpoint%s",
+                            path, count, output_plural(count));
     } else {
-        exam_report(self, GRADE_OK, NULL, "%s does not exist yet, and can be made in %s", path,
-                    place.path);
+        check_runner_report(self, GRADE_OK, NULL, "%s does not exist yet, and can be made in %s",
+                            path, place.path);
     }
-    exam_step(self, "filesystem", "looking for the mount");
+    check_runner_step(self, "filesystem", "looking for the mount");
     check_filesystem(self, place.path);
-    exam_step(self, "space", "asking for the free space");
+    check_runner_step(self, "space", "asking for the free space");
     check_space(self, &place);
     if (code == CKPTD_OK && abilities_check(self, &scratch)) {
         speed_check(self, &scratch);
     }
-    exam_step(self, "clean-up", "removing the test files");
+    check_runner_step(self, "clean-up", "removing the test files");
 }
 
-const exam_group exam_directory = {"directory", check_directory,
-                                   "check the mount and its server, or raise --timeout if it is "
-                                   "only slow; the test files go once it answers"};
+const check_runner_group exam_directory = {
+    "directory", check_directory,
+    "check the mount and its server, or raise --timeout if it is "
+    "only slow; the test files go once it answers"};

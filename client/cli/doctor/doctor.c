@@ -4,12 +4,12 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "client/cli/doctor/exam.h"
-#include "client/cli/output.h"
-#include "client/cli/progress.h"
-#include "client/cli/signals.h"
-#include "client/cli/terminal.h"
-#include "proto/base/size.h"
+#include "client/cli/doctor/check_runner.h"
+#include "client/cli/ui/output.h"
+#include "client/cli/ui/progress.h"
+#include "client/cli/ui/signals.h"
+#include "client/cli/ui/terminal.h"
+#include "common/util/size.h"
 
 enum { USUAL_TIMEOUT_MS = 30000, GRADE_COLUMNS = 9, CHECK_COLUMNS = 13, MIN_TEXT_COLUMNS = 30 };
 
@@ -107,8 +107,8 @@ static void print_json(const report *all, const facts *known)
 static exit_status run_doctor(const arguments *given)
 {
     /* Each uses what those before it have learnt. */
-    static const exam_group *const groups[] = {&exam_daemon, &exam_directory, &exam_memory,
-                                               &exam_cuda};
+    static const check_runner_group *const groups[] = {&exam_daemon, &exam_directory, &exam_memory,
+                                                       &exam_cuda};
     exam self = {.given = given,
                  .timeout_ms = given->timeout_ms != 0 ? given->timeout_ms : USUAL_TIMEOUT_MS};
     self.known =
@@ -121,7 +121,7 @@ static exit_status run_doctor(const arguments *given)
     report all = {.checks = given->json ? cJSON_CreateArray() : NULL};
     signals_defer();
     for (size_t i = 0; i < COUNT_OF(groups); i++) {
-        exam_conduct(&self, groups[i], take_finding, &all);
+        check_runner_run(&self, groups[i], take_finding, &all);
         progress_end();
         signals_deliver();
     }

@@ -6,12 +6,12 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "client/cli/doctor/exam.h"
-#include "client/lib/slot.h"
-#include "proto/base/machine.h"
-#include "proto/base/pages.h"
-#include "proto/base/text.h"
-#include "proto/wire/message.h"
+#include "client/cli/doctor/check_runner.h"
+#include "client/lib/slots/slot.h"
+#include "common/util/machine.h"
+#include "common/util/pages.h"
+#include "common/util/text.h"
+#include "proto/message.h"
 
 #define MIN_AVAILABLE_BYTES (256 * MIB)
 #define MIN_OPEN_FILES 1024
@@ -28,11 +28,11 @@ static void check_room(const exam *self, uint64_t limit_bytes, uint64_t availabl
              text_size(limit_bytes).text,
              limit_bytes < ram_bytes ? "the cgroup's limit" : "all RAM");
     if (available_bytes < size_max(slots_bytes, MIN_AVAILABLE_BYTES)) {
-        exam_report(self, GRADE_WARNING, MORE_MEMORY,
-                    "only %s; without room for two copies of the state, saves wait for the disk",
-                    room);
+        check_runner_report(
+            self, GRADE_WARNING, MORE_MEMORY,
+            "only %s; without room for two copies of the state, saves wait for the disk", room);
     } else {
-        exam_report(self, GRADE_OK, NULL, "%s", room);
+        check_runner_report(self, GRADE_OK, NULL, "%s", room);
     }
 }
 
@@ -48,19 +48,20 @@ static void check_budget(const exam *self, uint64_t limit_bytes)
     const uint64_t ram_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     const uint64_t needed_bytes = MESSAGE_USUAL_SLOTS * self->known->state_bytes;
     if (budget_bytes > ram_bytes) {
-        exam_report(self, GRADE_WARNING, "lower the daemon's CKPTD_MEMORY",
-                    "%s for slots is more than the machine's %s", text_size(budget_bytes).text,
-                    text_size(ram_bytes).text);
+        check_runner_report(self, GRADE_WARNING, "lower the daemon's CKPTD_MEMORY",
+                            "%s for slots is more than the machine's %s",
+                            text_size(budget_bytes).text, text_size(ram_bytes).text);
     } else if (budget_bytes < needed_bytes) {
-        exam_report(
+        check_runner_report(
             self, GRADE_WARNING,
             "raise the daemon's CKPTD_MEMORY to two states for each rank on this node",
             "%s for slots%s, but two copies of a rank's state take %s: saves may wait for the disk",
             text_size(budget_bytes).text, whose, text_size(needed_bytes).text);
     } else {
-        exam_report(self, GRADE_OK, NULL, "%s for slots%s: enough for %s of state on this node",
-                    text_size(budget_bytes).text, whose,
-                    text_size(budget_bytes / MESSAGE_USUAL_SLOTS).text);
+        check_runner_report(self, GRADE_OK, NULL,
+                            "%s for slots%s: enough for %s of state on this node",
+                            text_size(budget_bytes).text, whose,
+                            text_size(budget_bytes / MESSAGE_USUAL_SLOTS).text);
     }
 }
 
@@ -75,30 +76,30 @@ static void check_limits(const exam *self)
     getrlimit(RLIMIT_NOFILE, &open_files);
     bool is_fine = true;
     if (file_size.rlim_cur != RLIM_INFINITY) {
-        exam_report(self,
-                    file_size.rlim_cur < self->known->state_bytes ? GRADE_FAULT : GRADE_WARNING,
-                    "ulimit -f unlimited",
-                    "files are limited to %s, and so are slots: a larger state cannot be saved",
-                    text_size(file_size.rlim_cur).text);
+        check_runner_report(
+            self, file_size.rlim_cur < self->known->state_bytes ? GRADE_FAULT : GRADE_WARNING,
+            "ulimit -f unlimited",
+            "files are limited to %s, and so are slots: a larger state cannot be saved",
+            text_size(file_size.rlim_cur).text);
         is_fine = false;
     }
     if (address_space.rlim_cur != RLIM_INFINITY) {
-        exam_report(self, GRADE_WARNING, "ulimit -v unlimited",
-                    "the address space is limited to %s, and slots count against that",
-                    text_size(address_space.rlim_cur).text);
+        check_runner_report(self, GRADE_WARNING, "ulimit -v unlimited",
+                            "the address space is limited to %s, and slots count against that",
+                            text_size(address_space.rlim_cur).text);
         is_fine = false;
     }
     if (open_files.rlim_max < MIN_OPEN_FILES) {
-        exam_report(self, GRADE_WARNING, "raise the hard limit (`ulimit -Hn`) to 1024 or more",
-                    "only %" PRIu64
-                    " files can be open, which limits the ranks that a daemon serves",
-                    (uint64_t)open_files.rlim_max);
+        check_runner_report(
+            self, GRADE_WARNING, "raise the hard limit (`ulimit -Hn`) to 1024 or more",
+            "only %" PRIu64 " files can be open, which limits the ranks that a daemon serves",
+            (uint64_t)open_files.rlim_max);
         is_fine = false;
     }
     if (is_fine) {
-        exam_report(self, GRADE_OK, NULL,
-                    "none on file size or address space; %" PRIu64 " open files",
-                    (uint64_t)open_files.rlim_max);
+        check_runner_report(self, GRADE_OK, NULL,
+                            "none on file size or address space; %" PRIu64 " open files",
+                            (uint64_t)open_files.rlim_max);
     }
 }
 
@@ -124,33 +125,35 @@ static void check_slot(const exam *self)
     slot place = {0};
     ckptd_error error;
     if (slot_create(&place, MESSAGE_MIN_RING_BYTES, &error) != CKPTD_OK) {
-        exam_report(self, GRADE_FAULT,
-                    "lift the limits above; a sandbox must allow memfd_create and its seals", "%s",
-                    error.message);
+        check_runner_report(
+            self, GRADE_FAULT,
+            "lift the limits above; a sandbox must allow memfd_create and its seals", "%s",
+            error.message);
         return;
     }
     slot_warm(&place, 0, place.size_bytes);
     if (has_shared_huge_pages()) {
-        exam_report(self, GRADE_OK, NULL, "shared memory works, and gets huge pages");
+        check_runner_report(self, GRADE_OK, NULL, "shared memory works, and gets huge pages");
     } else {
-        exam_report(self, GRADE_NOTE,
-                    "as root, write `advise` to /sys/kernel/mm/transparent_hugepage/shmem_enabled",
-                    "shared memory works, but gets no huge pages, so the first saves are slower");
+        check_runner_report(
+            self, GRADE_NOTE,
+            "as root, write `advise` to /sys/kernel/mm/transparent_hugepage/shmem_enabled",
+            "shared memory works, but gets no huge pages, so the first saves are slower");
     }
     slot_destroy(&place);
 }
 
 static void check_memory(exam *self)
 {
-    exam_step(self, "memory", "reading the memory limits");
+    check_runner_step(self, "memory", "reading the memory limits");
     const uint64_t limit_bytes = machine_memory_bytes();
     check_room(self, limit_bytes, machine_available_bytes());
-    exam_step(self, "budget", "reading the budget");
+    check_runner_step(self, "budget", "reading the budget");
     check_budget(self, limit_bytes);
-    exam_step(self, "ulimits", "reading the ulimits");
+    check_runner_step(self, "ulimits", "reading the ulimits");
     check_limits(self);
-    exam_step(self, "slots", "making a slot");
+    check_runner_step(self, "slots", "making a slot");
     check_slot(self);
 }
 
-const exam_group exam_memory = {"memory", check_memory, MORE_MEMORY};
+const check_runner_group exam_memory = {"memory", check_memory, MORE_MEMORY};

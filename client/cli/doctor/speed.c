@@ -7,15 +7,15 @@
 #include <sys/mman.h>
 #include <time.h>
 
-#include "client/cli/doctor/scratch.h"
-#include "client/cli/output.h"
-#include "proto/base/clock.h"
-#include "proto/base/file.h"
-#include "proto/base/machine.h"
-#include "proto/base/pages.h"
-#include "proto/base/text.h"
-#include "proto/base/thread.h"
-#include "proto/codec/chunk.h"
+#include "client/cli/doctor/temp_dir.h"
+#include "client/cli/ui/output.h"
+#include "common/codec/chunk.h"
+#include "common/fs/file.h"
+#include "common/util/clock.h"
+#include "common/util/machine.h"
+#include "common/util/pages.h"
+#include "common/util/text.h"
+#include "common/util/thread.h"
 
 #define FIRST_ROUND_BYTES (16 * MIB)
 #define MAX_ROUND_BYTES (1024 * MIB)
@@ -92,21 +92,22 @@ static bool measure_disk(exam *self, const folder *scratch, const void *chunk, u
     uint64_t spent_ns = 0;
     while (size_bytes + CHUNK_BYTES <= most_bytes && spent_ns < ENOUGH_WRITING_NS) {
         size_bytes = size_min(4 * size_bytes, most_bytes - most_bytes % CHUNK_BYTES);
-        exam_step(self, "write-speed", "measuring the disk");
+        check_runner_step(self, "write-speed", "measuring the disk");
         ckptd_error error;
         if (write_pack(scratch, chunk, size_bytes, &spent_ns, &error) != CKPTD_OK) {
-            exam_report(self, GRADE_FAULT,
-                        "check this user's quota, `ulimit -f` and the kernel's log", "%s",
-                        error.message);
+            check_runner_report(self, GRADE_FAULT,
+                                "check this user's quota, `ulimit -f` and the kernel's log", "%s",
+                                error.message);
             return false;
         }
     }
     const uint64_t rate = self->known->write_bytes_per_s = per_second(size_bytes, spent_ns);
     const bool is_slow = rate < SLOW_DISK_BYTES_PER_S;
-    exam_report(self, is_slow ? GRADE_WARNING : GRADE_OK,
-                is_slow ? "save to a faster disk, or less often than a save takes" : NULL,
-                "%s/s, over %s with its sync%s", text_size(rate).text, text_size(size_bytes).text,
-                self->known->open_runs > 0 ? ", beside a live job" : "");
+    check_runner_report(self, is_slow ? GRADE_WARNING : GRADE_OK,
+                        is_slow ? "save to a faster disk, or less often than a save takes" : NULL,
+                        "%s/s, over %s with its sync%s", text_size(rate).text,
+                        text_size(size_bytes).text,
+                        self->known->open_runs > 0 ? ", beside a live job" : "");
     return true;
 }
 
@@ -172,14 +173,14 @@ static void choose_codec(const exam *self, const void *chunk)
     const double with_none = fmin((double)known->copy_bytes_per_s, disk);
     const bool is_auto = with_auto * AUTO_HANDICAP >= with_none;
     snprintf(known->codec, sizeof known->codec, is_auto ? "auto" : "none");
-    exam_report(self, is_auto ? GRADE_OK : GRADE_NOTE,
-                is_auto ? NULL
-                        : "pass codec=\"none\" if saves queue up and there is space to spare",
-                "`%s` suits it: %u thread%s shrink float32 weights to %.0f%% at %s/s, so expect "
-                "%s/s with `auto`, the default, and %s/s with `none`",
-                known->codec, threads, output_plural(threads), 100 * known->stored_ratio,
-                text_size(known->encode_bytes_per_s).text, text_size((uint64_t)with_auto).text,
-                text_size((uint64_t)with_none).text);
+    check_runner_report(
+        self, is_auto ? GRADE_OK : GRADE_NOTE,
+        is_auto ? NULL : "pass codec=\"none\" if saves queue up and there is space to spare",
+        "`%s` suits it: %u thread%s shrink float32 weights to %.0f%% at %s/s, so expect "
+        "%s/s with `auto`, the default, and %s/s with `none`",
+        known->codec, threads, output_plural(threads), 100 * known->stored_ratio,
+        text_size(known->encode_bytes_per_s).text, text_size((uint64_t)with_auto).text,
+        text_size((uint64_t)with_none).text);
 }
 
 void speed_check(exam *self, const folder *scratch)
@@ -191,16 +192,17 @@ void speed_check(exam *self, const folder *scratch)
         known->free_bytes - size_min(known->free_bytes, 2 * known->stored_bytes);
     const uint64_t memory_bytes = machine_available_bytes();
     const uint64_t most_bytes = size_min(size_min(spare_bytes, memory_bytes) / 8, MAX_ROUND_BYTES);
-    exam_step(self, "write-speed", "measuring the disk");
+    check_runner_step(self, "write-speed", "measuring the disk");
     if (most_bytes < FIRST_ROUND_BYTES) {
-        exam_report(self, GRADE_NOTE, NULL, "not measured, since there is too little %s to spare",
-                    spare_bytes < memory_bytes ? "space" : "memory");
+        check_runner_report(self, GRADE_NOTE, NULL,
+                            "not measured, since there is too little %s to spare",
+                            spare_bytes < memory_bytes ? "space" : "memory");
         return;
     }
     float *chunk = output_allocated(pages_allocate(CHUNK_BYTES));
     fill_with_weights(chunk, CHUNK_BYTES / sizeof *chunk);
     if (measure_disk(self, scratch, chunk, most_bytes)) {
-        exam_step(self, "codec", "measuring the encoder");
+        check_runner_step(self, "codec", "measuring the encoder");
         choose_codec(self, chunk);
     }
     munmap(chunk, CHUNK_BYTES);

@@ -1,8 +1,8 @@
 /* The part of CUDA's ABI that the library uses, spelled out so that it builds without the Toolkit.
- * It is the same in CUDA 12 and 13, and no struct crosses it. tests/cuda/toolkit_test.c checks it
- * against the Toolkit's headers. */
-#ifndef CKPTD_CUDA_API_H
-#define CKPTD_CUDA_API_H
+ * It is the same in CUDA 12 and 13, and no struct crosses it. tests/integration/cuda/test_toolkit.c
+ * checks it against the Toolkit's headers. */
+#ifndef CKPTD_LIB_CUDA_API_H
+#define CKPTD_LIB_CUDA_API_H
 
 #include <stddef.h>
 

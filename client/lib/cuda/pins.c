@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "client/lib/cuda/scope.h"
-#include "proto/base/error.h"
-#include "proto/base/text.h"
+#include "client/lib/cuda/device_guard.h"
+#include "common/util/error.h"
+#include "common/util/text.h"
 
 struct cuda_pins {
     char *base;

@@ -1,10 +1,10 @@
 /* Host memory is pinned in windows, and one copy must stay within one of them. cuda_pin and
  * cuda_unpin are declared in staging.h. */
-#ifndef CKPTD_CUDA_PINS_H
-#define CKPTD_CUDA_PINS_H
+#ifndef CKPTD_LIB_CUDA_PINS_H
+#define CKPTD_LIB_CUDA_PINS_H
 
 #include "client/lib/cuda/staging.h"
-#include "proto/base/size.h"
+#include "common/util/size.h"
 
 /* The process's other CUDA calls wait while a window is being pinned, so this bounds the pause
  * that warming in the background can cause. */

@@ -9,9 +9,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "proto/base/error.h"
-#include "proto/base/size.h"
-#include "proto/base/text.h"
+#include "common/util/error.h"
+#include "common/util/size.h"
+#include "common/util/text.h"
 
 static const char *const sonames[] = {"libcudart.so.13", "libcudart.so.12"};
 

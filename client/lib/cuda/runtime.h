@@ -1,6 +1,6 @@
 /* Finds the CUDA runtime, and puts its failures into words. */
-#ifndef CKPTD_CUDA_RUNTIME_H
-#define CKPTD_CUDA_RUNTIME_H
+#ifndef CKPTD_LIB_CUDA_RUNTIME_H
+#define CKPTD_LIB_CUDA_RUNTIME_H
 
 #include "ckptd.h"
 #include "client/lib/cuda/api.h"

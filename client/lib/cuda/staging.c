@@ -8,10 +8,10 @@
 
 #include <stdlib.h>
 
+#include "client/lib/cuda/caller_streams.h"
+#include "client/lib/cuda/device_guard.h"
 #include "client/lib/cuda/pins.h"
-#include "client/lib/cuda/scope.h"
-#include "client/lib/cuda/users.h"
-#include "proto/base/error.h"
+#include "common/util/error.h"
 
 typedef struct side {
     cuda_stream stream;

@@ -2,8 +2,8 @@
  *
  * Nothing here touches CUDA until it is given a device. Every call leaves the calling thread's
  * current device as it found it, and makes no context on a device that was not named. */
-#ifndef CKPTD_CUDA_STAGING_H
-#define CKPTD_CUDA_STAGING_H
+#ifndef CKPTD_LIB_CUDA_STAGING_H
+#define CKPTD_LIB_CUDA_STAGING_H
 
 #include <stdbool.h>
 

@@ -8,11 +8,11 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "client/lib/cuda/caller_streams.h"
+#include "client/lib/cuda/device_guard.h"
 #include "client/lib/cuda/pins.h"
-#include "client/lib/cuda/scope.h"
-#include "client/lib/cuda/users.h"
-#include "proto/base/clock.h"
-#include "proto/base/error.h"
+#include "common/util/clock.h"
+#include "common/util/error.h"
 
 enum { LANE_BUFFERS = 2, ALIGN_BYTES = 64, FIRST_PAUSE_NS = 20000 };
 

@@ -1,7 +1,7 @@
 /* Copies decoded chunks to CUDA devices through a few pinned buffers. The rules at the top of
  * staging.h hold here too. */
-#ifndef CKPTD_CUDA_UPLOAD_H
-#define CKPTD_CUDA_UPLOAD_H
+#ifndef CKPTD_LIB_CUDA_UPLOAD_H
+#define CKPTD_LIB_CUDA_UPLOAD_H
 
 #include "ckptd.h"
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/base/text.h"
+#include "common/util/text.h"
 
 #define PREFIX "%files/"
 
@@ -85,7 +85,7 @@ static ckptd_code write_file(const weight *item, const folder *parent, const cha
 {
     file created;
     TRY(file_create(parent, name, false, &created, error));
-    ckptd_code code = stream_write(source, item, 1, &created, 0, error);
+    ckptd_code code = tensor_writer_write(source, item, 1, &created, 0, error);
     if (code == CKPTD_OK) {
         code = file_finish(&created, error);
     }

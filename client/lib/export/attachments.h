@@ -2,11 +2,11 @@
  * entry called "%files/PATH", since side files are few, small, and have no folders. In PATH, "%",
  * control characters and broken UTF-8 are spelled %XX, and a final "/" stands for an empty folder.
  */
-#ifndef CKPTD_EXPORT_ATTACHMENTS_H
-#define CKPTD_EXPORT_ATTACHMENTS_H
+#ifndef CKPTD_LIB_EXPORT_ATTACHMENTS_H
+#define CKPTD_LIB_EXPORT_ATTACHMENTS_H
 
 #include "client/lib/export/output.h"
-#include "client/lib/export/stream.h"
+#include "client/lib/export/tensor_writer.h"
 
 /* The entry's name for a path below the folder. NULL if memory ran out. */
 char *attachments_entry_name(arena *memory, const char *path);

@@ -1,16 +1,16 @@
 /* ckptd_export. */
 #include <fnmatch.h>
 
+#include "client/lib/api/abi.h"
+#include "client/lib/api/open_handles.h"
 #include "client/lib/export/attachments.h"
-#include "client/lib/export/companions.h"
+#include "client/lib/export/model_files.h"
 #include "client/lib/export/ranks.h"
 #include "client/lib/export/shards.h"
-#include "client/lib/read/reader.h"
-#include "client/lib/registry.h"
-#include "client/lib/sized.h"
-#include "proto/base/hooks.h"
-#include "proto/base/size.h"
-#include "proto/codec/convert.h"
+#include "client/lib/reader/reader.h"
+#include "common/tensor/convert.h"
+#include "common/util/hooks.h"
+#include "common/util/size.h"
 
 #define USUAL_SHARD_BYTES (5 * GIB)
 
@@ -41,7 +41,7 @@ static ckptd_code open_reader(export_job *self, const char *path, ckptd_error *e
     options.step = self->options.step;
     options.has_step = self->options.has_step;
     if (path != NULL) {
-        TRY(registry_await_saves(path, hooks, error));
+        TRY(open_handles_await_saves(path, hooks, error));
     }
     TRY(ckptd_reader_open(path, &options, &self->reader, error));
     if (self->reader->damaged_count > 0) {
@@ -73,15 +73,15 @@ static ckptd_code write_all(export_job *self, const char *out_directory, ckptd_e
     if (self->chosen.owns_files) {
         TRY(attachments_announce(self->reader, &self->attached, &self->out, error));
     }
-    self->source = stream_create(self->reader, &options->hooks,
-                                 self->gathered.size_bytes + self->attached.size_bytes);
+    self->source = tensor_writer_create(self->reader, &options->hooks,
+                                        self->gathered.size_bytes + self->attached.size_bytes);
     if (self->source == NULL) {
         return error_no_memory(error);
     }
     self->out.force = options->force != 0;
-    TRY(companions_announce(self->reader, &self->chosen, &self->out, error));
+    TRY(model_files_announce(self->reader, &self->chosen, &self->out, error));
     TRY(output_open(&self->out, out_directory, &self->reader->checkpoint, error));
-    TRY(companions_write(self->reader, &self->chosen, options->dtype, &self->out, error));
+    TRY(model_files_write(self->reader, &self->chosen, options->dtype, &self->out, error));
     TRY(attachments_write(&self->attached, self->source, &self->out, error));
     TRY(shards_write(&self->gathered,
                      options->max_shard_bytes != 0 ? options->max_shard_bytes : USUAL_SHARD_BYTES,
@@ -118,10 +118,10 @@ ckptd_code ckptd_export(const char *path, const char *out_directory,
 {
     ERROR_OR_SPARE(error);
     export_job self = {.out = OUTPUT_CLOSED};
-    TRY(sized_import(&self.options, sizeof self.options, options, "ckptd_export_options", error));
+    TRY(abi_import(&self.options, sizeof self.options, options, "ckptd_export_options", error));
     const ckptd_code code = run(&self, path, out_directory, error);
     output_close(&self.out);
-    stream_free(self.source);
+    tensor_writer_free(self.source);
     weights_free(&self.gathered);
     weights_free(&self.attached);
     models_free(&self.found);

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/lib/export/keys.h"
-#include "proto/base/size.h"
+#include "common/interop/key_path.h"
+#include "common/util/size.h"
 
 #define RECORDS_ENTRY "%models"
 

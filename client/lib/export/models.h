@@ -1,9 +1,9 @@
 /* The models in a checkpoint, and the one that a key means. docs/state.md specifies their records.
  */
-#ifndef CKPTD_EXPORT_MODELS_H
-#define CKPTD_EXPORT_MODELS_H
+#ifndef CKPTD_LIB_EXPORT_MODELS_H
+#define CKPTD_LIB_EXPORT_MODELS_H
 
-#include "proto/base/json.h"
+#include "common/util/json.h"
 
 typedef struct model {
     const char *key;

@@ -7,8 +7,8 @@
 #include <string.h>
 #include <sys/file.h>
 
-#include "proto/base/sys.h"
-#include "proto/base/token.h"
+#include "common/fs/sys.h"
+#include "common/util/token.h"
 
 #define DRAFT_PREFIX ".ckptd-export-"
 

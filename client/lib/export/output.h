@@ -1,8 +1,8 @@
 /* The folder of an export. Files are written in a hidden folder inside it, and then moved up. */
-#ifndef CKPTD_EXPORT_OUTPUT_H
-#define CKPTD_EXPORT_OUTPUT_H
+#ifndef CKPTD_LIB_EXPORT_OUTPUT_H
+#define CKPTD_LIB_EXPORT_OUTPUT_H
 
-#include "proto/base/file.h"
+#include "common/fs/file.h"
 
 typedef struct output {
     folder top;

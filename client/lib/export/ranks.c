@@ -3,16 +3,17 @@
 #include <fnmatch.h>
 #include <string.h>
 
-#include "client/lib/export/keys.h"
 #include "client/lib/export/models.h"
-#include "client/lib/read/reader.h"
-#include "proto/base/hooks.h"
-#include "proto/base/size.h"
-#include "proto/codec/chunk.h"
+#include "client/lib/reader/reader.h"
+#include "common/codec/chunk.h"
+#include "common/interop/key_path.h"
+#include "common/util/hooks.h"
+#include "common/util/size.h"
 
 #define REMEDY "ckptd.load(path, rank=r) reads each rank's own"
 
-static bool holds_the_same(const contents *index, const stored_part *a, const stored_part *b)
+static bool holds_the_same(const checkpoint_index *index, const stored_part *a,
+                           const stored_part *b)
 {
     bool is_same = a->size_bytes == b->size_bytes;
     for (size_t i = 0; is_same && i < size_div_up(a->size_bytes, CHUNK_BYTES); i++) {
@@ -23,7 +24,8 @@ static bool holds_the_same(const contents *index, const stored_part *a, const st
 }
 
 /* A batch norm's statistics differ in any data-parallel job, and rank 0's are the usual choice. */
-static bool disagrees(const contents *index, const stored_tensor *ours, const stored_part *part)
+static bool disagrees(const checkpoint_index *index, const stored_tensor *ours,
+                      const stored_part *part)
 {
     const size_t exported =
         ours->entry.sharing == CKPTD_SHARDED ? part->read_instead : ours->last_part;
@@ -35,12 +37,12 @@ static bool disagrees(const contents *index, const stored_tensor *ours, const st
 ckptd_code ranks_check(const ckptd_reader *reader, const char *key, const ckptd_hooks *hooks,
                        ckptd_error *error)
 {
-    const contents *index = &reader->index;
+    const checkpoint_index *index = &reader->index;
     const char *differing = NULL;
     const char *elsewhere = NULL;
     for (size_t i = 0; reader->info.ranks > 1 && i < index->parts.count; i++) {
         const stored_part *part = &index->parts.items[i];
-        const stored_tensor *ours = contents_find(index, part->name);
+        const stored_tensor *ours = checkpoint_index_find(index, part->name);
         const bool is_below = key_below(key, part->name) != NULL;
         if (ours != NULL) {
             if (differing == NULL && is_below && disagrees(index, ours, part)) {

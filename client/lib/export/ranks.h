@@ -1,8 +1,8 @@
 /* Per-rank tensors, of which an export takes those of rank 0. */
-#ifndef CKPTD_EXPORT_RANKS_H
-#define CKPTD_EXPORT_RANKS_H
+#ifndef CKPTD_LIB_EXPORT_RANKS_H
+#define CKPTD_LIB_EXPORT_RANKS_H
 
-#include "proto/base/error.h"
+#include "common/util/error.h"
 
 /* Fails if a tensor below `key` is only another rank's. Warns if the ranks hold different values
  * there, or if another rank has weights of its own elsewhere. */

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/base/size.h"
-#include "proto/safetensors/dtype.h"
+#include "common/interop/safetensors_dtype.h"
+#include "common/util/size.h"
 
 /* safetensors refuses a longer header. */
 #define MAX_HEADER_BYTES 100000000
@@ -84,7 +84,7 @@ static ckptd_code write_shard(weight *items, size_t count, const char *name, str
     code = code == CKPTD_OK ? file_create(&out->draft, name, false, &created, error) : code;
     code = code == CKPTD_OK ? file_write(&created, header.data, header.size, 0, error) : code;
     if (code == CKPTD_OK) {
-        code = stream_write(source, items, count, &created, header.size, error);
+        code = tensor_writer_write(source, items, count, &created, header.size, error);
     }
     code = code == CKPTD_OK ? file_finish(&created, error) : code;
     file_close(&created);

@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/lib/export/keys.h"
 #include "client/lib/export/wrappers.h"
-#include "proto/base/hooks.h"
-#include "proto/codec/convert.h"
-#include "proto/format/namemap.h"
-#include "proto/safetensors/dtype.h"
+#include "common/interop/key_path.h"
+#include "common/interop/safetensors_dtype.h"
+#include "common/tensor/convert.h"
+#include "common/tensor/name_map.h"
+#include "common/util/hooks.h"
 
 static const char *source_of(const ckptd_entry *entry)
 {
@@ -53,9 +53,9 @@ static ckptd_code add_all_below(const ckptd_reader *reader, const char *key, wei
     return CKPTD_OK;
 }
 
-static size_t position(const namemap *map, const char *name)
+static size_t position(const name_map *map, const char *name)
 {
-    return name != NULL ? namemap_find(map, name) : NAMEMAP_ABSENT;
+    return name != NULL ? name_map_find(map, name) : NAME_MAP_ABSENT;
 }
 
 static bool are_tied(const ckptd_entry *a, const ckptd_entry *b)
@@ -64,12 +64,12 @@ static bool are_tied(const ckptd_entry *a, const ckptd_entry *b)
 }
 
 /* Only a name that the loader will tie again is left out. Any other tie is written twice. */
-static void drop_ties(const cJSON *ties, const namemap *map, weights *gathered)
+static void drop_ties(const cJSON *ties, const name_map *map, weights *gathered)
 {
     for (const cJSON *tie = ties != NULL ? ties->child : NULL; tie != NULL; tie = tie->next) {
         const size_t target = position(map, tie->string);
         const size_t source = position(map, cJSON_GetStringValue(tie));
-        if (target != NAMEMAP_ABSENT && source != NAMEMAP_ABSENT &&
+        if (target != NAME_MAP_ABSENT && source != NAME_MAP_ABSENT &&
             are_tied(gathered->list.items[target].entry, gathered->list.items[source].entry)) {
             gathered->list.items[target].entry = NULL;
         }
@@ -84,14 +84,14 @@ static void drop_ties(const cJSON *ties, const namemap *map, weights *gathered)
 }
 
 /* `adapter` gives the saved name for each of the names that PEFT expects. */
-static ckptd_code keep_adapter(const cJSON *adapter, const namemap *map, weights *gathered,
+static ckptd_code keep_adapter(const cJSON *adapter, const name_map *map, weights *gathered,
                                ckptd_error *error)
 {
     weights kept = {0};
     ckptd_code code = CKPTD_OK;
     for (const cJSON *item = adapter->child; item != NULL && code == CKPTD_OK; item = item->next) {
         const size_t saved = position(map, cJSON_GetStringValue(item));
-        if (saved == NAMEMAP_ABSENT || item->string == NULL) {
+        if (saved == NAME_MAP_ABSENT || item->string == NULL) {
             code = error_set(error, CKPTD_ERR_MISMATCH,
                              "the adapter's '%.500s' was not saved: ckptd.Trainable leaves out "
                              "what is frozen, so save the model itself",
@@ -116,9 +116,9 @@ static ckptd_code follow_record(const cJSON *record, weights *gathered, ckptd_er
     if (gathered->list.count == 0) {
         return error_set(error, CKPTD_ERR_NOT_FOUND, "it has no tensor");
     }
-    namemap map;
-    TRY(namemap_build(&map, &gathered->list.items[0].name, sizeof(weight), gathered->list.count,
-                      CKPTD_ERR_INVALID, error));
+    name_map map;
+    TRY(name_map_build(&map, &gathered->list.items[0].name, sizeof(weight), gathered->list.count,
+                       CKPTD_ERR_INVALID, error));
     const cJSON *adapter = json_find(record, "adapter");
     ckptd_code code = CKPTD_OK;
     if (adapter != NULL) {
@@ -126,7 +126,7 @@ static ckptd_code follow_record(const cJSON *record, weights *gathered, ckptd_er
     } else {
         drop_ties(json_find(record, "tied"), &map, gathered);
     }
-    namemap_free(&map);
+    name_map_free(&map);
     return code;
 }
 

@@ -1,6 +1,6 @@
 /* Which tensors an export holds, under which names and as which types. */
-#ifndef CKPTD_EXPORT_WEIGHTS_H
-#define CKPTD_EXPORT_WEIGHTS_H
+#ifndef CKPTD_LIB_EXPORT_WEIGHTS_H
+#define CKPTD_LIB_EXPORT_WEIGHTS_H
 
 #include "client/lib/export/models.h"
 

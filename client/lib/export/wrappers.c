@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/base/hooks.h"
+#include "common/util/hooks.h"
 
 #define COMPILED "_orig_mod."
 #define PARALLEL "module."

@@ -1,8 +1,8 @@
 /* torch.compile and DistributedDataParallel put the levels "_orig_mod" and "module" into the keys
  * of a state dict, where no loader expects them. A saved module has been unwrapped already, but a
  * bare state dict has not. */
-#ifndef CKPTD_EXPORT_WRAPPERS_H
-#define CKPTD_EXPORT_WRAPPERS_H
+#ifndef CKPTD_LIB_EXPORT_WRAPPERS_H
+#define CKPTD_LIB_EXPORT_WRAPPERS_H
 
 #include "client/lib/export/weights.h"
 

@@ -1,7 +1,7 @@
 #include "client/python/native/call.h"
 
-#include "proto/base/clock.h"
-#include "proto/base/hooks.h"
+#include "common/util/clock.h"
+#include "common/util/hooks.h"
 
 /* Taking the GIL can cost a whole switch interval, so a short call never does. */
 #define SIGNAL_POLL_MS 50

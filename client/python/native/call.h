@@ -1,6 +1,6 @@
 /* One call into the library: the GIL is released for it, and taken back inside its hooks. */
-#ifndef CKPTD_PYTHON_CALL_H
-#define CKPTD_PYTHON_CALL_H
+#ifndef CKPTD_PYTHON_NATIVE_CALL_H
+#define CKPTD_PYTHON_NATIVE_CALL_H
 
 #include <Python.h>
 #include <stdbool.h>

@@ -1,6 +1,6 @@
 /* The call that exports a model. */
-#ifndef CKPTD_PYTHON_EXPORT_H
-#define CKPTD_PYTHON_EXPORT_H
+#ifndef CKPTD_PYTHON_NATIVE_EXPORT_H
+#define CKPTD_PYTHON_NATIVE_EXPORT_H
 
 #include <Python.h>
 

@@ -1,6 +1,6 @@
 /* The inner loop of a fingerprint in host memory. adapters/torch_fingerprints.py defines it. */
-#ifndef CKPTD_PYTHON_FINGERPRINT_H
-#define CKPTD_PYTHON_FINGERPRINT_H
+#ifndef CKPTD_PYTHON_NATIVE_FINGERPRINT_H
+#define CKPTD_PYTHON_NATIVE_FINGERPRINT_H
 
 #include <Python.h>
 

@@ -1,6 +1,6 @@
 /* ckptd._native.Handle: a run that is open for writing. */
-#ifndef CKPTD_PYTHON_HANDLE_H
-#define CKPTD_PYTHON_HANDLE_H
+#ifndef CKPTD_PYTHON_NATIVE_HANDLE_H
+#define CKPTD_PYTHON_NATIVE_HANDLE_H
 
 #include <Python.h>
 #include <stdbool.h>

@@ -1,6 +1,6 @@
 /* The calls that give a list of checkpoints. */
-#ifndef CKPTD_PYTHON_LISTING_H
-#define CKPTD_PYTHON_LISTING_H
+#ifndef CKPTD_PYTHON_NATIVE_LISTING_H
+#define CKPTD_PYTHON_NATIVE_LISTING_H
 
 #include <Python.h>
 

@@ -1,6 +1,6 @@
 /* Fills the library's option structs from dicts that are keyed by the fields' names. */
-#ifndef CKPTD_PYTHON_OPTIONS_H
-#define CKPTD_PYTHON_OPTIONS_H
+#ifndef CKPTD_PYTHON_NATIVE_OPTIONS_H
+#define CKPTD_PYTHON_NATIVE_OPTIONS_H
 
 #include <Python.h>
 #include <stdbool.h>

@@ -2,8 +2,8 @@
  *
  * The handlers are in C, because Python's can be installed only from the main thread, run only
  * there, and lose a signal that reaches a child just after the fork. */
-#ifndef CKPTD_PYTHON_PROCESS_H
-#define CKPTD_PYTHON_PROCESS_H
+#ifndef CKPTD_PYTHON_NATIVE_PROCESS_H
+#define CKPTD_PYTHON_NATIVE_PROCESS_H
 
 #include <Python.h>
 

@@ -1,6 +1,6 @@
 /* ckptd._native.Reader: one open checkpoint. */
-#ifndef CKPTD_PYTHON_READER_H
-#define CKPTD_PYTHON_READER_H
+#ifndef CKPTD_PYTHON_NATIVE_READER_H
+#define CKPTD_PYTHON_NATIVE_READER_H
 
 #include "client/python/native/call.h"
 

@@ -1,6 +1,6 @@
 /* The library's arrays of tensors and metrics, made from Python's tuples. */
-#ifndef CKPTD_PYTHON_ROWS_H
-#define CKPTD_PYTHON_ROWS_H
+#ifndef CKPTD_PYTHON_NATIVE_ROWS_H
+#define CKPTD_PYTHON_NATIVE_ROWS_H
 
 #include <Python.h>
 #include <stdbool.h>

@@ -1,0 +1,101 @@
+#include "client/cli/checkpoint/select.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <time.h>
+
+#include "client/cli/ui/output.h"
+#include "common/interop/foreign_formats.h"
+#include "common/util/error.h"
+
+ckptd_code select_checkpoints(const arguments *given, selection *chosen, ckptd_error *error)
+{
+    *chosen = (selection){0};
+    TRY(ckptd_list(given->path, &chosen->listing, error));
+    chosen->end = ckptd_listing_count(chosen->listing);
+    error_format(error, CKPTD_ERR_EMPTY, "%s has no ckptd checkpoint", given->path);
+    if (chosen->end == 0 && foreign_formats_mention(given->path, error)) {
+        output_complain(error->message);
+    }
+    if (!given->has_step) {
+        return CKPTD_OK;
+    }
+    for (; chosen->end > 0; chosen->end--) {
+        chosen->first = chosen->end - 1;
+        if (ckptd_listing_get(chosen->listing, chosen->first)->step == given->step) {
+            return CKPTD_OK;
+        }
+    }
+    ckptd_listing_free(chosen->listing);
+    return error_set(error, CKPTD_ERR_NOT_FOUND, "%s has no checkpoint of step %" PRId64,
+                     given->path, given->step);
+}
+
+const char *checkpoint_name(const ckptd_info *info)
+{
+    const char *slash = strrchr(info->path, '/');
+    return slash != NULL && slash[1] != '\0' ? slash + 1 : info->path;
+}
+
+const char *checkpoint_verdict(ckptd_code code)
+{
+    return code == CKPTD_ERR_DAMAGED ? "damaged" : "unreadable";
+}
+
+short_text checkpoint_time(const ckptd_info *info)
+{
+    short_text out = {"-"};
+    const time_t seconds = (time_t)(info->time_ms / 1000);
+    struct tm local;
+    if (localtime_r(&seconds, &local) != NULL) {
+        strftime(out.text, sizeof out.text, "%Y-%m-%d %H:%M:%S", &local);
+    }
+    return out;
+}
+
+short_text checkpoint_ratio(uint64_t stored_bytes, uint64_t raw_bytes)
+{
+    short_text out = {"-"};
+    if (raw_bytes > 0) {
+        snprintf(out.text, sizeof out.text, "%.2f", (double)stored_bytes / (double)raw_bytes);
+    }
+    return out;
+}
+
+static void add_manifest(cJSON *object, const ckptd_info *info)
+{
+    output_add_count(object, "time_ms", (uint64_t)info->time_ms);
+    output_add_count(object, "format_version", info->format_version);
+    output_add_count(object, "ranks", info->ranks);
+    output_add_count(object, "epoch", info->epoch);
+    output_add_count(object, "sequence", info->sequence);
+    output_add_count(object, "lineage", info->lineage);
+    output_add_count(object, "tensor_count", info->tensor_count);
+    output_add_count(object, "raw_bytes", info->raw_bytes);
+    output_add_count(object, "stored_bytes", info->stored_bytes);
+    output_add_count(object, "new_bytes", info->new_bytes);
+    output_add_count(object, "nan_tensors", info->nan_tensors);
+    cJSON *labels = cJSON_AddArrayToObject(object, "labels");
+    for (size_t i = 0; i < info->label_count; i++) {
+        cJSON_AddItemToArray(labels, cJSON_CreateString(info->labels[i]));
+    }
+    cJSON *metrics = cJSON_AddObjectToObject(object, "metrics");
+    for (size_t i = 0; i < info->metric_count; i++) {
+        output_add_double(metrics, info->metrics[i].name, info->metrics[i].value);
+    }
+}
+
+cJSON *checkpoint_json(const ckptd_info *info, ckptd_code code, const char *problem)
+{
+    cJSON *object = cJSON_CreateObject();
+    cJSON_AddBoolToObject(object, "ok", code == CKPTD_OK);
+    cJSON_AddStringToObject(object, "path", info->path);
+    output_add_count(object, "commit", info->commit);
+    cJSON_AddNumberToObject(object, "step", (double)info->step);
+    if (code == CKPTD_OK) {
+        add_manifest(object, info);
+    } else {
+        output_add_error(object, code, problem);
+    }
+    return object;
+}

@@ -1,0 +1,36 @@
+/* Choosing checkpoints by PATH and --step, and describing one. */
+#ifndef CKPTD_CLI_CHECKPOINT_SELECT_H
+#define CKPTD_CLI_CHECKPOINT_SELECT_H
+
+#include <cJSON.h>
+
+#include "ckptd.h"
+#include "client/cli/command.h"
+#include "common/util/text.h"
+
+/* The listing's checkpoints from `first` up to, but not including, `end`. */
+typedef struct selection {
+    ckptd_listing *listing;
+    size_t first;
+    size_t end;
+} selection;
+
+/* After success, the caller frees the listing. An absent step is CKPTD_ERR_NOT_FOUND. */
+ckptd_code select_checkpoints(const arguments *given, selection *chosen, ckptd_error *error);
+
+/* The last part of the folder's path. */
+const char *checkpoint_name(const ckptd_info *info);
+
+/* "damaged" if that is proven, else "unreadable". */
+const char *checkpoint_verdict(ckptd_code code);
+
+/* In local time. */
+short_text checkpoint_time(const ckptd_info *info);
+
+/* Stored size over raw size, such as "0.83". */
+short_text checkpoint_ratio(uint64_t stored_bytes, uint64_t raw_bytes);
+
+/* Its path, commit and step; then the manifest's fields if `code` is CKPTD_OK, else the error. */
+cJSON *checkpoint_json(const ckptd_info *info, ckptd_code code, const char *problem);
+
+#endif

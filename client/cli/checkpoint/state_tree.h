@@ -1,0 +1,31 @@
+/* The names and the structure that Python gives a dict of tensors at a key path, as docs/state.md
+ * specifies them. */
+#ifndef CKPTD_CLI_CHECKPOINT_STATE_TREE_H
+#define CKPTD_CLI_CHECKPOINT_STATE_TREE_H
+
+#include "common/util/buffer.h"
+
+#define STATE_TREE_STRUCTURE_NAME "%structure"
+#define STATE_TREE_RECORDS_NAME "%models"
+
+typedef struct tree {
+    buffer structure; /* complete after state_tree_finish */
+    buffer records;   /* say that the dict is a model, for an export */
+    buffer prefix;    /* of every name */
+    buffer values;
+    size_t depth;
+    size_t count;
+    arena names;
+} tree;
+
+/* `key` has "/" between its levels, and is "" for the root. Whatever the result, state_tree_free
+ * must follow. */
+ckptd_code state_tree_begin(tree *made, const char *key, ckptd_error *error);
+
+/* Adds a key to the dict. Returns its tensor's name, which lasts until state_tree_free. */
+const char *state_tree_add(tree *made, const char *key);
+
+ckptd_code state_tree_finish(tree *made, ckptd_error *error);
+void state_tree_free(tree *made);
+
+#endif

@@ -1,0 +1,67 @@
+/* ckptctl export */
+#include "client/cli/ui/output.h"
+#include "client/cli/ui/progress.h"
+#include "client/cli/ui/signals.h"
+#include "common/util/text.h"
+
+static void note_progress(void *written_bytes, uint64_t done_bytes, uint64_t total_bytes)
+{
+    progress_update(done_bytes, total_bytes);
+    *(uint64_t *)written_bytes = done_bytes;
+}
+
+static void print_result(const arguments *given, uint64_t written_bytes)
+{
+    if (given->json) {
+        cJSON *reply = cJSON_CreateObject();
+        cJSON_AddTrueToObject(reply, "ok");
+        cJSON_AddStringToObject(reply, "path", given->second_path);
+        output_add_count(reply, "raw_bytes", written_bytes);
+        output_json(reply);
+    } else {
+        printf("exported %s to ", text_size(written_bytes).text);
+        output_text(stdout, given->second_path);
+        putchar('\n');
+    }
+}
+
+static exit_status run_export(const arguments *given)
+{
+    uint64_t written_bytes = 0;
+    ckptd_export_options options = CKPTD_EXPORT_OPTIONS_INIT;
+    options.hooks =
+        (ckptd_hooks){output_warning, signals_interrupted, note_progress, &written_bytes};
+    options.step = given->step;
+    options.has_step = given->has_step;
+    options.key = given->key;
+    options.dtype = given->dtype;
+    options.max_shard_bytes = given->max_shard_bytes;
+    options.force = given->force;
+    signals_defer(); /* so that the drafts are removed first */
+    progress_begin(0, "exporting");
+    ckptd_error error;
+    const ckptd_code code = ckptd_export(given->path, given->second_path, &options, &error);
+    progress_end();
+    if (code == CKPTD_ERR_INTERRUPTED) {
+        signals_deliver();
+    }
+    if (code != CKPTD_OK) {
+        return output_failure(given, &error);
+    }
+    print_result(given, written_bytes);
+    return EXIT_FINE;
+}
+
+const command command_export = {
+    .name = "export",
+    .summary = "Write a model as safetensors, in the Hugging Face layout",
+    .details = "PATH is one checkpoint's folder, a label, or a run, which stands for its latest.\n"
+               "The ranks' shards are merged, and the model's config is written beside it. No\n"
+               "file has its name before all are complete. It needs no daemon.\n"
+               "\nExamples:\n"
+               "  ckptctl export runs/gpt2 gpt2-final\n"
+               "  ckptctl export runs/gan/best generator --key generator --dtype bfloat16\n",
+    .operands = {OPERAND_PATH, {"OUT_DIR", "a folder to write to"}},
+    .takes = TAKES_EXPORTING | TAKES_JSON,
+    .run = run_export,
+};

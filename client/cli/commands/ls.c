@@ -1,0 +1,170 @@
+/* ckptctl ls */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "client/cli/checkpoint/select.h"
+#include "client/cli/ui/output.h"
+#include "client/cli/ui/table.h"
+
+static void add_metrics(grid *rows, const ckptd_info *info)
+{
+    char *text = NULL;
+    size_t length = 0;
+    FILE *stream = output_allocated(open_memstream(&text, &length));
+    for (size_t i = 0; i < info->metric_count; i++) {
+        fprintf(stream, "%s%s=%g", i > 0 ? " " : "", info->metrics[i].name, info->metrics[i].value);
+    }
+    fclose(stream);
+    table_add(rows, "%s", (char *)output_allocated(text));
+    free(text);
+}
+
+static void add_labels(grid *rows, const ckptd_info *info)
+{
+    char *text = NULL;
+    size_t length = 0;
+    FILE *stream = output_allocated(open_memstream(&text, &length));
+    for (size_t i = 0; i < info->label_count; i++) {
+        fprintf(stream, "%s%s", i > 0 ? "," : "", info->labels[i]);
+    }
+    fclose(stream);
+    table_add(rows, "%s", length > 0 ? (char *)output_allocated(text) : "-");
+    free(text);
+}
+
+/* Columns that are left out where they would say nothing. */
+typedef struct extras {
+    bool ranks;
+    bool links;
+    bool lineage;
+    bool nan;
+    bool labels;
+} extras;
+
+static extras choose_extras(const ckptd_listing *listing)
+{
+    extras shown = {0};
+    uint64_t lineage = 0;
+    for (size_t i = 0; i < ckptd_listing_count(listing); i++) {
+        const ckptd_info *info = ckptd_listing_get(listing, i);
+        if (info->status == CKPTD_OK) {
+            shown.lineage |= lineage != 0 && info->lineage != lineage;
+            shown.ranks |= info->ranks > 1;
+            shown.links |= info->new_bytes != info->stored_bytes;
+            shown.nan |= info->nan_tensors > 0;
+            shown.labels |= info->label_count > 0;
+            lineage = info->lineage;
+        }
+    }
+    return shown;
+}
+
+static void add_row(grid *rows, const ckptd_info *info, extras shown)
+{
+    table_add(rows, "%s", checkpoint_name(info));
+    table_add(rows, "%" PRId64, info->step);
+    if (info->status != CKPTD_OK) {
+        for (size_t column = 2; rows->alignment[column + 1] != '\0'; column++) {
+            table_add(rows, "-");
+        }
+        table_add(rows, "%s: %s", checkpoint_verdict(info->status), info->problem);
+        return;
+    }
+    table_add(rows, "%s", checkpoint_time(info).text);
+    if (shown.ranks) {
+        table_add(rows, "%" PRIu32, info->ranks);
+    }
+    table_add(rows, "%" PRIu64, info->tensor_count);
+    table_add(rows, "%s", text_size(info->raw_bytes).text);
+    table_add(rows, "%s", text_size(info->stored_bytes).text);
+    if (shown.links) {
+        table_add(rows, "%s", text_size(info->new_bytes).text);
+    }
+    table_add(rows, "%s", checkpoint_ratio(info->stored_bytes, info->raw_bytes).text);
+    if (shown.lineage) {
+        table_add(rows, "%" PRIu64, info->lineage);
+    }
+    if (shown.nan && info->nan_tensors == 0) {
+        table_add(rows, "-");
+    } else if (shown.nan) {
+        table_add(rows, "NaN in %" PRIu64, info->nan_tensors);
+    }
+    if (shown.labels) {
+        add_labels(rows, info);
+    }
+    add_metrics(rows, info);
+}
+
+static void print_text(const char *path, const selection *chosen)
+{
+    if (chosen->first == chosen->end) {
+        fputs("no checkpoints in ", stdout);
+        output_text(stdout, path);
+        putchar('\n');
+        return;
+    }
+    const extras shown = choose_extras(chosen->listing);
+    char alignment[TABLE_MAX_COLUMNS];
+    char header[128];
+    snprintf(alignment, sizeof alignment, "lrl%s%srrrr%s%s%sl", shown.ranks ? "r" : "",
+             shown.links ? "r" : "", shown.lineage ? "r" : "", shown.nan ? "l" : "",
+             shown.labels ? "l" : "");
+    snprintf(
+        header, sizeof header, "CHECKPOINT STEP SAVED %sTENSORS RAW STORED %sRATIO %s%s%sMETRICS",
+        shown.ranks ? "RANKS " : "", shown.links ? "NEW " : "", shown.lineage ? "LINEAGE " : "",
+        shown.nan ? "FLAGS " : "", shown.labels ? "LABELS " : "");
+    grid rows = {.alignment = alignment};
+    table_add_words(&rows, header);
+    for (size_t i = chosen->first; i < chosen->end; i++) {
+        add_row(&rows, ckptd_listing_get(chosen->listing, i), shown);
+    }
+    table_print(&rows);
+}
+
+static void print_json(const selection *chosen, bool all_read)
+{
+    cJSON *reply = cJSON_CreateObject();
+    cJSON_AddBoolToObject(reply, "ok", all_read);
+    cJSON *list = cJSON_AddArrayToObject(reply, "checkpoints");
+    for (size_t i = chosen->first; i < chosen->end; i++) {
+        const ckptd_info *info = ckptd_listing_get(chosen->listing, i);
+        cJSON_AddItemToArray(list, checkpoint_json(info, info->status, info->problem));
+    }
+    output_json(reply);
+}
+
+static exit_status run_ls(const arguments *given)
+{
+    selection chosen;
+    ckptd_error error;
+    if (select_checkpoints(given, &chosen, &error) != CKPTD_OK) {
+        return output_failure(given, &error);
+    }
+    bool all_read = true;
+    for (size_t i = chosen.first; i < chosen.end; i++) {
+        all_read &= ckptd_listing_get(chosen.listing, i)->status == CKPTD_OK;
+    }
+    if (given->json) {
+        print_json(&chosen, all_read);
+    } else {
+        print_text(given->path, &chosen);
+    }
+    ckptd_listing_free(chosen.listing);
+    return all_read ? EXIT_FINE : EXIT_FAILED;
+}
+
+const command command_ls = {
+    .name = "ls",
+    .summary = "List a run's checkpoints, oldest first",
+    .details =
+        "PATH is a run, a label or one checkpoint's folder. Only manifests are read. If one\n"
+        "cannot be read, its checkpoint is listed with the cause, and the exit status is 1.\n"
+        "RANKS, NEW (stored bytes that are not links to an earlier checkpoint's), LINEAGE,\n"
+        "FLAGS (tensors with NaN) and LABELS appear only in runs that need them.\n"
+        "\nExamples:\n"
+        "  ckptctl ls runs/gpt2\n"
+        "  ckptctl ls runs/gpt2 --json | jq '.checkpoints[-1].step'\n",
+    .operands = {OPERAND_PATH},
+    .takes = TAKES_STEP | TAKES_JSON,
+    .run = run_ls,
+};

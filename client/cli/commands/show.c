@@ -1,0 +1,195 @@
+/* ckptctl show */
+#include <inttypes.h>
+#include <libgen.h>
+#include <limits.h>
+
+#include "client/cli/checkpoint/select.h"
+#include "client/cli/ui/output.h"
+#include "client/cli/ui/table.h"
+
+static void add_attachments(grid *rows, const ckptd_reader *reader, const ckptd_info *info)
+{
+    for (size_t i = 0; i < info->label_count; i++) {
+        table_add(rows, "%s", i == 0 ? "labels" : "");
+        table_add(rows, "%s", info->labels[i]);
+    }
+    const ckptd_file *side = NULL;
+    for (size_t i = 0; (side = ckptd_reader_file(reader, i)) != NULL; i++) {
+        table_add(rows, "%s", i == 0 ? "side files" : "");
+        table_add(rows, "%s (%s)", side->name, text_size(side->size_bytes).text);
+    }
+}
+
+static void print_summary(const ckptd_reader *reader, const ckptd_info *info)
+{
+    grid rows = {.alignment = "ll"};
+    table_add(&rows, "checkpoint");
+    table_add(&rows, "%s", info->path);
+    table_add(&rows, "step");
+    table_add(&rows, "%" PRId64, info->step);
+    table_add(&rows, "saved");
+    table_add(&rows, "%s by %" PRIu32 " rank%s", checkpoint_time(info).text, info->ranks,
+              output_plural(info->ranks));
+    table_add(&rows, "identity");
+    table_add(&rows,
+              "epoch %" PRIu64 ", sequence %" PRIu64 ", lineage %" PRIu64 ", format %" PRIu32,
+              info->epoch, info->sequence, info->lineage, info->format_version);
+    table_add(&rows, "size");
+    table_add(&rows, "%s in %" PRIu64 " tensor%s, stored in %s", text_size(info->raw_bytes).text,
+              info->tensor_count, output_plural(info->tensor_count),
+              text_size(info->stored_bytes).text);
+    if (info->nan_tensors > 0) {
+        table_add(&rows, "flags");
+        table_add(&rows, "NaN in %" PRIu64 " tensor%s", info->nan_tensors,
+                  output_plural(info->nan_tensors));
+    }
+    for (size_t i = 0; i < info->metric_count; i++) {
+        table_add(&rows, "%s", i == 0 ? "metrics" : "");
+        table_add(&rows, "%s = %s", info->metrics[i].name,
+                  text_double(info->metrics[i].value).text);
+    }
+    add_attachments(&rows, reader, info);
+    table_print(&rows);
+}
+
+static void add_shape(grid *rows, const ckptd_entry *entry)
+{
+    char text[CKPTD_MAX_DIMS * sizeof ", 18446744073709551615"] = "";
+    size_t length = 0;
+    for (uint32_t i = 0; i < entry->ndim && i < CKPTD_MAX_DIMS; i++) {
+        length += (size_t)snprintf(text + length, sizeof text - length, "%s%" PRIu64,
+                                   i > 0 ? ", " : "", entry->shape[i]);
+    }
+    table_add(rows, "[%s]", text);
+}
+
+static const char *sharing_name(const ckptd_entry *entry)
+{
+    return entry->sharing == CKPTD_SHARDED      ? "sharded"
+           : entry->sharing == CKPTD_REPLICATED ? "replicated"
+                                                : "per-rank";
+}
+
+static void print_text(const ckptd_reader *reader, const ckptd_info *info)
+{
+    print_summary(reader, info);
+    putchar('\n');
+    const bool of_many = info->ranks > 1;
+    grid rows = {.alignment = of_many ? "llllrrl" : "lllrrl"};
+    table_add_words(&rows, of_many ? "NAME DTYPE SHAPE SHARING RAW STORED RATIO"
+                                   : "NAME DTYPE SHAPE RAW STORED RATIO");
+    for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
+        const ckptd_entry *entry = ckptd_reader_entry(reader, i);
+        table_add(&rows, "%s", entry->name);
+        table_add(&rows, "%s", ckptd_dtype_name(entry->dtype));
+        add_shape(&rows, entry);
+        if (of_many) {
+            table_add(&rows, "%s", sharing_name(entry));
+        }
+        table_add(&rows, "%s", text_size(entry->size_bytes).text);
+        const char *flag = entry->has_nan ? "  NaN" : "";
+        if (entry->alias_of != NULL) {
+            table_add(&rows, "-");
+            table_add(&rows, "alias of %s%s", entry->alias_of, flag);
+        } else {
+            table_add(&rows, "%s", text_size(entry->stored_bytes).text);
+            table_add(&rows, "%s%s", checkpoint_ratio(entry->stored_bytes, entry->size_bytes).text,
+                      flag);
+        }
+    }
+    table_print(&rows);
+}
+
+static cJSON *entry_json(const ckptd_entry *entry)
+{
+    cJSON *object = cJSON_CreateObject();
+    cJSON_AddStringToObject(object, "name", entry->name);
+    output_add_type(object, entry);
+    cJSON_AddStringToObject(object, "sharing", sharing_name(entry));
+    output_add_count(object, "raw_bytes", entry->size_bytes);
+    output_add_count(object, "stored_bytes", entry->stored_bytes);
+    cJSON_AddBoolToObject(object, "has_nan", entry->has_nan != 0);
+    if (entry->alias_of != NULL) {
+        cJSON_AddStringToObject(object, "alias_of", entry->alias_of);
+    }
+    return object;
+}
+
+static void print_json(const ckptd_reader *reader, const ckptd_info *info)
+{
+    cJSON *reply = checkpoint_json(info, CKPTD_OK, NULL);
+    cJSON *files = cJSON_AddArrayToObject(reply, "files");
+    const ckptd_file *side = NULL;
+    for (size_t i = 0; (side = ckptd_reader_file(reader, i)) != NULL; i++) {
+        cJSON *item = cJSON_CreateObject();
+        cJSON_AddStringToObject(item, "name", side->name);
+        output_add_count(item, "size_bytes", side->size_bytes);
+        cJSON_AddItemToArray(files, item);
+    }
+    cJSON *tensors = cJSON_AddArrayToObject(reply, "tensors");
+    for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
+        cJSON_AddItemToArray(tensors, entry_json(ckptd_reader_entry(reader, i)));
+    }
+    output_json(reply);
+}
+
+/* Labels lie in the run, beside the checkpoint. They last as long as the listing, which may be
+ * NULL. */
+static ckptd_listing *find_labels(ckptd_info *info)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s", info->path);
+    ckptd_listing *listing = NULL;
+    if (info->commit != 0) {
+        ckptd_list(dirname(path), &listing, NULL);
+    }
+    for (size_t i = 0; i < ckptd_listing_count(listing); i++) {
+        const ckptd_info *listed = ckptd_listing_get(listing, i);
+        if (listed->commit == info->commit && listed->time_ms == info->time_ms) {
+            info->labels = listed->labels;
+            info->label_count = listed->label_count;
+        }
+    }
+    return listing;
+}
+
+/* A reader warns when it passes over a newer checkpoint. */
+static void note_warning(void *status, const char *message)
+{
+    output_complain(message);
+    *(exit_status *)status = EXIT_FAILED;
+}
+
+static exit_status run_show(const arguments *given)
+{
+    exit_status status = EXIT_FINE;
+    ckptd_read_options options = CKPTD_READ_OPTIONS_INIT;
+    options.hooks = (ckptd_hooks){.warn = note_warning, .user = &status};
+    options.step = given->step;
+    options.has_step = given->has_step;
+    ckptd_reader *reader = NULL;
+    ckptd_error error;
+    if (ckptd_reader_open(given->path, &options, &reader, &error) != CKPTD_OK) {
+        return output_failure(given, &error);
+    }
+    ckptd_info info = *ckptd_reader_info(reader);
+    ckptd_listing *listing = find_labels(&info);
+    (given->json ? print_json : print_text)(reader, &info);
+    ckptd_listing_free(listing);
+    ckptd_reader_close(reader);
+    return status;
+}
+
+const command command_show = {
+    .name = "show",
+    .summary = "Describe one checkpoint and its tensors",
+    .details = "PATH is one checkpoint's folder, a label, or a run, which stands for its latest.\n"
+               "If that one's manifest or index is damaged, the next older is shown, with a\n"
+               "warning, and the exit status is 1. No tensor data is read.\n"
+               "\nExamples:\n"
+               "  ckptctl show runs/gpt2\n"
+               "  ckptctl show runs/gpt2 --step 1000 --json | jq -r '.tensors[].name'\n",
+    .operands = {OPERAND_PATH},
+    .takes = TAKES_STEP | TAKES_JSON,
+    .run = run_show,
+};

@@ -1,0 +1,140 @@
+/* ckptctl watch. */
+#include <string.h>
+#include <time.h>
+
+#include "client/cli/node/discovery.h"
+#include "client/cli/node/reply_fields.h"
+#include "client/cli/ui/line_buffer.h"
+#include "client/cli/ui/output.h"
+
+static bool is_event(const cJSON *event, const char *name)
+{
+    return strcmp(field_text(event, "event"), name) == 0;
+}
+
+static void draw_time(canvas *page, const cJSON *event)
+{
+    const time_t seconds = (time_t)(field_count(event, "time_ms") / 1000);
+    short_text clock = {""};
+    struct tm parts;
+    if (localtime_r(&seconds, &parts) != NULL) {
+        strftime(clock.text, sizeof clock.text, "%Y-%m-%d %H:%M:%S", &parts);
+    }
+    line_buffer_put(page, TINT_DIM, "%s  ", clock.text);
+}
+
+static void draw_details(canvas *page, const cJSON *event)
+{
+    if (field_is_number(event, "step")) {
+        line_buffer_put(page, TINT_PLAIN, "  step %s", field_digits(event, "step").text);
+    }
+    if (is_event(event, "opened")) {
+        line_buffer_put(page, TINT_PLAIN, "  by pid %s", field_digits(event, "pid").text);
+    } else if (is_event(event, "durable")) {
+        const uint64_t nan_tensors = field_count(event, "nan_tensors");
+        line_buffer_put(
+            page, TINT_PLAIN, ", %s in %s, %s stored", field_size(event, "raw_bytes").text,
+            field_duration(event, "duration_ms").text, field_size(event, "stored_bytes").text);
+        if (nan_tensors > 0) {
+            line_buffer_put(page, TINT_WARNING, ", NaN in %" PRIu64 " tensor%s", nan_tensors,
+                            output_plural(nan_tensors));
+        }
+    } else if (is_event(event, "failed")) {
+        const cJSON *error = field(event, "error");
+        line_buffer_put(page, TINT_PLAIN, ": %s (%s)", field_text(error, "message"),
+                        field_text(error, "code"));
+    } else if (field_flag(event, "memory_only")) {
+        line_buffer_put(page, TINT_PLAIN, ", in memory only");
+    }
+    static const char *const texts[] = {"label", "message", "how"};
+    for (size_t i = 0; i < COUNT_OF(texts); i++) {
+        if (cJSON_IsString(field(event, texts[i]))) {
+            line_buffer_put(page, TINT_PLAIN, "  %s", field_text(event, texts[i]));
+        }
+    }
+}
+
+static tint tint_of(const cJSON *event)
+{
+    if (is_event(event, "warning") || strcmp(field_text(event, "how"), "died") == 0) {
+        return TINT_WARNING;
+    }
+    return is_event(event, "failed")    ? TINT_BAD
+           : is_event(event, "durable") ? TINT_GOOD
+                                        : TINT_PLAIN;
+}
+
+static void print_event(const cJSON *event)
+{
+    canvas page = {.columns = LINE_BUFFER_UNBOUNDED};
+    draw_time(&page, event);
+    line_buffer_cell(&page, tint_of(event), 'l', sizeof "superseded", field_text(event, "event"));
+    if (cJSON_IsString(field(event, "path"))) {
+        line_buffer_put(&page, TINT_PLAIN, "%s%s", field_text(event, "path"),
+                        field_rank(event).text);
+    }
+    draw_details(&page, event);
+    line_buffer_end_line(&page);
+    line_buffer_print(&page);
+}
+
+static ckptd_code follow(dialogue *talk, const arguments *given, ckptd_error *error)
+{
+    for (bool has_stopped = false; !has_stopped && fflush(stdout) == 0 && !ferror(stdout);) {
+        cJSON *event = NULL;
+        const ckptd_code code = client_next(talk, CLIENT_NO_LIMIT, &event, error);
+        if (event == NULL && talk->input.ended) {
+            return error_set(error, CKPTD_ERR_DAEMON,
+                             "the events from %s broke off: the daemon was killed, or it dropped "
+                             "this reader for being slow",
+                             talk->place.socket.sun_path);
+        }
+        TRY(code);
+        has_stopped = is_event(event, "stopped");
+        if (given->json) {
+            output_json(event);
+            continue;
+        }
+        if (!is_event(event, "progress")) {
+            print_event(event);
+        }
+        cJSON_Delete(event);
+    }
+    return CKPTD_OK;
+}
+
+static exit_status run_watch(const arguments *given)
+{
+    address place;
+    ckptd_error error;
+    if (address_resolve(given->socket_path, &place, &error) != CKPTD_OK) {
+        return output_failure(given, &error);
+    }
+    dialogue talk;
+    cJSON *reply = NULL;
+    ckptd_code code = client_begin(&talk, &place, "{\"op\":\"watch\"}\n", &error);
+    if (code == CKPTD_OK) {
+        code = client_reply(&talk, CLIENT_USUAL_TIMEOUT_MS, &reply, &error);
+    }
+    if (code == CKPTD_OK) {
+        cJSON_Delete(reply);
+        output_complain_of("watching the daemon on %s", place.socket.sun_path);
+        code = follow(&talk, given, &error);
+    }
+    client_end(&talk);
+    return code == CKPTD_OK ? EXIT_FINE : discovery_failure(given, &error);
+}
+
+const command command_watch = {
+    .name = "watch",
+    .summary = "Print the daemon's events as they happen",
+    .details =
+        "It neither starts a daemon nor keeps one alive. The exit status is 0 when the daemon\n"
+        "stops, and 1 if the events break off. With --json each event is a line of its own, and\n"
+        "progress is included.\n"
+        "\nExamples:\n"
+        "  ckptctl watch\n"
+        "  ckptctl watch --json | jq --unbuffered 'select(.event == \"failed\")'\n",
+    .takes = TAKES_SOCKET | TAKES_JSON,
+    .run = run_watch,
+};

@@ -1,0 +1,11 @@
+/* Listings, for those who have chosen the checkpoints themselves. */
+#ifndef CKPTD_LIB_API_LIST_H
+#define CKPTD_LIB_API_LIST_H
+
+#include "client/lib/reader/source.h"
+
+/* Those of `items` that are still there. */
+ckptd_code list_make(const source *from, const catalog *items, ckptd_listing **listing,
+                     ckptd_error *error);
+
+#endif

@@ -1,0 +1,435 @@
+#include "common/format/checkpoint_index.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/codec/chunk.h"
+#include "common/format/coverage.h"
+#include "common/format/names.h"
+#include "common/format/required_file.h"
+#include "common/format/side_file.h"
+#include "common/tensor/tensor.h"
+
+typedef struct loader {
+    checkpoint_index *loaded;
+    uint32_t ranks;
+    uint32_t viewer;
+    coverage shared;                /* a tally's `user` is its last part's position plus one */
+    ARRAY(size_t) tally_of;         /* for each of the viewer's tensors, or COVERAGE_NONE */
+    ARRAY(stored_tensor) elsewhere; /* one shard of each tensor, with its tally in last_part */
+    ARRAY(coverage_place) places;   /* for each part, if sets are allowed */
+
+    /* Of the index at hand. */
+    uint32_t rank;
+    size_t first_pack;
+    size_t first_chunk;
+    size_t tensor_count;
+} loader;
+
+static ckptd_code read_chunks(loader *self, json_in *in, const cJSON *object, uint64_t size_bytes)
+{
+    const cJSON *chunks = json_array(in, object, "chunks");
+    if ((uint64_t)cJSON_GetArraySize(chunks) != size_div_up(size_bytes, CHUNK_BYTES)) {
+        json_reject(in, "chunks", "as many as the tensor's size needs");
+    }
+    TRY(in->code);
+    const cJSON *item = NULL;
+    cJSON_ArrayForEach (item, chunks) {
+        const uint64_t raw_bytes = size_min(size_bytes, CHUNK_BYTES);
+        const chunk_place chunk = index_entry_read_chunk(in, item, self->first_pack, raw_bytes);
+        TRY(in->code);
+        if (!array_push(&self->loaded->chunks, chunk)) {
+            return error_no_memory(in->error);
+        }
+        size_bytes -= raw_bytes;
+    }
+    return CKPTD_OK;
+}
+
+static const uint64_t *keep_numbers(arena *memory, const uint64_t *numbers, uint32_t count)
+{
+    uint64_t *kept = arena_alloc(memory, count * sizeof *kept);
+    return kept == NULL ? NULL : memcpy(kept, numbers, count * sizeof *kept);
+}
+
+/* Makes what a line's tensor points to outlive the line. The parts of one tensor share its name
+ * and shape. */
+static bool keep_tensor(loader *self, ckptd_tensor *tensor, size_t shared)
+{
+    arena *memory = &self->loaded->memory;
+    const size_t last_part = shared == COVERAGE_NONE ? 0 : self->shared.tallies.items[shared].user;
+    const stored_part *earlier = last_part > 0 ? &self->loaded->parts.items[last_part - 1] : NULL;
+    tensor->name = earlier != NULL ? earlier->name : arena_strdup(memory, tensor->name);
+    tensor->shape = earlier != NULL && earlier->held.shape != NULL
+                        ? earlier->held.shape
+                        : keep_numbers(memory, tensor->shape, tensor->ndim);
+    tensor->part_extent = keep_numbers(memory, tensor->part_extent, tensor_part_dims(tensor));
+    if (tensor->alias_of != NULL &&
+        (tensor->alias_of = arena_strdup(memory, tensor->alias_of)) == NULL) {
+        return false;
+    }
+    return tensor->name != NULL && tensor->shape != NULL && tensor->part_extent != NULL;
+}
+
+/* *last_part is the list that it joins. */
+static ckptd_code add_part(loader *self, json_in *in, const cJSON *object,
+                           const ckptd_tensor *tensor, size_t *last_part)
+{
+    checkpoint_index *loaded = self->loaded;
+    stored_part part = {.name = tensor->name,
+                        .held = region_of(tensor),
+                        .size_bytes = tensor->size_bytes,
+                        .first_chunk = loaded->chunks.count,
+                        .earlier = *last_part,
+                        .has_nan = json_flag(in, object, "nan")};
+    TRY(read_chunks(self, in, object, tensor->size_bytes));
+    for (size_t i = part.first_chunk; i < loaded->chunks.count; i++) {
+        part.stored_bytes += loaded->chunks.items[i].stored_bytes;
+    }
+    if (!array_push(&loaded->parts, part)) {
+        return error_no_memory(in->error);
+    }
+    *last_part = loaded->parts.count;
+    loaded->own_bytes += self->rank == self->viewer ? tensor->size_bytes : 0;
+    return CKPTD_OK;
+}
+
+static ckptd_entry entry_of(const ckptd_tensor *tensor)
+{
+    return (ckptd_entry){
+        .name = tensor->name,
+        .alias_of = tensor->alias_of,
+        .dtype = tensor->dtype,
+        .ndim = tensor->ndim,
+        .shape = tensor->shape,
+        .size_bytes =
+            tensor_elements(tensor->shape, tensor->ndim) * ckptd_dtype_size(tensor->dtype),
+        .sharing = tensor->part != CKPTD_WHOLE ? CKPTD_SHARDED
+                   : tensor_is_replica(tensor) ? CKPTD_REPLICATED
+                                               : CKPTD_PER_RANK,
+    };
+}
+
+static ckptd_code read_tensor(loader *self, json_in *in, const cJSON *object)
+{
+    if (self->tensor_count++ == CKPTD_MAX_TENSORS) {
+        return error_set(in->error, CKPTD_ERR_LIMIT, "it has over %d tensors", CKPTD_MAX_TENSORS);
+    }
+    index_entry line;
+    ckptd_tensor *tensor = &line.tensor;
+    TRY(index_entry_read_tensor(in, object, &line));
+    const size_t known = self->shared.tallies.count;
+    coverage_place place = {.shared = COVERAGE_NONE, .shard = COVERAGE_NONE};
+    if (self->ranks > 1 || tensor->alias_of == NULL) {
+        TRY(coverage_add(&self->shared, self->rank, tensor, &place, in->error));
+    }
+    const size_t shared = place.shared;
+    if (!keep_tensor(self, tensor, shared)) {
+        return error_no_memory(in->error);
+    }
+    stored_tensor seen = {entry_of(tensor), 0};
+    if (tensor->alias_of == NULL && !tensor_is_copy(tensor)) {
+        TRY(add_part(self, in, object, tensor,
+                     shared == COVERAGE_NONE ? &seen.last_part
+                                             : &self->shared.tallies.items[shared].user));
+        if (self->shared.allows_sets && !array_push(&self->places, place)) {
+            return error_no_memory(in->error);
+        }
+    }
+    if (place.is_further) {
+        return CKPTD_OK;
+    }
+    bool pushed = true;
+    if (self->rank == self->viewer) {
+        pushed = array_push(&self->loaded->tensors, seen) && array_push(&self->tally_of, shared);
+    } else if (tensor->part != CKPTD_WHOLE && shared >= known) {
+        seen.last_part = shared;
+        pushed = array_push(&self->elsewhere, seen);
+    }
+    return pushed ? CKPTD_OK : error_no_memory(in->error);
+}
+
+static ckptd_code read_pack(loader *self, json_in *in, const cJSON *object)
+{
+    const size_t number = self->loaded->packs.count - self->first_pack;
+    if (json_count(in, object, "pack") != number) {
+        json_reject(in, "pack", "the next number");
+    }
+    const stored_pack next = {self->rank, (uint32_t)number, checksum_read_record(in, object)};
+    TRY(in->code);
+    return array_push(&self->loaded->packs, next) ? CKPTD_OK : error_no_memory(in->error);
+}
+
+static ckptd_code read_file(checkpoint_index *loaded, json_in *in, const cJSON *object)
+{
+    const char *name = side_file_read_name(in, object);
+    const file_record record = checksum_read_record(in, object);
+    if (record.size_bytes > CKPTD_MAX_FILE_BYTES || loaded->files.count == CKPTD_MAX_FILES) {
+        json_reject(in, "file", "within the limits for side files");
+    }
+    TRY(in->code);
+    const stored_file next = {{arena_strdup(&loaded->memory, name), NULL, record.size_bytes},
+                              record};
+    return next.entry.name != NULL && array_push(&loaded->files, next) ? CKPTD_OK
+                                                                       : error_no_memory(in->error);
+}
+
+static ckptd_code read_line(void *context, const char *text, size_t length, ckptd_error *error)
+{
+    loader *self = context;
+    cJSON *object = NULL;
+    TRY(json_parse(text, length, CKPTD_ERR_DAMAGED, &object, error));
+    json_in in = {CKPTD_ERR_DAMAGED, error, CKPTD_OK};
+    ckptd_code code = CKPTD_OK;
+    if (json_find(object, "tensor") != NULL) {
+        code = read_tensor(self, &in, object);
+    } else if (json_find(object, "pack") != NULL) {
+        code = read_pack(self, &in, object);
+    } else if (json_find(object, "file") != NULL) {
+        code = read_file(self->loaded, &in, object);
+    }
+    cJSON_Delete(object);
+    return code == CKPTD_ERR_MISMATCH ? CKPTD_ERR_DAMAGED : code; /* no commit lets that through */
+}
+
+/* No stored byte serves twice, so that a small file cannot stand for a vast tensor. */
+static ckptd_code check_places(const loader *self, ckptd_error *error)
+{
+    const checkpoint_index *loaded = self->loaded;
+    uint64_t *ends = calloc(loaded->packs.count - self->first_pack + 1, sizeof *ends);
+    if (ends == NULL) {
+        return error_no_memory(error);
+    }
+    bool fits = true;
+    for (size_t i = self->first_chunk; fits && i < loaded->chunks.count; i++) {
+        const chunk_place *chunk = &loaded->chunks.items[i];
+        fits = chunk->pack < loaded->packs.count &&
+               chunk->offset >= ends[chunk->pack - self->first_pack] &&
+               size_fits(chunk->offset, chunk->stored_bytes,
+                         loaded->packs.items[chunk->pack].record.size_bytes);
+        if (fits) {
+            ends[chunk->pack - self->first_pack] = chunk->offset + chunk->stored_bytes;
+        }
+    }
+    free(ends);
+    return fits ? CKPTD_OK
+                : error_set(error, CKPTD_ERR_DAMAGED, "a chunk overlaps another or is in no pack");
+}
+
+static ckptd_code load_rank(loader *self, const folder *checkpoint, uint32_t rank,
+                            const file_record *expected, ckptd_error *error)
+{
+    self->rank = rank;
+    self->first_pack = self->loaded->packs.count;
+    self->first_chunk = self->loaded->chunks.count;
+    self->tensor_count = 0;
+    file_record found;
+    TRY(index_scan(checkpoint, rank, expected, read_line, self, &found, error));
+    return check_places(self, error) == CKPTD_OK
+               ? CKPTD_OK
+               : error_prefix(error, "%s/%s", checkpoint->path, name_index(rank).text);
+}
+
+static ckptd_code index_names(checkpoint_index *loaded, ckptd_error *error)
+{
+    const stored_tensor *first = loaded->tensors.items;
+    name_map_free(&loaded->names);
+    return name_map_build(&loaded->names, first == NULL ? NULL : &first->entry.name, sizeof *first,
+                          loaded->tensors.count, CKPTD_ERR_DAMAGED, error);
+}
+
+/* Links the parts of each sharded tensor anew, with only the viewer's choice of each shard. */
+static void choose_sets(loader *self)
+{
+    tally *tallies = self->shared.tallies.items;
+    for (size_t i = 0; i < self->places.count; i++) {
+        const coverage_place *place = &self->places.items[i];
+        if (place->shard == COVERAGE_NONE) {
+            continue;
+        }
+        tallies[place->shared].user = 0;
+        if (place->set == coverage_choose_set(&self->shared, place->shard)) {
+            tallies[place->shard].user = i + 1;
+        }
+    }
+    for (size_t i = 0; i < self->places.count; i++) {
+        const coverage_place *place = &self->places.items[i];
+        stored_part *part = &self->loaded->parts.items[i];
+        if (place->shard == COVERAGE_NONE) {
+            continue;
+        }
+        if (tallies[place->shard].user == i + 1) {
+            part->earlier = tallies[place->shared].user;
+            tallies[place->shared].user = i + 1;
+        } else {
+            part->earlier = 0;
+            part->read_instead = tallies[place->shard].user;
+        }
+    }
+}
+
+/* Gives the viewer's tensors their parts, and adds the sharded ones of which it holds none. */
+static ckptd_code gather_parts(loader *self, ckptd_error *error)
+{
+    checkpoint_index *loaded = self->loaded;
+    const tally *tallies = self->shared.tallies.items;
+    for (size_t i = 0; i < self->tally_of.count; i++) {
+        if (self->tally_of.items[i] != COVERAGE_NONE) {
+            loaded->tensors.items[i].last_part = tallies[self->tally_of.items[i]].user;
+        }
+    }
+    TRY(index_names(loaded, error));
+    size_t missing = 0;
+    for (size_t i = 0; i < self->elsewhere.count; i++) {
+        if (checkpoint_index_find(loaded, self->elsewhere.items[i].entry.name) == NULL) {
+            self->elsewhere.items[missing++] = self->elsewhere.items[i];
+        }
+    }
+    for (size_t i = 0; i < missing; i++) {
+        stored_tensor next = self->elsewhere.items[i];
+        next.last_part = tallies[next.last_part].user;
+        if (!array_push(&loaded->tensors, next)) {
+            return error_no_memory(error);
+        }
+    }
+    return missing == 0 ? CKPTD_OK : index_names(loaded, error);
+}
+
+static ckptd_code resolve_aliases(checkpoint_index *loaded, ckptd_error *error)
+{
+    for (size_t i = 0; i < loaded->tensors.count; i++) {
+        stored_tensor *alias = &loaded->tensors.items[i];
+        if (alias->entry.alias_of == NULL) {
+            continue;
+        }
+        const char *name = alias->entry.name;
+        const stored_tensor *target = checkpoint_index_find(loaded, alias->entry.alias_of);
+        if (target == NULL || target->entry.alias_of != NULL) {
+            return error_set(error, CKPTD_ERR_DAMAGED, "the alias '%s' names no stored tensor",
+                             name);
+        }
+        *alias = *target;
+        alias->entry.alias_of = target->entry.name;
+        alias->entry.name = name;
+        alias->entry.stored_bytes = 0;
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code link_entries(loader *self, ckptd_error *error)
+{
+    if (coverage_finish(&self->shared, error) != CKPTD_OK) {
+        error->code = CKPTD_ERR_DAMAGED;
+        return CKPTD_ERR_DAMAGED;
+    }
+    choose_sets(self);
+    TRY(gather_parts(self, error));
+    for (size_t i = 0; i < self->loaded->tensors.count; i++) {
+        stored_tensor *tensor = &self->loaded->tensors.items[i];
+        for (size_t at = tensor->last_part; at > 0;) {
+            const stored_part *part = &self->loaded->parts.items[at - 1];
+            tensor->entry.has_nan |= part->has_nan;
+            tensor->entry.stored_bytes += part->stored_bytes;
+            at = part->earlier;
+        }
+    }
+    return resolve_aliases(self->loaded, error);
+}
+
+static ckptd_code load_all(loader *self, const folder *checkpoint, const file_record *indexes,
+                           ckptd_error *error)
+{
+    for (uint32_t rank = 0; rank < self->ranks; rank++) {
+        TRY(load_rank(self, checkpoint, rank, &indexes[rank], error));
+    }
+    if (link_entries(self, error) != CKPTD_OK) {
+        return error_prefix(error, "%s/%s", checkpoint->path, name_index(self->viewer).text);
+    }
+    /* Frameworks open side files by name, so they are checked now, while there is a way back. */
+    for (size_t i = 0; i < self->loaded->files.count; i++) {
+        const stored_file *side = &self->loaded->files.items[i];
+        TRY(side_file_read(checkpoint, side->entry.name, &side->record, NULL, error));
+    }
+    return CKPTD_OK;
+}
+
+static void loader_free(loader *self)
+{
+    coverage_free(&self->shared);
+    free(self->tally_of.items);
+    free(self->elsewhere.items);
+    free(self->places.items);
+}
+
+ckptd_code checkpoint_index_load(const folder *checkpoint, const file_record *indexes,
+                                 uint32_t ranks, uint32_t rank, checkpoint_index *loaded,
+                                 ckptd_error *error)
+{
+    *loaded = (checkpoint_index){0};
+    const loader fresh = {.loaded = loaded, .ranks = ranks, .viewer = rank, .shared.viewer = rank};
+    loader self = fresh;
+    ckptd_code code = load_all(&self, checkpoint, indexes, error);
+    if (self.shared.needs_sets) {
+        loader_free(&self);
+        checkpoint_index_free(loaded);
+        self = fresh;
+        self.shared.allows_sets = true;
+        code = load_all(&self, checkpoint, indexes, error);
+    }
+    loader_free(&self);
+    return code;
+}
+
+/* The first tensor with a chunk in `pack`, to name when the whole pack is wrong. */
+static const char *first_tensor_in(const checkpoint_index *loaded, size_t pack)
+{
+    for (size_t i = 0; i < loaded->parts.count; i++) {
+        const stored_part *part = &loaded->parts.items[i];
+        for (size_t k = 0; k < size_div_up(part->size_bytes, CHUNK_BYTES); k++) {
+            if (loaded->chunks.items[part->first_chunk + k].pack == pack) {
+                return part->name;
+            }
+        }
+    }
+    return "";
+}
+
+ckptd_code checkpoint_index_open_pack(const folder *checkpoint, const checkpoint_index *loaded,
+                                      size_t pack, file *opened, ckptd_error *error)
+{
+    const stored_pack *which = &loaded->packs.items[pack];
+    return required_file_open(checkpoint, name_pack(which->rank, which->number).text,
+                              which->record.size_bytes, opened, error) == CKPTD_OK
+               ? CKPTD_OK
+               : error_suffix(error, " (it starts with tensor '%s')",
+                              first_tensor_in(loaded, pack));
+}
+
+ckptd_code checkpoint_index_check_packs(const folder *checkpoint, const checkpoint_index *loaded,
+                                        ckptd_error *error)
+{
+    for (size_t pack = 0; pack < loaded->packs.count; pack++) {
+        file opened;
+        TRY(checkpoint_index_open_pack(checkpoint, loaded, pack, &opened, error));
+        file_close(&opened);
+    }
+    return CKPTD_OK;
+}
+
+const stored_tensor *checkpoint_index_find(const checkpoint_index *loaded, const char *name)
+{
+    const size_t position = name_map_find(&loaded->names, name);
+    return position == NAME_MAP_ABSENT ? NULL : &loaded->tensors.items[position];
+}
+
+void checkpoint_index_free(checkpoint_index *loaded)
+{
+    free(loaded->tensors.items);
+    free(loaded->parts.items);
+    free(loaded->chunks.items);
+    free(loaded->packs.items);
+    free(loaded->files.items);
+    name_map_free(&loaded->names);
+    arena_free(&loaded->memory);
+    *loaded = (checkpoint_index){0};
+}

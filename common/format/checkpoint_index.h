@@ -1,0 +1,68 @@
+/* A checkpoint's indexes in memory, checked, as one rank sees them: its own tensors, and those that
+ * the ranks share, each with the parts that make it up. */
+#ifndef CKPTD_FORMAT_CHECKPOINT_INDEX_H
+#define CKPTD_FORMAT_CHECKPOINT_INDEX_H
+
+#include "common/format/manifest.h"
+#include "common/tensor/name_map.h"
+#include "common/tensor/region.h"
+
+/* A tensor or shard that one rank stored. */
+typedef struct stored_part {
+    const char *name;
+    region held;
+    uint64_t size_bytes;
+    size_t first_chunk;
+    size_t earlier;      /* the position plus one of another part of the same tensor, or 0 */
+    size_t read_instead; /* likewise, if it is of another set of ranks: the viewer's own set's */
+    uint64_t stored_bytes;
+    bool has_nan;
+} stored_part;
+
+typedef struct stored_tensor {
+    ckptd_entry entry;
+    size_t last_part; /* its position plus one, or 0; an alias has its target's */
+} stored_tensor;
+
+typedef struct stored_pack {
+    uint32_t rank;
+    uint32_t number;
+    file_record record;
+} stored_pack;
+
+typedef struct stored_file {
+    ckptd_file entry;
+    file_record record;
+} stored_file;
+
+typedef struct checkpoint_index {
+    ARRAY(stored_tensor) tensors;
+    ARRAY(stored_part) parts;
+    /* `pack` is a position in `packs`. Within a pack they rise, and do not overlap. */
+    ARRAY(chunk_place) chunks;
+    ARRAY(stored_pack) packs;
+    ARRAY(stored_file) files;
+    name_map names;
+    arena memory;
+    uint64_t own_bytes; /* the raw bytes that the rank stored */
+} checkpoint_index;
+
+/* Checks each index against its record, that they fit together, and the side files. Whatever the
+ * result, checkpoint_index_free must follow. */
+ckptd_code checkpoint_index_load(const folder *checkpoint, const file_record *indexes,
+                                 uint32_t ranks, uint32_t rank, checkpoint_index *loaded,
+                                 ckptd_error *error);
+
+ckptd_code checkpoint_index_open_pack(const folder *checkpoint, const checkpoint_index *loaded,
+                                      size_t pack, file *opened, ckptd_error *error);
+
+/* Checks that each pack is there at its size. */
+ckptd_code checkpoint_index_check_packs(const folder *checkpoint, const checkpoint_index *loaded,
+                                        ckptd_error *error);
+
+/* NULL if there is none. */
+const stored_tensor *checkpoint_index_find(const checkpoint_index *loaded, const char *name);
+
+void checkpoint_index_free(checkpoint_index *loaded);
+
+#endif

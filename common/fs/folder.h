@@ -1,0 +1,80 @@
+/* Open directories. Everything in a run is reached from one, never by an absolute path. */
+#ifndef CKPTD_FS_FOLDER_H
+#define CKPTD_FS_FOLDER_H
+
+#include <limits.h>
+#include <sys/stat.h>
+
+#include "common/util/buffer.h"
+
+typedef struct folder {
+    int fd;              /* owned; -1 when closed */
+    mode_t mode;         /* for what is made in it, before the process's umask */
+    char path[PATH_MAX]; /* for messages only */
+} folder;
+
+#define FOLDER_CLOSED ((folder){.fd = -1})
+
+/* Opens a path that a user gave: links are followed, and a URL is refused. */
+ckptd_code folder_open(const char *path, folder *opened, ckptd_error *error);
+/* The same, but first makes what is missing of the path, and makes all of the path durable. */
+ckptd_code folder_create(const char *path, folder *opened, ckptd_error *error);
+/* Takes ownership of a descriptor that was opened elsewhere. */
+void folder_adopt(int fd, const char *path, folder *opened);
+
+/* These do not follow a link. `make` accepts a directory that is there already, and then clears
+ * *made, which may be NULL. */
+ckptd_code folder_open_in(const folder *parent, const char *name, folder *opened,
+                          ckptd_error *error);
+ckptd_code folder_make_in(const folder *parent, const char *name, folder *opened, bool *made,
+                          ckptd_error *error);
+
+/* Opens the directory that the link `name` leads to. */
+ckptd_code folder_follow(const folder *parent, const char *name, folder *opened,
+                         ckptd_error *error);
+
+/* Closing a closed folder does nothing. */
+void folder_close(folder *opened);
+
+/* An empty name means the folder itself. A link is not followed. */
+ckptd_code folder_stat(const folder *parent, const char *name, struct stat *status,
+                       ckptd_error *error);
+
+typedef struct folder_item {
+    const char *name;
+    bool is_folder; /* false for a link to one */
+    bool is_link;
+} folder_item;
+
+typedef struct folder_items {
+    folder_item *items;
+    size_t count;
+    size_t capacity;
+    arena names;
+} folder_items;
+
+/* In no particular order, without "." and "..". On failure there is nothing to free. */
+ckptd_code folder_list(const folder *parent, folder_items *list, ckptd_error *error);
+void folder_items_free(folder_items *list);
+
+/* Makes the folder's entries durable. */
+ckptd_code folder_sync(const folder *parent, ckptd_error *error);
+
+/* Both are paths relative to `parent`. */
+ckptd_code folder_rename(const folder *parent, const char *from, const char *to,
+                         ckptd_error *error);
+
+ckptd_code folder_make_link(const folder *parent, const char *name, const char *target,
+                            ckptd_error *error);
+
+/* Gives a file a second name, a hard link. Returns 0, or the errno, since refusals differ. */
+int folder_share(const folder *from, const char *name, const folder *to, const char *new_name);
+
+/* A target that does not fit is cut short, and that of something other than a link is empty. */
+ckptd_code folder_read_link(const folder *parent, const char *name, char *target, size_t room,
+                            ckptd_error *error);
+
+/* Removes a file, a link or a whole tree. One that is not there is fine. */
+ckptd_code folder_remove(const folder *parent, const char *name, ckptd_error *error);
+
+#endif

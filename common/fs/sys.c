@@ -1,0 +1,92 @@
+#include "common/fs/sys.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+int sys_openat(int folder_fd, const char *name, int flags, mode_t mode)
+{
+    return openat(folder_fd, name, flags | O_CLOEXEC, mode);
+}
+
+int sys_close(int fd)
+{
+    return close(fd);
+}
+
+ssize_t sys_pread(int fd, void *data, size_t size, off_t offset)
+{
+    return pread(fd, data, size, offset);
+}
+
+ssize_t sys_pwrite(int fd, const void *data, size_t size, off_t offset)
+{
+    return pwrite(fd, data, size, offset);
+}
+
+int sys_fallocate(int fd, off_t size)
+{
+    return fallocate(fd, 0, 0, size);
+}
+
+int sys_ftruncate(int fd, off_t size)
+{
+    return ftruncate(fd, size);
+}
+
+int sys_fsync(int fd)
+{
+    return fsync(fd);
+}
+
+int sys_touch(int fd)
+{
+    return futimens(fd, NULL);
+}
+
+int sys_flock(int fd, int operation)
+{
+    return flock(fd, operation);
+}
+
+int sys_statat(int folder_fd, const char *name, struct stat *status)
+{
+    return fstatat(folder_fd, name, status, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH);
+}
+
+ssize_t sys_getdents(int fd, void *entries, size_t size)
+{
+    return syscall(SYS_getdents64, fd, entries, size);
+}
+
+int sys_mkdirat(int folder_fd, const char *name, mode_t mode)
+{
+    return mkdirat(folder_fd, name, mode);
+}
+
+int sys_renameat(int from_fd, const char *from, int to_fd, const char *to)
+{
+    return renameat(from_fd, from, to_fd, to);
+}
+
+int sys_linkat(int from_fd, const char *from, int to_fd, const char *to)
+{
+    return linkat(from_fd, from, to_fd, to, 0);
+}
+
+int sys_symlinkat(const char *target, int folder_fd, const char *name)
+{
+    return symlinkat(target, folder_fd, name);
+}
+
+ssize_t sys_readlinkat(int folder_fd, const char *name, char *target, size_t size)
+{
+    return readlinkat(folder_fd, name, target, size);
+}
+
+int sys_unlinkat(int folder_fd, const char *name, int flags)
+{
+    return unlinkat(folder_fd, name, flags);
+}

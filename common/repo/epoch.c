@@ -1,0 +1,184 @@
+#include "common/repo/epoch.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/fs/lockfile.h"
+#include "common/repo/marker_file.h"
+#include "common/repo/recovery.h"
+#include "common/util/clock.h"
+#include "common/util/forkguard.h"
+#include "common/util/hooks.h"
+
+/* A killed trainer holds its lock until the kernel has torn it down. */
+enum { LOCK_PATIENCE_MS = 2000, LOCK_POLL_MS = 20 };
+
+/* NFS remembers for up to a minute that a name was not there. */
+enum { JOIN_PATIENCE_MS = 65000, JOIN_WARN_MS = 5000 };
+
+/* A ticket is the epoch's number, and below it so many bits of its writer. */
+enum { TICKET_WRITER_BITS = 28 };
+
+static ckptd_code lock_run(const folder *run, uint64_t timeout_ms, const ckptd_hooks *hooks,
+                           int *fd, ckptd_error *error)
+{
+    const uint64_t deadline_ms = clock_ms() + size_min(timeout_ms, LOCK_PATIENCE_MS);
+    for (;;) {
+        lock_owner owner;
+        const ckptd_code code = lockfile_take(run, NAME_RUN_LOCK, fd, &owner, error);
+        if (code != CKPTD_ERR_LOCKED) {
+            return code;
+        }
+        if (clock_ms() >= deadline_ms) {
+            return error_set(
+                error, CKPTD_ERR_LOCKED,
+                "another live job writes %s: pid %" PRIu64 " on host %s. End that job, "
+                "or give this one another directory",
+                run->path, owner.pid, owner.host[0] != '\0' ? owner.host : "(unknown)");
+        }
+        TRY(hooks_check(hooks, error));
+        clock_sleep_ms(LOCK_POLL_MS);
+    }
+}
+
+static ckptd_code make_epoch(const folder *pending, epoch *begun, ckptd_error *error)
+{
+    folder own;
+    bool made = false;
+    TRY(folder_make_in(pending, name_number(begun->number).text, &own, &made, error));
+    lock_owner owner;
+    const ckptd_code code =
+        made ? lockfile_take(&own, NAME_EPOCH_LOCK, &begun->live_fd, &owner, error)
+             : error_set(error, CKPTD_ERR_LOCKED, "another job has just made %s", own.path);
+    folder_close(&own);
+    return code;
+}
+
+/* The older epochs go first: what they left behind may be what fills the disk. Their emptied
+ * folders go last, so that the highest number is on disk at every moment. */
+static ckptd_code take_next(const folder *run, const folder *pending, uint64_t timeout_ms,
+                            const ckptd_hooks *hooks, epoch *begun, ckptd_error *error)
+{
+    uint64_t highest = 0;
+    TRY(recovery_settle(run, pending, timeout_ms, hooks, &highest, error));
+    TRY(catalog_find_head(run, &begun->tip, error));
+    begun->number = size_max(highest, begun->tip.epoch) + 1;
+    if (begun->number >> (63 - TICKET_WRITER_BITS) != 0) {
+        return error_set(error, CKPTD_ERR_LIMIT, "%s has used the last epoch number", run->path);
+    }
+    TRY(make_epoch(pending, begun, error));
+    /* Labels wait in the epoch while their checkpoint commits, so it must outlast power loss. */
+    TRY(folder_sync(pending, error));
+    TRY(folder_sync(run, error));
+    recovery_sweep(run, pending);
+    return CKPTD_OK;
+}
+
+ckptd_code epoch_begin(const folder *run, uint64_t timeout_ms, const ckptd_hooks *hooks,
+                       epoch *begun, ckptd_error *error)
+{
+    *begun = (epoch){.run_lock_fd = -1, .live_fd = -1, .writer = token_make()};
+    TRY(lock_run(run, timeout_ms, hooks, &begun->run_lock_fd, error));
+    folder pending;
+    ckptd_code code = folder_make_in(run, NAME_PENDING, &pending, NULL, error);
+    if (code == CKPTD_OK) {
+        code = take_next(run, &pending, timeout_ms, hooks, begun, error);
+    }
+    folder_close(&pending);
+    if (code != CKPTD_OK) {
+        epoch_end(run, begun, false);
+    }
+    return code;
+}
+
+ckptd_code epoch_invite(const folder *run, epoch *begun, uint32_t world_size, ckptd_error *error)
+{
+    folder own;
+    TRY(folder_open_in(run, name_epoch_path(begun->number, false).text, &own, error));
+    ckptd_code code = lockfile_share(&own, NAME_EPOCH_LOCK, &begun->live_fd, error);
+    if (code == CKPTD_OK) {
+        json_out note = json_begin();
+        json_add_text(&note, note.root, "writer", begun->writer.text);
+        json_add_count(&note, note.root, "ranks", world_size);
+        code = marker_file_write(&own, NAME_JOB, &note, error);
+    }
+    folder_close(&own);
+    return code;
+}
+
+uint64_t join_token(const epoch *begun)
+{
+    return begun->number << TICKET_WRITER_BITS |
+           strtoull(begun->writer.text, NULL, 16) % (UINT64_C(1) << TICKET_WRITER_BITS);
+}
+
+/* CKPTD_ERR_NOT_FOUND while rank 0's epoch is not to be seen. */
+static ckptd_code try_join(const folder *run, uint64_t ticket, uint32_t world_size, epoch *joined,
+                           ckptd_error *error)
+{
+    const short_name path = name_epoch_path(joined->number, false);
+    cJSON *note = NULL;
+    TRY(marker_file_read(run, name_in(path.text, NAME_JOB).text, &note, error));
+    json_in in = {CKPTD_ERR_NOT_FOUND, error, CKPTD_OK};
+    const bool is_ours = token_parse(json_text(&in, note, "writer"), &joined->writer) &&
+                         join_token(joined) == ticket;
+    const uint64_t ranks = json_count(&in, note, "ranks");
+    cJSON_Delete(note);
+    if (!is_ours) {
+        return error_set(error, CKPTD_ERR_NOT_FOUND, "it is another job's");
+    }
+    if (ranks != world_size) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "world_size is %u here, and %" PRIu64 " on rank 0", world_size, ranks);
+    }
+    return lockfile_share(run, name_in(path.text, NAME_EPOCH_LOCK).text, &joined->live_fd, error);
+}
+
+ckptd_code epoch_join(const folder *run, uint64_t ticket, uint32_t world_size, uint64_t timeout_ms,
+                      const ckptd_hooks *hooks, epoch *joined, ckptd_error *error)
+{
+    *joined = (epoch){.number = ticket >> TICKET_WRITER_BITS, .run_lock_fd = -1, .live_fd = -1};
+    const uint64_t began_ms = clock_ms();
+    for (bool warned = false;; clock_sleep_ms(LOCK_POLL_MS)) {
+        const ckptd_code code = try_join(run, ticket, world_size, joined, error);
+        const uint64_t waited_ms = clock_ms() - began_ms;
+        if (code != CKPTD_ERR_NOT_FOUND) {
+            return code;
+        }
+        if (waited_ms >= size_min(timeout_ms, JOIN_PATIENCE_MS)) {
+            return error_set(error, CKPTD_ERR_RANKS,
+                             "%s is not shared with rank 0: what rank 0 made there is not to be "
+                             "seen on this node after %.0f s. All ranks need the same directory, "
+                             "on a filesystem that they all mount",
+                             run->path, (double)waited_ms / 1000);
+        }
+        if (!warned && waited_ms >= JOIN_WARN_MS) {
+            hooks_warn(hooks,
+                       "waiting to see rank 0's files in %s: is it shared between the nodes?",
+                       run->path);
+            warned = true;
+        }
+        TRY(hooks_check(hooks, error));
+    }
+}
+
+void epoch_yield(const folder *run, const epoch *begun)
+{
+    if (begun->run_lock_fd < 0) {
+        lockfile_release(begun->live_fd); /* only rank 0 can speak for all */
+        return;
+    }
+    ckptd_error ignored;
+    folder_remove(run, name_in(name_epoch_path(begun->number, false).text, NAME_EPOCH_LOCK).text,
+                  &ignored);
+    lockfile_release(begun->run_lock_fd);
+}
+
+void epoch_end(const folder *run, epoch *begun, bool finished)
+{
+    if (finished && begun->live_fd >= 0) {
+        epoch_yield(run, begun);
+    }
+    forkguard_close(&begun->live_fd);
+    forkguard_close(&begun->run_lock_fd);
+}

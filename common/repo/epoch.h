@@ -1,0 +1,41 @@
+/* Epochs: one job at a time writes a run, and a stale daemon cannot overtake a restarted job. */
+#ifndef CKPTD_REPO_EPOCH_H
+#define CKPTD_REPO_EPOCH_H
+
+#include "common/repo/catalog.h"
+
+typedef struct epoch {
+    uint64_t number;
+    token writer;
+    /* Held by rank 0's trainer alone, to refuse a second live job. */
+    int run_lock_fd;
+    /* Shared by all ranks and their daemons, so it is free once the trainers are dead and their
+     * last saves done. */
+    int live_fd;
+    catalog_head tip; /* after the older epochs were settled */
+} epoch;
+
+/* Settles all older epochs and begins the next. An older one that makes no progress for timeout_ms
+ * is fenced all the same. On failure there is nothing to end. */
+ckptd_code epoch_begin(const folder *run, uint64_t timeout_ms, const ckptd_hooks *hooks,
+                       epoch *begun, ckptd_error *error);
+
+/* Lets other ranks join an epoch that was just begun. */
+ckptd_code epoch_invite(const folder *run, epoch *begun, uint32_t world_size, ckptd_error *error);
+
+/* What the other ranks need in order to join. */
+uint64_t join_token(const epoch *begun);
+
+/* Joins rank 0's epoch, waiting a while for it to be visible. On failure there is nothing to end.
+ */
+ckptd_code epoch_join(const folder *run, uint64_t ticket, uint32_t world_size, uint64_t timeout_ms,
+                      const ckptd_hooks *hooks, epoch *joined, ckptd_error *error);
+
+/* Lets the next job in while the descriptors stay open. No save may be under way. */
+void epoch_yield(const folder *run, const epoch *begun);
+
+/* Lets the next job in. `finished` says that no save is under way, so that job need not wait for
+ * the daemon. The epoch's folder stays, to keep its number from being used again. */
+void epoch_end(const folder *run, epoch *begun, bool finished);
+
+#endif

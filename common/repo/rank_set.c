@@ -1,0 +1,85 @@
+#include "common/repo/rank_set.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/format/names.h"
+#include "common/util/clock.h"
+
+ckptd_code rank_set_read(const folder *epoch, const char *save_name, uint32_t ranks,
+                         rank_set *called, ckptd_error *error)
+{
+    *called = (rank_set){ranks, ranks, calloc(ranks, sizeof(bool))};
+    if (called->present == NULL) {
+        return error_no_memory(error);
+    }
+    folder save;
+    folder_items list;
+    TRY(folder_open_in(epoch, save_name, &save, error));
+    const ckptd_code code = folder_list(&save, &list, error);
+    folder_close(&save);
+    TRY(code);
+    for (size_t i = 0; i < list.count; i++) {
+        uint32_t rank = 0;
+        if (name_parse_index(list.items[i].name, &rank) && rank < ranks && !called->present[rank]) {
+            called->present[rank] = true;
+            called->missing--;
+        }
+    }
+    folder_items_free(&list);
+    return CKPTD_OK;
+}
+
+void rank_set_free(rank_set *called)
+{
+    free(called->present);
+    called->present = NULL;
+}
+
+rank_set_text rank_set_describe(const rank_set *called, bool present)
+{
+    rank_set_text out;
+    const size_t room = sizeof out.text;
+    const uint32_t count = present ? called->ranks - called->missing : called->missing;
+    size_t used = (size_t)snprintf(out.text, room, count == 1 ? "rank" : "ranks");
+    const char *joint = " ";
+    for (uint32_t first = 0, end = 0; first < called->ranks; first = end + 1) {
+        for (end = first; end < called->ranks && called->present[end] == present; end++) {
+        }
+        if (end > first && used + 48 > room) {
+            snprintf(out.text + used, room - used, " ... (%u in all)", count);
+            break;
+        }
+        if (end > first) {
+            used += (size_t)(end == first + 1
+                                 ? snprintf(out.text + used, room - used, "%s%u", joint, first)
+                                 : snprintf(out.text + used, room - used, "%s%u-%u", joint, first,
+                                            end - 1));
+            joint = ", ";
+        }
+    }
+    return out;
+}
+
+uint64_t rank_set_fingerprint(const folder *epoch, const char *save_name)
+{
+    ckptd_error ignored;
+    folder save;
+    folder_items list;
+    if (folder_open_in(epoch, save_name, &save, &ignored) != CKPTD_OK) {
+        return 0;
+    }
+    uint64_t sum = 1;
+    if (folder_list(&save, &list, &ignored) == CKPTD_OK) {
+        for (size_t i = 0; i < list.count; i++) {
+            struct stat status;
+            if (folder_stat(&save, list.items[i].name, &status, &ignored) == CKPTD_OK) {
+                sum += (uint64_t)status.st_size + (uint64_t)status.st_mtim.tv_sec * NS_PER_S +
+                       (uint64_t)status.st_mtim.tv_nsec;
+            }
+        }
+        folder_items_free(&list);
+    }
+    folder_close(&save);
+    return sum;
+}

@@ -1,0 +1,300 @@
+#include "common/util/text.h"
+
+#include <inttypes.h>
+#include <locale.h>
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "common/util/size.h"
+
+/* The length of the valid sequence that starts at `bytes`, or 0. */
+static size_t sequence_length(const unsigned char *bytes, size_t available)
+{
+    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
+    const unsigned char lead = bytes[0];
+    if (lead < 0x80) {
+        return 1;
+    }
+    const size_t length = lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : 2;
+    if (lead < 0xc0 || lead > 0xf4 || length > available) {
+        return 0;
+    }
+    uint32_t point = lead & (0x7fU >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((bytes[i] & 0xc0) != 0x80) {
+            return 0;
+        }
+        point = point << 6 | (bytes[i] & 0x3fU);
+    }
+    const bool surrogate = point >= 0xd800 && point <= 0xdfff;
+    return point < smallest[length] || point > 0x10ffff || surrogate ? 0 : length;
+}
+
+bool text_is_utf8(const char *text, size_t length)
+{
+    for (size_t at = 0; at < length;) {
+        const size_t step = sequence_length((const unsigned char *)text + at, length - at);
+        if (step == 0) {
+            return false;
+        }
+        at += step;
+    }
+    return true;
+}
+
+void text_repair_utf8(char *text)
+{
+    const size_t length = strlen(text);
+    for (size_t at = 0; at < length;) {
+        const size_t step = sequence_length((const unsigned char *)text + at, length - at);
+        if (step == 0) {
+            text[at++] = '?';
+        }
+        at += step;
+    }
+}
+
+short_text text_size(uint64_t size_bytes)
+{
+    static const char *const units[] = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    short_text out;
+    if (size_bytes < KIB) {
+        (void)snprintf(out.text, sizeof out.text, "%u B", (unsigned)size_bytes);
+        return out;
+    }
+    size_t unit = 0;
+    double value = (double)size_bytes / 1024;
+    for (; value >= 1023.95; unit++) {
+        value /= 1024;
+    }
+    const unsigned tenths = (unsigned)(value * 10 + 0.5);
+    (void)snprintf(out.text, sizeof out.text, "%u.%u %s", tenths / 10, tenths % 10, units[unit]);
+    return out;
+}
+
+short_text text_duration(uint64_t duration_ms)
+{
+    const uint64_t seconds = duration_ms / 1000;
+    short_text out;
+    if (seconds == 0) {
+        (void)snprintf(out.text, sizeof out.text, "%" PRIu64 " ms", duration_ms);
+    } else if (seconds < 60) {
+        (void)snprintf(out.text, sizeof out.text, "%" PRIu64 ".%" PRIu64 " s", seconds,
+                       duration_ms % 1000 / 100);
+    } else if (seconds < 3600) {
+        (void)snprintf(out.text, sizeof out.text, "%" PRIu64 "m %02" PRIu64 "s", seconds / 60,
+                       seconds % 60);
+    } else if (seconds < 86400) {
+        (void)snprintf(out.text, sizeof out.text, "%" PRIu64 "h %02" PRIu64 "m", seconds / 3600,
+                       seconds / 60 % 60);
+    } else {
+        (void)snprintf(out.text, sizeof out.text, "%" PRIu64 "d %02" PRIu64 "h", seconds / 86400,
+                       seconds / 3600 % 24);
+    }
+    return out;
+}
+
+static locale_t plain_locale;
+
+static void make_plain_locale(void)
+{
+    plain_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+}
+
+/* Switches this thread to the C locale, and returns the one to put back. */
+static locale_t enter_plain_locale(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_plain_locale);
+    return uselocale(plain_locale);
+}
+
+short_text text_double(double value)
+{
+    short_text out = {"nan"};
+    if (isnan(value)) {
+        return out;
+    }
+    const locale_t before = enter_plain_locale();
+    for (int digits = 15; digits <= 17; digits++) {
+        (void)snprintf(out.text, sizeof out.text, "%.*g", digits, value);
+        if (strtod(out.text, NULL) == value) {
+            break;
+        }
+    }
+    uselocale(before);
+    return out;
+}
+
+/* Reads a number and returns what follows it, or NULL. */
+static const char *parse_number(const char *text, double *value)
+{
+    char *end = NULL;
+    const locale_t before = enter_plain_locale();
+    *value = strtod(text, &end);
+    uselocale(before);
+    return end == text ? NULL : end;
+}
+
+bool text_parse_double(const char *text, double *value)
+{
+    const char *end = parse_number(text, value);
+    return end != NULL && *end == '\0';
+}
+
+const char *text_parse_count(const char *text, uint64_t *value)
+{
+    const char *at = text;
+    for (*value = 0; *at >= '0' && *at <= '9'; at++) {
+        *value = *value * 10 + (uint64_t)(*at - '0');
+        if (*value >= COUNT_LIMIT) {
+            return NULL;
+        }
+    }
+    return at == text ? NULL : at;
+}
+
+const char *text_skip_blanks(const char *text)
+{
+    /* The last two are the no-break spaces that come with text copied from a page. */
+    static const char *const blanks[] = {" ", "\t", "\r", "\n", "\xc2\xa0", "\xe2\x80\xaf"};
+    for (size_t i = 0; i < COUNT_OF(blanks);) {
+        const bool found = strncmp(text, blanks[i], strlen(blanks[i])) == 0;
+        text += found ? strlen(blanks[i]) : 0;
+        i = found ? 0 : i + 1;
+    }
+    return text;
+}
+
+char *text_trim(char *text)
+{
+    char *start = text + (text_skip_blanks(text) - text);
+    char *end = start;
+    while (*text_skip_blanks(end) != '\0') {
+        end++;
+    }
+    *end = '\0';
+    return start;
+}
+
+const char *text_copy_trimmed(const char *text, char *copy, size_t room)
+{
+    if (text == NULL || *text_skip_blanks(text) == '\0') {
+        return NULL;
+    }
+    (void)snprintf(copy, room, "%s", text_skip_blanks(text));
+    return text_trim(copy);
+}
+
+bool text_parse_switch(const char *text, bool *is_on)
+{
+    static const char *const words[] = {"off", "on", "false", "true", "no", "yes", "0", "1"};
+    text = text_skip_blanks(text);
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        const size_t length = strlen(words[i]);
+        if (strncasecmp(text, words[i], length) == 0 && *text_skip_blanks(text + length) == '\0') {
+            *is_on = i % 2 == 1;
+            return true;
+        }
+    }
+    return false;
+}
+
+typedef struct unit {
+    const char *spellings; /* each between spaces */
+    double factor;
+} unit;
+
+/* A number and its unit. */
+typedef struct term {
+    double number;
+    bool has_point;
+    char word[16]; /* as it was typed, between spaces */
+    double factor;
+} term;
+
+/* Returns what follows the term and its blanks, or NULL. */
+static const char *parse_term(const char *text, const unit *units, size_t count, term *found)
+{
+    static const char letters[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ%";
+    text = text_skip_blanks(text);
+    const size_t digits = strspn(text, "0123456789.");
+    if (parse_number(text, &found->number) != text + digits) {
+        return NULL;
+    }
+    found->has_point = memchr(text, '.', digits) != NULL;
+    const char *word = text_skip_blanks(text + digits);
+    const size_t length = strspn(word, letters);
+    if (length + 3 > sizeof found->word) {
+        return NULL;
+    }
+    (void)snprintf(found->word, sizeof found->word, " %.*s ", (int)length, word);
+    const locale_t before = enter_plain_locale(); /* in Turkish, I is not the capital of i */
+    size_t at = 0;
+    while (at < count && strcasestr(units[at].spellings, found->word) == NULL) {
+        at++;
+    }
+    uselocale(before);
+    found->factor = at < count ? units[at].factor : 0;
+    return at < count ? text_skip_blanks(word + length) : NULL;
+}
+
+/* To a setting 0 often means "never" or "none", so a tiny amount must not round to it. */
+static bool round_amount(double amount, double limit, uint64_t *result)
+{
+    const bool is_sound = amount + 0.5 < limit && (amount == 0 || amount >= 1);
+    *result = is_sound ? (uint64_t)llround(amount) : 0;
+    return is_sound;
+}
+
+bool text_parse_size(const char *text, uint64_t whole, uint64_t *size_bytes)
+{
+    const unit units[] = {
+        {"  b byte bytes ", 1},
+        {" k kb ki kib kilobyte kilobytes ", 0x1p10},
+        {" m mb mi mib megabyte megabytes ", 0x1p20},
+        {" g gb gi gib gigabyte gigabytes ", 0x1p30},
+        {" t tb ti tib terabyte terabytes ", 0x1p40},
+        {" % ", (double)whole / 100},
+    };
+    term size;
+    const char *rest = parse_term(text, units, COUNT_OF(units), &size);
+    if (rest == NULL || *rest != '\0') {
+        return false;
+    }
+    /* "0.5" may be meant as a half, and "1.000" as a thousand. */
+    const bool is_sound = strcmp(size.word, " % ") == 0 ? whole > 0 && size.number <= 100
+                                                        : size.factor > 1 || !size.has_point;
+    return is_sound && round_amount(size.number * size.factor, (double)COUNT_LIMIT, size_bytes);
+}
+
+bool text_parse_duration(const char *text, uint64_t *duration_ms)
+{
+    static const unit units[] = {
+        {" ms msec millisecond milliseconds ", 1},
+        {"  s sec secs second seconds ", 1e3},
+        {" m min mins minute minutes ", 60e3},
+        {" h hr hrs hour hours ", 3600e3},
+        {" d day days ", 86400e3},
+        {" w week weeks ", 7 * 86400e3},
+    };
+    static const double ten_years_ms = 3653 * 86400e3;
+    double total_ms = 0;
+    double last_factor = INFINITY;
+    do {
+        term part;
+        text = parse_term(text, units, COUNT_OF(units), &part);
+        /* To systemd "M" is a month, and in "1h30" the 30 may be minutes or seconds. */
+        if (text == NULL || part.factor >= last_factor || strcmp(part.word, " M ") == 0 ||
+            (strcmp(part.word, "  ") == 0 && (isfinite(last_factor) || *text != '\0'))) {
+            return false;
+        }
+        total_ms += part.number * part.factor;
+        last_factor = part.factor;
+    } while (*text != '\0');
+    return round_amount(total_ms, ten_years_ms, duration_ms);
+}

@@ -1,0 +1,78 @@
+#include "daemon/pipeline/chunk_list.h"
+
+#include <stdlib.h>
+
+#include "common/codec/chunk.h"
+#include "common/tensor/strided.h"
+
+chunk_list chunk_list_begin(const table *layout)
+{
+    return (chunk_list){.layout = layout, .route_bytes[ROUTE_CHANGING] = layout->raw_bytes};
+}
+
+void chunk_list_free(chunk_list *list)
+{
+    free(list->all.items);
+    free(list->packs.items);
+}
+
+ckptd_code chunk_list_cut(chunk_list *list, size_t count, ckptd_error *error)
+{
+    while (list->all.count < count && list->next_tensor < list->layout->count) {
+        const ckptd_tensor *tensor = &list->layout->tensors[list->next_tensor];
+        const uint64_t data_bytes = slot_table_data_bytes(tensor);
+        if (list->next_offset == data_bytes) {
+            list->next_tensor++;
+            list->next_offset = 0;
+            continue;
+        }
+        const chunk_desc next = {
+            .slot_offset = list->layout->offsets[list->next_tensor] + list->next_offset,
+            .tensor = (uint32_t)list->next_tensor,
+            .raw_bytes = (uint32_t)size_min(data_bytes - list->next_offset, CHUNK_BYTES),
+            .route = ROUTE_CHANGING,
+        };
+        if (!array_push(&list->all, next)) {
+            return error_no_memory(error);
+        }
+        list->next_offset += next.raw_bytes;
+    }
+    return CKPTD_OK;
+}
+
+const char *chunk_list_bytes(const table *layout, const chunk_desc *which, const char *slot,
+                             size_t skipped, size_t size_bytes, char *scratch)
+{
+    strided order;
+    if (!strided_of(&layout->tensors[which->tensor], &order)) {
+        return slot + which->slot_offset + skipped;
+    }
+    const uint64_t start = layout->offsets[which->tensor];
+    strided_gather(&order, slot + start, which->slot_offset - start + skipped, size_bytes, scratch);
+    return scratch;
+}
+
+void chunk_list_reroute(chunk_list *list, chunk_desc *which, chunk_list_route route)
+{
+    list->route_bytes[which->route] -= which->raw_bytes;
+    list->route_bytes[route] += which->raw_bytes;
+    which->route = (uint8_t)route;
+}
+
+ckptd_code chunk_list_index(const chunk_list *list, index_writer *index, ckptd_error *error)
+{
+    size_t at = 0;
+    for (size_t tensor = 0; tensor < list->layout->count; tensor++) {
+        index_add_tensor(index, &list->layout->tensors[tensor]);
+        for (; at < list->all.count && list->all.items[at].tensor == tensor; at++) {
+            const chunk_desc *each = &list->all.items[at];
+            index_add_chunk(index, &each->place, each->has_nan);
+        }
+        TRY(index_flush(index, error));
+    }
+    index_count_further_shards(index, list->layout->further_shards);
+    for (size_t i = 0; i < list->packs.count; i++) {
+        index_add_pack(index, (uint32_t)i, &list->packs.items[i], i < list->linked_packs);
+    }
+    return CKPTD_OK;
+}

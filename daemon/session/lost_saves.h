@@ -1,0 +1,24 @@
+/* Failures that nobody heard, because the trainer had died. The next job on the run is told. */
+#ifndef CKPTD_DAEMON_SESSION_LOST_SAVES_H
+#define CKPTD_DAEMON_SESSION_LOST_SAVES_H
+
+#include "common/util/error.h"
+#include "proto/message.h"
+
+#define ORPHANS_KEPT 16
+
+/* The newest few. Zeroed, it is empty. */
+typedef struct orphans {
+    struct {
+        char key[MESSAGE_RUN_KEY_BYTES]; /* the client's name for the run's directory */
+        ckptd_error failure;
+    } items[ORPHANS_KEPT];
+    unsigned next;
+} orphans;
+
+void lost_saves_keep(orphans *all, const char *key, const ckptd_error *failure);
+
+/* The run's newest, worded for the next job; CKPTD_OK if there is none. It forgets them all. */
+void lost_saves_take(orphans *all, const char *key, ckptd_error *failure);
+
+#endif

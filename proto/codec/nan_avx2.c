@@ -1,6 +1,0 @@
-#include "proto/codec/nan_inline.h"
-
-bool has_nan_avx2(ckptd_dtype dtype, const void *bytes, size_t size)
-{
-    return has_nan_inline(dtype, bytes, size);
-}

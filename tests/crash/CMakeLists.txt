@@ -1,0 +1,46 @@
+# The crash tests of docs/durability.md. Faults get in through the linker, so the released programs
+# have no switch for them.
+
+add_library(faults_layer OBJECT control.c inject.c wrap_storage.c)
+target_link_libraries(faults_layer PUBLIC ckptd_fs)
+ckptd_wrap(faults_layer INTERFACE
+  sys_openat sys_close sys_pread sys_pwrite sys_fallocate sys_ftruncate sys_fsync sys_flock
+  sys_statat sys_getdents sys_mkdirat sys_renameat sys_symlinkat sys_readlinkat sys_unlinkat
+  sys_linkat
+  malloc calloc realloc aligned_alloc strdup mmap64)
+
+foreach(daemon faults_daemon faults_small_daemon)
+  add_executable(${daemon} wrap_daemon.c ${PROJECT_SOURCE_DIR}/daemon/main.c)
+  target_link_libraries(${daemon} PRIVATE faults_layer ckptd_daemon)
+  ckptd_wrap(${daemon} PRIVATE server_run setpriority client_events_outcome)
+endforeach()
+
+# A state of 3 KiB then takes three batches and two packs, of which one can be linked.
+target_sources(faults_small_daemon PRIVATE ${PROJECT_SOURCE_DIR}/daemon/pipeline/batch.c
+  ${PROJECT_SOURCE_DIR}/daemon/pipeline/pack_link.c ${PROJECT_SOURCE_DIR}/daemon/pipeline/part_writer.c)
+target_compile_definitions(faults_small_daemon PRIVATE
+  BATCH_MAX_CHUNKS=2 PACK_RAW_BYTES=2048 REUSE_MIN_BYTES=512)
+
+add_executable(faults
+  checker.c history.c job.c main.c model.c sandbox.c syncs.c test_calls.c test_damage.c
+  test_disks.c test_power.c test_soak.c workload.c wrap_client.c)
+target_link_libraries(faults PRIVATE faults_layer ckptd_static)
+ckptd_wrap(faults PRIVATE
+  recovery_settle clock_gettime nanosleep checksum_matches chunk_decode side_file_read pthread_create)
+target_compile_definitions(faults PRIVATE
+  FULL_SIZE_DAEMON_PATH="$<TARGET_FILE:faults_daemon>"
+  SMALL_DAEMON_PATH="$<TARGET_FILE:faults_small_daemon>")
+add_dependencies(faults faults_daemon faults_small_daemon)
+set_target_properties(faults faults_daemon faults_small_daemon PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin)
+
+if(CKPTD_SANITIZE)
+  set(effort --thin=11 --rounds=10)
+else()
+  set(effort --rounds=40)
+endif()
+foreach(test failing_calls failing_memory kills power_loss lost_syncs damage without_syncs
+             without_checksums full_disk hung_folder soak ranks power_loss_of_ranks)
+  add_test(NAME faults_${test} COMMAND faults ${test} ${effort})
+  set_tests_properties(faults_${test} PROPERTIES LABELS faults TIMEOUT 600)
+endforeach()

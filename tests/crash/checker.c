@@ -1,0 +1,174 @@
+#include "tests/crash/checker.h"
+
+#include <glob.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "tests/crash/job.h"
+#include "tests/crash/sandbox.h"
+
+/* What a run holds. */
+typedef struct survey {
+    int64_t newest;
+    int64_t best;
+    uint64_t commits[MAX_STEPS]; /* by step; 0 if it is not listed */
+} survey;
+
+static bool check_whole(const ckptd_info *info)
+{
+    EXPECT(info->status == CKPTD_OK, "a listed checkpoint is unreadable: %s", info->problem);
+    ckptd_error error;
+    ckptd_reader *reader = NULL;
+    int64_t step = 0;
+    const bool whole = job_open_reader(info->path, 0, &reader, &error) == CKPTD_OK &&
+                       ckptd_reader_verify(reader, &error) == CKPTD_OK &&
+                       job_read(reader, &step, &error) == CKPTD_OK;
+    ckptd_reader_close(reader);
+    EXPECT(whole, "a listed checkpoint does not restore: %s", error.message);
+    return true;
+}
+
+static bool note_listed(const ckptd_info *info, survey *seen)
+{
+    PASS(check_whole(info));
+    EXPECT(info->step < MAX_STEPS && shared->promised.steps[info->step].tried != 0,
+           "%s was never saved", info->path);
+    EXPECT(info->step > seen->newest, "%s was committed twice, or out of order", info->path);
+    seen->newest = info->step;
+    seen->commits[info->step] = info->commit;
+    seen->best = info->label_count > 0 ? info->step : seen->best;
+    return true;
+}
+
+static bool take_survey(const char *run, survey *seen)
+{
+    memset(seen, 0, sizeof *seen);
+    ckptd_error error;
+    ckptd_listing *listing = NULL;
+    const ckptd_code code = ckptd_list(run, &listing, &error);
+    if (code == CKPTD_ERR_NOT_FOUND && access(run, F_OK) != 0) {
+        return true;
+    }
+    EXPECT(code == CKPTD_OK, "listing: %s", error.message);
+    bool fine = true;
+    for (size_t i = 0; fine && i < ckptd_listing_count(listing); i++) {
+        fine = note_listed(ckptd_listing_get(listing, i), seen);
+    }
+    ckptd_listing_free(listing);
+    return fine;
+}
+
+static bool check_promises(const survey *seen, bool recovered)
+{
+    unsigned newer = 0; /* that retention may have counted */
+    for (int64_t step = MAX_STEPS - 1; step > 0; step--) {
+        const promise *made = &shared->promised.steps[step];
+        const bool listed = seen->commits[step] != 0;
+        const bool may_be_gone =
+            newer >= JOB_KEEP_LAST || (made->removal_asked != 0 && seen->newest != 0);
+        EXPECT(listed || made->durable == 0 || may_be_gone,
+               "step %" PRId64 " was acknowledged, and is lost", step);
+        EXPECT(!recovered || made->staged == 0 || seen->newest >= step,
+               "step %" PRId64 " was staged, and is lost", step);
+        EXPECT(!listed || made->removed == 0, "step %" PRId64 " was removed, and is back", step);
+        newer += listed || made->removal_asked != 0;
+    }
+    return true;
+}
+
+/* Until recovery, the label may lag behind a checkpoint that was not acknowledged. */
+static bool check_label(const char *run, const survey *seen, bool recovered)
+{
+    char target[8];
+    EXPECT(seen->best != 0 ||
+               readlink(sandbox_join(run, JOB_LABEL).text, target, sizeof target) < 0,
+           "the label points at nothing");
+    EXPECT(seen->best == 0 || shared->promised.steps[seen->best].is_best,
+           "the label points at step %" PRId64 ", which never had it", seen->best);
+    for (int64_t step = MAX_STEPS - 1; step > seen->best; step--) {
+        const promise *made = &shared->promised.steps[step];
+        if (made->is_best && made->removal_asked != 0) {
+            break; /* it may have taken the label with it */
+        }
+        const bool owed =
+            made->durable != 0 || (recovered && seen->commits[step] != 0 && made->failed == 0);
+        EXPECT(!made->is_best || !owed,
+               "the label is at step %" PRId64 ", and should have moved to %" PRId64, seen->best,
+               step);
+    }
+    return true;
+}
+
+static bool check_contents(const char *run, survey *seen, bool recovered)
+{
+    return take_survey(run, seen) && check_promises(seen, recovered) &&
+           check_label(run, seen, recovered);
+}
+
+static bool finds_none(const char *run, const char *pattern)
+{
+    glob_t found;
+    const int result = glob(sandbox_join(run, pattern).text, 0, NULL, &found);
+    if (result != GLOB_NOMATCH) {
+        complain("%s is left over", result == 0 ? found.gl_pathv[0] : "(glob failed)");
+    }
+    globfree(&found);
+    return result == GLOB_NOMATCH;
+}
+
+bool checker_finds_no_leftovers(const char *run)
+{
+    return finds_none(run, ".pending/*/*/") && finds_none(run, "*/.draft-*");
+}
+
+static bool check_first_recovery(const char *run, survey *seen)
+{
+    ckptd_error error;
+    ckptd *handle = NULL;
+    EXPECT(job_open(run, JOB_TIMEOUT_MS, &handle, &error) == CKPTD_OK, "recovery: %s",
+           error.message);
+    const bool fine = check_contents(run, seen, true) && checker_finds_no_leftovers(run) &&
+                      finds_none(run, ".pending/*.fenced");
+    EXPECT(ckptd_close(handle, &error) == CKPTD_OK, "closing: %s", error.message);
+    return fine;
+}
+
+static bool check_resuming(const char *run, ckptd *handle, const survey *before)
+{
+    static survey after;
+    PASS(take_survey(run, &after));
+    EXPECT(memcmp(before, &after, sizeof after) == 0, "a second recovery changed the run");
+    ckptd_error error;
+    int64_t step = 0;
+    EXPECT(job_restore(handle, &step, &error) == CKPTD_OK, "restoring: %s", error.message);
+    EXPECT(step == before->newest, "step %" PRId64 " was restored, not the newest", step);
+    do {
+        step++;
+    } while (job_is_large(step) || shared->promised.steps[step].removal_asked != 0);
+    ckptd_ticket ticket = 0;
+    EXPECT(job_save(handle, step, 0, &ticket, &error) == CKPTD_OK &&
+               job_wait(handle, step, ticket, &error) == CKPTD_OK,
+           "a new save: %s", error.message);
+    return check_contents(run, &after, true);
+}
+
+bool checker_run_beside_daemon(const char *run)
+{
+    static survey seen;
+    PASS(check_first_recovery(run, &seen));
+    ckptd_error error;
+    ckptd *handle = NULL;
+    EXPECT(job_open(run, JOB_TIMEOUT_MS, &handle, &error) == CKPTD_OK, "second recovery: %s",
+           error.message);
+    const bool fine = check_resuming(run, handle, &seen);
+    EXPECT(ckptd_close(handle, &error) == CKPTD_OK, "closing: %s", error.message);
+    return fine && sandbox_reap_daemons(0);
+}
+
+bool checker_run(const char *run)
+{
+    static survey seen;
+    return check_contents(run, &seen, false) && checker_run_beside_daemon(run);
+}

@@ -1,0 +1,160 @@
+/* Fails or kills at the Nth call, for each N until the workload no longer gets that far. */
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/util/size.h"
+#include "tests/crash/checker.h"
+#include "tests/crash/sandbox.h"
+#include "tests/crash/tests.h"
+#include "tests/crash/workload.h"
+
+#define CALL_SPACE (CALL_GROWS | CALL_SYNC)
+
+typedef struct sweep {
+    fault planned;
+    unsigned daemon_stride; /* in CI; 0 for a sweep that is not run on that side */
+    unsigned client_stride;
+} sweep;
+
+typedef struct scene {
+    const char *name;
+    side where;
+    bool (*life)(void);
+    const history *past; /* if not NULL, the life begins on this one's wreck */
+    wreck moment;
+} scene;
+
+static bool run_case(const scene *place, const fault *planned, uint64_t at)
+{
+    PASS(place->past == NULL ? sandbox_reset() : history_wreck(place->past, place->moment));
+    sandbox_arm(place->where, planned, at);
+    PASS(sandbox_run_trainer(place->life));
+    sandbox_heal();
+    if (planned->does == EFFECT_KILL_BOTH && shared->hits > 0) {
+        PASS(sandbox_reap_daemons(SIGKILL));
+    }
+    /* A trainer that gave up on a starved daemon may have left saves with it. */
+    const bool at_work = planned->calls == CALL_MEMORY && planned->for_good;
+    shared->real_time = at_work && place->where == SIDE_DAEMON;
+    const bool fine =
+        shared->real_time ? checker_run_beside_daemon(SANDBOX_RUN) : checker_run(SANDBOX_RUN);
+    shared->real_time = false;
+    return fine;
+}
+
+static bool run_scene(const scene *place, const fault *planned, unsigned usual, uint64_t *cases)
+{
+    const unsigned stride = effort_stride(usual);
+    for (uint64_t at = 1 + (asked.seed - 1 + place->moment) % stride;; at += stride) {
+        if (!run_case(place, planned, at)) {
+            printf("%s, %s (moment %d), at call %" PRIu64 "\n", planned->name, place->name,
+                   place->moment, at);
+            return false;
+        }
+        *cases += shared->hits > 0;
+        if (shared->hits == 0 || planned->does == EFFECT_STUTTER) {
+            return true;
+        }
+    }
+}
+
+static bool report(const fault *planned, const char *where, uint64_t cases)
+{
+    printf("%-28s %-24s %6" PRIu64 " cases\n", planned->name, where, cases);
+    EXPECT(cases > 0, "the fault never struck");
+    return true;
+}
+
+static bool sweep_client(const sweep *each, const history *training)
+{
+    uint64_t cases = 0;
+    const scene first = {"first opening", SIDE_CLIENT, workload_train, NULL, 0};
+    if (each->planned.calls != CALL_MEMORY) {
+        PASS(run_scene(&first, &each->planned, 1, &cases));
+    }
+    for (wreck moment = 0; moment < WRECK_COUNT; moment++) {
+        const scene place = {"recovery", SIDE_CLIENT, workload_resume, training, moment};
+        PASS(run_scene(&place, &each->planned, each->client_stride, &cases));
+    }
+    return report(&each->planned, "open, recovery, reader", cases);
+}
+
+static bool sweep_daemon(const sweep *each, const char *name, bool (*life)(void))
+{
+    uint64_t cases = 0;
+    const scene place = {name, SIDE_DAEMON, life, NULL, 0};
+    return run_scene(&place, &each->planned, each->daemon_stride, &cases) &&
+           report(&each->planned, name, cases);
+}
+
+static bool run_sweeps(const sweep *all, size_t count)
+{
+    static history training;
+    PASS(history_record(&training, workload_train));
+    for (size_t i = 0; i < count; i++) {
+        PASS(all[i].daemon_stride == 0 || sweep_daemon(&all[i], "daemon", workload_train));
+        PASS(all[i].client_stride == 0 || sweep_client(&all[i], &training));
+    }
+    return true;
+}
+
+static bool sweep_windows(const sweep *each)
+{
+    PASS(sandbox_reap_daemons(SIGTERM));
+    setenv("CKPTD_MEMORY", "1M", 1);
+    return sweep_daemon(each, "daemon, in windows", workload_train_in_windows);
+}
+
+bool test_failing_calls(void)
+{
+    static const sweep all[] = {
+        {{"EINTR and short transfers", CALL_STORAGE, EFFECT_STUTTER, EINTR, false, 0}, 1, 1},
+        {{"EIO once", CALL_STORAGE, EFFECT_FAIL, EIO, false, 0}, 1, 4},
+        {{"EIO for good", CALL_STORAGE, EFFECT_FAIL, EIO, true, 0}, 5, 7},
+        {{"ENOSPC once", CALL_SPACE, EFFECT_FAIL, ENOSPC, false, 0}, 3, 3},
+        {{"ENOSPC for good", CALL_SPACE, EFFECT_FAIL, ENOSPC, true, 0}, 3, 3},
+        {{"EDQUOT once", CALL_SPACE, EFFECT_FAIL, EDQUOT, false, 0}, 7, 3},
+        {{"EDQUOT for good", CALL_SPACE, EFFECT_FAIL, EDQUOT, true, 0}, 7, 3},
+    };
+    static const sweep windows = {{"EIO once", CALL_SPACE, EFFECT_FAIL, EIO, false, 0}, 5, 0};
+    return run_sweeps(all, COUNT_OF(all)) && sweep_windows(&windows);
+}
+
+bool test_failing_memory(void)
+{
+    static const sweep all[] = {
+        {{"no memory once", CALL_MEMORY, EFFECT_FAIL, ENOMEM, false, 0}, 29, 29},
+        {{"no memory for good", CALL_MEMORY, EFFECT_FAIL, ENOMEM, true, 0}, 499, 97},
+    };
+    static const scene saving = {"a deferred save", SIDE_CLIENT, workload_defer, NULL, 0};
+    uint64_t cases = 0;
+    return run_sweeps(all, COUNT_OF(all)) && run_scene(&saving, &all[0].planned, 1, &cases) &&
+           report(&all[0].planned, saving.name, cases);
+}
+
+bool test_kills(void)
+{
+    static const sweep all[] = {
+        {{"killed", CALL_STORAGE, EFFECT_KILL, 0, false, 0}, 3, 4},
+        {{"killed with the trainer", CALL_STORAGE, EFFECT_KILL_BOTH, 0, false, 0}, 3, 0},
+    };
+    static const sweep windows = {{"killed", CALL_SPACE, EFFECT_KILL, 0, false, 0}, 5, 0};
+    return run_sweeps(all, COUNT_OF(all)) && sweep_windows(&windows);
+}
+
+/* The calls of both daemons are counted together, in whatever order they come. */
+bool test_ranks(void)
+{
+    static const sweep all[] = {
+        {{"EIO once", CALL_STORAGE, EFFECT_FAIL, EIO, false, 0}, 5, 0},
+        {{"killed", CALL_STORAGE, EFFECT_KILL, 0, false, 0}, 5, 0},
+        {{"killed with the trainer", CALL_STORAGE, EFFECT_KILL_BOTH, 0, false, 0}, 11, 0},
+    };
+    for (size_t i = 0; i < COUNT_OF(all); i++) {
+        PASS(sweep_daemon(&all[i], "two ranks' daemons", workload_train_ranks));
+    }
+    return true;
+}

@@ -1,0 +1,217 @@
+/* Modelled power loss, and the proof that it notices a missing sync. */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/util/size.h"
+#include "tests/crash/checker.h"
+#include "tests/crash/model.h"
+#include "tests/crash/sandbox.h"
+#include "tests/crash/syncs.h"
+#include "tests/crash/tests.h"
+#include "tests/crash/workload.h"
+
+enum { USUAL_SEEDS = 2, FULL_SEEDS = 16, MAX_SEEN = 1 << 16, AFTERMATH_EVENTS = 45 };
+
+/* Training, and then a recovery from each wreck of it. */
+static history lives[1 + WRECK_COUNT];
+
+static struct {
+    uint64_t hashes[MAX_SEEN];
+    size_t count;
+    uint64_t total;
+} seen;
+
+static uint64_t count_promises(const record *promised, uint32_t count)
+{
+    uint64_t made = 0;
+    for (size_t step = 0; step < MAX_STEPS; step++) {
+        const promise *each = &promised->steps[step];
+        made += each->durable != 0 && each->durable <= count + 1;
+        made += each->removed != 0 && each->removed <= count + 1;
+    }
+    return made;
+}
+
+/* The same disk is checked again only when more has been promised of it. */
+static bool is_new(const history *past, uint32_t count, unsigned chosen)
+{
+    const uint64_t hash =
+        model_crash(&past->log, count, chosen) + count_promises(&past->promised, count);
+    for (size_t i = 0; i < seen.count; i++) {
+        if (seen.hashes[i] == hash) {
+            return false;
+        }
+    }
+    seen.hashes[seen.count] = hash;
+    seen.count = (seen.count + 1) % MAX_SEEN;
+    return true;
+}
+
+static bool check_crash(const history *past, uint32_t count, unsigned chosen)
+{
+    if (!is_new(past, count, chosen)) {
+        return true;
+    }
+    seen.total++;
+    if (history_crash(past, count, chosen) && checker_run(SANDBOX_RUN)) {
+        return true;
+    }
+    const size_t used = strlen(shared->complaint);
+    snprintf(shared->complaint + used, sizeof shared->complaint - used,
+             " (power lost after event %u of %u, fate %u)", count, past->log.count, chosen);
+    return false;
+}
+
+static bool check_prefix(const history *past, uint32_t count)
+{
+    for (unsigned chosen = 0; chosen < FATE_RANDOM; chosen++) {
+        PASS(check_crash(past, count, chosen));
+    }
+    const unsigned seeds = asked.full ? FULL_SEEDS : USUAL_SEEDS;
+    for (unsigned i = 0; i < seeds; i++) {
+        PASS(check_crash(past, count, FATE_RANDOM + (unsigned)(asked.seed % 1000) * seeds + i));
+    }
+    return true;
+}
+
+static bool has_links(const history *past)
+{
+    unsigned count = 0;
+    for (uint32_t i = 0; i < past->log.count; i++) {
+        count += past->log.events[i].kind == EVENT_SHARE;
+    }
+    EXPECT(count >= 2, "the workload linked %u packs", count);
+    return true;
+}
+
+static bool record_lives(void)
+{
+    PASS(history_record(&lives[0], workload_train) && has_links(&lives[0]));
+    for (wreck moment = 0; moment < WRECK_COUNT; moment++) {
+        PASS(history_wreck(&lives[0], moment) &&
+             history_record(&lives[1 + moment], workload_resume));
+    }
+    return true;
+}
+
+bool test_power_loss(void)
+{
+    PASS(record_lives());
+    uint32_t prefixes = 0;
+    for (size_t i = 0; i < COUNT_OF(lives); i++) {
+        const history *past = &lives[i];
+        for (uint32_t count = past->first; count <= past->log.count; count += effort_stride(1)) {
+            PASS(check_prefix(past, count));
+            prefixes++;
+        }
+    }
+    printf("power loss: %u prefixes, %" PRIu64 " distinct disks\n", prefixes, seen.total);
+    return true;
+}
+
+bool test_power_loss_of_ranks(void)
+{
+    PASS(history_record(&lives[0], workload_train_ranks) && has_links(&lives[0]));
+    for (uint32_t count = 0; count <= lives[0].log.count; count += effort_stride(1)) {
+        PASS(check_prefix(&lives[0], count));
+    }
+    printf("power loss with two ranks: %u events, %" PRIu64 " distinct disks\n", lives[0].log.count,
+           seen.total);
+    return true;
+}
+
+/* Power is lost just after each acknowledgement that followed the failure. */
+static bool check_acknowledgements(const history *past, uint64_t *disks)
+{
+    for (size_t step = 0; step < MAX_STEPS; step++) {
+        const uint32_t durable = past->promised.steps[step].durable;
+        if (durable != 0 && (asked.full || durable + AFTERMATH_EVENTS > past->log.count)) {
+            PASS(history_crash(past, durable - 1, FATE_DROP_ALL) && checker_run(SANDBOX_RUN));
+            ++*disks;
+        }
+    }
+    return true;
+}
+
+static bool lose_each_sync(side where, const char *name)
+{
+    static const fault lost = {"", CALL_SYNC, EFFECT_FAIL, EIO, false, 0};
+    static history past;
+    uint64_t cases = 0;
+    uint64_t disks = 0;
+    for (uint64_t at = 1;; at += where == SIDE_CLIENT ? 1 : effort_stride(1), cases++) {
+        PASS(sandbox_reset());
+        sandbox_arm(where, &lost, at);
+        if (!history_record(&past, workload_train) || !checker_run(SANDBOX_RUN) ||
+            !check_acknowledgements(&past, &disks)) {
+            printf("at sync %" PRIu64 " of the %s\n", at, name);
+            return false;
+        }
+        if (shared->hits == 0) {
+            break;
+        }
+    }
+    printf("lost sync in the %s: %" PRIu64 " cases, then %" PRIu64 " losses of power\n", name,
+           cases, disks);
+    EXPECT(cases > 0, "the %s never synced", name);
+    return true;
+}
+
+bool test_lost_syncs(void)
+{
+    return lose_each_sync(SIDE_CLIENT, "client") && lose_each_sync(SIDE_DAEMON, "daemon");
+}
+
+/* True if the checker is content with every disk soon after a sync of that kind was left out. */
+static bool survives_without(const history *past, sync_kind kind, unsigned *omitted)
+{
+    static history mutant;
+    mutant = *past;
+    uint32_t until = 0;
+    for (uint32_t i = 0; i < past->log.count; i++) {
+        if (past->log.events[i].kind == EVENT_SYNC && syncs_classify(&past->log, i) == kind) {
+            mutant.log.events[i].node = MAX_NODES - 1; /* which is nothing */
+            until = asked.full ? MAX_EVENTS : i + AFTERMATH_EVENTS;
+            ++*omitted;
+        }
+        if (i < until && i >= past->first) {
+            PASS(asked.full ? check_prefix(&mutant, i + 1)
+                            : check_crash(&mutant, i + 1, FATE_DROP_ALL) &&
+                                  check_crash(&mutant, i + 1, FATE_KEEP_LAST));
+        }
+    }
+    return true;
+}
+
+static bool is_missed(sync_kind kind, unsigned *omitted)
+{
+    seen.count = 0;
+    const bool recovery_only = kind == SYNC_RUN_IN_RECOVERY;
+    for (size_t i = recovery_only; i < (recovery_only ? COUNT_OF(lives) : 1); i++) {
+        if (!survives_without(&lives[i], kind, omitted)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool test_without_syncs(void)
+{
+    PASS(record_lives());
+    for (sync_kind kind = 0; kind < SYNC_KIND_COUNT; kind++) {
+        const sync_role *role = syncs_role(kind);
+        if (role->is_spare && !asked.full) {
+            continue;
+        }
+        unsigned omitted = 0;
+        const bool missed = is_missed(kind, &omitted);
+        printf("without the sync of %s: %s\n", role->name,
+               missed ? shared->complaint : "nothing breaks");
+        shared->complaint[0] = '\0';
+        EXPECT(omitted > 0, "the workload has no sync of %s", role->name);
+        EXPECT(missed || role->is_spare, "no test needs the sync of %s", role->name);
+    }
+    return true;
+}

@@ -1,0 +1,12 @@
+add_executable(ckptd_rigged rigged.c ${PROJECT_SOURCE_DIR}/daemon/main.c)
+target_link_libraries(ckptd_rigged PRIVATE ckptd_daemon)
+target_link_options(ckptd_rigged PRIVATE
+  LINKER:--wrap=sys_pwrite,--wrap=sys_linkat,--wrap=client_events_outcome)
+set_target_properties(ckptd_rigged PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin)
+
+add_library(ckptd_test_support STATIC child.c fixture.c job.c order.c peer.c rig.c state.c tamper.c)
+target_link_libraries(ckptd_test_support PUBLIC ckptd_static PkgConfig::criterion)
+target_compile_definitions(ckptd_test_support PUBLIC
+  CKPTD_DAEMON_PATH="$<TARGET_FILE:ckptd>" RIGGED_DAEMON_PATH="$<TARGET_FILE:ckptd_rigged>")
+add_dependencies(ckptd_test_support ckptd ckptd_rigged)

@@ -1,0 +1,4 @@
+ckptd_sources(sources .)
+ckptd_add_test(common_unit_tests SOURCES ${sources} LIBRARIES ckptd_test_support)
+
+add_subdirectory(codec)
