@@ -1,4 +1,7 @@
-# These start no daemon.
+# These start no daemon. Each folder mirrors one of the source's.
 
-add_subdirectory(common)
-add_subdirectory(proto)
+file(GLOB lists CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(list ${lists})
+  cmake_path(GET list PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()
