@@ -17,7 +17,7 @@ import pytest
 
 import ckptd
 
-PROJECT = Path(__file__).parents[2]
+PROJECT = Path(__file__).parents[3]
 STATE = {"w": np.arange(100_000, dtype=np.float32)}
 DYING_TRAINER = """
 import ckptd, os, sys

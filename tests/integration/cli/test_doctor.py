@@ -19,15 +19,21 @@ from cli_support import ckptctl, folder_of
 
 import ckptd
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 NOWHERE = "s3://bucket/run"  # for tests of the other groups: no disk is measured
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
-    sim = [ROOT / f"tests/support/cuda_sim/{name}.c" for name in ("context", "memory", "queue", "stream")]
-    for name, sources in {"sim.so": sim, "odd.so": [ROOT / "tests/cli/odd_machine.c"]}.items():
+    sim = [
+        ROOT / f"tests/support/cuda_sim/{name}.c"
+        for name in ("context", "memory", "queue", "stream")
+    ]
+    for name, sources in {
+        "sim.so": sim,
+        "odd.so": [Path(__file__).parent / "odd_machine.c"],
+    }.items():
         flags = ["-shared", "-fPIC", "-pthread", "-D_GNU_SOURCE", f"-I{ROOT}", f"-I{ROOT}/include"]
         subprocess.run(["cc", *flags, *sources, "-ldl", "-o", folder / name], check=True)
     return folder

@@ -25,7 +25,7 @@ from service_support import (
 import ckptd
 
 HERE = Path(__file__).parent
-UNITS = HERE.parents[1] / "systemd"
+UNITS = HERE.parents[2] / "systemd"
 EXTENSION = "EXTEND_TIMEOUT_USEC="
 
 

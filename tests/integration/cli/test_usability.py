@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 import ckptd
 
-MANUAL = Path(__file__).parents[2] / "client/cli/manual"
+MANUAL = Path(__file__).parents[3] / "client/cli/manual"
 
 
 def on_terminal(line, columns=80, typed=b"", **variables):
