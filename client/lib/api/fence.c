@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "client/lib/api/abi.h"
+#include "client/lib/base/abi.h"
 #include "client/lib/staging/device_waiter.h"
 #include "common/util/clock.h"
 #include "common/util/hooks.h"

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "client/lib/api/abi.h"
 #include "client/lib/api/open_handles.h"
 #include "client/lib/api/wait.h"
+#include "client/lib/base/abi.h"
 #include "client/lib/staging/device_waiter.h"
 #include "common/format/names.h"
 #include "common/interop/foreign_formats.h"

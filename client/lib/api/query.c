@@ -2,7 +2,7 @@
 #include <poll.h>
 #include <string.h>
 
-#include "client/lib/api/abi.h"
+#include "client/lib/base/abi.h"
 #include "client/lib/session/handle.h"
 #include "common/util/clock.h"
 #include "common/util/forkguard.h"

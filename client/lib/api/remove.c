@@ -1,8 +1,8 @@
 /* ckptd_remove. */
 #include <stdlib.h>
 
-#include "client/lib/api/abi.h"
 #include "client/lib/api/fence.h"
+#include "client/lib/base/abi.h"
 
 static ckptd_code check_removal(const ckptd_removal *asked, ckptd_error *error)
 {

@@ -1,11 +1,11 @@
 /* ckptd_prepare and ckptd_save. */
-#include "client/lib/api/save.h"
+#include "client/lib/internal/internal.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "client/lib/api/abi.h"
 #include "client/lib/api/fence.h"
+#include "client/lib/base/abi.h"
 #include "client/lib/reader/reader.h"
 #include "client/lib/staging/device_waiter.h"
 #include "client/lib/staging/layout.h"

@@ -2,8 +2,8 @@
 
 #include <inttypes.h>
 
-#include "client/lib/api/abi.h"
 #include "client/lib/api/fence.h"
+#include "client/lib/base/abi.h"
 
 typedef enum goal {
     GOAL_DURABLE, /* but for the save that is to stay in memory */

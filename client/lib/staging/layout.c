@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/lib/api/abi.h"
+#include "client/lib/base/abi.h"
 #include "client/lib/staging/replicas.h"
 #include "common/format/side_file.h"
 #include "common/tensor/strided.h"

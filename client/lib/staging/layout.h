@@ -3,8 +3,8 @@
 #ifndef CKPTD_LIB_STAGING_LAYOUT_H
 #define CKPTD_LIB_STAGING_LAYOUT_H
 
-#include "client/lib/api/save.h"
 #include "client/lib/cuda/paced_copy.h"
+#include "client/lib/internal/internal.h"
 #include "client/lib/staging/copy_list.h"
 #include "proto/slot_table.h"
 

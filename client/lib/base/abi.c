@@ -1,4 +1,4 @@
-#include "client/lib/api/abi.h"
+#include "client/lib/base/abi.h"
 
 #include <stddef.h>
 #include <stdlib.h>
