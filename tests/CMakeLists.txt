@@ -11,10 +11,29 @@ function(ckptd_add_test name)
   set_tests_properties(${name} PROPERTIES LABELS "${arg_LABELS}" TIMEOUT 600)
 endfunction()
 
-# ckptd_wrap(<target> <scope> <function>...) sends calls of each function to its __wrap_ twin.
-function(ckptd_wrap target scope)
-  list(TRANSFORM ARGN PREPEND LINKER:--wrap=)
-  target_link_options(${target} ${scope} ${ARGN})
+# ckptd_wrap(<program> <source>...) sends the product's calls of a function to the wrapper that one
+# of the sources defines for it, as WRAP(type, name, ...) or __wrap_name. The program fails to build
+# if a wrapper would miss calls: see check_wraps.cmake.
+function(ckptd_wrap program)
+  set(names "")
+  foreach(source ${ARGN})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+    file(READ ${source} text)
+    string(REGEX MATCHALL "(\nWRAP\\([^,]+,[ \n]+|__wrap_)[a-z0-9_]+" found "${text}")
+    list(TRANSFORM found REPLACE "^.*([ \n]|__wrap_)" "")
+    if(NOT found)
+      message(FATAL_ERROR "${source} defines no wrapper")
+    endif()
+    list(APPEND names ${found})
+  endforeach()
+  list(REMOVE_DUPLICATES names)
+  list(TRANSFORM names PREPEND LINKER:--wrap= OUTPUT_VARIABLE options)
+  list(JOIN names "," names)
+  set(map ${CMAKE_CURRENT_BINARY_DIR}/${program}.map)
+  target_link_options(${program} PRIVATE ${options} LINKER:-Map=${map},--cref)
+  add_custom_command(TARGET ${program} POST_BUILD VERBATIM
+    COMMAND ${CMAKE_COMMAND} -DMAP=${map} -DWRAPPED=${names} -DROOT=${PROJECT_SOURCE_DIR}
+            -P ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/check_wraps.cmake)
 endfunction()
 
 add_subdirectory(support/c)

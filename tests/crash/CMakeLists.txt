@@ -3,16 +3,11 @@
 
 add_library(faults_layer OBJECT control.c inject.c wrap_storage.c)
 target_link_libraries(faults_layer PUBLIC ckptd_fs)
-ckptd_wrap(faults_layer INTERFACE
-  sys_openat sys_close sys_pread sys_pwrite sys_fallocate sys_ftruncate sys_fsync sys_flock
-  sys_statat sys_getdents sys_mkdirat sys_renameat sys_symlinkat sys_readlinkat sys_unlinkat
-  sys_linkat
-  malloc calloc realloc aligned_alloc strdup mmap64)
 
 foreach(daemon faults_daemon faults_small_daemon)
   add_executable(${daemon} wrap_daemon.c ${PROJECT_SOURCE_DIR}/daemon/main.c)
   target_link_libraries(${daemon} PRIVATE faults_layer ckptd_daemon)
-  ckptd_wrap(${daemon} PRIVATE server_run setpriority client_events_outcome)
+  ckptd_wrap(${daemon} inject.c wrap_storage.c wrap_daemon.c)
 endforeach()
 
 # A state of 3 KiB then takes three batches and two packs, of which one can be linked.
@@ -25,8 +20,7 @@ add_executable(faults
   checker.c history.c job.c main.c model.c sandbox.c syncs.c test_calls.c test_damage.c
   test_disks.c test_power.c test_soak.c workload.c wrap_client.c)
 target_link_libraries(faults PRIVATE faults_layer ckptd_static)
-ckptd_wrap(faults PRIVATE
-  recovery_settle clock_gettime nanosleep checksum_matches chunk_decode side_file_read pthread_create)
+ckptd_wrap(faults inject.c wrap_storage.c wrap_client.c)
 target_compile_definitions(faults PRIVATE
   FULL_SIZE_DAEMON_PATH="$<TARGET_FILE:faults_daemon>"
   SMALL_DAEMON_PATH="$<TARGET_FILE:faults_small_daemon>")

@@ -93,11 +93,6 @@ WRAP(void *, aligned_alloc, size_t alignment, size_t size)
     return inject(CALL_MEMORY, -1) ? NULL : __real_aligned_alloc(alignment, size);
 }
 
-WRAP(char *, strdup, const char *text)
-{
-    return inject(CALL_MEMORY, -1) ? NULL : __real_strdup(text);
-}
-
 WRAP(void *, mmap64, void *address, size_t size, int protection, int flags, int fd, off_t offset)
 {
     return inject(CALL_MEMORY, -1) ? MAP_FAILED

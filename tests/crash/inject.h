@@ -4,7 +4,8 @@
 
 #include "tests/crash/control.h"
 
-/* Declares the function that the linker's --wrap hides, and begins its replacement. */
+/* Declares the function that the linker's --wrap hides, and begins its replacement.
+ * ckptd_wrap in tests/CMakeLists.txt finds it by this macro at the start of a line. */
 #define WRAP(type, name, ...)        \
     type __real_##name(__VA_ARGS__); \
     type __wrap_##name(__VA_ARGS__); \

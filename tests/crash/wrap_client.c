@@ -38,6 +38,11 @@ WRAP(int, clock_gettime, clockid_t clock, struct timespec *now)
     return result;
 }
 
+WRAP(char *, strdup, const char *text)
+{
+    return inject(CALL_MEMORY, -1) ? NULL : __real_strdup(text);
+}
+
 /* A thread's stack is an allocation too. */
 WRAP(int, pthread_create, pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
      void *argument)

@@ -3,7 +3,7 @@ target_link_libraries(test_trainer PRIVATE ckptd_test_support)
 
 add_executable(ckptd_no_direct no_direct.c ${PROJECT_SOURCE_DIR}/daemon/main.c)
 target_link_libraries(ckptd_no_direct PRIVATE ckptd_daemon)
-target_link_options(ckptd_no_direct PRIVATE LINKER:--wrap=sys_pwrite)
+ckptd_wrap(ckptd_no_direct no_direct.c)
 
 ckptd_sources(sources daemon repo save_restore)
 ckptd_add_test(integration_tests

@@ -1,6 +1,6 @@
 add_executable(ckptd_odd_disk odd_disk.c ${PROJECT_SOURCE_DIR}/daemon/main.c)
 target_link_libraries(ckptd_odd_disk PRIVATE ckptd_daemon)
-ckptd_wrap(ckptd_odd_disk PRIVATE server_run sys_renameat sys_statat sys_getdents)
+ckptd_wrap(ckptd_odd_disk odd_disk.c)
 
 add_library(ranks_parts STATIC parts.c)
 target_link_libraries(ranks_parts PUBLIC ckptd_test_support)
