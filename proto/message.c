@@ -35,6 +35,21 @@ ckptd_code message_read_error(const cJSON *message, ckptd_error *error)
     return error_set(error, error_code_from_name(code), "%s", text);
 }
 
+void message_read_error_field(json_in *in, const cJSON *parent, ckptd_error *carried)
+{
+    const cJSON *object = json_object(in, parent, "error");
+    const ckptd_code code = error_code_from_name(json_text(in, object, "code"));
+    error_format(carried, code, "%s", json_text(in, object, "message"));
+}
+
+int64_t message_read_step(json_in *in, const cJSON *parent)
+{
+    if (json_find(parent, "step") == NULL) {
+        return -1;
+    }
+    return (int64_t)json_count(in, parent, "step");
+}
+
 const char *message_codec_name(ckptd_codec codec)
 {
     return (size_t)codec < COUNT_OF(codec_names) ? codec_names[codec] : NULL;

@@ -1,4 +1,5 @@
-/* The constants of the socket protocol, and the parts that all messages share. */
+/* The constants of the socket protocol, and the parts that all messages share. The messages
+ * themselves are in requests.h, replies.h and events.h. */
 #ifndef CKPTD_PROTO_MESSAGE_H
 #define CKPTD_PROTO_MESSAGE_H
 
@@ -25,6 +26,9 @@
 /* Room for the name that a client gives its run's directory. */
 #define MESSAGE_RUN_KEY_BYTES 64
 
+/* The most failed saves that the reply to a drain lists. */
+#define MESSAGE_MAX_DRAIN_FAILURES 64
+
 #define MESSAGE_USUAL_TIMEOUT_MS 300000
 
 #define MESSAGE_CANCELLED "it was cancelled, because an earlier save failed"
@@ -37,6 +41,12 @@ void message_add_error(json_out *out, cJSON *parent, const char *key, const ckpt
 
 /* The "error" of a reply or event, or CKPTD_OK if it has none. */
 ckptd_code message_read_error(const cJSON *message, ckptd_error *error);
+
+/* The "error" that `parent` must have, into `carried`. What is wrong with it goes to `in`. */
+void message_read_error_field(json_in *in, const cJSON *parent, ckptd_error *carried);
+
+/* The "step" of `parent`, or -1 if it has none. */
+int64_t message_read_step(json_in *in, const cJSON *parent);
 
 /* NULL for a number that is no codec. */
 const char *message_codec_name(ckptd_codec codec);
