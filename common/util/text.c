@@ -1,5 +1,6 @@
 #include "common/util/text.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <locale.h>
 #include <math.h>
@@ -8,53 +9,62 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unicode/utf8.h>
 
 #include "common/util/size.h"
 
-/* The length of the valid sequence that starts at `bytes`, or 0. */
-static size_t sequence_length(const unsigned char *bytes, size_t available)
+/* ICU's decoder is a macro, so nothing of ICU is linked. Unlike the C library's it needs no locale,
+ * cannot run out of memory, and refuses values past U+10FFFF. */
+static inline size_t decode(const char *text, size_t available, uint32_t *code_point)
 {
-    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
-    const unsigned char lead = bytes[0];
-    if (lead < 0x80) {
-        return 1;
-    }
-    const size_t length = lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : 2;
-    if (lead < 0xc0 || lead > 0xf4 || length > available) {
-        return 0;
-    }
-    uint32_t point = lead & (0x7fU >> length);
-    for (size_t i = 1; i < length; i++) {
-        if ((bytes[i] & 0xc0) != 0x80) {
-            return 0;
+    const int32_t length = (int32_t)size_min(available, U8_MAX_LENGTH);
+    int32_t used = 0;
+    UChar32 value = 0;
+    U8_NEXT((const uint8_t *)text, used, length, value);
+    *code_point = (uint32_t)value;
+    return value < 0 ? 0 : (size_t)used;
+}
+
+size_t text_decode(const char *text, uint32_t *code_point)
+{
+    assert(*text != '\0');
+    return decode(text, strnlen(text, U8_MAX_LENGTH), code_point);
+}
+
+bool text_is_control(uint32_t code_point)
+{
+    return code_point < 0x20 || (code_point >= 0x7f && code_point <= 0x9f) ||
+           (code_point >= 0x2028 && code_point <= 0x202e) ||
+           (code_point >= 0x2066 && code_point <= 0x2069);
+}
+
+/* How many of the first `length` bytes are whole, valid characters. */
+static size_t valid_prefix(const char *text, size_t length)
+{
+    size_t at = 0;
+    while (at < length) {
+        uint32_t code_point = 0;
+        const size_t used = decode(text + at, length - at, &code_point);
+        if (used == 0) {
+            break;
         }
-        point = point << 6 | (bytes[i] & 0x3fU);
+        at += used;
     }
-    const bool surrogate = point >= 0xd800 && point <= 0xdfff;
-    return point < smallest[length] || point > 0x10ffff || surrogate ? 0 : length;
+    return at;
 }
 
 bool text_is_utf8(const char *text, size_t length)
 {
-    for (size_t at = 0; at < length;) {
-        const size_t step = sequence_length((const unsigned char *)text + at, length - at);
-        if (step == 0) {
-            return false;
-        }
-        at += step;
-    }
-    return true;
+    return valid_prefix(text, length) == length;
 }
 
 void text_repair_utf8(char *text)
 {
     const size_t length = strlen(text);
-    for (size_t at = 0; at < length;) {
-        const size_t step = sequence_length((const unsigned char *)text + at, length - at);
-        if (step == 0) {
-            text[at++] = '?';
-        }
-        at += step;
+    size_t at = valid_prefix(text, length);
+    while (at < length) {
+        text[at++] = '?';
+        at += valid_prefix(text + at, length - at);
     }
 }
 
@@ -98,19 +108,19 @@ short_text text_duration(uint64_t duration_ms)
     return out;
 }
 
-static locale_t plain_locale;
+static locale_t c_locale;
 
-static void make_plain_locale(void)
+static void make_c_locale(void)
 {
-    plain_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
 }
 
 /* Switches this thread to the C locale, and returns the one to put back. */
-static locale_t enter_plain_locale(void)
+static locale_t enter_c_locale(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, make_plain_locale);
-    return uselocale(plain_locale);
+    pthread_once(&once, make_c_locale);
+    return uselocale(c_locale);
 }
 
 short_text text_double(double value)
@@ -119,7 +129,7 @@ short_text text_double(double value)
     if (isnan(value)) {
         return out;
     }
-    const locale_t before = enter_plain_locale();
+    const locale_t before = enter_c_locale();
     for (int digits = 15; digits <= 17; digits++) {
         (void)snprintf(out.text, sizeof out.text, "%.*g", digits, value);
         if (strtod(out.text, NULL) == value) {
@@ -134,7 +144,7 @@ short_text text_double(double value)
 static const char *parse_number(const char *text, double *value)
 {
     char *end = NULL;
-    const locale_t before = enter_plain_locale();
+    const locale_t before = enter_c_locale();
     *value = strtod(text, &end);
     uselocale(before);
     return end == text ? NULL : end;
@@ -162,10 +172,14 @@ const char *text_skip_blanks(const char *text)
 {
     /* The last two are the no-break spaces that come with text copied from a page. */
     static const char *const blanks[] = {" ", "\t", "\r", "\n", "\xc2\xa0", "\xe2\x80\xaf"};
-    for (size_t i = 0; i < COUNT_OF(blanks);) {
-        const bool found = strncmp(text, blanks[i], strlen(blanks[i])) == 0;
-        text += found ? strlen(blanks[i]) : 0;
-        i = found ? 0 : i + 1;
+    const char *before = NULL;
+    while (text != before) {
+        before = text;
+        for (size_t i = 0; i < COUNT_OF(blanks); i++) {
+            if (strncmp(text, blanks[i], strlen(blanks[i])) == 0) {
+                text += strlen(blanks[i]);
+            }
+        }
     }
     return text;
 }
@@ -233,22 +247,28 @@ static const char *parse_term(const char *text, const unit *units, size_t count,
         return NULL;
     }
     (void)snprintf(found->word, sizeof found->word, " %.*s ", (int)length, word);
-    const locale_t before = enter_plain_locale(); /* in Turkish, I is not the capital of i */
+    const locale_t before = enter_c_locale(); /* in Turkish, I is not the capital of i */
     size_t at = 0;
     while (at < count && strcasestr(units[at].spellings, found->word) == NULL) {
         at++;
     }
     uselocale(before);
-    found->factor = at < count ? units[at].factor : 0;
-    return at < count ? text_skip_blanks(word + length) : NULL;
+    if (at == count) {
+        return NULL;
+    }
+    found->factor = units[at].factor;
+    return text_skip_blanks(word + length);
 }
 
 /* To a setting 0 often means "never" or "none", so a tiny amount must not round to it. */
 static bool round_amount(double amount, double limit, uint64_t *result)
 {
-    const bool is_sound = amount + 0.5 < limit && (amount == 0 || amount >= 1);
-    *result = is_sound ? (uint64_t)llround(amount) : 0;
-    return is_sound;
+    *result = 0;
+    if (!(amount + 0.5 < limit) || (amount > 0 && amount < 1)) {
+        return false;
+    }
+    *result = (uint64_t)llround(amount);
+    return true;
 }
 
 bool text_parse_size(const char *text, uint64_t whole, uint64_t *size_bytes)
@@ -266,10 +286,15 @@ bool text_parse_size(const char *text, uint64_t whole, uint64_t *size_bytes)
     if (rest == NULL || *rest != '\0') {
         return false;
     }
-    /* "0.5" may be meant as a half, and "1.000" as a thousand. */
-    const bool is_sound = strcmp(size.word, " % ") == 0 ? whole > 0 && size.number <= 100
-                                                        : size.factor > 1 || !size.has_point;
-    return is_sound && round_amount(size.number * size.factor, (double)COUNT_LIMIT, size_bytes);
+    const bool is_percentage = strcmp(size.word, " % ") == 0;
+    if (is_percentage && (whole == 0 || size.number > 100)) {
+        return false;
+    }
+    /* Of bytes, "0.5" may be meant as a half, and "1.000" as a thousand. */
+    if (!is_percentage && size.factor <= 1 && size.has_point) {
+        return false;
+    }
+    return round_amount(size.number * size.factor, (double)COUNT_LIMIT, size_bytes);
 }
 
 bool text_parse_duration(const char *text, uint64_t *duration_ms)

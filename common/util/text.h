@@ -1,10 +1,18 @@
-/* UTF-8 checks, and numbers as people and files spell them. Nothing here follows the locale. */
+/* UTF-8, and numbers as people and files spell them. Nothing here follows the locale. */
 #ifndef CKPTD_UTIL_TEXT_H
 #define CKPTD_UTIL_TEXT_H
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+/* Reads the character that starts `text`, which must not be empty, and returns its length in bytes.
+ * That is 0 for anything but the shortest UTF-8 form of a Unicode scalar value. */
+size_t text_decode(const char *text, uint32_t *code_point);
+
+/* Whether printing it could steer a terminal, break a line or reorder text: the C0 and C1 controls,
+ * the line and paragraph separators, and the bidirectional embeddings, overrides and isolates. */
+bool text_is_control(uint32_t code_point);
 
 bool text_is_utf8(const char *text, size_t length);
 

@@ -28,6 +28,36 @@ Test(text, utf8)
     cr_assert_str_eq(cut, "é??");
 }
 
+Test(text, decoding)
+{
+    static const struct {
+        const char *text;
+        size_t length;
+        uint32_t code_point;
+    } cases[] = {{"ab", 1, 'a'},
+                 {"\xc3\xa9!", 2, 0xe9},
+                 {"\xe2\x80\xae", 3, 0x202e},
+                 {"\xf4\x8f\xbf\xbf\xbf", 4, 0x10ffff}};
+    uint32_t code_point = 0;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        cr_assert_eq(text_decode(cases[i].text, &code_point), cases[i].length, "case %zu", i);
+        cr_assert_eq(code_point, cases[i].code_point, "case %zu", i);
+    }
+    cr_assert_eq(text_decode("\xf0\x9f\x98", &code_point), 0);
+    cr_assert_eq(text_decode("\xf8\x88\x80\x80\x80", &code_point), 0);
+    cr_assert_not(text_is_utf8("\xc3\xa9", 1), "it looked past the length");
+}
+
+Test(text, controls)
+{
+    static const uint32_t controls[] = {0, 0x1f, 0x7f, 0x9f, 0x2028, 0x202e, 0x2066, 0x2069};
+    static const uint32_t others[] = {' ', '~', 0xa0, 0x2027, 0x202f, 0x2065, 0x206a, 0x10ffff};
+    for (size_t i = 0; i < COUNT_OF(controls); i++) {
+        cr_assert(text_is_control(controls[i]), "case %zu", i);
+        cr_assert_not(text_is_control(others[i]), "case %zu", i);
+    }
+}
+
 Test(text, sizes)
 {
     static const spelling good[] = {
