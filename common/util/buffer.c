@@ -1,5 +1,6 @@
 #include "common/util/buffer.h"
 
+#include <assert.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -54,6 +55,7 @@ void buffer_printf(buffer *out, const char *format, ...)
 
 void buffer_consume(buffer *out, size_t size)
 {
+    assert(size <= out->size);
     if (size > 0) {
         out->size -= size;
         memmove(out->data, out->data + size, out->size + 1);
@@ -68,6 +70,7 @@ void buffer_free(buffer *out)
 
 bool array_make_room(void *items_pointer, size_t count, size_t *capacity, size_t item_size)
 {
+    assert(count <= *capacity);
     if (count < *capacity) {
         return true;
     }

@@ -69,12 +69,12 @@ static ckptd_code code_of_errno(int number)
 
 /* Formats a message. One that is too long loses its middle, since the cause stands at the end. */
 static void store(ckptd_error *error, const char *before, const char *format, va_list arguments,
-                  const char *joint, const char *after)
+                  const char *separator, const char *after)
 {
     char middle[2 * CKPTD_MAX_NAME_BYTES + CKPTD_MESSAGE_BYTES];
     char whole[sizeof middle + 2 * (size_t)CKPTD_MESSAGE_BYTES];
     (void)vsnprintf(middle, sizeof middle, format, arguments);
-    (void)snprintf(whole, sizeof whole, "%s%s%s%s", before, middle, joint, after);
+    (void)snprintf(whole, sizeof whole, "%s%s%s%s", before, middle, separator, after);
 
     const size_t length = strlen(whole);
     if (length < sizeof error->message) {

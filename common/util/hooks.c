@@ -22,7 +22,8 @@ void hooks_warn(const ckptd_hooks *hooks, const char *format, ...)
 
 ckptd_code hooks_check(const ckptd_hooks *hooks, ckptd_error *error)
 {
-    return hooks->interrupted != NULL && hooks->interrupted(hooks->user)
-               ? error_set(error, CKPTD_ERR_INTERRUPTED, "interrupted")
-               : CKPTD_OK;
+    if (hooks->interrupted != NULL && hooks->interrupted(hooks->user)) {
+        return error_set(error, CKPTD_ERR_INTERRUPTED, "interrupted");
+    }
+    return CKPTD_OK;
 }

@@ -1,3 +1,8 @@
+/* A text is parsed in three passes: a scan of its bytes, cJSON, and a check of each object's keys.
+ *
+ * The first and the last refuse what cJSON would accept and get wrong: invalid UTF-8, an escape
+ * that cuts a string short, a key that is there twice, and input that costs unbounded stack or
+ * memory. cJSON does not tell wrong syntax from a failed allocation, so errno does. */
 #include "common/util/json.h"
 
 #include <ctype.h>
@@ -90,9 +95,11 @@ static ckptd_code check_many_keys(const cJSON *node, ckptd_code bad_code, ckptd_
     ARRAY(const char *) keys = {0};
     ckptd_code code = CKPTD_OK;
     for (const cJSON *child = node->child; code == CKPTD_OK && child != NULL; child = child->next) {
-        code = cJSON_IsObject(node) && !array_push(&keys, child->string)
-                   ? error_no_memory(error)
-                   : check_many_keys(child, bad_code, error);
+        if (cJSON_IsObject(node) && !array_push(&keys, child->string)) {
+            code = error_no_memory(error);
+        } else {
+            code = check_many_keys(child, bad_code, error);
+        }
     }
     if (keys.count > 1) {
         qsort((void *)keys.items, keys.count, sizeof *keys.items, compare_keys);
@@ -108,13 +115,21 @@ static ckptd_code check_many_keys(const cJSON *node, ckptd_code bad_code, ckptd_
 
 static const char *check_root(const cJSON *root, const char *rest, const char *end)
 {
-    if (root == NULL || !cJSON_IsObject(root)) {
-        return root == NULL ? "its syntax is wrong" : "it is another kind of value";
+    if (root == NULL) {
+        return "its syntax is wrong";
+    }
+    if (!cJSON_IsObject(root)) {
+        return "it is another kind of value";
     }
     while (rest < end && isspace((unsigned char)*rest)) {
         rest++;
     }
     return rest < end ? "more text follows it" : NULL;
+}
+
+static ckptd_code refuse(ckptd_code bad_code, const char *problem, ckptd_error *error)
+{
+    return error_set(error, bad_code, "not a JSON object: %s", problem);
 }
 
 /* All but the check of keys. *rest is where cJSON stopped, and NULL if it did not start. */
@@ -124,28 +139,29 @@ static ckptd_code parse(const char *text, size_t length, int max_values, ckptd_c
     *object = NULL;
     *rest = NULL;
     const char *problem = scan(text, length, max_values);
+    if (problem != NULL) {
+        return refuse(bad_code, problem, error);
+    }
     /* Older cJSON reads past a text that stops in the middle of an object. */
     size_t end = length;
     while (end > 0 && isspace((unsigned char)text[end - 1])) {
         end--;
     }
-    if (problem == NULL && (end == 0 || text[end - 1] != '}')) {
-        problem = "it does not end with a brace";
+    if (end == 0 || text[end - 1] != '}') {
+        return refuse(bad_code, "it does not end with a brace", error);
     }
-    if (problem == NULL) {
-        errno = 0;
-        cJSON *root = cJSON_ParseWithLengthOpts(text, length, rest, false);
-        if (root == NULL && errno == ENOMEM) {
-            return error_no_memory(error);
-        }
-        problem = check_root(root, *rest, text + length);
-        if (problem == NULL) {
-            *object = root;
-            return CKPTD_OK;
-        }
+    errno = 0;
+    cJSON *root = cJSON_ParseWithLengthOpts(text, length, rest, false);
+    if (root == NULL && errno == ENOMEM) {
+        return error_no_memory(error);
+    }
+    problem = check_root(root, *rest, text + length);
+    if (problem != NULL) {
         cJSON_Delete(root);
+        return refuse(bad_code, problem, error);
     }
-    return error_set(error, bad_code, "not a JSON object: %s", problem);
+    *object = root;
+    return CKPTD_OK;
 }
 
 ckptd_code json_parse(const char *text, size_t length, ckptd_code bad_code, cJSON **object,
@@ -159,7 +175,7 @@ ckptd_code json_parse(const char *text, size_t length, ckptd_code bad_code, cJSO
     }
     cJSON_Delete(*object);
     *object = NULL;
-    return error_set(error, bad_code, "not a JSON object: %s", problem);
+    return refuse(bad_code, problem, error);
 }
 
 ckptd_code json_parse_large(const char *text, size_t length, ckptd_code bad_code, cJSON **object,
@@ -171,7 +187,10 @@ ckptd_code json_parse_large(const char *text, size_t length, ckptd_code bad_code
         for (const char *at = text; rest != NULL && at < rest; at++) {
             line += *at == '\n';
         }
-        return line > 1 ? error_suffix(error, ", near line %zu", line) : error_code(error);
+        if (line > 1) {
+            error_format_suffix(error, ", near line %zu", line);
+        }
+        return error_code(error);
     }
     if (check_many_keys(*object, bad_code, error) == CKPTD_OK) {
         return CKPTD_OK;
@@ -258,11 +277,16 @@ json_out json_begin(void)
 
 static cJSON *add(json_out *out, cJSON *parent, const char *key, cJSON *item)
 {
-    if (item != NULL && parent != NULL &&
-        (key == NULL ? cJSON_AddItemToArray(parent, item)
-                     : cJSON_AddItemToObject(parent, key, item))) {
+    if (item == NULL || parent == NULL) {
+        goto failed;
+    }
+    if (key == NULL && cJSON_AddItemToArray(parent, item)) {
         return item;
     }
+    if (key != NULL && cJSON_AddItemToObject(parent, key, item)) {
+        return item;
+    }
+failed:
     cJSON_Delete(item);
     out->failed = true;
     return NULL;

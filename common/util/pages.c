@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+/* Reserves a huge page more than is needed, maps over the aligned part, and returns the rest. */
 static void *map_aligned(int fd, size_t size_bytes, int protection, int flags)
 {
     const size_t size = size_round_up(size_bytes, (size_t)sysconf(_SC_PAGESIZE));

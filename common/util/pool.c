@@ -1,5 +1,6 @@
 #include "common/util/pool.h"
 
+#include <assert.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -17,7 +18,7 @@ struct pool {
     pool_task *last;
     bool background;
     bool stopping;
-    unsigned numbered;
+    unsigned next_number; /* for the next worker that begins */
     unsigned started;
     pthread_t threads[];
 };
@@ -38,7 +39,7 @@ static void *run_worker(void *argument)
         lower_priority();
     }
     pthread_mutex_lock(&workers->mutex);
-    const unsigned number = workers->numbered++;
+    const unsigned number = workers->next_number++;
     while (workers->first != NULL || !workers->stopping) {
         pool_task *task = workers->first;
         if (task == NULL) {
@@ -78,9 +79,14 @@ ckptd_code pool_create(const char *name, unsigned size, bool background, pool **
 
 void pool_submit(pool *workers, pool_task *task)
 {
+    assert(task->run != NULL && workers->started > 0);
     task->next = NULL;
     pthread_mutex_lock(&workers->mutex);
-    *(workers->first == NULL ? &workers->first : &workers->last->next) = task;
+    if (workers->first == NULL) {
+        workers->first = task;
+    } else {
+        workers->last->next = task;
+    }
     workers->last = task;
     pthread_cond_signal(&workers->changed);
     pthread_mutex_unlock(&workers->mutex);
@@ -98,6 +104,7 @@ void pool_free(pool *workers)
     for (unsigned i = 0; i < workers->started; i++) {
         pthread_join(workers->threads[i], NULL);
     }
+    assert(workers->first == NULL);
     pthread_cond_destroy(&workers->changed);
     pthread_mutex_destroy(&workers->mutex);
     free(workers);
