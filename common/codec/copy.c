@@ -5,8 +5,8 @@
 #include "common/codec/simd/kernels.h"
 #include "common/util/size.h"
 
-/* Copying and hashing take turns this often, so that memory is kept busy during the hash. */
-#define TURN_BYTES 1024
+/* Copying and hashing alternate this often, so that memory is kept busy during the hash. */
+#define STEP_BYTES 1024
 
 void copy_streaming_portable(void *target, const void *source, size_t size)
 {
@@ -32,10 +32,10 @@ hash128 copy_and_hash(void *target, const void *source, size_t size)
     const kernels *set = kernels_best();
     hash_stream stream;
     hash_start(&stream);
-    for (size_t at = 0, turn = 0; at < size; at += turn) {
-        turn = size_min(TURN_BYTES - ((uintptr_t)target + at) % CACHE_LINE_BYTES, size - at);
-        set->copy_streaming((char *)target + at, (const char *)source + at, turn);
-        set->hash_update(&stream, (const char *)source + at, turn);
+    for (size_t at = 0, step = 0; at < size; at += step) {
+        step = size_min(STEP_BYTES - ((uintptr_t)target + at) % CACHE_LINE_BYTES, size - at);
+        set->copy_streaming((char *)target + at, (const char *)source + at, step);
+        set->hash_update(&stream, (const char *)source + at, step);
     }
     copy_settle();
     return hash_digest(&stream);

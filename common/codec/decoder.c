@@ -1,3 +1,10 @@
+/* A chunk is decoded a block at a time: each plane is expanded into scratch memory, or used where
+ * it lies if it is raw, and the planes are then merged, hashed and written out tile by tile.
+ *
+ * The stored bytes are untrusted. Every read of them goes through `take`, which checks that they
+ * are there, and every plane must expand to exactly its size. What passes those checks and is still
+ * wrong fails the hash at the end, by when `raw` has been overwritten. */
+#include <assert.h>
 #include <inttypes.h>
 #include <lz4.h>
 #include <stdlib.h>
@@ -26,7 +33,7 @@ struct chunk_decoder {
 typedef struct input {
     const uint8_t *next;
     size_t left;
-    size_t at_hand;             /* those of them that lie at `next` */
+    size_t buffered;            /* those of them that lie at `next` */
     const chunk_source *source; /* of the others */
 } input;
 
@@ -53,23 +60,24 @@ void chunk_decoder_free(chunk_decoder *decoder)
     }
 }
 
-/* Adds to the bytes at hand. Those that were taken stay where they are. */
+/* Buffers at least `needed` more bytes. Those that were taken stay where they are. */
 static ckptd_code fetch(input *in, size_t needed, ckptd_error *error)
 {
     const chunk_source *from = in->source;
-    const size_t absent = in->left - in->at_hand;
-    const size_t size = size_min(size_max(needed, from->piece_bytes), absent);
-    uint8_t *end = from->buffer + (in->next - from->buffer) + in->at_hand;
-    TRY(from->read(from->context, end, size, from->stored_size - absent, error));
-    in->at_hand += size;
+    const size_t unfetched = in->left - in->buffered;
+    assert(from != NULL && needed <= unfetched);
+    const size_t size = size_min(size_max(needed, from->piece_bytes), unfetched);
+    uint8_t *end = from->buffer + (in->next - from->buffer) + in->buffered;
+    TRY(from->read(from->context, end, size, from->stored_size - unfetched, error));
+    in->buffered += size;
     return CKPTD_OK;
 }
 
 /* Keeps to the start of the buffer, which is in the cache. */
-static void forget_taken(input *in)
+static void compact_buffer(input *in)
 {
     if (in->source != NULL) {
-        in->next = memmove(in->source->buffer, in->next, in->at_hand);
+        in->next = memmove(in->source->buffer, in->next, in->buffered);
     }
 }
 
@@ -79,11 +87,11 @@ static ckptd_code take(input *in, size_t size, const uint8_t **bytes, ckptd_erro
     if (size > in->left) {
         return damaged(error, "the stored bytes end early");
     }
-    if (size > in->at_hand) {
-        TRY(fetch(in, size - in->at_hand, error));
+    if (size > in->buffered) {
+        TRY(fetch(in, size - in->buffered, error));
     }
     in->next += size;
-    in->at_hand -= size;
+    in->buffered -= size;
     in->left -= size;
     return CKPTD_OK;
 }
@@ -110,16 +118,18 @@ static bool expand_zstd(chunk_decoder *decoder, const uint8_t *coded, size_t siz
 static ckptd_code expand_plane(chunk_decoder *decoder, input *in, plane_method method,
                                uint8_t *plane, size_t count, ckptd_error *error)
 {
+    assert(plane_has_length(method));
     const uint8_t *bytes = NULL;
     TRY(take(in, PLANE_LENGTH_BYTES, &bytes, error));
     const size_t size = bits_get_bytes(bytes, PLANE_LENGTH_BYTES);
     TRY(take(in, size, &bytes, error));
-    if (method == PLANE_LZ4 ? expand_lz4(bytes, size, plane, count)
-                            : expand_zstd(decoder, bytes, size, plane, count)) {
-        return CKPTD_OK;
+    if (method == PLANE_LZ4 && !expand_lz4(bytes, size, plane, count)) {
+        return damaged(error, "a plane's LZ4 data does not decode to %zu bytes", count);
     }
-    return damaged(error, "a plane's %s data does not decode to %zu bytes",
-                   method == PLANE_LZ4 ? "LZ4" : "zstd", count);
+    if (method == PLANE_ZSTD && !expand_zstd(decoder, bytes, size, plane, count)) {
+        return damaged(error, "a plane's zstd data does not decode to %zu bytes", count);
+    }
+    return CKPTD_OK;
 }
 
 /* Points `plane` at the next plane's bytes: in the input if they are raw, else in `scratch`. */
@@ -159,9 +169,10 @@ static ckptd_code parse_tag(uint8_t tag, size_t size, planes_layout *layout, ckp
 }
 
 /* Merges and hashes the planes in the cache, so that `raw` is written without being read. */
-static void deliver_block(chunk_decoder *decoder, planes_layout layout, const uint8_t *planes[],
-                          uint8_t *raw, size_t size)
+static void merge_block(chunk_decoder *decoder, planes_layout layout, const uint8_t *planes[],
+                        uint8_t *raw, size_t size)
 {
+    assert(size <= BLOCK_BYTES && size % layout.width == 0);
     const kernels *set = decoder->kernels;
     copy_fn *copy = size < COPY_STREAMING_MIN_BYTES ? copy_streaming_portable : set->copy_streaming;
     for (size_t at = 0; at < size; at += TILE_BYTES) {
@@ -193,7 +204,7 @@ static ckptd_code decode_block(chunk_decoder *decoder, input *in, uint8_t *raw, 
             TRY(read_plane(decoder, in, size / layout.width, scratch, &planes[p], error));
         }
     }
-    deliver_block(decoder, layout, planes, raw, size);
+    merge_block(decoder, layout, planes, raw, size);
     return CKPTD_OK;
 }
 
@@ -207,7 +218,7 @@ static ckptd_code decode(chunk_decoder *decoder, input in, void *raw, size_t raw
     hash_start(&decoder->hash);
     for (size_t at = 0; at < raw_size; at += BLOCK_BYTES) {
         const size_t size = size_min(BLOCK_BYTES, raw_size - at);
-        forget_taken(&in);
+        compact_buffer(&in);
         if (decode_block(decoder, &in, (uint8_t *)raw + at, size, error) != CKPTD_OK) {
             return error_prefix(error, "block %zu", (size_t)(at / BLOCK_BYTES));
         }
@@ -226,7 +237,7 @@ static ckptd_code decode(chunk_decoder *decoder, input in, void *raw, size_t raw
 ckptd_code chunk_decode(chunk_decoder *decoder, const void *stored, size_t stored_size, void *raw,
                         size_t raw_size, hash128 hash, ckptd_error *error)
 {
-    const input in = {.next = stored, .left = stored_size, .at_hand = stored_size};
+    const input in = {.next = stored, .left = stored_size, .buffered = stored_size};
     return decode(decoder, in, raw, raw_size, hash, error);
 }
 

@@ -1,3 +1,10 @@
+/* A chunk is encoded a block at a time. The block is split into byte planes, a method is chosen for
+ * each plane from a sample of it, and the coded planes are packed behind the block's tag.
+ *
+ * Encoding cannot fail: a plane that does not shrink is stored raw, and a block that does not,
+ * verbatim. Another process may be writing to the source, so each byte of it is read once, into a
+ * private tile from which both the hash and the planes are made. */
+#include <assert.h>
 #include <lz4.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +24,7 @@
 #define LZ4_SHARE_MAX 0.95F
 
 /* How far ahead of the tile in hand the source is fetched. */
-#define AHEAD_BYTES (4 * KIB)
+#define PREFETCH_BYTES (4 * KIB)
 
 /* How much of a plane of integers LZ4 is tried on. */
 #define TRIAL_BYTES (2 * KIB)
@@ -36,13 +43,13 @@ struct chunk_encoder {
 };
 
 /* How a chunk's blocks are treated. */
-typedef struct recipe {
+typedef struct encode_params {
     ckptd_codec codec;
     ckptd_dtype dtype;
     size_t width;
     bool is_float;
     bool may_rotate;
-} recipe;
+} encode_params;
 
 typedef struct coded_plane {
     plane_method method;
@@ -64,11 +71,11 @@ void chunk_encoder_free(chunk_encoder *encoder)
     free(encoder);
 }
 
-static recipe recipe_for(ckptd_codec codec, ckptd_dtype dtype, size_t raw_size)
+static encode_params params_for(ckptd_codec codec, ckptd_dtype dtype, size_t raw_size)
 {
     const size_t width = dtype_scalar_size(dtype);
     if (width == 0 || raw_size % width != 0) {
-        return (recipe){.codec = codec, .dtype = dtype, .width = 1};
+        return (encode_params){.codec = codec, .dtype = dtype, .width = 1};
     }
     switch (dtype) {
     case CKPTD_BFLOAT16:
@@ -76,13 +83,13 @@ static recipe recipe_for(ckptd_codec codec, ckptd_dtype dtype, size_t raw_size)
     case CKPTD_FLOAT64:
     case CKPTD_COMPLEX64:
     case CKPTD_COMPLEX128:
-        return (recipe){
+        return (encode_params){
             .codec = codec, .dtype = dtype, .width = width, .is_float = true, .may_rotate = true};
     case CKPTD_FLOAT16: /* the top byte has the whole exponent already */
     case CKPTD_COMPLEX32:
-        return (recipe){.codec = codec, .dtype = dtype, .width = width, .is_float = true};
+        return (encode_params){.codec = codec, .dtype = dtype, .width = width, .is_float = true};
     default:
-        return (recipe){.codec = codec, .dtype = dtype, .width = width};
+        return (encode_params){.codec = codec, .dtype = dtype, .width = width};
     }
 }
 
@@ -102,53 +109,54 @@ static float try_lz4(chunk_encoder *encoder, const uint8_t *plane, size_t count)
     return size == 0 ? 1 : (float)size / (float)tried;
 }
 
-static plane_method choose_method(chunk_encoder *encoder, const recipe *how, const uint8_t *plane,
-                                  size_t count)
+static plane_method choose_method(chunk_encoder *encoder, const encode_params *params,
+                                  const uint8_t *plane, size_t count)
 {
     const plane_forecast forecast = forecast_plane(plane, count);
     if (forecast.one_value && memcmp(plane, plane + 1, count - 1) == 0) {
         return PLANE_CONSTANT;
     }
     float lz4_share = forecast.runs_share;
-    if (!how->is_float) {
+    if (!params->is_float) {
         const float tried = try_lz4(encoder, plane, count);
         lz4_share = tried < lz4_share ? tried : lz4_share;
     }
     const float share = forecast.entropy_share;
     if (share <= ENTROPY_SHARE_MAX && share < lz4_share &&
         (1 - share) * (float)count >= ENTROPY_SAVING_MIN_BYTES) {
-        return how->codec == CKPTD_CODEC_LZ4 ? PLANE_LZ4 : PLANE_ZSTD;
+        return params->codec == CKPTD_CODEC_LZ4 ? PLANE_LZ4 : PLANE_ZSTD;
     }
     return lz4_share <= LZ4_SHARE_MAX ? PLANE_LZ4 : PLANE_RAW;
 }
 
 /* The result points into `plane` or, if it was compressed, at `out`. */
-static coded_plane code_plane(chunk_encoder *encoder, const recipe *how, const uint8_t *plane,
-                              size_t count, uint8_t *out)
+static coded_plane code_plane(chunk_encoder *encoder, const encode_params *params,
+                              const uint8_t *plane, size_t count, uint8_t *out)
 {
-    const plane_method method = choose_method(encoder, how, plane, count);
+    const plane_method method = choose_method(encoder, params, plane, count);
     if (method == PLANE_CONSTANT) {
         return (coded_plane){method, plane, 1};
     }
-    if (method != PLANE_RAW) {
-        const size_t size = method == PLANE_LZ4
-                                ? compress_lz4(encoder, plane, count, out)
-                                : entropy_encode(encoder->kernels, plane, count, out);
-        if (size != 0 && PLANE_LENGTH_BYTES + size < count) {
-            return (coded_plane){method, out, size};
-        }
+    size_t size = 0;
+    if (method == PLANE_LZ4) {
+        size = compress_lz4(encoder, plane, count, out);
+    } else if (method == PLANE_ZSTD) {
+        size = entropy_encode(encoder->kernels, plane, count, out);
     }
-    return (coded_plane){PLANE_RAW, plane, count};
+    if (size == 0 || PLANE_LENGTH_BYTES + size >= count) {
+        return (coded_plane){PLANE_RAW, plane, count};
+    }
+    return (coded_plane){method, out, size};
 }
 
 /* Returns the size of the planes once stored. */
-static size_t code_planes(chunk_encoder *encoder, const recipe *how, uint8_t *const planes[],
-                          size_t count, coded_plane coded[])
+static size_t code_planes(chunk_encoder *encoder, const encode_params *params,
+                          uint8_t *const planes[], size_t count, coded_plane coded[])
 {
     uint8_t *out = encoder->coded;
     size_t total = 0;
-    for (size_t p = 0; p < how->width; p++) {
-        coded[p] = code_plane(encoder, how, planes[p], count, out);
+    for (size_t p = 0; p < params->width; p++) {
+        coded[p] = code_plane(encoder, params, planes[p], count, out);
         total += 1 + coded[p].size;
         if (plane_has_length(coded[p].method)) {
             total += PLANE_LENGTH_BYTES;
@@ -173,7 +181,7 @@ static uint8_t *put_plane(uint8_t *out, const coded_plane *plane)
 
 /* Splits a block tile by tile, hashing it and looking for NaN on the way, while later tiles arrive
  * from memory. Each byte of `raw` that is stored is read once, here. */
-static void load_block(chunk_encoder *encoder, const recipe *how, planes_layout layout,
+static void load_block(chunk_encoder *encoder, const encode_params *params, planes_layout layout,
                        const uint8_t *raw, size_t size, uint8_t *const planes[])
 {
     const kernels *set = encoder->kernels;
@@ -182,11 +190,12 @@ static void load_block(chunk_encoder *encoder, const recipe *how, planes_layout 
         const size_t tile_size = size_min(TILE_BYTES, size - at);
         /* One plane is a copy. Compilers turn memcpy here into a slower string instruction. */
         set->split((planes_layout){.width = 1}, raw + at, &tile, 0, tile_size);
-        if (size - at > AHEAD_BYTES) {
-            prefetch_range(raw + at + AHEAD_BYTES, size_min(TILE_BYTES, size - at - AHEAD_BYTES));
+        if (size - at > PREFETCH_BYTES) {
+            prefetch_range(raw + at + PREFETCH_BYTES,
+                           size_min(TILE_BYTES, size - at - PREFETCH_BYTES));
         }
         set->hash_update(&encoder->hash, tile, tile_size);
-        encoder->has_nan = encoder->has_nan || set->has_nan(how->dtype, tile, tile_size);
+        encoder->has_nan = encoder->has_nan || set->has_nan(params->dtype, tile, tile_size);
         uint8_t *targets[PLANES_MAX];
         for (size_t p = 0; p < layout.width; p++) {
             targets[p] = planes[p] + at / layout.width;
@@ -197,32 +206,35 @@ static void load_block(chunk_encoder *encoder, const recipe *how, planes_layout 
 
 /* A sign that hardly varies is free in the coded top plane, but takes a bit in a raw one. The first
  * tile mostly settles it, which spares loads from all over a block that is not in the cache yet. */
-static bool should_rotate(const recipe *how, const uint8_t *raw, size_t count)
+static bool should_rotate(const encode_params *params, const uint8_t *raw, size_t count)
 {
-    return how->may_rotate &&
-           (forecast_has_both_signs(raw, size_min(count, TILE_BYTES / how->width), how->width) ||
-            forecast_has_both_signs(raw, count, how->width));
+    return params->may_rotate &&
+           (forecast_has_both_signs(raw, size_min(count, TILE_BYTES / params->width),
+                                    params->width) ||
+            forecast_has_both_signs(raw, count, params->width));
 }
 
 /* Stores a block in at most size + 1 bytes, and returns their end. */
-static uint8_t *store_block(chunk_encoder *encoder, const recipe *how, const uint8_t *raw,
+static uint8_t *store_block(chunk_encoder *encoder, const encode_params *params, const uint8_t *raw,
                             size_t size, uint8_t *out)
 {
     uint8_t *const tag = out++;
     *tag = BLOCK_VERBATIM;
-    if (how->codec == CKPTD_CODEC_NONE || size < SPLIT_MIN_BYTES) {
-        load_block(encoder, how, (planes_layout){.width = 1}, raw, size, &out);
+    if (params->codec == CKPTD_CODEC_NONE || size < SPLIT_MIN_BYTES) {
+        load_block(encoder, params, (planes_layout){.width = 1}, raw, size, &out);
         return out + size;
     }
-    const size_t count = size / how->width;
-    const planes_layout layout = {how->width, should_rotate(how, raw, count)};
+    assert(params->width >= 1 && params->width <= PLANES_MAX && size % params->width == 0);
+    const size_t count = size / params->width;
+    const planes_layout layout = {params->width, should_rotate(params, raw, count)};
     uint8_t *planes[PLANES_MAX];
-    for (size_t p = 0; p < layout.width; p++) {
-        planes[p] = p + 1 < layout.width ? out + p * (1 + count) + 1 : encoder->top;
+    for (size_t p = 0; p + 1 < layout.width; p++) {
+        planes[p] = out + p * (1 + count) + 1; /* where it belongs if it stays raw */
     }
-    load_block(encoder, how, layout, raw, size, planes);
+    planes[layout.width - 1] = encoder->top;
+    load_block(encoder, params, layout, raw, size, planes);
     coded_plane coded[PLANES_MAX];
-    if (code_planes(encoder, how, planes, count, coded) >= size) {
+    if (code_planes(encoder, params, planes, count, coded) >= size) {
         encoder->kernels->merge(layout, (const uint8_t *const *)planes, encoder->coded, 0, count);
         memcpy(out, encoder->coded, size);
         return out + size;
@@ -237,14 +249,15 @@ static uint8_t *store_block(chunk_encoder *encoder, const recipe *how, const uin
 chunk_summary chunk_encode(chunk_encoder *encoder, ckptd_codec codec, ckptd_dtype dtype,
                            const void *raw, size_t raw_size, void *stored)
 {
-    const recipe how = recipe_for(codec, dtype, raw_size);
+    const encode_params params = params_for(codec, dtype, raw_size);
     uint8_t *out = stored;
     encoder->has_nan = false;
     hash_start(&encoder->hash);
     for (size_t at = 0; at < raw_size; at += BLOCK_BYTES) {
         const size_t size = size_min(BLOCK_BYTES, raw_size - at);
-        out = store_block(encoder, &how, (const uint8_t *)raw + at, size, out);
+        out = store_block(encoder, &params, (const uint8_t *)raw + at, size, out);
     }
-    return (chunk_summary){(size_t)(out - (uint8_t *)stored), hash_digest(&encoder->hash),
-                           encoder->has_nan};
+    const size_t stored_size = (size_t)(out - (uint8_t *)stored);
+    assert(stored_size <= raw_size + CHUNK_OVERHEAD_BYTES);
+    return (chunk_summary){stored_size, hash_digest(&encoder->hash), encoder->has_nan};
 }

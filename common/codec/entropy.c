@@ -1,6 +1,12 @@
-/* libzstd would count every byte before coding it, and has no vector code for either step. */
+/* Writes zstd frames without libzstd, which would count every byte before coding it, and has no
+ * vector code for either step.
+ *
+ * Each part of the plane gets a Huffman code made from a sample, and is written in four streams. A
+ * part with one value becomes a run. One that does not shrink, or whose code zstd cannot describe,
+ * is stored raw. */
 #include "common/codec/entropy.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "common/codec/forecast.h"
@@ -81,6 +87,7 @@ static uint8_t *put_part(const kernels *set, const uint8_t *values, size_t count
 
 size_t entropy_encode(const kernels *set, const uint8_t *plane, size_t count, uint8_t *frame)
 {
+    assert(count > 0);
     frame_put_header(frame, count);
     uint8_t *out = frame + FRAME_HEADER_BYTES;
     for (size_t at = 0; at < count; at += PART_MAX_BYTES) {

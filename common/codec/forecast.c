@@ -23,9 +23,9 @@
 #define FRAME_BYTES 24.0F
 #define TABLE_BYTES_PER_VALUE 0.5F
 
-/* A place in the index-th of `parts` equal parts of `size`, with `length` bytes after it. The
- * places are irregular, so that they do not all fall in one column of a matrix. */
-static size_t place(size_t index, size_t parts, size_t size, size_t length)
+/* An offset in the index-th of `parts` equal parts of `size`, with `length` bytes after it. The
+ * offsets are irregular, so that they do not all fall in one column of a matrix. */
+static size_t sample_offset(size_t index, size_t parts, size_t size, size_t length)
 {
     const size_t part = size / parts;
     const uint32_t fraction = (uint32_t)index * UINT32_C(0x9e3779b9);
@@ -88,7 +88,7 @@ plane_forecast forecast_plane(const uint8_t *plane, size_t count)
     const uint8_t *strips[STRIPS];
     size_t runs = 0;
     for (size_t s = 0; s < used; s++) {
-        strips[s] = plane + place(s, used, count, STRIP_BYTES);
+        strips[s] = plane + sample_offset(s, used, count, STRIP_BYTES);
         runs += is_run(strips[s]);
     }
     if (used == 0 || (used == STRIPS && runs == 0 && is_noise(strips))) {
@@ -117,17 +117,17 @@ void forecast_values(const uint8_t *plane, size_t count, uint32_t counts[256])
         }
         return;
     }
-    /* Separate tallies keep equal neighbours from waiting for each other. */
-    uint16_t tallies[CODE_STRIP_BYTES][256] = {{0}};
+    /* Separate histograms keep equal neighbours from waiting for each other. */
+    uint16_t histograms[CODE_STRIP_BYTES][256] = {{0}};
     for (size_t s = 0; s < CODE_STRIPS; s++) {
-        const uint8_t *strip = plane + place(s, CODE_STRIPS, count, CODE_STRIP_BYTES);
+        const uint8_t *strip = plane + sample_offset(s, CODE_STRIPS, count, CODE_STRIP_BYTES);
         for (size_t i = 0; i < CODE_STRIP_BYTES; i++) {
-            tallies[i][strip[i]]++;
+            histograms[i][strip[i]]++;
         }
     }
     for (size_t i = 0; i < CODE_STRIP_BYTES; i++) {
         for (size_t value = 0; value < 256; value++) {
-            counts[value] += tallies[i][value];
+            counts[value] += histograms[i][value];
         }
     }
 }
@@ -137,7 +137,7 @@ bool forecast_has_both_signs(const uint8_t *numbers, size_t count, size_t width)
     const size_t samples = size_min(SIGN_SAMPLES, count);
     size_t negative = 0;
     for (size_t s = 0; s < samples; s++) {
-        negative += numbers[(place(s, samples, count, 1) + 1) * width - 1] >> 7;
+        negative += numbers[(sample_offset(s, samples, count, 1) + 1) * width - 1] >> 7;
     }
     return negative >= SIGN_RARE && samples - negative >= SIGN_RARE;
 }

@@ -6,10 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef struct hash128 {
-    uint64_t high;
-    uint64_t low;
-} hash128;
+#include "common/codec/hash_types.h"
 
 hash128 hash_bytes(const void *data, size_t size);
 
@@ -17,11 +14,6 @@ static inline bool hash_equal(hash128 a, hash128 b)
 {
     return a.high == b.high && a.low == b.low;
 }
-
-/* A hash over bytes that come in pieces. It owns nothing, and may be copied. */
-typedef struct hash_stream {
-    _Alignas(64) unsigned char opaque[640];
-} hash_stream;
 
 void hash_start(hash_stream *stream);
 void hash_update(hash_stream *stream, const void *data, size_t size);

@@ -1,3 +1,7 @@
+/* Building a code: sort the values by count, choose lengths of at most HUFFMAN_BITS_MAX by
+ * package-merge, and number the codes as zstd does. Describing it: list each value's weight, in
+ * four bits or, if there are too many, coded with FSE. Parsing reads only the first of those forms,
+ * and refuses weights that do not make a complete code. */
 #include "common/codec/huffman/huffman.h"
 
 #include <assert.h>

@@ -2,7 +2,7 @@
 #ifndef CKPTD_CODEC_SIMD_KERNELS_H
 #define CKPTD_CODEC_SIMD_KERNELS_H
 
-#include "common/codec/hash.h"
+#include "common/codec/hash_types.h"
 #include "common/codec/huffman/huffman.h"
 #include "common/codec/simd/nan.h"
 #include "common/codec/simd/planes.h"

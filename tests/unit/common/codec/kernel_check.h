@@ -4,6 +4,7 @@
 #ifndef CKPTD_TESTS_UNIT_COMMON_CODEC_KERNEL_CHECK_H
 #define CKPTD_TESTS_UNIT_COMMON_CODEC_KERNEL_CHECK_H
 
+#include "common/codec/hash.h"
 #include "common/codec/simd/kernels.h"
 
 bool kernel_check_hash(const kernels *set);
