@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "client/lib/api/abi.h"
+#include "client/lib/base/abi.h"
 #include "common/repo/label.h"
 
 typedef struct listed {

@@ -2,8 +2,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "client/lib/api/abi.h"
 #include "client/lib/api/list.h"
+#include "client/lib/base/abi.h"
 #include "common/repo/retention.h"
 #include "common/repo/trash.h"
 

@@ -1,8 +1,8 @@
 /* ckptd_export. */
 #include <fnmatch.h>
 
-#include "client/lib/api/abi.h"
 #include "client/lib/api/open_handles.h"
+#include "client/lib/base/abi.h"
 #include "client/lib/export/attachments.h"
 #include "client/lib/export/model_files.h"
 #include "client/lib/export/ranks.h"

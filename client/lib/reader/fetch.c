@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/lib/api/abi.h"
+#include "client/lib/base/abi.h"
 #include "client/lib/cuda/upload.h"
 #include "client/lib/reader/read_pool.h"
 #include "client/lib/reader/slabs.h"

@@ -4,13 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/lib/api/abi.h"
 #include "client/lib/api/open_handles.h"
+#include "client/lib/base/abi.h"
 #include "common/format/side_file.h"
 #include "common/interop/foreign_formats.h"
 #include "common/util/clock.h"
 #include "common/util/hooks.h"
 #include "common/util/thread.h"
+#include "proto/message.h"
 
 /* Even on two cores, four threads keep a cold disk busy while others decode. */
 enum { MIN_THREADS = 4, MAX_THREADS = 16, STEPS_SHOWN = 10 };

@@ -6,18 +6,18 @@
 #include "common/tensor/strided.h"
 #include "common/util/pages.h"
 
-void slot_source_open(slot_source *opened, const slot *place)
+void slot_source_open(slot_source *opened, int fd, uint64_t size_bytes, uint64_t table_offset,
+                      uint64_t table_bytes)
 {
-    const slot_contents *held = &place->held;
-    *opened = (slot_source){.size_bytes = place->size_bytes, .held = *held};
-    if (!size_fits(held->table_offset, held->table_bytes, place->size_bytes) ||
-        (opened->bytes = pages_map(place->fd, place->size_bytes, PROT_READ)) == NULL) {
+    *opened = (slot_source){.size_bytes = size_bytes};
+    if (!size_fits(table_offset, table_bytes, size_bytes) ||
+        (opened->bytes = pages_map(fd, size_bytes, PROT_READ)) == NULL) {
         return;
     }
     ckptd_error ignored;
     table *layout = &opened->layout;
-    if (slot_table_read(opened->bytes + held->table_offset, held->table_bytes, held->table_offset,
-                        CKPTD_MAX_RANKS, layout, &ignored) != CKPTD_OK ||
+    if (slot_table_read(opened->bytes + table_offset, table_bytes, table_offset, CKPTD_MAX_RANKS,
+                        layout, &ignored) != CKPTD_OK ||
         name_map_build_repeating(&opened->names, &layout->tensors->name, sizeof *layout->tensors,
                                  layout->count, &ignored) != CKPTD_OK) {
         slot_source_close(opened);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/lib/api/abi.h"
+#include "client/lib/base/abi.h"
 #include "client/lib/reader/read_pool.h"
 
 typedef struct pack_check {
