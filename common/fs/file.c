@@ -1,13 +1,23 @@
+/* A file becomes durable in three steps: write, sync, close. A draft then has its folder synced and
+ * is renamed, so its name never stands for less than all of it.
+ *
+ * Interrupted calls are repeated and short ones continued. Direct I/O is dropped for a descriptor
+ * once the filesystem refuses it. A failed sync is never repeated: the kernel may have thrown the
+ * pages away, and would then report success. */
 #include "common/fs/file.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "common/fs/sys.h"
 #include "common/util/size.h"
 #include "common/util/token.h"
+
+#define DRAFT_PREFIX ".draft-"
 
 static ckptd_code failure(const file *opened, int number, const char *verb, ckptd_error *error)
 {
@@ -27,34 +37,52 @@ ckptd_code file_open(const folder *parent, const char *name, file *opened, uint6
 {
     /* O_NONBLOCK, so that a FIFO in a file's place cannot hang the reader. */
     open_with(parent, name, O_RDONLY | O_NONBLOCK, opened);
+    if (opened->fd < 0 && errno == ELOOP) {
+        return error_set(error, CKPTD_ERR_IO,
+                         "%s/%s is a symbolic link, and those are not followed inside a "
+                         "checkpoint: copy the folder with `cp -rL`",
+                         parent->path, name);
+    }
     if (opened->fd < 0) {
-        return errno == ELOOP ? error_set(error, CKPTD_ERR_IO,
-                                          "%s/%s is a symbolic link, and those are not followed "
-                                          "inside a checkpoint: copy the folder with `cp -rL`",
-                                          parent->path, name)
-                              : failure(opened, errno, "opening", error);
+        return failure(opened, errno, "opening", error);
     }
     struct stat status;
     int result = 0;
     SYS_RETRY(result, sys_statat(opened->fd, "", &status));
-    ckptd_code code = CKPTD_OK;
     if (result != 0) {
-        code = failure(opened, errno, "opening", error);
-    } else if (!S_ISREG(status.st_mode)) {
-        code =
-            error_set(error, CKPTD_ERR_DAMAGED, "%s/%s is not a regular file", parent->path, name);
-    } else {
-        *size_bytes = (uint64_t)status.st_size;
-        opened->preferred_bytes = (size_t)status.st_blksize;
-        return CKPTD_OK;
+        failure(opened, errno, "opening", error);
+        goto close_file;
     }
+    if (!S_ISREG(status.st_mode)) {
+        error_format(error, CKPTD_ERR_DAMAGED, "%s/%s is not a regular file", parent->path, name);
+        goto close_file;
+    }
+    *size_bytes = (uint64_t)status.st_size;
+    opened->preferred_bytes = (size_t)status.st_blksize;
+    return CKPTD_OK;
+
+close_file:
     file_close(opened);
-    return code;
+    return error_code(error);
+}
+
+size_t file_peek(const char *path, void *data, size_t size)
+{
+    int fd = -1;
+    SYS_RETRY(fd, sys_openat(AT_FDCWD, path, O_RDONLY | O_NONBLOCK, 0));
+    if (fd < 0) {
+        return 0;
+    }
+    ssize_t got = 0;
+    SYS_RETRY(got, sys_pread(fd, data, size, 0));
+    sys_close(fd);
+    return got > 0 ? (size_t)got : 0;
 }
 
 ckptd_code file_read(const file *opened, void *data, size_t size, uint64_t offset,
                      ckptd_error *error)
 {
+    assert(opened->fd >= 0);
     for (size_t done = 0; done < size;) {
         ssize_t got = 0;
         SYS_RETRY(got,
@@ -74,15 +102,13 @@ ckptd_code file_read(const file *opened, void *data, size_t size, uint64_t offse
 /* Where the filesystem refuses, the descriptor stays as it was. */
 static void set_direct(int fd, bool direct)
 {
-    const int flags = fcntl(fd, F_GETFL);
-    if (flags >= 0) {
-        fcntl(fd, F_SETFL, direct ? flags | O_DIRECT : flags & ~O_DIRECT);
-    }
+    int result = 0;
+    SYS_RETRY(result, sys_set_direct(fd, direct));
 }
 
 void file_bypass_cache(const file *opened)
 {
-    posix_fadvise(opened->fd, 0, 0, POSIX_FADV_DONTNEED); /* for where direct mode is refused */
+    sys_drop_cache(opened->fd); /* for where direct mode is refused */
     set_direct(opened->fd, true);
 }
 
@@ -118,9 +144,14 @@ ckptd_code file_create(const folder *parent, const char *name, bool direct, file
 
 ckptd_code file_create_draft(const folder *parent, file *created, ckptd_error *error)
 {
-    char name[sizeof FILE_DRAFT_PREFIX + TOKEN_LENGTH];
-    snprintf(name, sizeof name, FILE_DRAFT_PREFIX "%s", token_make().text);
+    char name[sizeof DRAFT_PREFIX + TOKEN_LENGTH];
+    snprintf(name, sizeof name, DRAFT_PREFIX "%s", token_make().text);
     return file_create(parent, name, false, created, error);
+}
+
+bool file_is_draft(const char *name)
+{
+    return strncmp(name, DRAFT_PREFIX, strlen(DRAFT_PREFIX)) == 0;
 }
 
 size_t file_alignment(void)
@@ -131,6 +162,7 @@ size_t file_alignment(void)
 ckptd_code file_write(const file *opened, const void *data, size_t size, uint64_t offset,
                       ckptd_error *error)
 {
+    assert(opened->fd >= 0);
     bool fell_back = false;
     for (size_t done = 0; done < size;) {
         ssize_t put = 0;
@@ -158,7 +190,10 @@ ckptd_code file_truncate(const file *opened, uint64_t size_bytes, ckptd_error *e
 {
     int result = 0;
     SYS_RETRY(result, sys_ftruncate(opened->fd, (off_t)size_bytes));
-    return result == 0 ? CKPTD_OK : failure(opened, errno, "truncating", error);
+    if (result != 0) {
+        return failure(opened, errno, "truncating", error);
+    }
+    return CKPTD_OK;
 }
 
 void file_touch(const file *opened)
@@ -168,6 +203,7 @@ void file_touch(const file *opened)
 
 ckptd_code file_finish(file *opened, ckptd_error *error)
 {
+    assert(opened->fd >= 0);
     int result = 0;
     SYS_RETRY(result, sys_fsync(opened->fd));
     if (result != 0) {
@@ -177,11 +213,15 @@ ckptd_code file_finish(file *opened, ckptd_error *error)
     }
     result = sys_close(opened->fd);
     opened->fd = -1;
-    return result == 0 || errno == EINTR ? CKPTD_OK : failure(opened, errno, "closing", error);
+    if (result != 0 && errno != EINTR) {
+        return failure(opened, errno, "closing", error);
+    }
+    return CKPTD_OK;
 }
 
 ckptd_code file_publish(file *draft, const char *name, ckptd_error *error)
 {
+    assert(file_is_draft(draft->name));
     TRY(file_finish(draft, error));
     TRY(folder_sync(draft->parent, error));
     return folder_rename(draft->parent, draft->name, name, error);

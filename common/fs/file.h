@@ -13,12 +13,13 @@ typedef struct file {
 
 #define FILE_CLOSED ((file){.fd = -1})
 
-/* Drafts have names that start with this until they are published. */
-#define FILE_DRAFT_PREFIX ".draft-"
-
 /* Opens a regular file to read, and gives its size. A link is not followed. */
 ckptd_code file_open(const folder *parent, const char *name, file *opened, uint64_t *size_bytes,
                      ckptd_error *error);
+
+/* Reads up to `size` bytes from the start of the file at a path that a user gave, following links.
+ * Returns how many, which is 0 after any failure. */
+size_t file_peek(const char *path, void *data, size_t size);
 
 /* Reads exactly `size` bytes. A file that ends before them is CKPTD_ERR_DAMAGED. */
 ckptd_code file_read(const file *opened, void *data, size_t size, uint64_t offset,
@@ -38,6 +39,7 @@ ckptd_code file_create(const folder *parent, const char *name, bool direct, file
                        ckptd_error *error);
 /* Creates a file under a fresh name, for file_publish. */
 ckptd_code file_create_draft(const folder *parent, file *created, ckptd_error *error);
+bool file_is_draft(const char *name);
 
 #define FILE_MAX_ALIGNMENT 65536
 size_t file_alignment(void);

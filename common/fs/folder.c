@@ -1,5 +1,12 @@
+/* Each function is one system call on an open directory, or a short walk of them, with the path put
+ * into its error. Interrupted calls are repeated.
+ *
+ * Three failures are none: making a directory that is there, removing what is not there, and a
+ * rename that reports an error though it took place. No link is followed unless the header says so.
+ */
 #include "common/fs/folder.h"
 
+#include <assert.h>
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -54,26 +61,42 @@ ckptd_code folder_open(const char *path, folder *opened, ckptd_error *error)
     return CKPTD_OK;
 }
 
-/* Makes one directory, whose parent exists. */
-static ckptd_code create_level(const char *path, ckptd_error *error)
+ckptd_code folder_resolve_path(const char *path, char resolved[PATH_MAX], ckptd_error *error)
 {
     int result = 0;
-    SYS_RETRY(result, sys_mkdirat(AT_FDCWD, path, 0777));
-    const int number = errno;
-    struct stat status;
-    return result == 0 || number == EEXIST || sys_statat(AT_FDCWD, path, &status) == 0
-               ? CKPTD_OK
-               : error_errno(error, number, "creating the directory %s", path);
+    SYS_RETRY(result, sys_realpath(path, resolved));
+    if (result != 0) {
+        return error_errno(error, errno, "resolving %s", path);
+    }
+    return CKPTD_OK;
 }
 
+ckptd_code folder_stat_path(const char *path, struct stat *status, ckptd_error *error)
+{
+    int result = 0;
+    SYS_RETRY(result, sys_stat(path, status));
+    if (result != 0) {
+        return error_errno(error, errno, "%s", path);
+    }
+    return CKPTD_OK;
+}
+
+/* Makes each directory of the path that is missing, from the top down. */
 static ckptd_code create_levels(const char *path, ckptd_error *error)
 {
-    char partial[PATH_MAX];
     const size_t length = strlen(path);
     for (size_t end = 1; end <= length; end++) {
-        if ((end == length || path[end] == '/') && path[end - 1] != '/') {
-            snprintf(partial, sizeof partial, "%.*s", (int)end, path);
-            TRY(create_level(partial, error));
+        if ((end < length && path[end] != '/') || path[end - 1] == '/') {
+            continue;
+        }
+        char level[PATH_MAX];
+        snprintf(level, sizeof level, "%.*s", (int)end, path);
+        int result = 0;
+        SYS_RETRY(result, sys_mkdirat(AT_FDCWD, level, 0777));
+        const int number = errno;
+        struct stat status;
+        if (result != 0 && number != EEXIST && sys_statat(AT_FDCWD, level, &status) != 0) {
+            return error_errno(error, number, "creating the directory %s", level);
         }
     }
     return CKPTD_OK;
@@ -88,18 +111,15 @@ static ckptd_code sync_ancestors(const folder *start, ckptd_error *error)
     char path[PATH_MAX] = "..";
     for (size_t used = strlen(path); used + sizeof "/.." <= sizeof path;) {
         struct stat status;
-        folder above = FOLDER_CLOSED;
-        ckptd_code code = folder_stat(start, path, &status, error);
-        if (code == CKPTD_OK && (status.st_dev != below.st_dev || status.st_ino == below.st_ino)) {
+        TRY(folder_stat(start, path, &status, error));
+        if (status.st_dev != below.st_dev || status.st_ino == below.st_ino) {
             break;
         }
-        code = code == CKPTD_OK ? folder_open_in(start, path, &above, error) : code;
-        code = code == CKPTD_OK ? folder_sync(&above, error) : code;
+        folder above;
+        TRY(folder_open_in(start, path, &above, error));
+        const ckptd_code code = folder_sync(&above, error);
         folder_close(&above);
-        if (code != CKPTD_OK) {
-            /* One that may not be read cannot be synced. */
-            return code == CKPTD_ERR_DENIED ? CKPTD_OK : code;
-        }
+        TRY(code);
         below = status;
         used += (size_t)snprintf(path + used, sizeof path - used, "/..");
     }
@@ -113,11 +133,14 @@ ckptd_code folder_create(const char *path, folder *opened, ckptd_error *error)
         TRY(create_levels(path, error));
         code = folder_open(path, opened, error);
     }
-    code = code == CKPTD_OK ? sync_ancestors(opened, error) : code;
-    if (code != CKPTD_OK) {
+    TRY(code);
+    code = sync_ancestors(opened, error);
+    /* A directory that may not be read cannot be synced. */
+    if (code != CKPTD_OK && code != CKPTD_ERR_DENIED) {
         folder_close(opened);
+        return code;
     }
-    return code;
+    return CKPTD_OK;
 }
 
 static ckptd_code open_below(const folder *parent, const char *name, int flags, folder *opened,
@@ -137,6 +160,13 @@ ckptd_code folder_open_in(const folder *parent, const char *name, folder *opened
                           ckptd_error *error)
 {
     return open_below(parent, name, O_NOFOLLOW, opened, error);
+}
+
+ckptd_code folder_reopen(const folder *original, folder *copy, ckptd_error *error)
+{
+    TRY(folder_open_in(original, ".", copy, error));
+    memcpy(copy->path, original->path, sizeof copy->path);
+    return CKPTD_OK;
 }
 
 ckptd_code folder_follow(const folder *parent, const char *name, folder *opened, ckptd_error *error)
@@ -172,7 +202,22 @@ ckptd_code folder_stat(const folder *parent, const char *name, struct stat *stat
 {
     int result = 0;
     SYS_RETRY(result, sys_statat(parent->fd, name, status));
-    return result == 0 ? CKPTD_OK : error_errno(error, errno, "%s/%s", parent->path, name);
+    if (result != 0) {
+        return error_errno(error, errno, "%s/%s", parent->path, name);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code folder_free_bytes(const folder *opened, uint64_t *free_bytes, ckptd_error *error)
+{
+    struct statvfs status;
+    int result = 0;
+    SYS_RETRY(result, sys_fstatvfs(opened->fd, &status));
+    if (result != 0) {
+        return error_errno(error, errno, "asking for the free space in %s", opened->path);
+    }
+    *free_bytes = (uint64_t)status.f_bavail * status.f_frsize;
+    return CKPTD_OK;
 }
 
 static ckptd_code add_item(const folder *parent, const struct dirent64 *entry, folder_items *list,
@@ -186,13 +231,17 @@ static ckptd_code add_item(const folder *parent, const struct dirent64 *entry, f
     if (entry->d_type == DT_UNKNOWN) {
         struct stat status;
         const ckptd_code code = folder_stat(parent, entry->d_name, &status, error);
-        if (code != CKPTD_OK) {
-            return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
+        if (code == CKPTD_ERR_NOT_FOUND) {
+            return CKPTD_OK;
         }
+        TRY(code);
         item.is_folder = S_ISDIR(status.st_mode);
         item.is_link = S_ISLNK(status.st_mode);
     }
-    return item.name != NULL && array_push(list, item) ? CKPTD_OK : error_no_memory(error);
+    if (item.name == NULL || !array_push(list, item)) {
+        return error_no_memory(error);
+    }
+    return CKPTD_OK;
 }
 
 static ckptd_code read_items(const folder *parent, int fd, folder_items *list, ckptd_error *error)
@@ -201,8 +250,11 @@ static ckptd_code read_items(const folder *parent, int fd, folder_items *list, c
     for (;;) {
         ssize_t size = 0;
         SYS_RETRY(size, sys_getdents(fd, entries, sizeof entries));
-        if (size <= 0) {
-            return size == 0 ? CKPTD_OK : error_errno(error, errno, "listing %s", parent->path);
+        if (size < 0) {
+            return error_errno(error, errno, "listing %s", parent->path);
+        }
+        if (size == 0) {
+            return CKPTD_OK;
         }
         for (ssize_t at = 0; at < size;) {
             const struct dirent64 *entry = (const void *)((const char *)entries + at);
@@ -241,9 +293,10 @@ ckptd_code folder_sync(const folder *parent, ckptd_error *error)
     /* EINVAL is a filesystem that has no way to sync a directory, and so needs none. */
     int result = 0;
     SYS_RETRY(result, sys_fsync(parent->fd));
-    return result == 0 || errno == EINVAL
-               ? CKPTD_OK
-               : error_errno(error, errno, "syncing the directory %s", parent->path);
+    if (result != 0 && errno != EINVAL) {
+        return error_errno(error, errno, "syncing the directory %s", parent->path);
+    }
+    return CKPTD_OK;
 }
 
 ckptd_code folder_rename(const folder *parent, const char *from, const char *to, ckptd_error *error)
@@ -269,11 +322,13 @@ ckptd_code folder_make_link(const folder *parent, const char *name, const char *
 {
     int result = 0;
     SYS_RETRY(result, sys_symlinkat(target, parent->fd, name));
-    return result == 0 ? CKPTD_OK
-                       : error_errno(error, errno, "making the link %s/%s", parent->path, name);
+    if (result != 0) {
+        return error_errno(error, errno, "making the link %s/%s", parent->path, name);
+    }
+    return CKPTD_OK;
 }
 
-int folder_share(const folder *from, const char *name, const folder *to, const char *new_name)
+int folder_hard_link(const folder *from, const char *name, const folder *to, const char *new_name)
 {
     int result = 0;
     SYS_RETRY(result, sys_linkat(from->fd, name, to->fd, new_name));
@@ -283,21 +338,29 @@ int folder_share(const folder *from, const char *name, const folder *to, const c
 ckptd_code folder_read_link(const folder *parent, const char *name, char *target, size_t room,
                             ckptd_error *error)
 {
+    assert(room > 0);
     ssize_t size = 0;
     SYS_RETRY(size, sys_readlinkat(parent->fd, name, target, room - 1));
     target[size < 0 ? 0 : size] = '\0';
-    return size >= 0 || errno == EINVAL
-               ? CKPTD_OK
-               : error_errno(error, errno, "reading the link %s/%s", parent->path, name);
+    if (size < 0 && errno != EINVAL) {
+        return error_errno(error, errno, "reading the link %s/%s", parent->path, name);
+    }
+    return CKPTD_OK;
 }
 
 static ckptd_code unlink_item(const folder *parent, const char *name, int flags, ckptd_error *error)
 {
     int result = 0;
     SYS_RETRY(result, sys_unlinkat(parent->fd, name, flags));
-    return result == 0 || errno == ENOENT
-               ? CKPTD_OK
-               : error_errno(error, errno, "removing %s/%s", parent->path, name);
+    if (result != 0 && errno != ENOENT) {
+        return error_errno(error, errno, "removing %s/%s", parent->path, name);
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code unless_absent(ckptd_code code)
+{
+    return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): bounded by MAX_TREE_DEPTH */
@@ -307,31 +370,33 @@ static ckptd_code remove_tree(const folder *parent, const char *name, int depth,
         return error_errno(error, ELOOP, "removing %s/%s", parent->path, name);
     }
     folder inner;
-    folder_items list = {0};
-    ckptd_code code = folder_open_in(parent, name, &inner, error);
-    if (code == CKPTD_OK) {
-        code = folder_list(&inner, &list, error);
-    }
+    folder_items list;
+    TRY(folder_open_in(parent, name, &inner, error));
+    ckptd_code code = folder_list(&inner, &list, error);
     for (size_t i = 0; code == CKPTD_OK && i < list.count; i++) {
         const folder_item *item = &list.items[i];
-        code = item->is_folder ? remove_tree(&inner, item->name, depth + 1, error)
-                               : unlink_item(&inner, item->name, 0, error);
+        if (item->is_folder) {
+            code = unless_absent(remove_tree(&inner, item->name, depth + 1, error));
+        } else {
+            code = unlink_item(&inner, item->name, 0, error);
+        }
     }
     folder_items_free(&list);
     folder_close(&inner);
-    if (code == CKPTD_OK) {
-        return unlink_item(parent, name, AT_REMOVEDIR, error);
-    }
-    return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
+    TRY(code);
+    return unlink_item(parent, name, AT_REMOVEDIR, error);
 }
 
 ckptd_code folder_remove(const folder *parent, const char *name, ckptd_error *error)
 {
+    assert(name[0] != '\0');
     struct stat status;
     const ckptd_code code = folder_stat(parent, name, &status, error);
     if (code != CKPTD_OK) {
-        return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
+        return unless_absent(code);
     }
-    return S_ISDIR(status.st_mode) ? remove_tree(parent, name, 0, error)
-                                   : unlink_item(parent, name, 0, error);
+    if (S_ISDIR(status.st_mode)) {
+        return unless_absent(remove_tree(parent, name, 0, error));
+    }
+    return unlink_item(parent, name, 0, error);
 }

@@ -22,6 +22,13 @@ ckptd_code folder_create(const char *path, folder *opened, ckptd_error *error);
 /* Takes ownership of a descriptor that was opened elsewhere. */
 void folder_adopt(int fd, const char *path, folder *opened);
 
+/* For a path that a user gave, to a directory or anything else. Both follow links. */
+ckptd_code folder_resolve_path(const char *path, char resolved[PATH_MAX], ckptd_error *error);
+ckptd_code folder_stat_path(const char *path, struct stat *status, ckptd_error *error);
+
+/* The same directory and path, with a descriptor of its own. */
+ckptd_code folder_reopen(const folder *original, folder *copy, ckptd_error *error);
+
 /* These do not follow a link. `make` accepts a directory that is there already, and then clears
  * *made, which may be NULL. */
 ckptd_code folder_open_in(const folder *parent, const char *name, folder *opened,
@@ -39,6 +46,9 @@ void folder_close(folder *opened);
 /* An empty name means the folder itself. A link is not followed. */
 ckptd_code folder_stat(const folder *parent, const char *name, struct stat *status,
                        ckptd_error *error);
+
+/* What a user without privileges may still write to its filesystem. */
+ckptd_code folder_free_bytes(const folder *opened, uint64_t *free_bytes, ckptd_error *error);
 
 typedef struct folder_item {
     const char *name;
@@ -68,7 +78,7 @@ ckptd_code folder_make_link(const folder *parent, const char *name, const char *
                             ckptd_error *error);
 
 /* Gives a file a second name, a hard link. Returns 0, or the errno, since refusals differ. */
-int folder_share(const folder *from, const char *name, const folder *to, const char *new_name);
+int folder_hard_link(const folder *from, const char *name, const folder *to, const char *new_name);
 
 /* A target that does not fit is cut short, and that of something other than a link is empty. */
 ckptd_code folder_read_link(const folder *parent, const char *name, char *target, size_t room,

@@ -1,7 +1,9 @@
 #include "common/fs/sys.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/file.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -46,6 +48,21 @@ int sys_touch(int fd)
     return futimens(fd, NULL);
 }
 
+int sys_set_direct(int fd, bool direct)
+{
+    const int flags = fcntl(fd, F_GETFL);
+    if (flags < 0) {
+        return -1;
+    }
+    return fcntl(fd, F_SETFL, direct ? flags | O_DIRECT : flags & ~O_DIRECT);
+}
+
+int sys_drop_cache(int fd)
+{
+    errno = posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
+    return errno == 0 ? 0 : -1;
+}
+
 int sys_flock(int fd, int operation)
 {
     return flock(fd, operation);
@@ -54,6 +71,21 @@ int sys_flock(int fd, int operation)
 int sys_statat(int folder_fd, const char *name, struct stat *status)
 {
     return fstatat(folder_fd, name, status, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH);
+}
+
+int sys_stat(const char *path, struct stat *status)
+{
+    return stat(path, status);
+}
+
+int sys_realpath(const char *path, char resolved[PATH_MAX])
+{
+    return realpath(path, resolved) != NULL ? 0 : -1;
+}
+
+int sys_fstatvfs(int fd, struct statvfs *status)
+{
+    return fstatvfs(fd, status);
 }
 
 ssize_t sys_getdents(int fd, void *entries, size_t size)

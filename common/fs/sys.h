@@ -1,9 +1,14 @@
-/* Every system call that touches a run directory, with libc's conventions. Nothing else is in
- * sys.c, so that fault tests can replace it when they link. Use folder.h and file.h instead. */
+/* Every system call that the library and the daemon make on a run, a checkpoint or an export, with
+ * libc's conventions. Nothing else is in sys.c, so that the fault tests can wrap each one when they
+ * link. tests/crash/check_seam.cmake keeps other files from making such calls, and lists the few
+ * that reach sockets, logs, slots and /proc by themselves. Use folder.h and file.h instead. */
 #ifndef CKPTD_FS_SYS_H
 #define CKPTD_FS_SYS_H
 
+#include <limits.h>
+#include <stdbool.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/types.h>
 
 int sys_openat(int folder_fd, const char *name, int flags, mode_t mode);
@@ -14,9 +19,15 @@ int sys_fallocate(int fd, off_t size);
 int sys_ftruncate(int fd, off_t size);
 int sys_fsync(int fd);
 int sys_touch(int fd);
+int sys_set_direct(int fd, bool direct);
+int sys_drop_cache(int fd);
 int sys_flock(int fd, int operation);
 /* Does not follow a link. An empty name means folder_fd itself, which may be any file. */
 int sys_statat(int folder_fd, const char *name, struct stat *status);
+/* These two follow links. */
+int sys_stat(const char *path, struct stat *status);
+int sys_realpath(const char *path, char resolved[PATH_MAX]);
+int sys_fstatvfs(int fd, struct statvfs *status);
 ssize_t sys_getdents(int fd, void *entries, size_t size);
 int sys_mkdirat(int folder_fd, const char *name, mode_t mode);
 int sys_renameat(int from_fd, const char *from, int to_fd, const char *to);

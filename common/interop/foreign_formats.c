@@ -1,16 +1,13 @@
 #include "common/interop/foreign_formats.h"
 
-#include <dirent.h>
-#include <fcntl.h>
 #include <fnmatch.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "common/format/names.h"
+#include "common/fs/file.h"
 #include "common/util/size.h"
 
 typedef struct kind {
@@ -46,15 +43,15 @@ static const kind dcp_folder = {
 static const kind deepspeed_folder = {"a DeepSpeed checkpoint",
                                       "load it with `engine.load_checkpoint`" SAVE_AGAIN};
 
-typedef struct sign {
+typedef struct signature {
     const char *pattern;
     const kind *found; /* NULL if it is that of the file itself */
     bool is_whole;     /* the folder is that checkpoint, and does not only hold it */
-} sign;
+} signature;
 
 /* Names in a folder. The first that occurs decides. A Trainer's output_dir may have a final model
  * beside training_args.bin, which alone does not make it a checkpoint. */
-static const sign signs[] = {
+static const signature signatures[] = {
     {"rng_state*.pth", &trainer_folder, true},
     {"scheduler.pt", &trainer_folder, true},
     {"random_states_[0-9]*.pkl", &accelerate_folder, true},
@@ -77,12 +74,12 @@ static const sign signs[] = {
     {"*.pth", NULL, false},
 };
 
-typedef struct survey {
+typedef struct folder_scan {
     bool is_ours; /* a run, or one of its checkpoints */
     bool has_latest;
-    const sign *first; /* of those that occur */
+    const signature *first; /* of those that occur */
     char name[NAME_MAX + 1];
-} survey;
+} folder_scan;
 
 static bool matches(const char *pattern, const char *name)
 {
@@ -94,13 +91,7 @@ static const kind *file_kind(const char *path)
     static const char pointer[] = "version https://git-lfs";
     static const char old_torch_magic[] = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
     char head[1024] = "";
-    const int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    if (fd < 0) {
-        return NULL;
-    }
-    const ssize_t got = pread(fd, head, sizeof head, 0);
-    close(fd);
-    const size_t size = got > 0 ? (size_t)got : 0;
+    const size_t size = file_peek(path, head, sizeof head);
     if (memcmp(head, pointer, sizeof pointer - 1) == 0) {
         return &pointer_file;
     }
@@ -114,14 +105,14 @@ static const kind *file_kind(const char *path)
     return fnmatch("*.safetensors.index.json", path, 0) == 0 ? &safetensors_index : NULL;
 }
 
-static void note(survey *seen, const char *name, bool may_be_trainers)
+static void match_name(folder_scan *seen, const char *name, bool may_be_trainers)
 {
     uint64_t commit = 0;
     int64_t step = 0;
     seen->is_ours |= strcmp(name, NAME_PENDING) == 0 || strcmp(name, name_index(0).text) == 0 ||
                      name_parse_checkpoint(name, &commit, &step);
     seen->has_latest |= strcmp(name, "latest") == 0;
-    for (const sign *each = signs; each < signs + COUNT_OF(signs); each++) {
+    for (const signature *each = signatures; each < signatures + COUNT_OF(signatures); each++) {
         const bool is_better = seen->first == NULL || each < seen->first ||
                                (each == seen->first && strverscmp(name, seen->name) > 0);
         if (is_better && (may_be_trainers || each->found != &trainer_folder) &&
@@ -136,37 +127,49 @@ static void note(survey *seen, const char *name, bool may_be_trainers)
 static bool is_named_by_trainer(const char *path)
 {
     char real[PATH_MAX];
-    return realpath(path, real) != NULL && matches("checkpoint-[0-9]*", strrchr(real, '/') + 1);
+    ckptd_error ignored;
+    return folder_resolve_path(path, real, &ignored) == CKPTD_OK &&
+           matches("checkpoint-[0-9]*", strrchr(real, '/') + 1);
 }
 
 /* A loop of the user's own may write a scheduler.pt too. */
-static survey look_into(const char *path)
+static folder_scan scan_folder(const char *path)
 {
-    survey seen = {0};
-    DIR *listing = opendir(path);
-    if (listing != NULL) {
-        const bool may_be_trainers =
-            faccessat(dirfd(listing), "trainer_state.json", F_OK, 0) == 0 ||
-            is_named_by_trainer(path);
-        for (const struct dirent *item; (item = readdir(listing)) != NULL;) {
-            note(&seen, item->d_name, may_be_trainers);
-        }
-        closedir(listing);
+    folder_scan seen = {0};
+    folder opened;
+    folder_items names;
+    ckptd_error ignored;
+    if (folder_open(path, &opened, &ignored) != CKPTD_OK) {
+        return seen;
     }
+    const ckptd_code code = folder_list(&opened, &names, &ignored);
+    folder_close(&opened);
+    if (code != CKPTD_OK) {
+        return seen;
+    }
+    bool may_be_trainers = is_named_by_trainer(path);
+    for (size_t i = 0; i < names.count; i++) {
+        may_be_trainers |= strcmp(names.items[i].name, "trainer_state.json") == 0;
+    }
+    for (size_t i = 0; i < names.count; i++) {
+        match_name(&seen, names.items[i].name, may_be_trainers);
+    }
+    folder_items_free(&names);
     return seen;
 }
 
-/* What `path` itself is; NULL unless it is a stock checkpoint. */
+/* What `path` itself is; NULL unless it is another tool's checkpoint. */
 static const kind *identify(const char *path)
 {
     struct stat status;
-    if (path == NULL || stat(path, &status) != 0) {
+    ckptd_error ignored;
+    if (path == NULL || folder_stat_path(path, &status, &ignored) != CKPTD_OK) {
         return NULL;
     }
     if (S_ISREG(status.st_mode)) {
         return file_kind(path);
     }
-    const survey seen = look_into(path);
+    const folder_scan seen = scan_folder(path);
     if (seen.is_ours || seen.first == NULL) {
         return NULL;
     }
@@ -201,7 +204,7 @@ ckptd_code foreign_formats_refuse_import(const char *path, ckptd_error *error)
         return error_set(error, CKPTD_ERR_UNSUPPORTED, "%s is %s, and not safetensors: %s", path,
                          found->what, found->remedy);
     }
-    return look_into(path).is_ours
+    return scan_folder(path).is_ours
                ? error_set(error, CKPTD_ERR_UNSUPPORTED,
                            "%s is a ckptd run or checkpoint already, and holds no safetensors; "
                            "to go the other way, use `ckptctl export`",
@@ -211,7 +214,7 @@ ckptd_code foreign_formats_refuse_import(const char *path, ckptd_error *error)
 
 bool foreign_formats_mention(const char *path, ckptd_error *error)
 {
-    const survey seen = look_into(path);
+    const folder_scan seen = scan_folder(path);
     if (seen.first == NULL) {
         return false;
     }

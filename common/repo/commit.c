@@ -1,7 +1,5 @@
 #include "common/repo/commit.h"
 
-#include <string.h>
-
 #include "common/format/coverage.h"
 #include "common/repo/label.h"
 
@@ -12,7 +10,7 @@ static ckptd_code remove_drafts(const folder *save, ckptd_error *error)
     TRY(folder_list(save, &list, error));
     ckptd_code code = CKPTD_OK;
     for (size_t i = 0; code == CKPTD_OK && i < list.count; i++) {
-        if (strncmp(list.items[i].name, FILE_DRAFT_PREFIX, strlen(FILE_DRAFT_PREFIX)) == 0) {
+        if (file_is_draft(list.items[i].name)) {
             code = folder_remove(save, list.items[i].name, error);
         }
     }

@@ -210,8 +210,8 @@ static ckptd_code link_pack(const linker *self, candidate *pack, ckptd_error *er
     const uint32_t own_number = (uint32_t)list->packs.count;
     const short_name name = name_pack(input->rank, own_number);
     const int number =
-        folder_share(&self->earlier.checkpoint, name_pack(input->rank, pack->number).text,
-                     input->save, name.text);
+        folder_hard_link(&self->earlier.checkpoint, name_pack(input->rank, pack->number).text,
+                         input->save, name.text);
     struct stat status;
     if (number != 0 || folder_stat(input->save, name.text, &status, error) != CKPTD_OK ||
         status.st_ino != pack->proof.inode) {

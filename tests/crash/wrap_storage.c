@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "tests/crash/inject.h"
@@ -260,4 +261,34 @@ WRAP(ssize_t, sys_readlinkat, int folder_fd, const char *name, char *target, siz
 {
     return inject(CALL_OTHER, folder_fd) ? -1
                                          : __real_sys_readlinkat(folder_fd, name, target, size);
+}
+
+WRAP(int, sys_touch, int fd)
+{
+    return inject(CALL_OTHER, fd) ? -1 : __real_sys_touch(fd);
+}
+
+WRAP(int, sys_set_direct, int fd, bool direct)
+{
+    return inject(CALL_OTHER, fd) ? -1 : __real_sys_set_direct(fd, direct);
+}
+
+WRAP(int, sys_drop_cache, int fd)
+{
+    return inject(CALL_OTHER, fd) ? -1 : __real_sys_drop_cache(fd);
+}
+
+WRAP(int, sys_stat, const char *path, struct stat *status)
+{
+    return inject(CALL_OTHER, -1) ? -1 : __real_sys_stat(path, status);
+}
+
+WRAP(int, sys_realpath, const char *path, char resolved[PATH_MAX])
+{
+    return inject(CALL_OTHER, -1) ? -1 : __real_sys_realpath(path, resolved);
+}
+
+WRAP(int, sys_fstatvfs, int fd, struct statvfs *status)
+{
+    return inject(CALL_OTHER, fd) ? -1 : __real_sys_fstatvfs(fd, status);
 }

@@ -13,13 +13,6 @@ static bool holds(const folder *top, const char *name)
     return folder_stat(top, name, &status, &error) != CKPTD_ERR_NOT_FOUND;
 }
 
-static ckptd_code reopen(const folder *original, folder *copy, ckptd_error *error)
-{
-    TRY(folder_open_in(original, ".", copy, error));
-    memcpy(copy->path, original->path, sizeof copy->path);
-    return CKPTD_OK;
-}
-
 ckptd_code source_open(const char *path, source *opened, ckptd_error *error)
 {
     *opened = (source){.top.fd = -1};
@@ -29,7 +22,9 @@ ckptd_code source_open(const char *path, source *opened, ckptd_error *error)
 
     /* A run may hold a manifest.json of the user's own, so the signs of a run come first. */
     char real[PATH_MAX];
-    const char *name = realpath(path, real) != NULL ? strrchr(real, '/') : NULL;
+    ckptd_error ignored;
+    const char *name =
+        folder_resolve_path(path, real, &ignored) == CKPTD_OK ? strrchr(real, '/') : NULL;
     catalog_item item = {0};
     const bool named = name != NULL && name_parse_checkpoint(name + 1, &item.commit, &item.step);
     opened->is_run =
@@ -43,7 +38,7 @@ ckptd_code source_open(const char *path, source *opened, ckptd_error *error)
 ckptd_code source_open_run(const folder *run, source *opened, ckptd_error *error)
 {
     *opened = (source){.top.fd = -1, .is_run = true};
-    TRY(reopen(run, &opened->top, error));
+    TRY(folder_reopen(run, &opened->top, error));
     return catalog_list(&opened->top, &opened->list, error);
 }
 
@@ -57,7 +52,9 @@ ckptd_code source_explain(const source *from, catalog_item item, const folder *o
     struct stat now;
     ckptd_error probe;
     if (error->code == CKPTD_ERR_DAMAGED && folder_stat(opened, "", &then, &probe) == CKPTD_OK &&
-        (stat(opened->path, &now) == 0 ? now.st_ino != then.st_ino : errno == ENOENT)) {
+        (folder_stat_path(opened->path, &now, &probe) == CKPTD_OK
+             ? now.st_ino != then.st_ino
+             : probe.code == CKPTD_ERR_NOT_FOUND)) {
         return error_set(error, CKPTD_ERR_NOT_FOUND, "%s was removed while it was being read",
                          opened->path);
     }
@@ -70,7 +67,7 @@ ckptd_code source_open_item(const source *from, catalog_item item, folder *opene
     if (from->is_run) {
         return catalog_open(&from->top, item, opened, parsed, error);
     }
-    TRY(reopen(&from->top, opened, error));
+    TRY(folder_reopen(&from->top, opened, error));
     if (manifest_read(opened, parsed, error) == CKPTD_OK) {
         return CKPTD_OK;
     }
