@@ -150,6 +150,14 @@ class Backend(ABC):
         """An array with the same memory and those attributes; itself if it has them."""
         return array
 
+    def set_own_attributes(self, value: Any, attributes: dict[str, Any]) -> None:
+        """Give a restored value the Python attributes that the saved one had."""
+        return
+
+    def sharding(self, value: Any) -> str:
+        """Of a value that has a `part`. Equal for values that are divided in the same way."""
+        return type(value).__name__
+
     @abstractmethod
     def repeats(self, array: Any) -> list[int]:
         """The axes along which an array with a view has one element many times over."""

@@ -92,6 +92,7 @@ class Builder:
         self.placement = Placement()
         self._placements: dict[int, Placement] = {}  # by the id of a node
         self._claims: dict[int, tuple[Any, Node]] = {}
+        self._containers: dict[tuple[Any, ...], tuple[Node, Maker]] = {}
         self._generators: list[Maker] = []
 
     def mismatch(self, path: str, reason: object) -> None:
@@ -112,6 +113,8 @@ class Builder:
             return lambda: node.value
         if (placement := self._placements.pop(id(node), None)) is not None:
             return self.build_placed(node, hint, path, placement)
+        if not refill and isinstance(node, Mapping | Sequence) and node.shared is not None:
+            return self._build_shared(node, hint, path)
         if isinstance(node, Mapping):
             return self._build_mapping(node, hint, path, refill)
         if isinstance(node, Sequence):
@@ -124,6 +127,25 @@ class Builder:
             return self._build_function(node, hint, path)
         data = self.transfer.add_blob(node.entry)
         return lambda: bytes(data)
+
+    def _build_shared(self, node: Mapping | Sequence, hint: Any, path: str) -> Maker:
+        """A list or dict that was saved in several places is made once."""
+        key = (node.shared, self.placement.borrows, id(self.placement.beside))
+        if (first := self._containers.get(key)) is not None and nodes.are_same(first[0], node):
+            return first[1]
+        if isinstance(node, Mapping):
+            make = self._build_mapping(node, hint, path, False)
+        else:
+            make = self._build_sequence(node, hint, path, False)
+        made: list[Any] = []
+
+        def make_once() -> Any:
+            if not made:
+                made.append(make())
+            return made[0]
+
+        self._containers.setdefault(key, (node, make_once))
+        return make_once
 
     @contextlib.contextmanager
     def placing(self, placement: Placement) -> Iterator[None]:

@@ -102,6 +102,8 @@ class Encoder:
         self._timeout_s = timeout_s
         self._shares: dict[str, list[Part]] = {}  # what other ranks may hold too, by name
         self._ancestors: set[int] = set()
+        self._containers: dict[int, tuple[Any, str]] = {}  # by id, each with its first path
+        self._shared: dict[str, list[str]] = {}  # all the paths of those that come again
         self._backends: dict[type, Backend] = {}
         self._copiers: dict[Backend, Callable[[Any], Any]] = {}
         self._postponed: list[tuple[list[Any], Located]] = []
@@ -120,6 +122,9 @@ class Encoder:
             self._fill_object(node, located)
         if views := overlapping_views.groups(self._first_names):
             document["views"] = views
+        if self._shared:
+            document["shared"] = list(self._shared.values())
+        self._containers.clear()
         self._find_unresumable()
         if self._writers.several:
             self._mark_replicas()
@@ -187,6 +192,8 @@ class Encoder:
         if len(ancestors) >= nodes.MAX_DEPTH:
             raise _refuse(path, f"it is nested more than {nodes.MAX_DEPTH} levels deep")
         ancestors.add(identity)
+        if (first := self._containers.setdefault(identity, (value, path)))[1] is not path:
+            self._note_shared(value, first[1], path)
         if kind is not None:
             node = self._typed(kind, value, path)
         elif (cls := type(value)) in _MAPPING_TAGS:
@@ -195,6 +202,10 @@ class Encoder:
             node = self._branch(value, path)
         ancestors.remove(identity)
         return node
+
+    def _note_shared(self, value: Any, first_path: str, path: str) -> None:
+        if isinstance(value, list | dict) and not self._in_key and "%metadata" not in path:
+            self._shared.setdefault(first_path, [first_path]).append(path)
 
     def _branch(self, value: Any, path: str) -> Any:
         if (tag := _SEQUENCE_TAGS.get(type(value))) is not None:
@@ -351,7 +362,7 @@ class Encoder:
         if region is not None and (strides := attributes.pop("strides", None)) and not more:
             attributes |= _whole_strides(array.shape, strides, region)
         if part is not None and part is not value:
-            attributes["distributed"] = True
+            attributes["distributed"] = backend.sharding(value)
         if layout.view is not None and region is None and (axes := backend.repeats(array)):
             attributes["repeats"] = axes
         if layout.device != HOST:

@@ -12,6 +12,7 @@ from ckptd.kinds import Kind, user
 from ckptd.kinds.kind import replace_contents
 from ckptd.nodes import Array, Function, Mapping, Node, Object, Sequence, Typed, Value
 from ckptd.objects import Located
+from ckptd.transfer import Target
 
 NEW_ARRAYS = Placement(borrows=False)
 ONLY_SAVED = "in the checkpoint, but not in the live state"
@@ -34,6 +35,10 @@ class Plan(Builder):
         self.matched = 0
         self.replaced: list[str] = []  # the paths of objects that will keep nothing of their state
         self._loads: list[tuple[int, Callable[[], None]]] = []
+        self._object_depth = 0
+        self._loose: list[Target] = []  # the live arrays that no object holds
+        self._new_shards: list[tuple[Array, str]] = []
+        self._late_makers: dict[int, Maker] = {}  # by a node's id: planned once all is matched
         self._spare_keys = False
         self.unasked: list[str] = []  # top-level keys that only the checkpoint has
 
@@ -60,7 +65,60 @@ class Plan(Builder):
             saved, located = self._postponed.pop(0)
             located.handler.observe(located.value, self.objects)
             self._match_located(saved, located)
+        self._place_new_shards()
+        self._separate_copies()
         return make
+
+    def _build_array(self, node: Array, hint: Any, path: str) -> Maker:
+        if hint is None and self.placement.beside is None and "distributed" in node.attributes:
+            self._new_shards.append((node, path))
+            return lambda: self._late_makers[id(node)]()
+        return super()._build_array(node, hint, path)
+
+    def _place_new_shards(self) -> None:
+        """Shards with no live counterpart follow a live tensor that was saved sharded as they were.
+
+        The moving average of a sharded model is an example, if it is made at the first step.
+        """
+        models: dict[Any, Any] = {}
+        for target in self.transfer.targets if self._new_shards else ():
+            shape, sharding = target.node.entry.shape, target.node.attributes.get("distributed")
+            part = target.backend.part(target.live) if sharding else None
+            if part is not None and part is not target.live:
+                for key in ((shape, repr(sharding)), shape, None):
+                    models.setdefault(key, target.live)
+        for node, path in self._new_shards:
+            shape, sharding = node.entry.shape, node.attributes["distributed"]
+            twin = models.get((shape, repr(sharding)), models.get(shape))
+            with self.placing(Placement(borrows=False, beside=models.get(None))):
+                self._late_makers[id(node)] = super()._build_array(node, twin, path)
+        self._new_shards.clear()
+
+    def _separate_copies(self) -> None:
+        """After `best = model.state_dict()`, a plain container holds an object's own memory.
+
+        If the two were saved apart, the object keeps that memory and the container gets new arrays.
+        """
+        if not self._loose or not self.objects:
+            return
+        loose = {id(target.node) for target in self._loose}
+        owned = {
+            target.layout: target.node.entry.source
+            for target in self.transfer.targets
+            if target.required and id(target.node) not in loose
+        }
+        copies = {
+            id(t.node): t
+            for t in self._loose
+            if t.layout is not None
+            and t.layout.size_bytes
+            and owned.get(t.layout, t.node.entry.source) != t.node.entry.source
+        }
+        self.transfer.targets = [t for t in self.transfer.targets if id(t.node) not in copies]
+        for key, target in copies.items():
+            self._late_makers[key] = self.build_placed(
+                target.node, target.live, target.path, NEW_ARRAYS
+            )
 
     def _match_root(self, node: Node, state: Any, path: str) -> Maker:
         if objects.handler_for(state) is not None:
@@ -124,7 +182,10 @@ class Plan(Builder):
         except RefusalError as refusal:
             return self.keep(value, path, refusal)
         self.matched += 1
-        return target.value
+        if self._object_depth:
+            return target.value
+        self._loose.append(target)
+        return lambda: self._late_makers.get(id(node), target.value)()
 
     def _match_typed(self, node: Node, kind: Kind, value: Any, path: str) -> Maker:
         """`value` is of that kind. A plain container will do for its saved parts."""
@@ -248,8 +309,10 @@ class Plan(Builder):
             for conflict in conflicts:
                 self.mismatch(path, conflict)
             return
+        self._object_depth += 1
         with self.placing(Placement()):
             load = handler.match(self, state, facts, value, path)
+        self._object_depth -= 1
         if load is None:
             make = self.build_for(handler, state, value, path)
             self._loads.append((handler.order, lambda: handler.load(value, make(), facts)))

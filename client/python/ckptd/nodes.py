@@ -80,6 +80,7 @@ class Array:
 class Sequence:
     kind: type
     items: list["Node"]
+    shared: int | None = None  # equal for the places of a container that the state held twice
 
 
 @dataclass(slots=True)
@@ -88,6 +89,7 @@ class Mapping:
     keys: list[Any]
     items: list["Node"]
     metadata: "Node | None" = None
+    shared: int | None = None
 
     def get(self, key: Any) -> "Node | None":
         return self.items[self.keys.index(key)] if key in self.keys else None
@@ -245,6 +247,14 @@ def _attach_views(root: Node, groups: list[Any]) -> None:
             node.attributes = {**node.attributes, "view": views[node.entry.source]}
 
 
+def _attach_sharing(root: Node, groups: list[Any]) -> None:
+    numbers = {path: number for number, paths in enumerate(groups) for path in paths}
+    for path, node in walk_paths(root):
+        number = numbers.pop(path, None)  # not for the parts of a value, which have its path
+        if number is not None and isinstance(node, Sequence | Mapping):
+            node.shared = number
+
+
 def parse(
     data: bytes | bytearray, entries: dict[str, Entry], where: str, make_key: Callable[[Node], Any]
 ) -> Node:
@@ -258,6 +268,8 @@ def parse(
         root = _Parser(entries, where, make_key).node(document["root"], 0)
         if "views" in document:
             _attach_views(root, document["views"])
+        if "shared" in document:
+            _attach_sharing(root, document["shared"])
         return root
     except (ValueError, KeyError, TypeError, RecursionError, struct.error) as error:
         raise DamagedError(f"{where}: the state's structure is malformed: {error}") from error

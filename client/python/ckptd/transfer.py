@@ -37,8 +37,12 @@ class Target:
     def value(self) -> Any:
         """The result, once all is read."""
         if self.layout is not None:
-            return self.live
-        return self.array if self.live is None else self.backend.convert(self.array, self.live)
+            value = self.live
+        else:
+            value = self.array if self.live is None else self.backend.convert(self.array, self.live)
+        if "python" in self.node.attributes:
+            self.backend.set_own_attributes(value, self.node.attributes["python"])
+        return value
 
 
 def _span(layout: Layout) -> _Span:

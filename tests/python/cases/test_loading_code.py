@@ -202,3 +202,22 @@ def test_a_state_dict_with_its_wrappers_prefixes_restores_into_any_wrapping(ckpt
     for wrap in (lambda model: model, compiled, nn.DataParallel):
         ckpt.restore({"model": wrap(live := Holder(1))})
         assert_same(live.state_dict(), expected)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_list_is_shared_again_only_if_it_was(ckpt, run, shared):
+    first, live = [1, torch.ones(2)], []
+    ckpt.save(1, [Box({"a": first, "b": first if shared else list(first)})]).wait()
+    ckpt.restore([box := Box({"a": live, "b": [] if shared else live})])
+    for state in (box.state, ckptd.load(run)[0]):
+        assert_same(state, {"a": first, "b": first})
+        assert (state["a"] is state["b"]) == shared
+
+
+def test_a_tensor_keeps_its_python_attributes(ckpt, run):
+    counted = torch.ones(2)
+    counted.count, counted.rate = 3, 0.5
+    ckpt.save(1, [counted, Box(counted)]).wait()
+    ckpt.restore([live := torch.zeros(2), box := Box()])
+    for tensor in (live, box.state, ckptd.load(run)[0]):
+        assert vars(tensor) == {"count": 3, "rate": 0.5}

@@ -84,3 +84,13 @@ def test_two_different_tensors_are_never_restored_into_one(ckpt):
     with pytest.raises(ckptd.MismatchError, match=r"lm_head\.weight"):
         ckpt.restore({"model": live})
     assert_same(live.state_dict(), make_t5(1).state_dict())
+
+
+def test_a_placeholder_that_is_the_models_own_memory_gets_tensors_of_its_own(ckpt):
+    saved, best, live = (torch.nn.Linear(3, 2) for _ in range(3))
+    ckpt.save(1, {"best": best.state_dict(), "model": saved, "latest": saved.state_dict()})
+    weight = live.weight
+    ckpt.restore(state := {"best": live.state_dict(), "model": live, "latest": live.state_dict()})
+    assert live.weight is weight
+    assert_same([live.state_dict(), state["best"]], [saved.state_dict(), best.state_dict()])
+    assert state["latest"]["weight"].data_ptr() == weight.data_ptr()

@@ -178,7 +178,17 @@ def refusals(folder):
     return found
 
 
-UNSPLIT = {"normed": Normed, "torchao": AdamW8bit}
+class Slowing(torch.optim.SGD):
+    """Keeps a counter under a key that is no parameter."""
+
+    def step(self, closure=None):
+        self.state["count"] = self.state.get("count", 0) + 1
+        for parameter in (p for g in self.param_groups for p in g["params"] if p.grad is not None):
+            parameter.grad /= self.state["count"]
+        return super().step(closure)
+
+
+UNSPLIT = {"normed": Normed, "slowing": Slowing, "torchao": AdamW8bit}
 
 
 def unsplit(name, kind, folder):

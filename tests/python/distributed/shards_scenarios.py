@@ -228,4 +228,26 @@ def frozen_base(folder):
     return results
 
 
-SCENARIOS = (layouts, square, unsavable, sharded_tensor, unusual_meshes, low_bit, frozen_base)
+def late_shards(folder):
+    """An object that has no tensors until the first step, as a moving average may."""
+    mesh = init_device_mesh("cpu", (4,))
+
+    def weights():
+        return [distribute_tensor(torch.rand(4, 4), mesh, [Shard(axis)]) for axis in (0, 1)]
+
+    average = [each * 2 for each in reversed(weights())]
+    save(folder / "late_shards", {"average": Box(average), "weights": weights()})
+    restore(folder / "late_shards", {"average": (box := Box()), "weights": weights()})
+    return [[(str(t.placements), t.to_local()) for t in each] for each in (box.state, average)]
+
+
+SCENARIOS = (
+    layouts,
+    square,
+    unsavable,
+    sharded_tensor,
+    unusual_meshes,
+    low_bit,
+    frozen_base,
+    late_shards,
+)

@@ -23,7 +23,13 @@ pytestmark = [
 RANKS = (0, 1)
 RESUMED = [("killed", KILLED), *((name, name) for name in CONFIGS)]
 OWN_LOADING = ("zero2-fp32", "zero3-fp32")
-UNSPLIT = ("zero0-fp32:torchao", "zero2-bf16:torchao", "zero3-fp32:torchao", "zero2-fp32:normed")
+UNSPLIT = (
+    "zero0-fp32:torchao",
+    "zero2-bf16:torchao",
+    "zero3-fp32:torchao",
+    "zero2-fp32:normed",
+    "zero2-fp32:slowing",
+)
 ROLLED_BACK = ("zero2-bf16", "zero3-bf16")
 
 

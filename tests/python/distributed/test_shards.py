@@ -98,3 +98,8 @@ def test_a_sharded_frozen_base_is_checked_whole_on_any_number_of_ranks(four_rank
         for result in results[1::2]:
             assert_raised(result, ckptd.MismatchError, "'model/0.weight': it was frozen")
     assert list(ckptd.load(folder / "frozen_base")["model"]) == ["1.weight", "1.bias"]
+
+
+def test_shards_with_no_live_counterpart_follow_those_that_were_divided_alike(four_ranks):
+    for restored, saved in four_ranks.results("late_shards"):
+        assert_same(restored, saved)

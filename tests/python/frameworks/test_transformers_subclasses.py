@@ -83,6 +83,25 @@ class WritesBefore(keeping("evaluate", "_load_rng_state")):
         super()._save_checkpoint(model, trial)
 
 
+class ReadsInTrain(keeping("_save", "evaluate")):
+    """Looks for its file itself, and takes no trial."""
+
+    def train(self, resume_from_checkpoint=None):
+        if resume_from_checkpoint:
+            self.read(Path(self.args.output_dir, "checkpoint-3"))
+        return super().train(resume_from_checkpoint)
+
+
+class KeepsInState(Decaying):
+    """Keeps its state beside the callbacks'."""
+
+    def training_step(self, *args):
+        self.factor = self.state.stateful_callbacks.get("factor", 1.0)
+        loss = super().training_step(*args)
+        self.state.stateful_callbacks["factor"] = self.factor
+        return loss
+
+
 class OwnFormat(transformers.Trainer):
     """Never calls the stock code for the model."""
 
@@ -136,9 +155,13 @@ def assert_resumes_as_stock(kind, run, order=1, **options):
 def test_extra_state_comes_back(run, saver, loader, order):
     assert_resumes_as_stock(keeping(saver, loader), run, order)
     assert ckptd.steps(run) == [1, 2, 3, 4, 5]
+    assert (run / "checkpoint-5" / EXTRA).is_file()
+    assert not (run / "checkpoint-5/model.safetensors").exists()
 
 
-@pytest.mark.parametrize("kind", [WritesAfter, WritesBefore, OwnFormat, Restarts])
+@pytest.mark.parametrize(
+    "kind", [WritesAfter, WritesBefore, ReadsInTrain, KeepsInState, OwnFormat, Restarts]
+)
 def test_other_overrides_resume_as_stock(run, kind):
     assert_resumes_as_stock(kind, run, save_total_limit=2)
     assert sorted(path.name for path in run.glob("checkpoint-*")) == [

@@ -182,8 +182,15 @@ class EngineView:
             for index, piece in enumerate(buffer.pieces if items else ())
         }
 
+    def _divides_by_parameter(self) -> bool:
+        return (
+            loads_plainly(self.optimizer)
+            and all(map(torch.is_tensor, self.optimizer.state))  # it may keep more than moments
+            and all(map(self._is_elementwise, self.buffers))
+        )
+
     def _optimizer_state(self) -> dict[str, Any]:
-        if not (loads_plainly(self.optimizer) and all(map(self._is_elementwise, self.buffers))):
+        if not self._divides_by_parameter():
             partition = self.partition()
             return {"layout": partition.layout(self.name), "partition": partition}
         groups = zip(self.optimizer.param_groups, self.group_names(), strict=True)

@@ -167,6 +167,14 @@ def part_of(value: Any) -> Part | None:
     return _part_of_sharded_tensor(value) if is_sharded_tensor(value) else None
 
 
+_describe_placements = functools.lru_cache(maxsize=256)(lambda each: ",".join(map(str, each)))
+
+
+def describe_sharding(tensor: Any) -> str:
+    """Such as "R,S(0)"."""
+    return _describe_placements(tensor.placements) if is_dtensor(tensor) else "shards"
+
+
 def placed_like(reference: Any, local: torch.Tensor) -> Any:
     """A DTensor of `local`. `from_local` would take a view of it, and move it to the mesh."""
     from torch.distributed.tensor import DTensor

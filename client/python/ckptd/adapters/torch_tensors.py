@@ -1,6 +1,7 @@
 """Dense torch tensors as named bytes."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -151,6 +152,19 @@ def _shape(tensor: Any) -> tuple[int, ...] | None:
     return None if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
 
 
+def _own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """The numbers, flags and texts that the user's code has set on it, as in `tensor.count = 3`."""
+    return {
+        name: value
+        for name, value in vars(tensor).items()
+        if not name.startswith(("_", "ds_"))
+        and (
+            type(value) in (bool, int, str, type(None))
+            or (type(value) is float and math.isfinite(value))
+        )
+    }
+
+
 class TorchBackend(Backend):
     tag = "tensor"
 
@@ -163,7 +177,7 @@ class TorchBackend(Backend):
         return part_of(value)
 
     def ordinary_layout(self, value: Any) -> Layout | None:
-        if type(value) is not torch.Tensor or value.requires_grad:
+        if type(value) is not torch.Tensor or value.requires_grad or value.__dict__:
             return None
         try:
             size_bytes, address, storage = value.nbytes, value.data_ptr(), value.untyped_storage()
@@ -172,7 +186,6 @@ class TorchBackend(Backend):
                 or address + size_bytes > (start := storage.data_ptr()) + storage.nbytes()
                 or not start
                 or value.is_neg()
-                or (size_bytes <= _LARGEST_PLACEHOLDER_BYTES and has_zero_marks(value))
             ):
                 return None
             shape, device = value.shape, HOST if value.is_cpu else _device(value)
@@ -232,7 +245,18 @@ class TorchBackend(Backend):
         shape, strides = array.shape, array.stride()
         if strides != row_major_strides(shape) and _order(shape, strides) is not None:
             attributes["strides"] = strides
+        if type(array) is torch.Tensor and (own := _own_attributes(array)):
+            attributes["python"] = own
         return attributes or None
+
+    def set_own_attributes(self, value: Any, attributes: dict[str, Any]) -> None:
+        if type(attributes) is not dict:
+            raise DamagedError(f"a tensor cannot have the attributes {attributes!r:.80}")
+        if type(value) is torch.Tensor:
+            vars(value).update(attributes)
+
+    def sharding(self, value: Any) -> str:
+        return torch_shards.describe_sharding(value)
 
     def allocate(
         self, dtype: str, shape: tuple[int, ...], attributes: dict[str, Any], device: Any

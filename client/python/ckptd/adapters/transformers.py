@@ -218,16 +218,14 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         if self._open_folder is not None:
             self._open_folder.checkpointer.close()
 
-    def train(
-        self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Returns once every checkpoint is durable, and raises if one was lost."""
-        limits.check_trial(self.args, trial)
+        limits.check_trial(self.args, args[0] if args else kwargs.get("trial"))
         self._overrides = Overrides(self)
         with self._closing(), self._overrides.active():
             if self.args.enable_jit_checkpoint:
                 self.checkpointer.should_stop()
-            return super().train(self._resolve(resume_from_checkpoint), trial, *args, **kwargs)
+            return super().train(self._resolve(resume_from_checkpoint), *args, **kwargs)
 
     def _checkpoint_state(self, only_model: bool) -> dict[str, Any]:
         model = _saved_part(self.model_wrapped, self.model)
@@ -250,7 +248,7 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
     def _side_files(self) -> dict[str, Any]:
         callbacks = [*self.callback_handler.callbacks, self.control]
         stateful = [each for each in callbacks if isinstance(each, ExportableState)]
-        self.state.stateful_callbacks = transformers.TrainerState(
+        self.state.stateful_callbacks |= transformers.TrainerState(
             stateful_callbacks=stateful
         ).stateful_callbacks
         # The stock way copies and indents the whole log, which comes to take longer than the save.
@@ -271,7 +269,8 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         step, is_first = self.state.global_step, self.is_world_process_zero()
         self.store_flos()
         tokenizer = self._tokenizer_files.of(self) if is_first else {}
-        user = limits.user_of_folder(self, self._overrides.wraps_save)
+        methods = ["_save_checkpoint"] * self._overrides.wraps_save + self._overrides.savers
+        user = limits.user_of_folder(self, methods)
         self._warn_of_waiting(user)
         # To write a side file again would damage the checkpoint.
         side_files = {} if user else transformers_files.side_files_among(tokenizer)
@@ -284,7 +283,7 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
             self.checkpointer.wait()
             path = os.path.join(self._folder.directory, label)
             if is_first and is_ours(path):  # otherwise the save was lost, which has been reported
-                transformers_files.add(path, others | saved)
+                transformers_files.add(path, others | saved, self._overrides.wraps_save)
             self._overrides.note_folder(step)
 
     def _submit(self, step: int, side_files: dict[str, bytes], files: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ Stamps = dict[str, tuple[int, int]]
 # A save has room for 64 side files with 64 MiB in all, and the Trainer's state is among them.
 _MOST_SIDE_FILES = 32
 _MOST_SIDE_BYTES = 48 << 20
+_STOCK_WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-.*)?\.(safetensors|bin)(\.index\.json)?")
 
 
 def _walk(folder: str) -> Iterator[tuple[str, Path]]:
@@ -44,9 +46,13 @@ def as_arrays(files: Mapping[str, bytes]) -> dict[str, Any]:
     return {name: np.frombuffer(content, np.uint8) for name, content in files.items()}
 
 
-def add(checkpoint: str, files: Mapping[str, Any]) -> None:
-    """Put them into a checkpoint's folder, whose own files must stay as they are."""
-    write(checkpoint, {n: c for n, c in files.items() if not Path(checkpoint, n).exists()})
+def add(checkpoint: str, files: Mapping[str, Any], with_weights: bool) -> None:
+    """Put them into a checkpoint's folder, whose own files must stay as they are.
+
+    Given weights and no optimizer, the stock Trainer would silently resume with a fresh one.
+    """
+    wanted = [name for name in files if with_weights or not _STOCK_WEIGHTS.fullmatch(name)]
+    write(checkpoint, {n: files[n] for n in wanted if not Path(checkpoint, n).exists()})
 
 
 def write(folder: str, files: Mapping[str, Any]) -> None:

@@ -82,12 +82,11 @@ def _is_stock(definition: Any) -> bool:
     return str(getattr(definition, "__module__", "")).startswith("transformers.")
 
 
-def user_of_folder(trainer: Any, wraps_save: bool) -> str | None:
-    """The user's code that runs after a save, and may expect checkpoint-N to be there."""
+def user_of_folder(trainer: Any, own_methods: list[str]) -> str | None:
+    """The user's code that runs at a save, and may expect its files in checkpoint-N."""
     callbacks = trainer.callback_handler.callbacks
     methods = [(each, "on_save") for each in callbacks if not _is_stock(each.on_save)]
-    if wraps_save:
-        methods.append((trainer, "_save_checkpoint"))
+    methods += [(trainer, name) for name in own_methods]
     for owner, name in methods:
         if getattr(owner, "needs_checkpoint", True):
             return f"{type(owner).__name__}.{name}"
