@@ -81,7 +81,7 @@ run_pytest() {
 test_python() {
     local programs=("$venv"/lib/python*/site-packages/ckptd/bin)
     PATH=${programs[0]}:$venv/bin:$PATH run_pytest python "$venv" -n 2 --dist loadgroup \
-        tests/python tests/cli tests/bench
+        tests/python tests/integration/cli tests/bench
 }
 
 test_install() {
