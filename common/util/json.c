@@ -2,7 +2,7 @@
  *
  * The first and the last refuse what cJSON would accept and get wrong: invalid UTF-8, an escape
  * that cuts a string short, a key that is there twice, and input that costs unbounded stack or
- * memory. cJSON does not tell wrong syntax from a failed allocation, so errno does. */
+ * memory. Only errno tells a failed allocation from wrong text. */
 #include "common/util/json.h"
 
 #include <ctype.h>
@@ -138,7 +138,11 @@ static ckptd_code parse(const char *text, size_t length, int max_values, ckptd_c
 {
     *object = NULL;
     *rest = NULL;
+    errno = 0;
     const char *problem = scan(text, length, max_values);
+    if (problem != NULL && errno == ENOMEM) {
+        return error_no_memory(error);
+    }
     if (problem != NULL) {
         return refuse(bad_code, problem, error);
     }
@@ -150,7 +154,6 @@ static ckptd_code parse(const char *text, size_t length, int max_values, ckptd_c
     if (end == 0 || text[end - 1] != '}') {
         return refuse(bad_code, "it does not end with a brace", error);
     }
-    errno = 0;
     cJSON *root = cJSON_ParseWithLengthOpts(text, length, rest, false);
     if (root == NULL && errno == ENOMEM) {
         return error_no_memory(error);

@@ -1,6 +1,8 @@
 #include "common/util/text.h"
 
 #include <assert.h>
+#include <errno.h>
+#include <iconv.h>
 #include <inttypes.h>
 #include <locale.h>
 #include <math.h>
@@ -9,26 +11,78 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <unicode/utf8.h>
+#include <wchar.h>
 
 #include "common/util/size.h"
 
-/* ICU's decoder is a macro, so nothing of ICU is linked. Unlike the C library's it needs no locale,
- * cannot run out of memory, and refuses values past U+10FFFF. */
-static inline size_t decode(const char *text, size_t available, uint32_t *code_point)
+enum { MAX_CHARACTER_BYTES = 4, LAST_ASCII = 0x7f, LAST_CODE_POINT = 0x10ffff };
+
+/* A converter serves one thread, which opens it for its first character past ASCII. */
+static pthread_key_t converter_key;
+static bool has_converter_key;
+
+static void close_converter(void *converter)
 {
-    const int32_t length = (int32_t)size_min(available, U8_MAX_LENGTH);
-    int32_t used = 0;
-    UChar32 value = 0;
-    U8_NEXT((const uint8_t *)text, used, length, value);
+    iconv_close(converter);
+}
+
+static void make_converter_key(void)
+{
+    has_converter_key = pthread_key_create(&converter_key, close_converter) == 0;
+}
+
+/* NULL if memory has run out. This conversion is built into glibc, so it needs neither a locale nor
+ * a gconv module, which a small container may lack. */
+static iconv_t thread_converter(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_converter_key);
+    if (!has_converter_key) {
+        return NULL;
+    }
+    iconv_t converter = pthread_getspecific(converter_key);
+    if (converter != NULL) {
+        return converter;
+    }
+    converter = iconv_open("WCHAR_T", "UTF-8");
+    if ((intptr_t)converter == -1) {
+        return NULL;
+    }
+    if (pthread_setspecific(converter_key, converter) != 0) {
+        iconv_close(converter);
+        return NULL;
+    }
+    return converter;
+}
+
+/* iconv refuses surrogates and overlong forms, but not values past the end of Unicode. */
+static size_t decode(const char *text, size_t available, uint32_t *code_point)
+{
+    const int saved_errno = errno;
+    iconv_t converter = thread_converter();
+    if (converter == NULL) {
+        errno = ENOMEM;
+        return 0;
+    }
+    wchar_t value = 0;
+    char *in = (char *)text;
+    char *out = (char *)&value;
+    size_t in_bytes = size_min(available, MAX_CHARACTER_BYTES);
+    size_t out_bytes = sizeof value;
+    iconv(converter, &in, &in_bytes, &out, &out_bytes); /* it stops after one character, or none */
+    errno = saved_errno;
     *code_point = (uint32_t)value;
-    return value < 0 ? 0 : (size_t)used;
+    return out_bytes == 0 && *code_point <= LAST_CODE_POINT ? (size_t)(in - text) : 0;
 }
 
 size_t text_decode(const char *text, uint32_t *code_point)
 {
     assert(*text != '\0');
-    return decode(text, strnlen(text, U8_MAX_LENGTH), code_point);
+    *code_point = (unsigned char)*text;
+    if (*code_point <= LAST_ASCII) {
+        return 1;
+    }
+    return decode(text, strnlen(text, MAX_CHARACTER_BYTES), code_point);
 }
 
 bool text_is_control(uint32_t code_point)
@@ -43,6 +97,10 @@ static size_t valid_prefix(const char *text, size_t length)
 {
     size_t at = 0;
     while (at < length) {
+        if ((unsigned char)text[at] <= LAST_ASCII) {
+            at++;
+            continue;
+        }
         uint32_t code_point = 0;
         const size_t used = decode(text + at, length - at, &code_point);
         if (used == 0) {

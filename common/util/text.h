@@ -6,6 +6,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The functions for UTF-8 never accept text unchecked. Checking a character past ASCII takes a
+ * little memory, once in each thread; if there is none, the character counts as invalid and errno
+ * is set to ENOMEM. Otherwise they leave errno alone. */
+
 /* Reads the character that starts `text`, which must not be empty, and returns its length in bytes.
  * That is 0 for anything but the shortest UTF-8 form of a Unicode scalar value. */
 size_t text_decode(const char *text, uint32_t *code_point);

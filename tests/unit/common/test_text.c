@@ -1,5 +1,6 @@
 /* Numbers and names as people and files spell them. */
 #include <criterion/criterion.h>
+#include <errno.h>
 #include <string.h>
 
 #include "common/format/names.h"
@@ -46,6 +47,15 @@ Test(text, decoding)
     cr_assert_eq(text_decode("\xf0\x9f\x98", &code_point), 0);
     cr_assert_eq(text_decode("\xf8\x88\x80\x80\x80", &code_point), 0);
     cr_assert_not(text_is_utf8("\xc3\xa9", 1), "it looked past the length");
+}
+
+Test(text, checking_leaves_errno_alone)
+{
+    char text[] = "é\xff\xc3";
+    errno = ENOENT;
+    text_repair_utf8(text);
+    cr_assert_eq(errno, ENOENT);
+    cr_assert_str_eq(text, "é??");
 }
 
 Test(text, controls)
