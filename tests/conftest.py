@@ -1,3 +1,4 @@
+import os
 import signal
 import sys
 
@@ -6,18 +7,23 @@ import pytest
 # The tests in each of these folders share launches that take long to start.
 _SHARED_FOLDERS = ("distributed", "frameworks")
 
+pytest.register_assert_rewrite("crash_states", "crash_support", "python_support", "state_support")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Under `-n`, tests that share fixtures stay in one process."""
     for item in items:
-        folder = item.path.parent.name
+        folder = "frameworks" if "frameworks" in item.path.parts else item.path.parent.name
         group = folder if folder in _SHARED_FOLDERS else f"{folder}-{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
 
 
-def pytest_configure():
-    """A shell starts background jobs with SIGINT ignored, which tested programs would inherit."""
+def pytest_configure(config):
+    # Child processes import what the tests do.
+    paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    # A shell starts background jobs with SIGINT ignored, which tested programs would inherit.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 

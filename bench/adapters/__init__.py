@@ -1,0 +1,1 @@
+"""Each framework's own save beside its ckptd adapter's."""

@@ -1,0 +1,1 @@
+"""Running a measurement: processes, turns, the workload and the machine."""

@@ -1,0 +1,1 @@
+"""What is measured, a module for each scenario or family of them."""

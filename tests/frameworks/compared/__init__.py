@@ -1,0 +1,1 @@
+"""The same training through every adapter."""

@@ -1,0 +1,1 @@
+"""PEFT models: frozen bases, adapters and their export."""

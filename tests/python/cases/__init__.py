@@ -1,1 +1,0 @@
-"""What trainers hand over in practice, through the real libraries and the public API."""

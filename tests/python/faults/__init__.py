@@ -1,1 +1,0 @@
-"""Crashes, full disks, damage and retention, as a user of the package meets them."""

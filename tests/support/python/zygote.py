@@ -1,0 +1,79 @@
+"""Imports the frameworks once, then forks a process for each script that it is asked to run.
+
+Requests and replies are JSON lines. A script runs as __main__, and its process ends as any
+Python program does, with its exit handlers.
+"""
+
+import gc
+import importlib
+import json
+import os
+import runpy
+import sys
+import tempfile
+
+import killing
+
+PRELOADED = (
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "torchdata.stateful_dataloader",
+    "accelerate",
+    "deepspeed",
+    "lightning",
+    "peft",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.t5.modeling_t5",
+    "transformers.trainer_seq2seq",
+)
+
+
+def _exit_code(pid):
+    ended, status = os.waitpid(pid, os.WNOHANG)
+    return os.waitstatus_to_exitcode(status) if ended else None
+
+
+def _serve(replies):
+    """Returns a request in each forked child, and None once the tests are over."""
+    while line := sys.stdin.readline():
+        request = json.loads(line)
+        if "poll" in request:
+            reply = _exit_code(request["poll"])
+        elif (reply := os.fork()) == 0:
+            return request
+        print(json.dumps(reply), file=replies, flush=True)
+    return None
+
+
+def _become(request):
+    os.setsid()
+    with open(request["log"], "ab") as log, open(os.devnull) as nothing:
+        for source, descriptor in ((nothing, 0), (log, 1), (log, 2)):
+            os.dup2(source.fileno(), descriptor)
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    os.chdir(request["folder"])
+    tempfile.tempdir = request["folder"]  # what a killed job leaves goes with the folder
+    sys.argv = request["command"]
+    if request["moment"]:
+        killing.arm(killing.Moment(*request["moment"]))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def main():
+    with open(os.dup(1), "w") as replies:
+        os.dup2(2, 1)
+        sys.modules["triton"] = None  # it needs a GPU, and reports frozen objects as leaks
+        for name in PRELOADED:
+            importlib.import_module(name)
+        # Otherwise DeepSpeed compiles its shared-memory collectives at start-up.
+        sys.modules["deepspeed"].ops.__compatible_ops__ = {}
+        gc.freeze()
+        request = _serve(replies)
+    if request:
+        _become(request)
+
+
+if __name__ == "__main__":
+    main()
