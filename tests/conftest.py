@@ -31,5 +31,5 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def own_exit_status(monkeypatch):
     """Tests lose saves on purpose. Those of the exit status do so in child processes."""
-    if losses := sys.modules.get("ckptd.losses"):
-        monkeypatch.setattr(losses, "_fail_at_exit", lambda: None)
+    if exit_status := sys.modules.get("ckptd._session.exit_status"):
+        monkeypatch.setattr(exit_status, "_fail_at_exit", lambda: None)

@@ -130,7 +130,7 @@ def save_more_shards(rank, run):
     from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
     from torch.distributed.tensor.placement_types import _StridedShard
 
-    from ckptd.adapters.torch_subclasses import OwnShard
+    from ckptd._backends.torch.tensors.subclasses import OwnShard
 
     line = init_device_mesh("cpu", (4,))
     pair = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))["tp"]

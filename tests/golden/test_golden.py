@@ -20,7 +20,8 @@ from omegaconf import DictConfig, OmegaConf
 from python_support import assert_same
 
 import ckptd
-from ckptd import _native, arrays, kinds, nodes
+from ckptd import _native
+from ckptd._state import arrays, tree, value_types
 
 ROOT = Path(__file__).parents[2]
 HASHES = dict(
@@ -284,9 +285,13 @@ def test_no_tag_or_kind_lacks_a_golden_value():
 
     assert documented("The structure", r'`\["(\w+)"') == tags
     assert documented("Kinds", r"`([\w.]+)`") == held
-    containers = {*nodes.SEQUENCE_TYPES, *nodes.MAPPING_TYPES}
-    assert {*containers, *nodes._OTHER_TAGS, *nodes._SCALARS, *arrays.TAGS} == tags
-    modules = [kinds.standard, kinds.user, *map(kinds._library_kinds, kinds._LIBRARIES)]
+    containers = {*tree.SEQUENCE_TYPES, *tree.MAPPING_TYPES}
+    assert {*containers, *tree._OTHER_TAGS, *tree._SCALARS, *arrays.TAGS} == tags
+    modules = [
+        value_types.standard,
+        value_types.user,
+        *map(value_types._library_kinds, value_types._LIBRARIES),
+    ]
     assert {tag for module in modules for tag in module.BY_TAG} == held
 
 

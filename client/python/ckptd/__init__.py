@@ -7,9 +7,17 @@ with ckptd.Checkpointer("runs/gpt2", keep_last=3) as ckpt:
         ckpt.save(step, state)
 """
 
-from ckptd import _native
-from ckptd.checkpointer import Checkpointer, Preparation, Ticket
-from ckptd.convert import from_torch, to_torch
+from ckptd import _native, _stored_names
+from ckptd._api.checkpointer import Checkpointer, Preparation, Ticket
+from ckptd._api.convert import from_torch, to_torch
+from ckptd._api.export import export
+from ckptd._api.history import Checkpoint, checkpoints, prune, steps
+from ckptd._api.load import load, load_files
+from ckptd._session.session import Stats
+from ckptd._state.placeholders import Placeholder, Record
+from ckptd._state.registry import register
+from ckptd._state.rng import RngState
+from ckptd._state.trainable import Trainable
 from ckptd.errors import (
     CheckpointWarning,
     ClosedError,
@@ -35,16 +43,10 @@ from ckptd.errors import (
     UnsupportedError,
     WaitTimeoutError,
 )
-from ckptd.exporting import export
-from ckptd.history import Checkpoint, checkpoints, prune, steps
-from ckptd.loading import load, load_files
-from ckptd.registry import register
-from ckptd.rng import RngState
-from ckptd.run import Stats
-from ckptd.standins import Placeholder, Record
-from ckptd.trainable import Trainable
 
 __version__ = _native.VERSION
+
+_stored_names.publish()
 
 __all__ = [
     "Checkpoint",

@@ -19,9 +19,9 @@ from python_support import assert_same
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import ckptd
-from ckptd import overlap
+from ckptd._session import fence
 from ckptd.adapters import dcp as our_dcp
-from ckptd.adapters import dcp_runs
+from ckptd.adapters.dcp import open_runs
 from ckptd.adapters.lightning import CheckpointIO
 
 from frameworks.accelerate import accelerate_training
@@ -45,7 +45,7 @@ def watch_backward(model):
     """A list that gains, at each backward pass, whether a save then awaits its fence."""
     seen = []
     parameter = next(model.parameters())
-    parameter.register_hook(lambda _: seen.append(any(f.deferred for f in overlap._fences)))
+    parameter.register_hook(lambda _: seen.append(any(f.deferred for f in fence._fences)))
     return seen
 
 
@@ -87,7 +87,7 @@ def test_transformers_overlaps_while_it_rotates(run, only_model):
 
 class Validated(lightning_training.Model):
     def validation_step(self, _):
-        assert not any(fence.deferred for fence in overlap._fences)
+        assert not any(each.deferred for each in fence._fences)
 
 
 def test_lightning_overlaps_while_it_rotates_and_fences_before_averages_are_swapped(run):
@@ -150,7 +150,7 @@ def test_fabric(run):
     fabric.backward(model(torch.ones(64)).sum())
     optimizer.step()
     assert seen == [True]
-    assert not any(fence.deferred for fence in overlap._fences)
+    assert not any(each.deferred for each in fence._fences)
     plugin.teardown()
     assert_same(dict(ckptd.load(run / "state.ckpt")["model"]), dict(expected))
 
@@ -161,7 +161,7 @@ def test_dcp_prepares_and_overlaps_a_plain_save(run):
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     options = {"overlap": True, "sources": [model, optimizer]}
     our_dcp.Writer(run / "step-0", **options).prepare(state)
-    stats = dcp_runs._find(str(run)).checkpointer.stats
+    stats = open_runs._find(str(run)).checkpointer.stats
     assert (stats.saves_accepted, stats.slots) == (0, 2)
     assert stats.slot_bytes > 3 * model.weight.nbytes
 

@@ -20,8 +20,7 @@ from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import ckptd
-from ckptd.adapters import dcp_runs
-from ckptd.adapters.dcp import Reader, Writer, close, latest, wait
+from ckptd.adapters.dcp import Reader, Writer, close, latest, open_runs, wait
 
 from frameworks.accelerate.accelerate_training import load_t5, tiny_t5
 
@@ -124,7 +123,7 @@ def test_the_rest_of_ckptd_sees_natural_names(run):
     tree = ckptd.load(run / "best")
     assert_same(tree["optimizer"], state["optimizer"].state_dict())
     assert tree["model"]["0.weight"] is tree["model"]["1.weight"]
-    assert io.BytesIO not in ckptd.registry.CODECS
+    assert io.BytesIO not in ckptd._state.registry.CODECS
     assert tree["buffer"].getvalue() == state["buffer"].getvalue()
     assert ckptd.checkpoints(run)[0].metrics == {"loss": 2}
     shown = subprocess.check_output(
@@ -156,14 +155,14 @@ def test_a_checkpointers_save_loads_through_dcp(run):
 
 
 def test_async_save_hands_over_the_live_tensors_as_they_are_at_the_call(run, monkeypatch):
-    addresses, real = [], ckptd.run.Run.save
+    addresses, real = [], ckptd._session.session.Run.save
 
     def spy(self, step, table, extras):
         addresses.extend(row[3] for row in table.rows if row[0] == "w")
         threading.Event().wait(0.05)  # time for a caller that was let go too early
         return real(self, step, table, extras)
 
-    monkeypatch.setattr(ckptd.run.Run, "save", spy)
+    monkeypatch.setattr(ckptd._session.session.Run, "save", spy)
     state = filled(1)
     future = dcp.async_save(state, storage_writer=Writer(), checkpoint_id=run / "step-1")
     state["w"].fill_(2)
@@ -304,7 +303,7 @@ def test_latest_points_to_a_run_inside(run):
 def test_a_run_for_every_save_does_not_keep_slots_for_each(run):
     for step in (1, 2, 3):
         save(run / f"step-{step}.ckpt", step)
-    assert [Path(key).name for key in dcp_runs._runs] == ["step-3.ckpt"]
+    assert [Path(key).name for key in open_runs._runs] == ["step-3.ckpt"]
     assert loaded(run / "step-1.ckpt") == 1
     save(run / "a1.ckpt", 1, keep_last=1)
     with pytest.warns(ckptd.CheckpointWarning, match="separate runs"):
@@ -332,7 +331,7 @@ def test_a_torch_with_other_frames_is_refused_at_set_up(run, monkeypatch):
 
 
 def test_a_state_is_not_copied_while_the_caller_runs_on(run, monkeypatch):
-    monkeypatch.setattr("ckptd.adapters.dcp._HOLD_TIMEOUT_S", 0.05)
+    monkeypatch.setattr("ckptd.adapters.dcp.storage._HOLD_TIMEOUT_S", 0.05)
     monkeypatch.setattr(Writer, "should_synchronize_after_execute", False)
     with refused("did not call synchronize_staging"):
         dcp.async_save(filled(1), storage_writer=Writer(run)).result()

@@ -102,16 +102,16 @@ def crash_in_fork(folder, saver):
 
 def requeue(folder):
     """Slurm's signal comes in the middle of a save."""
-    plugin, real_save = CheckpointIO(timeout=30), ckptd.run.Run.save
+    plugin, real_save = CheckpointIO(timeout=30), ckptd._session.session.Run.save
 
     def interrupted_save(*arguments):
-        ckptd.run.Run.save = real_save
+        ckptd._session.session.Run.save = real_save
         os.kill(os.getpid(), signal.SIGUSR1)
         return real_save(*arguments)
 
     def arm(_):
         stall_daemon(plugin)
-        ckptd.run.Run.save = interrupted_save
+        ckptd._session.session.Run.save = interrupted_save
 
     saver = ModelCheckpoint(folder)
     trainer = make_trainer([saver, At({1: arm})], 3, plugins=[plugin], default_root_dir=folder)

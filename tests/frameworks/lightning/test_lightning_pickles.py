@@ -190,7 +190,7 @@ def test_safe_globals_are_trusted_as_for_a_stock_file(run, allow_pickle):
 
 def test_a_class_that_is_no_longer_registered_is_named(run, monkeypatch):
     with monkeypatch.context() as registered:
-        registered.setitem(ckptd.registry.CLASSES, f"{__name__}.Mode", Mode)
+        registered.setitem(ckptd._state.registry.CLASSES, f"{__name__}.Mode", Mode)
         path = fit(run, Model(), False, [Keeping(Mode.FAST)])
     with pytest.raises(ckptd.UnsupportedError, match=r"callbacks/Keeping/kept/0.*register"):
         fit(run, Model(), False, [Keeping()], ckpt_path=path, weights_only=False)

@@ -11,8 +11,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GPT2Config
 
 import ckptd
-from ckptd.adapters import torch_fingerprints
-from ckptd.adapters.torch_fingerprints import add, as_numbers, fingerprint
+from ckptd._backends.torch.tensors import fingerprinting
+from ckptd._backends.torch.tensors.fingerprinting import add, as_numbers, fingerprint
 
 
 def make_model(seed):
@@ -139,7 +139,7 @@ def number(tensor, first_element=0):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
 def test_a_fingerprint_sees_every_byte_and_adds_up_over_any_parts(dtype, monkeypatch):
-    monkeypatch.setattr(torch_fingerprints, "_BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(fingerprinting, "_BLOCK_BYTES", 20_000)
     generator = torch.Generator().manual_seed(0)
     whole = (torch.rand(331, 77, generator=generator) * 200).to(dtype)
     flat, expected = whole.flatten(), number(whole)
@@ -153,7 +153,7 @@ def test_a_fingerprint_sees_every_byte_and_adds_up_over_any_parts(dtype, monkeyp
         seen.add(number(whole))
         data[place] ^= 0x80
     assert len(seen) == len(places) + 3
-    monkeypatch.setattr(torch_fingerprints, "_sums_on_host", torch_fingerprints._sums_on_device)
+    monkeypatch.setattr(fingerprinting, "_sums_on_host", fingerprinting._sums_on_device)
     assert number(whole) == expected
 
 

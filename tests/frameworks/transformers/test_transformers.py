@@ -20,8 +20,7 @@ from python_support import assert_same, damage, how_runs_ended, wait_until
 from transformers.integrations import integration_utils
 
 import ckptd
-from ckptd.adapters import transformers_limits
-from ckptd.adapters.transformers import CheckpointMixin, Trainer
+from ckptd.adapters.transformers import CheckpointMixin, Trainer, limits
 
 from frameworks.transformers.transformers_training import (
     DATA,
@@ -468,8 +467,8 @@ def test_searches_pushes_and_other_layouts_are_refused(run, monkeypatch):
         (Trainer, "get_tp_size", lambda _: 2, "tensor, context or sequence"),
         (Trainer, "get_cp_size", lambda _: 2, "tensor, context or sequence"),
         (Trainer, "get_sp_size", lambda _: 2, "tensor, context or sequence"),
-        (transformers_limits, "is_torch_xla_available", lambda: True, "XLA"),
-        (transformers_limits, "is_sagemaker_mp_enabled", lambda: True, "SageMaker"),
+        (limits, "is_torch_xla_available", lambda: True, "XLA"),
+        (limits, "is_sagemaker_mp_enabled", lambda: True, "SageMaker"),
     ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
@@ -477,16 +476,16 @@ def test_searches_pushes_and_other_layouts_are_refused(run, monkeypatch):
                 build(run)
     trainer.is_distributed_loading_by_transformers = True
     with pytest.raises(ckptd.UnsupportedError, match="from_pretrained has sharded"):
-        transformers_limits.check_strategy(trainer)
+        limits.check_strategy(trainer)
     trainer.accelerator.state.fsdp_plugin = SimpleNamespace(fsdp_version=1)
     with pytest.raises(ckptd.UnsupportedError, match="FSDP1"):
-        transformers_limits.check_strategy(trainer)
+        limits.check_strategy(trainer)
 
 
-@pytest.mark.parametrize("name", transformers_limits._UPLOADERS)
+@pytest.mark.parametrize("name", limits._UPLOADERS)
 def test_an_integration_that_uploads_checkpoints_is_refused_before_a_step(run, name):
     """The services' clients are not installed, so a stand-in has the real attribute."""
-    attribute, uploading, _ = transformers_limits._UPLOADERS[name]
+    attribute, uploading, _ = limits._UPLOADERS[name]
     assert f"self.{attribute} =" in inspect.getsource(getattr(integration_utils, name))
     callback = type(name, (transformers.TrainerCallback,), {attribute: uploading[0]})()
     with pytest.raises(ckptd.UnsupportedError, match=f"{name} is set to upload"):

@@ -34,9 +34,9 @@ CHANGES = {
 }
 
 
-def changed(key_paths):
+def changed(names):
     state = make_trainer(1)
-    for key_path in key_paths:
+    for key_path in names:
         CHANGES[key_path](state)
     return state
 
@@ -50,11 +50,11 @@ def refusal(ckpt, live, **options):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("key_paths", [*([path] for path in CHANGES), list(CHANGES)], ids="+".join)
-def test_the_error_lists_every_mismatch_and_nothing_is_changed(ckpt, key_paths):
+@pytest.mark.parametrize("names", [*([path] for path in CHANGES), list(CHANGES)], ids="+".join)
+def test_the_error_lists_every_mismatch_and_nothing_is_changed(ckpt, names):
     ckpt.save(1, make_trainer(0))
-    text = refusal(ckpt, changed(key_paths))
-    assert [path for path in CHANGES if f"'{path}'" in text] == key_paths
+    text = refusal(ckpt, changed(names))
+    assert [path for path in CHANGES if f"'{path}'" in text] == names
     assert ckpt.restore(make_trainer(1)) == 1
 
 

@@ -13,8 +13,8 @@ from ctypes import c_int, c_size_t, c_void_p
 from python_support import wait_until
 
 import ckptd
-from ckptd import arrays
-from ckptd.adapters.torch_tensors import TorchBackend
+from ckptd._backends.torch.tensors.dense import TorchBackend
+from ckptd._state import arrays
 
 DEVICE = 2
 SIZE_BYTES = 2**16

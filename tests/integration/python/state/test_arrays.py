@@ -9,7 +9,7 @@ import torch
 from python_support import Box, assert_same, damage, run_python
 
 import ckptd
-from ckptd import transfer
+from ckptd._restore import read_plan
 
 
 class Exporter:
@@ -52,7 +52,7 @@ def test_strided_targets_are_filled_block_by_block(ckpt, run, monkeypatch, batch
             tensor.clone()[:1].expand(4, 5, 6),
         ]
 
-    monkeypatch.setattr(transfer, "BATCH_BYTES", batch_bytes)
+    monkeypatch.setattr(read_plan, "BATCH_BYTES", batch_bytes)
     saved, live = make(np.arange(210.0).reshape(5, 6, 7)), make(np.zeros((5, 6, 7)))
     before = [*live[:3], live[4]]
     ckpt.save(1, saved)

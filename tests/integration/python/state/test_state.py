@@ -9,8 +9,9 @@ import torch
 from python_support import Box, assert_same
 
 import ckptd
-from ckptd import _native, nodes
-from ckptd.encoding import Encoder
+from ckptd import _native
+from ckptd._state import tree
+from ckptd._state.encoder import Encoder
 
 NAN_WITH_PAYLOAD = struct.unpack(">d", bytes.fromhex("fff8000000abcdef"))[0]
 SCALARS = [
@@ -41,7 +42,7 @@ def save_entries(run, entries):
         else (name, "float32", value.shape, value.data_ptr(), value.nbytes, -1, 0)
         for name, value in entries.items()
     ]
-    handle = _native.open_run(bytes(run), ckptd.checkpointer._daemon_options())
+    handle = _native.open_run(bytes(run), ckptd._api.checkpointer._daemon_options())
     handle.save(1, rows, (), (), (), {})
     handle.wait(0)
     handle.close()
@@ -177,7 +178,7 @@ class Subclass(torch.Tensor):
         (lambda: torch.Tensor._make_wrapper_subclass(Subclass, (2,)), "subclass"),
         (freed, "freed"),
         (cycle, "contains itself"),
-        (lambda: nested(nodes.MAX_DEPTH), "levels deep"),
+        (lambda: nested(tree.MAX_DEPTH), "levels deep"),
     ],
 )
 def test_the_rest_is_refused_with_its_key_path(ckpt, run, make, reason):
@@ -190,7 +191,7 @@ def test_the_rest_is_refused_with_its_key_path(ckpt, run, make, reason):
 
 
 def test_the_deepest_state_allowed(ckpt, run):
-    state = nested(nodes.MAX_DEPTH)
+    state = nested(tree.MAX_DEPTH)
     assert_same(round_trip(ckpt, run, state), state)
     assert ckpt.restore(state) == 1
 

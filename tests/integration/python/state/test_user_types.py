@@ -10,7 +10,7 @@ import torch
 from python_support import Box, assert_same
 
 import ckptd
-from ckptd import registry
+from ckptd._state import registry
 
 Phase = enum.Enum("Phase", "WARM_UP DECAY")
 Best = namedtuple("Best", "step weights")

@@ -1,0 +1,1 @@
+"""What the core needs from array libraries. It reaches them only through `_plugins`."""

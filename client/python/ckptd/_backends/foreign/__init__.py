@@ -1,0 +1,1 @@
+"""Arrays of other libraries, such as JAX and CuPy."""

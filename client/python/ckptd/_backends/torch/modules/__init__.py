@@ -1,0 +1,1 @@
+"""Modules, whole or without their frozen base."""

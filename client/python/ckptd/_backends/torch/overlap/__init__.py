@@ -1,0 +1,1 @@
+"""Copying parameters and optimizer state after `save` has returned."""

@@ -1,0 +1,1 @@
+"""Tensors: dense, sharded, sparse, quantized and of subclasses."""

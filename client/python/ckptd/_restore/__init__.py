@@ -1,0 +1,1 @@
+"""From a stored tree to values: matching, planning the reads, and reading."""

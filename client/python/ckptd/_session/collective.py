@@ -1,0 +1,119 @@
+"""Opening and restoring with several ranks: every step succeeds on all of them, or on none."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from ckptd import _native
+from ckptd._api.load import Restore
+from ckptd._session.process_group import Ranks
+from ckptd._session.validation import Options
+from ckptd.errors import DamagedError, EmptyError, InvalidError, warn
+
+
+def open_run(ranks: Ranks, settings: Callable[[], tuple[bytes, Options]]) -> _native.Handle:
+    """Rank 0 takes the epoch, and the others join it. `settings` checks the arguments."""
+    handles: list[_native.Handle] = []
+
+    def open_as(rank: int, epoch: int) -> int:
+        directory, options = settings()
+        options |= {"rank": rank, "world_size": ranks.size, "epoch": epoch}
+        handles.append(_native.open_run(directory, options))
+        return handles[0].epoch()
+
+    what = "open the Checkpointer"
+    ranks.meet(what)
+    try:
+        epoch = ranks.together(what, lambda: settings() if ranks.rank else open_as(0, 0))
+        ranks.together(what, lambda: open_as(ranks.rank, epoch) if ranks.rank else None)
+    except BaseException:
+        for handle in handles:
+            handle.close()
+        raise
+    return handles[0]
+
+
+class JointRestore:
+    """Rank 0 chooses the checkpoint. If any rank finds it damaged, all take an older one."""
+
+    def __init__(
+        self, ranks: Ranks, handle: _native.Handle, request: Callable[[], tuple[Options, Restore]]
+    ) -> None:
+        """`request` checks the arguments."""
+        self._ranks = ranks
+        self._handle = handle
+        self._request = request
+        self._options: Options = {}
+        self._restore: Restore
+        self._reader: _native.Reader | None = None
+
+    def run(self) -> int | None:
+        asked = self._ranks.together("call restore", self._take_request)
+        with self._restore.guarded():
+            try:
+                return self._run(asked)
+            finally:
+                self._close_reader()
+
+    def _take_request(self) -> Options:
+        self._options, self._restore = self._request()
+        return self._options
+
+    def _run(self, asked: Options) -> int | None:
+        chosen = self._ranks.together("choose a checkpoint", lambda: self._choose(asked, 0))
+        if chosen is None:
+            return None
+        while (damage := self._attempt(*chosen)) is not None:
+            chosen = self._fall_back(asked, chosen, damage)
+        self._ranks.together(f"load {chosen[0]} into their objects", self._finish)
+        return int(chosen[1])
+
+    def _choose(self, asked: Options, before_commit: int) -> tuple[str, int, int] | None:
+        if asked != self._options:
+            raise InvalidError("restore was given another step or healthy than on rank 0")
+        if self._ranks.rank != 0:
+            return None
+        try:
+            self._reader = self._handle.restore_begin(asked | {"before_commit": before_commit})
+        except EmptyError:
+            if "step" in asked or before_commit:
+                raise
+            return None
+        return self._reader.info()[:3]
+
+    def _attempt(self, path: str, step: int, commit: int) -> DamagedError | None:
+        def check() -> None:
+            self._reader = self._reader or self._handle.restore_begin({"commit": commit})
+            self._restore.check(self._reader)
+
+        try:
+            self._ranks.together(f"compare {path} with their state", check)
+            self._restore.check_together()
+            self._ranks.together(f"read {path}", self._restore.read)
+        except DamagedError as error:
+            if "step" in self._options:
+                raise
+            return error.with_traceback(None)  # its frames hold the attempt's tensors
+        return None
+
+    def _fall_back(self, asked: Options, chosen: Any, damage: DamagedError) -> Any:
+        def choose() -> Any:
+            older = self._choose(asked, chosen[2])
+            warn(f"step {chosen[1]} is damaged, so all ranks go back to an older one: {damage}")
+            return older
+
+        self._close_reader()
+        try:
+            return self._ranks.together("choose an older checkpoint", choose)
+        except DamagedError as error:
+            raise DamagedError(f"{error}; of step {chosen[1]}: {damage}") from None
+
+    def _finish(self) -> None:
+        assert self._reader is not None
+        self._restore.finish()
+        self._handle.restore_end(self._reader)
+
+    def _close_reader(self) -> None:
+        if self._reader is not None:
+            with contextlib.closing(self._reader):
+                self._reader = None

@@ -1,0 +1,1 @@
+"""An Accelerator as an item of a state. There is nothing to import."""

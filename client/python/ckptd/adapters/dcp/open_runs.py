@@ -1,0 +1,315 @@
+"""Which run and step a DCP path stands for, and the runs that stay open from save to save."""
+
+import atexit
+import contextlib
+import glob
+import os
+import re
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from ckptd._api import history, load
+from ckptd._api.checkpointer import Checkpointer, Ticket
+from ckptd._session import validation
+from ckptd._session.process_group import find_ranks
+from ckptd.adapters.dcp import uploads
+from ckptd.errors import DamagedError, Error, InvalidError, UnsupportedError, warn
+
+NAMING_FILE = "dcp-naming.txt"
+TIMEOUT_S = 300
+
+_BY_STEP = "with step=N"
+_UNNUMBERED = "with no step"
+_WORDS = "step|iter|epoch|checkpoint|ckpt"
+_NUMBERED = re.compile(rf"(|.*[-_=]|{_WORDS})([0-9]+)")
+_NUMBERED_PARENT = re.compile(rf"((?:global_)?(?:{_WORDS})[-_=]?)([0-9]+)")
+
+
+@dataclass(frozen=True)
+class Place:
+    """`root/step-7` is step 7 of the run `root`, in the series `step-`."""
+
+    run: str
+    step: int | None = None
+    series: str | None = None
+    name: str | None = None  # that the caller gave the checkpoint, if it lies in the run
+
+    @property
+    def naming(self) -> str:
+        """How its checkpoints are told apart. A run has only one way."""
+        if self.step is None:
+            return _UNNUMBERED
+        return _BY_STEP if self.series is None else f"as '{self.series}N'"
+
+    def is_latest(self, checkpoint: str) -> bool:
+        """Whether that checkpoint was opened as the run's latest, and not by a name of its own."""
+        run = os.path.dirname(os.path.realpath(checkpoint))
+        return self.step is None and run == os.path.realpath(self.run)
+
+
+def _is_ours(path: str) -> bool:
+    """Whether the folder is a checkpoint, or a run that has one."""
+    if glob.glob(f"{glob.escape(path)}/rank-*-*.pack"):
+        return True
+    with contextlib.suppress(Error):
+        return bool(history.steps(path))
+    return False
+
+
+def _links_to_its_step(path: str, place: Place) -> bool:
+    """Whether the path is the label that a Writer gave, and not one of the user's."""
+    if not os.path.islink(path) or not re.fullmatch(rf"\d+-step-{place.step}", os.readlink(path)):
+        return False
+    with contextlib.suppress(Error):
+        return load.load_files(path).get(NAMING_FILE) == place.naming.encode()
+    return True  # damaged, so it may be saved again
+
+
+def locate(path: validation.Path, step: int | None) -> Place:
+    text = os.fsdecode(validation.path(path))
+    if "://" in text:
+        raise InvalidError(f"{text} is a URL; ckptd needs a directory of a mounted filesystem")
+    text = os.path.abspath(text)
+    if step is not None:
+        return Place(text, step)
+    parent, name = os.path.split(text)
+    exists = os.path.isdir(text) and _is_ours(text)
+    if match := _NUMBERED.fullmatch(name):
+        place = Place(parent, int(match[2]), match[1], name)
+        if not exists or _links_to_its_step(text, place):
+            return place
+    if exists:
+        return Place(text)
+    root, parent_name = os.path.split(parent)
+    if match := _NUMBERED_PARENT.fullmatch(parent_name):
+        return Place(os.path.join(root, name), int(match[2]), match[1])
+    return Place(text)
+
+
+def refuse_stock(path: validation.Path) -> None:
+    """For a path at which no checkpoint of ours was found."""
+    top = glob.escape(os.fsdecode(path))
+    if found := glob.glob(f"{top}/*.distcp") or glob.glob(f"{top}/*/*.distcp"):
+        raise UnsupportedError(
+            f"{os.path.dirname(max(found, key=os.path.getmtime))} is a checkpoint of torch's "
+            "FileSystemWriter; load it once with torch's FileSystemReader, and save from then on "
+            "with ckptd's Writer"
+        )
+
+
+def _saved_naming(run: str) -> str | None:
+    if not history.steps(run):
+        return None
+    with contextlib.suppress(DamagedError):
+        return load.load_files(run).get(NAMING_FILE, _BY_STEP.encode()).decode()
+    return None
+
+
+def _prunes(options: dict[str, Any]) -> bool:
+    return any(name.startswith("keep_") for name in options)
+
+
+class OpenRun:
+    """A Checkpointer that outlives the writers, so that its slots stay warm."""
+
+    def __init__(self, place: Place, group: dict[str, Any], options: dict[str, Any]) -> None:
+        self.naming = _saved_naming(place.run) or place.naming
+        self._check_naming(place)
+        overwrites = place.step is None and not _prunes(options)
+        defaults: dict[str, Any] = {"keep_last": 1} if overwrites else {}
+        self.checkpointer = Checkpointer(place.run, **group, **(defaults | options))
+        self.members = _members(group)
+        self.options = options
+        self.last_step = max(history.steps(place.run), default=-1)
+        self.awaited: Ticket | None = None  # whose outcome DCP passes to every rank
+        self._tickets: list[Ticket] = []  # of the saves that may not be on disk yet
+
+    def check(self, place: Place, group: dict[str, Any], options: dict[str, Any]) -> None:
+        if _members(group) != self.members:
+            problem = "by other ranks"
+        elif options and options != self.options:
+            problem = f"with the options {self.options}, not {options}"
+        else:
+            problem = ""
+        if problem:
+            raise InvalidError(f"{place.run} is open {problem}; call ckptd.adapters.dcp.close")
+        self._check_naming(place)
+
+    def _check_naming(self, place: Place) -> None:
+        namings = {place.naming, self.naming}
+        is_free = _BY_STEP in namings and _UNNUMBERED not in namings
+        if len(namings) > 1 and not is_free:
+            raise InvalidError(
+                f"{place.run} is saved {self.naming}, and a save {place.naming} could replace or "
+                "prune those checkpoints; give it a directory of its own"
+            )
+
+    def note_save(self, ticket: Ticket) -> None:
+        pending = (each for each in self._tickets if each.state in ("accepted", "staged"))
+        self._tickets = [*pending, ticket]
+
+    def has_checkpoint(self, place: Place) -> bool:
+        """Whether a save to that place would replace one, on disk or on its way there."""
+        steps = [each.step for each in self._tickets if each.state in ("accepted", "staged")]
+        steps += history.steps(place.run)
+        return bool(steps) if place.step is None else place.step in steps
+
+    def labels_for(self, place: Place) -> list[str]:
+        """The caller's name for it, unless that is taken, or would keep it from being pruned."""
+        if place.name is None or place.name.startswith("."):
+            return []
+        path = os.path.join(place.run, place.name)
+        if os.path.lexists(path):
+            return [place.name] if _links_to_its_step(path, place) else []
+        return [] if _prunes(self.options) else [place.name]
+
+    def forget_reported(self) -> None:
+        """A failure that the coordinator has passed on is not raised a second time."""
+        ticket, self.awaited = self.awaited, None
+        if ticket is not None and ticket.state == "failed":
+            with contextlib.suppress(Error):
+                ticket.wait()
+
+    def continue_from(self, commit: int, was_latest: bool) -> None:
+        """Join the lineage of a checkpoint that was loaded, as `restore` would have."""
+        run = self.checkpointer._run
+        # Newer ones than the latest were damaged, and must not count towards keep_last.
+        options: validation.Options = (
+            {"before_commit": commit + 1} if was_latest else {"commit": commit}
+        )
+
+        def work() -> None:
+            with contextlib.closing(run.handle.restore_begin(options)) as reader:
+                run.handle.restore_end(reader)
+
+        if any(each.commit == commit for each in history.checkpoints(run.directory)):
+            run.fenced(work)
+
+    def finish(self, close: bool) -> None:
+        self.forget_reported()
+        if close:
+            self.checkpointer.close()
+        else:
+            self.checkpointer.wait()
+
+
+_runs: dict[str, OpenRun] = {}
+_loaded: dict[str, tuple[int, bool]] = {}
+# The options of the runs that were closed for a successor.
+_superseded: dict[str, dict[str, Any]] = {}
+_lock = threading.RLock()
+
+
+def _members(group: dict[str, Any]) -> tuple[int, ...]:
+    """Groups of the same ranks share a run, since `async_save` is often given one of its own."""
+    import torch.distributed as dist
+
+    if not group["distributed"]:
+        return ()
+    members = tuple(dist.get_process_group_ranks(group["process_group"] or dist.group.WORLD))
+    return members if len(members) > 1 else ()
+
+
+def _find(run: str) -> OpenRun | None:
+    found = _runs.get(os.path.realpath(run))
+    return found if found and found.checkpointer._run.is_open and os.path.isdir(run) else None
+
+
+def _close_predecessors(key: str, run: OpenRun) -> None:
+    """Paths like `step-7.ckpt` make a run of every save, and their slots would fill the memory.
+
+    A run that is saved to again after this is one of several, and from then on stays open.
+    """
+    pattern = re.sub("[0-9]+", "0", key)
+    for other, old in list(_runs.items()):
+        is_alike = old is not run and re.sub("[0-9]+", "0", other) == pattern
+        if is_alike and old.members == run.members and other not in _superseded:
+            _superseded[other] = old.options
+            if _prunes(run.options) and run.naming == _UNNUMBERED:
+                warn(
+                    f"{other} and {key} are separate runs, so a keep_ option does not count them "
+                    "together; for one run, end the paths in the step, or pass step="
+                )
+            if _runs.pop(other).checkpointer._run.is_open:
+                old.finish(close=True)
+
+
+def acquire(place: Place, group: dict[str, Any], options: dict[str, Any]) -> OpenRun:
+    """The first call for a run is collective."""
+    with _lock:
+        key = os.path.realpath(place.run)
+        if (run := _find(place.run)) is None:
+            run = _runs[key] = OpenRun(place, group, options or _superseded.get(key, {}))
+            _close_predecessors(key, run)
+        run.check(place, group, options)
+        run.forget_reported()
+        if (loaded := _loaded.pop(key, None)) is not None:
+            run.continue_from(*loaded)
+        return run
+
+
+def note_loaded(place: Place, checkpoint: str, commit: int) -> None:
+    run = os.path.dirname(os.path.realpath(checkpoint))
+    _loaded[run] = (commit, place.is_latest(checkpoint))
+
+
+def _known_runs(path: validation.Path | None) -> list[str]:
+    """Those at or below the path, and the one that a Writer would take it for."""
+    known = sorted({*_runs, *uploads.runs_with_losses(), *_superseded})
+    if path is None:
+        return known
+    top, place = os.path.realpath(os.fsdecode(path)), locate(path, None)
+    is_checkpoint = place.step is not None and top not in known
+    named = os.path.realpath(place.run) if is_checkpoint else top
+    return [key for key in known if key == named or os.path.commonpath([key, top]) == top]
+
+
+def finish(run: validation.Path | None, close: bool) -> None:
+    """Every run is finished, even if one of them raises."""
+    with _lock, contextlib.ExitStack() as stack:
+        for key in _known_runs(run):
+            if close:
+                _superseded.pop(key, None)
+            stack.callback(uploads.raise_lost, key)
+            found = _runs.pop(key, None) if close else _runs.get(key)
+            if found is not None and found.checkpointer._run.is_open:
+                stack.callback(found.finish, close)
+
+
+def _warn_of_inner_runs(run: str) -> None:
+    """Saves to `root/step-7/model` leave `root` itself with no checkpoint."""
+    if found := glob.glob(f"{glob.escape(run)}/*/*-step-*/{NAMING_FILE}"):
+        inner = os.path.dirname(os.path.dirname(max(found)))
+        warn(f"{run} has no checkpoint of its own, but {inner} has; pass that to latest to resume")
+
+
+def latest(run: str, process_group: Any, distributed: bool) -> int | None:
+    def look() -> int | None:
+        if os.path.isdir(run) and _find(run) is None:
+            Checkpointer(run, distributed=False).close()  # settles a killed job's saves
+        if steps := history.steps(run):
+            return steps[-1]
+        refuse_stock(run)
+        _warn_of_inner_runs(run)
+        return None
+
+    everyone, what = (
+        find_ranks(process_group, distributed, TIMEOUT_S),
+        "find the latest step",
+    )
+    if everyone.size == 1:
+        finish(run, close=False)
+        return look()
+    everyone.meet(what)
+    everyone.together(what, lambda: finish(run, close=False))
+    step: int | None = everyone.together(what, lambda: None if everyone.rank else look())
+    return step
+
+
+@atexit.register
+def _forget_reported() -> None:
+    """Runs before the package's own handler, which closes the runs."""
+    for run in _runs.values():
+        if run.checkpointer._run.is_open:
+            run.forget_reported()

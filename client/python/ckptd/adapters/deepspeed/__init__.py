@@ -1,0 +1,1 @@
+"""A DeepSpeed engine as an item of a state. There is nothing to import."""

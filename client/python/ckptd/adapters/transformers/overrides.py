@@ -1,0 +1,207 @@
+"""Serves a Trainer subclass that overrides parts of the stock saving and loading.
+
+At a save, the overridden parts run as in the stock Trainer, into a scratch folder. Its files go
+into the state, so they are committed and checked with the rest. At a resume, the overridden loaders
+get a scratch folder with those files. Where they call the stock loader, ckptd's state is read.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ckptd._api.load import load
+from ckptd.adapters.transformers import stock_files as files
+from ckptd.adapters.transformers.output_dir import Folder, is_ours, top_keys
+from ckptd.errors import DamagedError
+
+FILES_KEY = "files"
+_SCRATCH = ".trainer-files"
+# For each method that the stock `_save_checkpoint` calls: what it calls, and what reads its files.
+_PARTS = {
+    "save_model": (("_save",), ("_load_from_checkpoint", "_load_best_model")),
+    "_save_optimizer_and_scheduler": ((), ("_load_optimizer_and_scheduler",)),
+    "_save_scaler": ((), ("_load_scaler",)),
+    "_save_rng_state": ((), ("_load_rng_state",)),
+}
+_LOADERS = [name for _, loaders in _PARTS.values() for name in loaders]
+_KNOWN_MODULES = ("transformers.", "ckptd.")
+
+
+def _only_writes_card(trainer: Any, module: str, name: str) -> bool:
+    """TRL's trainers write a model card into output_dir, and these two kinds write state too."""
+    has_state = "async" in module or getattr(trainer, "use_adaptive_entropy", False)
+    is_known = name in ("_save_checkpoint", "_load_optimizer_and_scheduler")
+    return module.startswith("trl.") and is_known and not has_state
+
+
+def overrides(trainer: Any, name: str) -> bool:
+    definitions = [vars(each).get(name) for each in (trainer, *type(trainer).__mro__)]
+    modules = [str(getattr(each, "__module__", "")) for each in definitions if each is not None]
+    return any(
+        not (module.startswith(_KNOWN_MODULES) or _only_writes_card(trainer, module, name))
+        for module in modules
+    )
+
+
+class Unused:
+    """Takes the files in a restore, which thereby checks them, and passes over damage to them."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class Overrides:
+    """For one call of `train`. All ranks make the same calls."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.loaders = [name for name in _LOADERS if overrides(trainer, name)]
+        self.savers = [
+            name
+            for name, (inner, loaders) in _PARTS.items()
+            if any(overrides(trainer, each) for each in (name, *inner, *loaders))
+        ]
+        if not self.loaders and not getattr(trainer, "needs_checkpoint", True):
+            self.savers = []
+        self.wraps_save = overrides(trainer, "_save_checkpoint")
+        self.aliases: dict[str, str] = {}  # the checkpoint that was restored for one asked for
+        self.model_source: str | None = None  # what an overridden loader has loaded the model from
+        self._unpacked: tuple[str, str] | None = None  # a checkpoint, and the folder of its files
+        self._scratch = os.path.join(trainer.args.output_dir, _SCRATCH)
+        self._before: dict[int, files.Stamps] = {}  # for one step
+
+    @property
+    def _folder(self) -> Folder:
+        folder: Folder = self._trainer._folder
+        return folder
+
+    def _stock_path(self, step: int) -> str:
+        return os.path.join(self._trainer.args.output_dir, f"checkpoint-{step}")
+
+    def note_folder(self, step: int) -> None:
+        """What is in that step's folder before an overridden `_save_checkpoint` writes to it."""
+        if self.wraps_save and self._trainer.is_world_process_zero():
+            self._before = {step: files.stamps(self._stock_path(step))}
+
+    def _adopt_early_files(self, step: int, target: str) -> None:
+        """An override may fill the folder before it calls the base, where the label is to go."""
+        path = self._stock_path(step)
+        if step in self._before and os.path.isdir(path):
+            files.copy_changed(path, self._before[step], target)
+            if not self._before[step] and not is_ours(path):
+                shutil.rmtree(path)
+
+    @contextlib.contextmanager
+    def saved_files(self, step: int) -> Iterator[dict[str, Any]]:
+        """Runs the overridden savers. Rank 0 gets the files of all ranks."""
+        trainer, folder = self._trainer, self._folder
+        savers = self.savers
+        if trainer.args.save_only_model:
+            savers = [name for name in savers if name == "save_model"]
+        if not savers and not (self.wraps_save and getattr(trainer, "needs_checkpoint", True)):
+            yield {}
+            return
+        target = os.path.join(self._scratch, "saving", f"checkpoint-{step}")
+
+        def begin() -> None:
+            shutil.rmtree(os.path.dirname(target), ignore_errors=True)
+            os.makedirs(target)
+
+        folder.agreed("make a folder for the stock files", begin)
+        for name in savers:
+            options = {"_internal_call": True} if name == "save_model" else {}
+            getattr(trainer, name)(target, **options)
+        trainer.accelerator.wait_for_everyone()
+        folder.agreed("collect the stock files", lambda: self._adopt_early_files(step, target))
+        is_first = trainer.is_world_process_zero()
+        yield files.read(target) if is_first else {}
+        if is_first:
+            shutil.rmtree(target, ignore_errors=True)
+
+    def _unpack(self, path: str) -> str:
+        """A folder with the files that the checkpoint holds, and those that were added to it."""
+        if FILES_KEY not in top_keys(path):
+            return path
+        step = os.path.basename(os.path.realpath(path)).rpartition("-")[2]
+        target = os.path.join(self._scratch, "loading", f"checkpoint-{step}")
+        shutil.rmtree(os.path.dirname(target), ignore_errors=True)
+        shutil.copytree(
+            path,
+            target,
+            ignore=lambda parent, names: [
+                name for name in names if parent == path and _is_internal(name)
+            ],
+            copy_function=shutil.copyfile,
+        )
+        files.write(target, load(path, keys=[FILES_KEY])[FILES_KEY])
+        return target
+
+    def _folder_for(self, asked: Any) -> Any:
+        if asked is None or not is_ours(path := self.aliases.get(asked, asked)):
+            return asked
+        if self._unpacked is None or self._unpacked[0] != path:
+            unpacked = self._folder.agreed("unpack the stock files", lambda: self._unpack(path))
+            self._unpacked = (path, unpacked)
+        return self._unpacked[1]
+
+    def source(self, folder: Any) -> str | None:
+        """The ckptd checkpoint that a loader's argument stands for, if any."""
+        if folder is None:
+            return None
+        path = os.fspath(folder)
+        if self._unpacked is not None and os.path.abspath(path) == os.path.abspath(
+            self._unpacked[1]
+        ):
+            return self._unpacked[0]
+        return path if is_ours(path) else None
+
+    def _load(self, loader: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+        loader(self._folder_for(path), *args, **kwargs)
+
+    def _load_model(self, loader: Callable[..., None], path: Any, *args: Any, **kw: Any) -> None:
+        """The stock `train` calls it before the restore, which is what passes over damage."""
+        try:
+            self._load(loader, path, *args, **kw)
+            self.model_source = path
+        except DamagedError:
+            if self.aliases:
+                raise
+
+    def _load_best(self, loader: Callable[[], None]) -> None:
+        state = self._trainer.state
+        best = state.best_model_checkpoint
+        state.best_model_checkpoint = self._folder_for(best)
+        try:
+            loader()
+        finally:
+            state.best_model_checkpoint = best
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Within it, the overridden loaders get a checkpoint's files in place of its path."""
+        own = vars(self._trainer)
+        earlier = {name: own[name] for name in self.loaders if name in own}
+        special = {"_load_from_checkpoint": self._load_model, "_load_best_model": self._load_best}
+        for name in self.loaders:
+            wrapper: Any = special.get(name, self._load)
+            own[name] = functools.partial(wrapper, getattr(self._trainer, name))
+        try:
+            yield
+            if self._unpacked is not None:
+                self._trainer.accelerator.wait_for_everyone()  # all have read the files
+        finally:
+            for name in self.loaders:
+                del own[name]
+            own.update(earlier)
+            if self._trainer.is_world_process_zero():
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _is_internal(name: str) -> bool:
+    return name == "manifest.json" or name.startswith("rank-")

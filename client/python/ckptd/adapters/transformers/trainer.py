@@ -1,0 +1,443 @@
+"""Transformers' Trainer, with its checkpoints written by ckptd. See docs/transformers.md."""
+
+import contextlib
+import copy
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import transformers
+from torch.optim import Optimizer
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+
+from ckptd._api import history
+from ckptd._api.checkpointer import Checkpointer, Ticket
+from ckptd._api.load import load_files
+from ckptd._backends.torch.modules.state_dict import _unwrap
+from ckptd._backends.torch.optim.optimizers import innermost
+from ckptd._state.rng import RngState
+from ckptd._state.trainable import Trainable
+from ckptd.adapters.transformers import limits as limits
+from ckptd.adapters.transformers import stock_files
+from ckptd.adapters.transformers.output_dir import STATE_FILE, Folder, in_part, is_ours
+from ckptd.adapters.transformers.overrides import FILES_KEY, Overrides, Unused
+from ckptd.errors import NotFoundError, UnsupportedError, warn
+
+_ARGUMENTS_FILE = "training_args.json"
+# The keys of the state that each of these stock methods would load.
+_LOADED_BY = {
+    "_load_optimizer_and_scheduler": ("optimizer", "lr_scheduler"),
+    "_load_scaler": ("scaler",),
+}
+
+
+class _HeldRng(RngState):
+    """The Trainer sets the generators only once it has skipped the batches that it has seen."""
+
+    held: dict[str, Any] | None = None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.held = state
+
+
+def _saved_part(wrapped: Any, model: Any = None) -> Any:
+    """A PEFT model is saved without its base."""
+    is_peft = isinstance(
+        getattr(_unwrap(wrapped if model is None else model), "peft_config", None), dict
+    )
+    return Trainable(wrapped) if is_peft else wrapped
+
+
+class _Hooks(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self, trainer: "CheckpointMixin") -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._trainer._overrides.note_folder(state.global_step)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Integrations decide what to upload in on_train_begin, in any order."""
+        if state.global_step == self._trainer._initial_global_step:
+            limits.check_callbacks(self._trainer)
+        self._trainer._overrides.note_folder(state.global_step + 1)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Between steps, and at the same one on all ranks, so that the resume is exact."""
+        if args.enable_jit_checkpoint and self._trainer.checkpointer.should_stop():
+            self._trainer._save_checkpoint(self._trainer.model_wrapped, None)
+            self._trainer.checkpointer.wait()
+            control.should_training_stop = True
+            # If there is time, it is saved again with what the rest of this step changes.
+            control.should_save |= control.should_evaluate or limits.acts_after(self._trainer, self)
+
+
+class _LastBase(transformers.Trainer):  # type: ignore[misc]
+    """Comes just before the stock Trainer, so that every base's overrides run and then reach it."""
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._save_state()
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if (path := self._overrides.source(resume_from_checkpoint)) is None:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        elif "_load_from_checkpoint" in self._overrides.loaders or not self.is_in_train:
+            with in_part():
+                self._folder.read(
+                    path, {"model": _saved_part(self.model if model is None else model)}
+                )
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if (path := self._overrides.source(checkpoint)) is None:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        else:
+            self._load_held_back(path, "_load_optimizer_and_scheduler")
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        if (path := self._overrides.source(checkpoint)) is None:
+            super()._load_scaler(checkpoint)
+        else:
+            self._load_held_back(path, "_load_scaler")
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._rng.held is not None:
+            RngState().load_state_dict(self._rng.held)
+        else:
+            super()._load_rng_state(checkpoint)
+
+    def _load_best_model(self) -> None:
+        if (path := self._overrides.source(self.state.best_model_checkpoint)) is None:
+            super()._load_best_model()
+            return
+        # As in the stock Trainer, an engine is loaded whole, so that its master weights fit.
+        state = self._checkpoint_state(only_model=not self.is_deepspeed_enabled)
+        state = {key: state[key] for key in state.keys() & {"model", "engine"}}
+        # A part of the base may have begun to train since. It stays, as in the stock Trainer.
+        is_whole = not any(isinstance(each, Trainable) for each in state.values())
+        with in_part():
+            self._folder.read(path, state, strict=is_whole)
+
+
+class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
+    """Gives ckptd's checkpoints to a subclass of the stock Trainer.
+
+    Use it as in `class Trainer(CheckpointMixin, Seq2SeqTrainer)`. `ckptd_options` are passed to
+    the Checkpointer.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        bases = [base for base in cls.__bases__ if base not in (transformers.Trainer, _LastBase)]
+        end = max(i for i, base in enumerate(bases, 1) if issubclass(base, transformers.Trainer))
+        cls.__bases__ = (*bases[:end], _LastBase, *bases[end:])
+
+    def __init__(
+        self, *args: Any, ckptd_options: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        self._ckptd_options = limits.checked_options(ckptd_options)
+        self._open_folder: Folder | None = None
+        self._rng = _HeldRng()
+        self._may_go_back = False
+        self._loader: Any = None
+        self._prepared: Any = None
+        self._has_warned_of_waiting = False
+        self._tokenizer_files = stock_files.TokenizerFiles()
+        self._held_back: dict[str, Any] = {}  # until an overridden loader calls the stock one
+        self._bests: list[tuple[str, Ticket | None]] = []  # all that have been the best
+        super().__init__(*args, **kwargs)
+        limits.check_strategy(self)
+        self._overrides = Overrides(self)
+        if self.args.enable_jit_checkpoint:
+            # The stock callback makes the checkpoint's folder itself, on a timer of each rank's.
+            stock = self.pop_callback(JITCheckpointCallback)
+            stock.on_train_end(self.args, self.state, self.control)  # gives SIGTERM back
+        self.add_callback(_Hooks(self))
+
+    def _validate_args(self) -> None:
+        limits.check_arguments(self.args)  # before the constructor creates a repository on the hub
+        super()._validate_args()
+
+    @property
+    def _folder(self) -> Folder:
+        folder = self._open_folder
+        if folder is not None and folder.directory != os.fspath(self.args.output_dir):
+            folder.checkpointer.close()
+        if folder is None or not folder.checkpointer._run.is_open:
+            folder = Folder(os.fspath(self.args.output_dir), self._ckptd_options)
+            self._open_folder = folder
+        return folder
+
+    @property
+    def checkpointer(self) -> Checkpointer:
+        """That of `output_dir`. Its first use, on all ranks, opens it, and `train` closes it."""
+        return self._folder.checkpointer
+
+    def last_checkpoint(self) -> str | None:
+        """What `resume_from_checkpoint=True` would start from, or None. Call it on all ranks."""
+        return self._folder.agreed("find the last checkpoint", self._folder.latest)
+
+    def _resolve(self, asked: Any) -> str | None:
+        self._may_go_back = asked is True
+        if asked is True:
+            if (latest := self.last_checkpoint()) is None:
+                raise ValueError(
+                    f"No valid checkpoint found in output directory ({self.args.output_dir})"
+                )
+            asked = latest
+        if not asked:
+            return None
+        path = os.fspath(asked)
+        self._folder.agreed("check the checkpoint", lambda: self._check_resumable(path))
+        if not self._may_go_back:
+            self._folder.warn_if_left_behind(path)
+        return str(path)
+
+    @staticmethod
+    def _check_resumable(path: str) -> None:
+        if not (
+            STATE_FILE in load_files(path)
+            if is_ours(path)
+            else os.path.isfile(os.path.join(path, STATE_FILE))
+        ):
+            raise NotFoundError(
+                f"{path} is not a Trainer's checkpoint, since it has no {STATE_FILE}; "
+                "resume_from_checkpoint=True takes the latest in output_dir"
+            )
+
+    @contextlib.contextmanager
+    def _closing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._open_folder is not None:
+                self._open_folder.checkpointer._run.close_after(error)
+            raise
+        if self._open_folder is not None:
+            self._open_folder.checkpointer.close()
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Returns once every checkpoint is durable, and raises if one was lost."""
+        limits.check_trial(self.args, args[0] if args else kwargs.get("trial"))
+        self._overrides = Overrides(self)
+        with self._closing(), self._overrides.active():
+            if self.args.enable_jit_checkpoint:
+                self.checkpointer.should_stop()
+            return super().train(self._resolve(resume_from_checkpoint), *args, **kwargs)
+
+    def _checkpoint_state(self, only_model: bool) -> dict[str, Any]:
+        model = _saved_part(self.model_wrapped, self.model)
+        if self.is_deepspeed_enabled:
+            from ckptd.adapters.deepspeed.handler import Weights
+
+            state = {"engine": Weights(model) if only_model else model}
+            others = {}
+            if self.model_wrapped.lr_scheduler is None:
+                others["lr_scheduler"] = self.lr_scheduler
+        else:
+            state = {"model": model}
+            others = {"optimizer": self.optimizer, "lr_scheduler": self.lr_scheduler}
+            if self.accelerator.scaler is not None:
+                others["scaler"] = self.accelerator.scaler
+        if getattr(self.args, "sync_ref_model", False):  # TRL then moves its reference model
+            others["ref_model"] = self.ref_model
+        return state if only_model else state | others | {"rng": self._rng}
+
+    def _side_files(self) -> dict[str, Any]:
+        callbacks = [*self.callback_handler.callbacks, self.control]
+        stateful = [each for each in callbacks if isinstance(each, ExportableState)]
+        self.state.stateful_callbacks |= transformers.TrainerState(
+            stateful_callbacks=stateful
+        ).stateful_callbacks
+        # The stock way copies and indents the whole log, which comes to take longer than the save.
+        state = {f.name: getattr(self.state, f.name) for f in dataclasses.fields(self.state)}
+        return {
+            STATE_FILE: json.dumps(state, default=dataclasses.asdict),
+            _ARGUMENTS_FILE: json.dumps(self.args.to_dict(), default=str),
+        }
+
+    def _best_step(self) -> int | None:
+        """Points the state at the best checkpoint whose save has not failed."""
+        paths = [path for path, save in self._bests if save is None or save.state != "failed"]
+        self.state.best_model_checkpoint = paths[-1] if paths else None
+        match = re.search(r"checkpoint-(\d+)(\.ckptd)?$", paths[-1]) if paths else None
+        return int(match[1]) if match else None
+
+    def _save_state(self) -> None:
+        step, is_first = self.state.global_step, self.is_world_process_zero()
+        self.store_flos()
+        tokenizer = self._tokenizer_files.of(self) if is_first else {}
+        methods = ["_save_checkpoint"] * self._overrides.wraps_save + self._overrides.savers
+        user = limits.user_of_folder(self, methods)
+        self._warn_of_waiting(user)
+        # To write a side file again would damage the checkpoint.
+        side_files = {} if user else stock_files.side_files_among(tokenizer)
+        with self._overrides.saved_files(step) as saved:
+            others = {name: data for name, data in tokenizer.items() if name not in side_files}
+            label = self._submit(step, side_files, stock_files.as_arrays(others) | saved)
+            if user is None:
+                return
+            # It would find no folder, or make one where the label is to go.
+            self.checkpointer.wait()
+            path = os.path.join(self._folder.directory, label)
+            if is_first and is_ours(path):  # otherwise the save was lost, which has been reported
+                stock_files.add(path, others | saved, self._overrides.wraps_save)
+            self._overrides.note_folder(step)
+
+    def _submit(self, step: int, side_files: dict[str, bytes], files: dict[str, Any]) -> str:
+        """Returns the label."""
+        folder = self._folder
+        label = folder.label(step)
+        self._best_step()
+        if is_best := self.state.best_global_step == step:
+            self.state.best_model_checkpoint = os.path.join(folder.directory, label)
+        if self.is_world_process_zero():
+            side_files = side_files | self._side_files()
+        state = self._checkpoint_state(self.args.save_only_model)
+        if files:
+            state[FILES_KEY] = files
+        is_left_out = self.args.save_only_model and isinstance(self.optimizer, Optimizer)
+        save = folder.save(step, state, label, side_files, [self.optimizer] if is_left_out else [])
+        if is_best:
+            self._bests.append((self.state.best_model_checkpoint, save))
+        folder.rotate(self.args.save_total_limit, self._best_step())
+        return label
+
+    def _warn_of_waiting(self, user: str | None) -> None:
+        if self._has_warned_of_waiting or not self.is_world_process_zero():
+            return
+        if user is not None:
+            self._has_warned_of_waiting = True
+            warn(
+                f"{user} may use the checkpoint's folder, so training waits for the disk at each "
+                "save; if it does not, give its class the attribute needs_checkpoint = False"
+            )
+        elif self._overrides.savers:
+            self._has_warned_of_waiting = True
+            warn(
+                f"{type(self).__name__} has saving or loading code of its own, so training waits "
+                f"for {', '.join(self._overrides.savers)} at each save"
+            )
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        self._loader = dataloader
+        return super().set_initial_training_values(args, dataloader)
+
+    def _init_training_state(
+        self, max_steps: int, steps_per_epoch: int, epochs: int, path: str | None, trial: Any
+    ) -> Any:
+        """Ours is restored first, since only that shows whether an older one must be taken."""
+        self._rng.held = self._prepared = None
+        if path is not None and is_ours(path):
+            self._prepared = super()._prepare_for_training(max_steps, self._loader, None)
+            path = self._restore(path)
+        position = super()._init_training_state(max_steps, steps_per_epoch, epochs, path, trial)
+        self._bests = [(best, None)] if (best := self.state.best_model_checkpoint) else []
+        return position
+
+    def _restore(self, path: str) -> str:
+        folder = self._folder
+
+        def has_only_model() -> bool:
+            return bool(
+                json.loads(load_files(path).get(_ARGUMENTS_FILE, "{}")).get("save_only_model")
+            )
+
+        if only_model := folder.agreed("read the checkpoint's arguments", has_only_model):
+            if self.is_deepspeed_enabled:
+                raise UnsupportedError(
+                    f"{path} was saved with save_only_model, which DeepSpeed cannot resume from; "
+                    "export it with ckptd.export, and start from that model"
+                )
+            warn(f"{path} was saved with save_only_model, so the optimizer and schedule start anew")
+        if type(innermost(self.optimizer)).__name__ == "LayerWiseDummyOptimizer":
+            warn(
+                "as in the stock Trainer, layer-wise optimizers and their schedules start anew, "
+                "since the Trainer hides them in hooks; choose the optimizer's other form"
+            )
+        restored = self._restore_state(path, self._state_to_restore(path, only_model))
+        folder.agreed("check the checkpoint", lambda: self._check_resumable(restored))
+        return restored
+
+    def _state_to_restore(self, path: str, only_model: bool) -> dict[str, Any]:
+        state = self._checkpoint_state(only_model)
+        if (keys := self._folder.own_keys(path)) is not None:
+            if "ref_model" not in keys:
+                state.pop("ref_model", None)
+            if FILES_KEY in keys:
+                state[FILES_KEY] = Unused()
+        return state
+
+    def _restore_state(self, path: str, state: dict[str, Any]) -> str:
+        """What an overridden loader is to load is only checked here, and then set back."""
+        overrides = self._overrides
+        keys = [key for name in overrides.loaders for key in _LOADED_BY.get(name, ())]
+        self._held_back = {key: state[key] for key in keys if key in state}
+        fresh = {key: copy.deepcopy(each.state_dict()) for key, each in self._held_back.items()}
+        if overrides.model_source == path:
+            del state["model"]
+        with contextlib.nullcontext() if state.keys() & {"model", "engine"} else in_part():
+            restored = self._folder.resume(path, state, self._may_go_back)
+        for key, each in self._held_back.items():
+            each.load_state_dict(fresh[key])
+        overrides.aliases = {path: path if os.path.samefile(path, restored) else restored}
+        return restored
+
+    def _run_loaders(self, path: str) -> None:
+        """Those that the stock Trainer calls once it has prepared the model."""
+        overrides = self._overrides
+        is_due = overrides.model_source != overrides.aliases[path] and not self.is_deepspeed_enabled
+        if is_due and "_load_from_checkpoint" in overrides.loaders:
+            self._load_from_checkpoint(path, *[self.model_wrapped] * self.is_fsdp_enabled)
+        overrides.model_source = None
+        self._load_optimizer_and_scheduler(path)
+        self._load_scaler(path)
+
+    def _load_held_back(self, path: str, loader: str) -> None:
+        if state := {k: v for k, v in self._held_back.items() if k in _LOADED_BY[loader]}:
+            with in_part():
+                self._folder.read(path, state)
+
+    def _prepare_for_training(self, max_steps: int, dataloader: Any, path: str | None) -> Any:
+        prepared = self._prepared or super()._prepare_for_training(max_steps, dataloader, path)
+        if self._prepared and path is not None:
+            self._run_loaders(path)
+        self._prepared = self._loader = None
+        if limits.saves(self.args):
+            if self.is_world_process_zero():
+                self._tokenizer_files.of(self)  # it takes a while, so not in the first save
+            self.checkpointer.prepare(self._checkpoint_state(self.args.save_only_model))
+            if self.args.save_total_limit:
+                self._folder.warn_of_stock()
+        return prepared
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        folder = self._open_folder
+        if folder is None or not folder.checkpointer._run.is_open:
+            return super()._finalize_training(*args, **kwargs)
+
+        def settled_best() -> tuple[int | None, str | None]:
+            return self._best_step(), self.state.best_model_checkpoint
+
+        folder.checkpointer.wait()
+        step, self.state.best_model_checkpoint = folder.agreed("finish saving", settled_best)
+        if self._bests and self.state.best_model_checkpoint != self._bests[-1][0]:
+            warn(
+                f"the best checkpoint, {self._bests[-1][0]}, was lost; the best that remains is "
+                f"{self.state.best_model_checkpoint}"
+            )
+        output = super()._finalize_training(*args, **kwargs)
+        if self.args.save_total_limit == 1 and step in folder.steps():
+            folder.remove([other for other in folder.steps() if other != step])
+        return output
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        if history.checkpoints(self.args.output_dir):
+            raise UnsupportedError(f"push_to_hub is refused, since {limits.HUB_REASON}")
+        return super().push_to_hub(*args, **kwargs)
+
+
+class Trainer(CheckpointMixin):
+    """`transformers.Trainer`, whose training waits only for a copy of each checkpoint."""
