@@ -61,6 +61,11 @@ fuzz_all() (
 )
 
 test_fuzz() {
+    if [[ -n $filter ]]; then
+        [[ " ${fuzz_targets[*]} " == *" $filter "* ]] ||
+            die "no fuzzer is called '$filter'; there are: ${fuzz_targets[*]}"
+        fuzz_targets=("$filter")
+    fi
     rm -rf build/fuzz/short
     fuzz_all build/fuzz/short -seed=1 -runs=100000 -max_total_time=15
 }

@@ -1,4 +1,5 @@
-# Part of ./run: formats, lints and types.
+# Part of ./run: formats, lints, types and the direction of imports. clang-tidy and mypy, the slow
+# ones, keep their results in the cache, and check only what has changed since.
 
 # Releases of the clang tools disagree, so this one is used wherever it can be had.
 clang_release=14
@@ -25,12 +26,6 @@ need_clang_tools() {
     clang_tidy=$(command -v "clang-tidy-$clang_release" || command -v clang-tidy)
 }
 
-# Checks each file named on standard input, in parallel; prints a file's findings in one piece.
-tidy_each() {
-    xargs -r -d '\n' -P "$(nproc)" -I '{}' \
-        bash -c 'found=$("$@" 2>&1) || { echo "$found"; exit 1; }' tidy "$clang_tidy" --quiet '{}' "$@"
-}
-
 # The files that can be parsed here: without the CUDA Toolkit, not those that include its headers.
 tidy_sources() {
     local file
@@ -46,13 +41,16 @@ tidy_sources() {
 lint_c() {
     say "clang-format"
     sources c h cc cpp cu cuh | xargs -d '\n' "$clang_format" --dry-run --Werror
+    say "includes and folders"
+    "$venv/bin/python" scripts/check_includes.py
     say "clang-tidy"
     cmake --preset default -B build/lint --log-level=WARNING -DCKPTD_PYTHON=ON \
         -DPython_EXECUTABLE="$venv/bin/python" >/dev/null
-    tidy_sources c | tidy_each -p build/lint
+    tidy_sources c | xargs -d '\n' "$venv/bin/python" scripts/tidy.py "$clang_tidy" build/lint "$cache/tidy"
     local toolkit
     toolkit=$(sed -n 's/^CUDAToolkit_BIN_DIR:PATH=//p' build/lint/CMakeCache.txt)/..
-    tidy_sources cu | tidy_each -- -x cuda --cuda-host-only -nocudainc -nocudalib -I. -Iinclude \
+    tidy_sources cu | xargs -r -d '\n' -I '{}' "$clang_tidy" --quiet '{}' -- \
+        -x cuda --cuda-host-only -nocudainc -nocudalib -I. -Iinclude \
         -isystem "$toolkit/include" -include scripts/tidy_cuda.cuh
 }
 
@@ -61,8 +59,8 @@ lint_python() {
     "$venv/bin/ruff" check .
     "$venv/bin/ruff" format --check .
     say "mypy"
-    sources py pyi | grep -E '^(client|tests/bench)/' | grep -v '/test_[^/]*$' |
-        xargs -d '\n' "$venv/bin/mypy" --strict
+    sources py pyi | grep -E '^(client|bench|scripts)/' | grep -v '/test_[^/]*$' |
+        xargs -d '\n' "$venv/bin/mypy" --strict --cache-dir "$cache/mypy"
 }
 
 run_format() {

@@ -68,6 +68,7 @@ need_build_tools() {
 need_test_tools() {
     want_library libcriterion-dev criterion
     want g++ have "${CXX:-c++}"
+    want ccache have ccache
     want socat have socat
     want groff-base have groff
     want jq have jq
@@ -103,12 +104,12 @@ need_promtool() {
     rm -rf "$folder"
 }
 
-# with_ccache TOP COMMAND...: for a Release build of sources that lie somewhere under TOP. Every
-# such build is in build/<name> of its sources, so that the compiler sees the same relative paths
-# and the packages, the test environment and the install tests share one compilation.
+# with_ccache TOP COMMAND...: for a build of sources that lie somewhere under TOP. Every build is in
+# build/<name> of its sources, so that the compiler sees the same relative paths. All checkouts then
+# share one compilation, as do the packages, the test environment and the install tests.
 with_ccache() {
-    CC=${CC:-cc} CCACHE_DIR=$cache/ccache CCACHE_MAXSIZE=200M CCACHE_BASEDIR=$(realpath "$1") \
-        CMAKE_C_COMPILER_LAUNCHER=ccache SKBUILD_BUILD_DIR=build/wheel "${@:2}"
+    CC=${CC:-cc} CCACHE_DIR=$cache/ccache CCACHE_MAXSIZE=2G CCACHE_BASEDIR=$(realpath "$1") \
+        CCACHE_NOHASHDIR=1 CMAKE_C_COMPILER_LAUNCHER=ccache SKBUILD_BUILD_DIR=build/wheel "${@:2}"
 }
 
 # need_venv FOLDER: a Python environment in which the extension can be built.
@@ -134,37 +135,57 @@ pip_install() {
         sed -u '/^ *Requirement already satisfied/d' >&2
 }
 
-# Changes with the package's sources, and with whatever is installed in the environment.
-python_fingerprint() {
+# Changes with the requirements, and with whatever else is installed in the environment.
+environment_fingerprint() {
     {
-        find pyproject.toml CMakeLists.txt cmake include common proto daemon client \
-            -name __pycache__ -prune -o -type f -print0 | sort -z | xargs -0 sha256sum
-        find "$venv"/lib/python*/site-packages -maxdepth 1 -name '*.dist-info' -printf '%f %T@\n' |
-            sort
+        cat pyproject.toml
+        find "$venv"/lib/python*/site-packages -maxdepth 1 -name '*.dist-info' \
+            ! -name 'ckptd-*' -printf '%f %T@\n' | sort
     } | sha256sum
+}
+
+# Changes with the package's sources, and when someone else installs the package.
+package_fingerprint() {
+    {
+        find CMakeLists.txt cmake include common proto daemon client \
+            -name __pycache__ -prune -o -type f -print0 | sort -z | xargs -0 sha256sum
+        find "$venv"/lib/python*/site-packages -maxdepth 1 -name 'ckptd-*' -printf '%f %T@\n'
+    } | sha256sum
+}
+
+# is_current KIND: whether KIND_fingerprint gives what it gave after the last installation.
+is_current() {
+    [[ -e $venv/$1.fingerprint && $(<"$venv/$1.fingerprint") == "$("$1_fingerprint")" ]]
 }
 
 # Brings the environment up to pyproject.toml, and its ckptd up to this checkout.
 need_python() {
     need_venv "$venv"
-    local stamp=$venv/ckptd.fingerprint
-    [[ ! -e $stamp || $(<"$stamp") != "$(python_fingerprint)" ]] || return 0
-    say "Installing ckptd and any missing Python tools into $venv; PyTorch takes a few GB"
-    rm -rf "$stamp" build/wheel
-    with_ccache . pip_install "$venv" '.[test]'
-    python_fingerprint >"$stamp"
+    if ! is_current environment; then
+        say "Installing ckptd and any missing Python tools into $venv; PyTorch takes a few GB"
+        rm -rf build/wheel
+        with_ccache . pip_install "$venv" '.[test]' || die "pip could not install them"
+        rm -rf build/wheel # it refers to the temporary environment in which pip built
+        environment_fingerprint >"$venv/environment.fingerprint"
+    elif ! is_current package; then
+        say "Installing ckptd into $venv"
+        with_ccache . pip_install "$venv" --quiet --no-deps --no-build-isolation . ||
+            die "pip could not install it"
+    fi
+    package_fingerprint >"$venv/package.fingerprint"
 }
 
 # build PRESET [TARGET...]
 build() {
-    local preset=$1
+    local preset=$1 launcher=()
     shift
     if [[ $preset == release ]]; then
         need_build_tools
     else
         need_test_tools
+        launcher=(with_ccache .)
     fi
     say "Building in build/$preset"
-    cmake --preset "$preset" --log-level=WARNING >/dev/null
-    cmake --build --preset "$preset" ${1:+--target} "$@" >&2
+    "${launcher[@]}" cmake --preset "$preset" --log-level=WARNING >/dev/null
+    "${launcher[@]}" cmake --build --preset "$preset" ${1:+--target} "$@" >&2
 }

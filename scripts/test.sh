@@ -1,20 +1,44 @@
-# Part of ./run: the parts of `./run test`, each a function test_<part>.
+# Part of ./run: `./run test` and `./run check`. Each of their parts is a function test_<part>.
 
 test_parts=(lint c asan tsan fuzz demo python install)
+filter= # if set, the one part that runs takes only the tests with this in their names
 
 # Notes something that was not checked, for the summary.
 skip() {
     echo "$*" >>"$scratch/skips"
 }
 
-# run_ctest PRESET [LAUNCHER...]. ctest shows nothing of a program that passes, so the skips are
-# taken from its log.
+# criterion_programs_with PRESET TEXT: those that hold a suite or test with TEXT in its name.
+criterion_programs_with() {
+    local name
+    ctest --preset "$1" --show-only --label-regex criterion | sed -n 's/^ *Test *#[0-9]*: //p' |
+        while read -r name; do
+            if [[ $("build/$1/testbin/$name" --list) == *"$2"* ]]; then
+                echo "$name"
+            fi
+        done
+}
+
+# run_ctest PRESET OPTION...: a filter picks ctest's tests, or else the Criterion tests inside them.
+# Many tests wait for a daemon or a timer, so one more runs than there are CPUs. ctest shows nothing
+# of a program that passes, so the skips are taken from its log.
 run_ctest() {
-    local preset=$1 status=0 line
+    local preset=$1 status=0 line launcher=() programs
     shift
-    "$@" ctest --preset "$preset" --parallel "$(nproc)" || status=$?
+    if [[ $preset != default ]] && can_fix_addresses; then
+        launcher=(setarch -R)
+    fi
+    if [[ -n $filter && $(ctest --preset "$preset" --show-only -R "$filter") == *"Test"*"#"* ]]; then
+        set -- "$@" -R "$filter"
+    elif [[ -n $filter ]]; then
+        programs=$(criterion_programs_with "$preset" "$filter" | paste -sd '|')
+        [[ -n $programs ]] || die "no test of the $preset build has '$filter' in its name"
+        set -- "$@" -R "^($programs)\$"
+        launcher+=(env "CRITERION_TEST_PATTERN=*$filter*")
+    fi
+    "${launcher[@]}" ctest --preset "$preset" --parallel $(($(nproc) + 1)) "$@" || status=$?
     while read -r line; do
-        skip "$preset: ${line#*] }"
+        [[ -n $filter && $line == *disabled* ]] || skip "$preset: ${line#*] }"
     done < <(grep -aF '[SKIP]' "build/$preset/Testing/Temporary/LastTest.log")
     return "$status"
 }
@@ -26,14 +50,11 @@ can_fix_addresses() {
 
 # Reports go to files, so that one from a daemon counts even if no test notices its end.
 run_sanitized() {
-    local preset=$1 status=0 launcher=() report
+    local preset=$1 status=0 report
     local options="log_path='$scratch/$preset-report'"
     build "$preset"
-    if can_fix_addresses; then
-        launcher=(setarch -R)
-    fi
     ASAN_OPTIONS=$options UBSAN_OPTIONS=$options TSAN_OPTIONS=$options \
-        run_ctest "$preset" "${launcher[@]}" || status=$?
+        run_ctest "$preset" || status=$?
     for report in "$scratch/$preset-report".*; do
         if [[ -e $report ]] && grep -qE 'SUMMARY: |runtime error: ' "$report"; then
             cat "$report"
@@ -69,19 +90,26 @@ test_demo() {
     run_demo
 }
 
-# run_pytest PART ENVIRONMENT ARGUMENT...
+# run_pytest PART ENVIRONMENT FOLDER...: a filter is a path, or an expression for pytest's -k.
 run_pytest() {
-    local status=0
-    "$2/bin/pytest" -ra "${@:3}" | tee "$scratch/pytest" || status=$?
-    sed -n "s/^SKIPPED /$1: /p" "$scratch/pytest" >>"$scratch/skips"
+    local part=$1 pytest=$2/bin/pytest status=0
+    shift 2
+    if [[ -e ${filter%%::*} ]]; then
+        set -- "$filter"
+    elif [[ -n $filter ]]; then
+        set -- "$@" -k "$filter"
+    fi
+    "$pytest" -ra -n 2 --dist loadgroup --basetemp "$scratch/$part" "$@" |
+        tee "$scratch/pytest" || status=$?
+    sed -n "s/^SKIPPED /$part: /p" "$scratch/pytest" >>"$scratch/skips"
     return "$status"
 }
 
-# The programs themselves come first on PATH, before the Python commands that lead to them.
+# test_python [FOLDER...]. The programs themselves come first on PATH, before the Python commands
+# that lead to them.
 test_python() {
     local programs=("$venv"/lib/python*/site-packages/ckptd/bin)
-    PATH=${programs[0]}:$venv/bin:$PATH run_pytest python "$venv" -n 2 --dist loadgroup \
-        tests/python tests/integration/cli tests/bench
+    PATH=${programs[0]}:$venv/bin:$PATH run_pytest python "$venv" "$@"
 }
 
 test_install() {
@@ -92,19 +120,21 @@ test_install() {
     else
         build_for_deb
     fi
-    CKPTD_DIST=$out with_ccache "$scratch" run_pytest install "$package_venv" \
-        -n 2 --dist loadgroup --basetemp "$scratch/install" tests/install
+    CKPTD_DIST=$out with_ccache "$scratch" run_pytest install "$package_venv" tests/system/install
+}
+
+# The parts of `./run check` leave out the crash sweeps, the frameworks and the other CPU.
+test_quick_c() {
+    build default
+    run_ctest default --label-exclude 'faults|slow'
+}
+
+test_quick_python() {
+    test_python tests/unit/python tests/integration/python
 }
 
 # Installs for all the parts first, so that any question from sudo comes at the start.
 prepare_tests() {
-    local part
-    for part; do
-        if [[ " ${test_parts[*]} " != *" $part "* ]]; then
-            echo "run: no test part is called '$part'; there are: ${test_parts[*]}" >&2
-            exit 2
-        fi
-    done
     need_test_tools
     if [[ " $* " == *" lint "* ]]; then
         need_clang_tools
@@ -112,10 +142,10 @@ prepare_tests() {
     if [[ " $* " == *" fuzz "* ]]; then
         need_fuzz_tools
     fi
-    if [[ " $* " == *" lint "* || " $* " == *" python "* ]]; then
+    if [[ " $* " == *" lint "* || " $* " == *"python "* ]]; then
         need_python
     fi
-    if [[ " $* " == *" python "* ]]; then
+    if [[ " $* " == *"python "* ]]; then
         need_promtool
     fi
     if [[ " $* " == *" install "* ]]; then
@@ -124,8 +154,7 @@ prepare_tests() {
 }
 
 # A part stops at its first failure, and the later parts still run.
-run_tests() {
-    (($# > 0)) || set -- "${test_parts[@]}"
+run_parts() {
     prepare_tests "$@"
     scratch=$(mktemp -d)
     trap 'rm -rf "$scratch"' EXIT
@@ -143,10 +172,31 @@ run_tests() {
         )
         (($? == 0)) && result=passed || result=FAILED failed=1
         set -e
-        summary+=("$(printf '%-8s %s in %d s' "$part" "$result" $((SECONDS - started)))")
+        summary+=("$(printf '%-12s %s in %d s' "$part" "$result" $((SECONDS - started)))")
     done
     echo
     sed 's/^/SKIPPED  /' "$scratch/skips"
     printf '%s\n' "${summary[@]}"
     return "$failed"
+}
+
+is_test_part() {
+    [[ " ${test_parts[*]} " == *" $1 "* ]]
+}
+
+# run_tests [PART...], or run_tests PART FILTER
+run_tests() {
+    local part
+    if (($# == 2)) && ! is_test_part "$2" && [[ $1 != lint && $1 != demo ]]; then
+        filter=$2
+        set -- "$1"
+    fi
+    (($# > 0)) || set -- "${test_parts[@]}"
+    for part; do
+        if ! is_test_part "$part"; then
+            echo "run: no test part is called '$part'; there are: ${test_parts[*]}" >&2
+            exit 2
+        fi
+    done
+    run_parts "$@"
 }
