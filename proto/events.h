@@ -1,5 +1,6 @@
 /* What the daemon says unasked: to a trainer about its saves, and to a watcher about all runs.
- * docs/protocol.md describes the first kind, and docs/monitoring.md the second. */
+ * docs/internals/protocol.md describes the first kind, and docs/reference/monitoring.md the second.
+ */
 #ifndef CKPTD_PROTO_EVENTS_H
 #define CKPTD_PROTO_EVENTS_H
 

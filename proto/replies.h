@@ -1,4 +1,5 @@
-/* The daemon's one answer to each request. docs/protocol.md says what each field means. */
+/* The daemon's one answer to each request. docs/internals/protocol.md says what each field means.
+ */
 #ifndef CKPTD_PROTO_REPLIES_H
 #define CKPTD_PROTO_REPLIES_H
 
@@ -34,7 +35,7 @@ typedef struct reserve_reply {
     uint64_t slots;
 } reserve_reply;
 
-/* The rest of it is a document, which docs/monitoring.md describes. */
+/* The rest of it is a document, which docs/reference/monitoring.md describes. */
 typedef struct status_reply {
     daemon_identity daemon;
 } status_reply;

@@ -1,4 +1,5 @@
-/* What a trainer or a monitor asks of the daemon. docs/protocol.md says what each field means.
+/* What a trainer or a monitor asks of the daemon. docs/internals/protocol.md says what each field
+ * means.
  *
  * Descriptors are not part of a message: they travel beside it, see channel.h. */
 #ifndef CKPTD_PROTO_REQUESTS_H

@@ -58,6 +58,8 @@ lint_python() {
     say "ruff"
     "$venv/bin/ruff" check .
     "$venv/bin/ruff" format --check .
+    say "import-linter"
+    PYTHONPATH=client/python "$venv/bin/lint-imports" --no-cache
     say "mypy"
     sources py pyi | grep -E '^(client|bench|scripts)/' | grep -v '/test_[^/]*$' |
         xargs -d '\n' "$venv/bin/mypy" --strict --cache-dir "$cache/mypy"

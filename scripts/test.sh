@@ -105,7 +105,7 @@ run_pytest() {
     return "$status"
 }
 
-# test_python [FOLDER...]. The programs themselves come first on PATH, before the Python commands
+# test_python [ARGUMENT...]. The programs themselves come first on PATH, before the Python commands
 # that lead to them.
 test_python() {
     local programs=("$venv"/lib/python*/site-packages/ckptd/bin)
@@ -130,7 +130,7 @@ test_quick_c() {
 }
 
 test_quick_python() {
-    test_python tests/unit/python tests/integration/python
+    test_python -m "not slow" tests/unit/python tests/integration/{python,cli} tests/golden
 }
 
 # Installs for all the parts first, so that any question from sudo comes at the start.

@@ -2,7 +2,7 @@
 
 A file that passes leaves a stamp in CACHE, named after all that decides the result: clang-tidy's
 version and settings, the compiler's options, and the file's text with its headers put in. A file
-whose stamp exists is not checked again, so a run with a warm cache checks only what an edit reached.
+whose stamp exists is not checked again, so a later run checks only what an edit has reached.
 """
 
 import hashlib

@@ -1,5 +1,5 @@
 # ckptd_add_test(<name> SOURCES ... [LIBRARIES ...] [LABELS ...]) builds one Criterion program.
-# The label "threads" also runs it under ThreadSanitizer.
+# The label "threads" also runs it under ThreadSanitizer, and "slow" leaves it out of `./run check`.
 function(ckptd_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;LABELS")
   add_executable(${name} ${arg_SOURCES})
@@ -8,7 +8,7 @@ function(ckptd_add_test name)
   # One limit for every suite: Criterion 2.4 loses, and leaks, a timer when a shorter one starts.
   target_compile_definitions(${name} PRIVATE TEST_LIMIT_S=300)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES LABELS "${arg_LABELS}" TIMEOUT 600)
+  set_tests_properties(${name} PROPERTIES LABELS "criterion;${arg_LABELS}" TIMEOUT 600)
 endfunction()
 
 # ckptd_wrap(<program> <source>...) sends the product's calls of a function to the wrapper that one

@@ -1,4 +1,5 @@
-/* The layout of a stored chunk, which docs/codec.md specifies. The numbers are never reused. */
+/* The layout of a stored chunk, which docs/internals/codec.md specifies. The numbers are never
+ * reused. */
 #ifndef CKPTD_CODEC_BLOCK_H
 #define CKPTD_CODEC_BLOCK_H
 

@@ -1,4 +1,4 @@
-# The crash tests of docs/durability.md. Faults get in through the linker, so the released programs
+# The crash tests of docs/internals/durability.md. Faults get in through the linker, so the released programs
 # have no switch for them.
 
 add_library(faults_layer OBJECT control.c inject.c wrap_storage.c)

@@ -276,7 +276,7 @@ def test_no_tag_or_kind_lacks_a_golden_value():
         found += tagged_nodes(json.loads(stored_chunk(folder, line)[1:])["root"])
     tags, held = {node[0] for node in found}, {node[1] for node in found if node[0] == "typed"}
 
-    manual = (ROOT / "docs/state.md").read_text()
+    manual = (ROOT / "docs/internals/state.md").read_text()
     sections = dict(part.split("\n", 1) for part in manual.split("\n## "))
 
     def documented(section, pattern):

@@ -1,5 +1,5 @@
-/* The names and the structure that Python gives a dict of tensors at a key path, as docs/state.md
- * specifies them. */
+/* The names and the structure that Python gives a dict of tensors at a key path, as
+ * docs/internals/state.md specifies them. */
 #ifndef CKPTD_CLI_CHECKPOINT_STATE_TREE_H
 #define CKPTD_CLI_CHECKPOINT_STATE_TREE_H
 

@@ -1,4 +1,5 @@
-/* The models in a checkpoint, and the one that a key means. docs/state.md specifies their records.
+/* The models in a checkpoint, and the one that a key means. docs/internals/state.md specifies their
+ * records.
  */
 #ifndef CKPTD_LIB_EXPORT_MODELS_H
 #define CKPTD_LIB_EXPORT_MODELS_H

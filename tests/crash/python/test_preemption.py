@@ -1,4 +1,4 @@
-"""should_stop, and the recipe in docs/slurm.md under plain signals."""
+"""should_stop, and the recipe in docs/how-to/slurm.md under plain signals."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from crash_support import PROGRAMS, assert_holds, run_script, script, started
 
 import ckptd
 
-RECIPE = Path(__file__).parents[3] / "docs/slurm.md"
+RECIPE = Path(__file__).parents[3] / "docs/how-to/slurm.md"
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])

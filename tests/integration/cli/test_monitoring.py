@@ -197,7 +197,10 @@ def test_the_alert_rules_and_the_manual_fit_the_real_metrics(start):
     promtool("check", "metrics", text=text)
     families = set(re.findall(r"^# TYPE (\S+)", text, re.MULTILINE))
     assert set(re.findall(r"ckptd_\w+", rules.read_text())) <= families
-    assert set(re.findall(r"ckptd_\w+", (PROJECT / "docs/monitoring.md").read_text())) == families
+    assert (
+        set(re.findall(r"ckptd_\w+", (PROJECT / "docs/reference/monitoring.md").read_text()))
+        == families
+    )
 
 
 def test_the_metrics_file_is_replaced_whole_and_goes_with_the_daemon(start, tmp_path):
@@ -282,7 +285,7 @@ def test_drain_names_the_saves_that_failed(start, tmp_path):
 
 @pytest.mark.skipif(not (shutil.which("socat") and shutil.which("jq")), reason="needs socat and jq")
 def test_the_manuals_examples_run(start, tmp_path):
-    manual = (PROJECT / "docs/monitoring.md").read_text()
+    manual = (PROJECT / "docs/reference/monitoring.md").read_text()
     status, metrics, watch, drain = re.findall(r"```sh\n(.*?)```", manual, re.DOTALL)
     (check,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
 

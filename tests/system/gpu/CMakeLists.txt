@@ -25,4 +25,4 @@ add_test(NAME gpu_rehearsal
 
 add_test(NAME gpu_hardware COMMAND ${bundle}/run --size 256M)
 set_tests_properties(gpu_hardware PROPERTIES SKIP_RETURN_CODE 77)
-set_tests_properties(gpu_rehearsal gpu_hardware PROPERTIES TIMEOUT 600)
+set_tests_properties(gpu_rehearsal gpu_hardware PROPERTIES LABELS slow TIMEOUT 600)

@@ -1,4 +1,4 @@
-/* Runs the checks that need a real GPU, against a private daemon. See docs/cuda.md. */
+/* Runs the checks that need a real GPU, against a private daemon. See docs/how-to/cuda.md. */
 #include <errno.h>
 #include <ftw.h>
 #include <getopt.h>

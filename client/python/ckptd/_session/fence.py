@@ -1,4 +1,4 @@
-"""The fence of a save whose tensors are still being copied. docs/overlap.md is the manual.
+"""The fence of a save whose tensors are still being copied. docs/how-to/overlap.md is the manual.
 
 The library hands such a save to the daemon in any call that implies a fence. Only this side can
 tell whether the tensors were changed meanwhile, so each of those calls comes after `Fence.settle`.

@@ -1,4 +1,4 @@
-"""Turns a state into named tensors and a structure. docs/state.md specifies the result."""
+"""Turns a state into named tensors and a structure, as docs/internals/state.md specifies."""
 
 import base64
 import contextlib

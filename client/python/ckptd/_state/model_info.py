@@ -1,4 +1,7 @@
-"""What a save records of its models, so that an export needs no framework. See docs/state.md."""
+"""What a save records of its models, so that an export needs no framework.
+
+docs/internals/state.md specifies the records.
+"""
 
 import json
 from collections.abc import Iterable

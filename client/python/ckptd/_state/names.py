@@ -1,4 +1,4 @@
-"""Key paths, which are also the names of stored tensors. docs/state.md specifies them."""
+"""Key paths, which are also the names of stored tensors. docs/internals/state.md specifies them."""
 
 import re
 

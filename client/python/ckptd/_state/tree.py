@@ -1,4 +1,4 @@
-"""A stored structure as a checked tree. docs/state.md specifies the encoding."""
+"""A stored structure as a checked tree. docs/internals/state.md specifies the encoding."""
 
 import base64
 import json

@@ -14,7 +14,7 @@ if(NOT CKPTD_SANITIZE)
   endif()
   add_test(NAME test_codec_aarch64 COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check_aarch64.sh
                                            ${PROJECT_SOURCE_DIR} ${CKPTD_XXHASH_HEADER})
-  set_tests_properties(test_codec_aarch64 PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
+  set_tests_properties(test_codec_aarch64 PROPERTIES LABELS slow SKIP_RETURN_CODE 77 TIMEOUT 600)
 endif()
 
 # Built here too, so that the compiler's warnings and clang-tidy cover it.

@@ -1,4 +1,4 @@
-/* The decoder on chunks written out from docs/codec.md, and on damaged ones. */
+/* The decoder on chunks written out from docs/internals/codec.md, and on damaged ones. */
 #include <criterion/criterion.h>
 #include <stdlib.h>
 #include <string.h>

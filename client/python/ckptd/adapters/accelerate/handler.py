@@ -1,4 +1,4 @@
-"""An Accelerator, as the objects that it has prepared. docs/accelerate.md specifies the keys."""
+"""An Accelerator, as the objects that it has prepared. docs/how-to/accelerate.md has the keys."""
 
 import gc
 import sys

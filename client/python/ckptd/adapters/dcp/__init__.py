@@ -1,4 +1,4 @@
-"""A storage writer and reader for torch.distributed.checkpoint. docs/dcp.md is the manual.
+"""A storage writer and reader for torch.distributed.checkpoint. docs/how-to/dcp.md is the manual.
 
 dcp.async_save(state, storage_writer=Writer(f"{root}/step-{step}", keep_last=3))
 dcp.load(state, storage_reader=Reader(root))

@@ -1,4 +1,4 @@
-"""The handler for DeepSpeed's engine. docs/deepspeed.md specifies what it stores."""
+"""The handler for DeepSpeed's engine. docs/how-to/deepspeed.md specifies what it stores."""
 
 import sys
 from collections.abc import Callable

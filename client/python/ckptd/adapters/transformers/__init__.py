@@ -1,4 +1,4 @@
-"""Transformers' Trainer, with its checkpoints written by ckptd. See docs/transformers.md."""
+"""Transformers' Trainer, with its checkpoints written by ckptd. See docs/how-to/transformers.md."""
 
 from ckptd.adapters.transformers.trainer import CheckpointMixin, Trainer
 

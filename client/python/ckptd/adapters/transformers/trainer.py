@@ -1,4 +1,4 @@
-"""Transformers' Trainer, with its checkpoints written by ckptd. See docs/transformers.md."""
+"""Transformers' Trainer, with its checkpoints written by ckptd. See docs/how-to/transformers.md."""
 
 import contextlib
 import copy
