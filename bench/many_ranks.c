@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/lib/reader/reader.h"
 #include "common/codec/chunk.h"
+#include "common/reader/reader.h"
 #include "common/repo/commit.h"
 #include "common/util/clock.h"
 #include "common/util/text.h"
@@ -139,11 +139,11 @@ static ckptd_code time_plan(const trial *own, double *time_ms, ckptd_error *erro
     memset(wanted.values, 0, sizeof wanted.values);
 
     ckptd_reader *reader = NULL;
-    piece_list pieces;
+    read_plan pieces;
     const uint64_t began_ns = clock_ns();
     TRY(reader_open_run(&own->run, &options, true, &reader, error));
-    ckptd_code code = read_plan_for_tensors(&reader->index, own->run.path, wanted.tensors, TENSORS,
-                                            &pieces, error);
+    ckptd_code code = read_plan_for_tensors(&reader->current.index, own->run.path, wanted.tensors,
+                                            TENSORS, &pieces, error);
     *time_ms = elapsed_ms(began_ns);
 
     code = code == CKPTD_OK ? ckptd_reader_read(reader, wanted.tensors, TENSORS, error) : code;

@@ -2,7 +2,7 @@
 ckptd_sources(sources . ipc memory monitor os pipeline session)
 list(FILTER sources EXCLUDE REGEX /main.c$)
 add_library(ckptd_daemon STATIC ${sources})
-target_link_libraries(ckptd_daemon PUBLIC ckptd_proto ckptd_repo ckptd_encoder PkgConfig::uv)
+target_link_libraries(ckptd_daemon PUBLIC ckptd_proto ckptd_reader ckptd_encoder PkgConfig::uv)
 
 add_executable(ckptd main.c)
 target_link_libraries(ckptd PRIVATE ckptd_daemon)

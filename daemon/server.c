@@ -217,7 +217,11 @@ ckptd_code server_run(const settings *config, listener *door, ckptd_error *error
     if (!config->detach) {
         TRY(systemd_notify_open(&self.systemd, error));
     }
-    ckptd_code code = encode_pool_start(&self.shared, config, error);
+    const encode_pool_options encoding = {.workers = config->workers,
+                                          .write_bytes_per_s = config->write_bytes_per_s,
+                                          .links = config->links,
+                                          .link_check_ms = config->link_check_ms};
+    ckptd_code code = encode_pool_start(&self.shared, &encoding, error);
     code = code == CKPTD_OK ? monitor_start(&self, error) : code;
     const int status = code == CKPTD_OK ? start_handles(&self) : 0;
     if (status < 0) {

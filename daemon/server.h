@@ -21,7 +21,7 @@
 typedef struct server {
     const settings *config;
     listener *door;
-    compute shared;
+    encode_pool shared;
     notifier systemd;
     rlimit_set limits; /* as it inherited them */
 

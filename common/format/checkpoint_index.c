@@ -1,5 +1,14 @@
+/* Loading streams the indexes of all ranks, in order. Each line that has bytes becomes a part with
+ * its chunks, and coverage.c groups the parts of one tensor. The viewer, the rank for which it is
+ * loaded, then gets its own tensors and every sharded one, each with the chain of parts to read.
+ * Aliases are resolved last, and the side files are checked.
+ *
+ * Nothing in an index is trusted, whatever its checksum says: numbers that do not fit, chunks that
+ * overlap and parts that no commit would have let through are CKPTD_ERR_DAMAGED. If several sets of
+ * ranks turn out to hold one tensor, loading starts again, and tells the sets apart. */
 #include "common/format/checkpoint_index.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,9 +23,9 @@ typedef struct loader {
     checkpoint_index *loaded;
     uint32_t ranks;
     uint32_t viewer;
-    coverage shared;                /* a tally's `user` is its last part's position plus one */
-    ARRAY(size_t) tally_of;         /* for each of the viewer's tensors, or COVERAGE_NONE */
-    ARRAY(stored_tensor) elsewhere; /* one shard of each tensor, with its tally in last_part */
+    coverage shared;                /* a record's `user` is its last part's position plus one */
+    ARRAY(size_t) record_of;        /* for each of the viewer's tensors, or COVERAGE_NONE */
+    ARRAY(stored_tensor) elsewhere; /* one shard of each tensor, with its record in last_part */
     ARRAY(coverage_place) places;   /* for each part, if sets are allowed */
 
     /* Of the index at hand. */
@@ -57,12 +66,16 @@ static const uint64_t *keep_numbers(arena *memory, const uint64_t *numbers, uint
 static bool keep_tensor(loader *self, ckptd_tensor *tensor, size_t shared)
 {
     arena *memory = &self->loaded->memory;
-    const size_t last_part = shared == COVERAGE_NONE ? 0 : self->shared.tallies.items[shared].user;
-    const stored_part *earlier = last_part > 0 ? &self->loaded->parts.items[last_part - 1] : NULL;
-    tensor->name = earlier != NULL ? earlier->name : arena_strdup(memory, tensor->name);
-    tensor->shape = earlier != NULL && earlier->held.shape != NULL
-                        ? earlier->held.shape
-                        : keep_numbers(memory, tensor->shape, tensor->ndim);
+    const stored_part *previous = NULL;
+    if (shared != COVERAGE_NONE && self->shared.records.items[shared].user > 0) {
+        previous = &self->loaded->parts.items[self->shared.records.items[shared].user - 1];
+    }
+    tensor->name = previous != NULL ? previous->name : arena_strdup(memory, tensor->name);
+    if (previous != NULL && previous->held.shape != NULL) {
+        tensor->shape = previous->held.shape;
+    } else {
+        tensor->shape = keep_numbers(memory, tensor->shape, tensor->ndim);
+    }
     tensor->part_extent = keep_numbers(memory, tensor->part_extent, tensor_part_dims(tensor));
     if (tensor->alias_of != NULL &&
         (tensor->alias_of = arena_strdup(memory, tensor->alias_of)) == NULL) {
@@ -80,7 +93,7 @@ static ckptd_code add_part(loader *self, json_in *in, const cJSON *object,
                         .held = region_of(tensor),
                         .size_bytes = tensor->size_bytes,
                         .first_chunk = loaded->chunks.count,
-                        .earlier = *last_part,
+                        .previous = *last_part,
                         .has_nan = json_flag(in, object, "nan")};
     TRY(read_chunks(self, in, object, tensor->size_bytes));
     for (size_t i = part.first_chunk; i < loaded->chunks.count; i++) {
@@ -90,13 +103,15 @@ static ckptd_code add_part(loader *self, json_in *in, const cJSON *object,
         return error_no_memory(in->error);
     }
     *last_part = loaded->parts.count;
-    loaded->own_bytes += self->rank == self->viewer ? tensor->size_bytes : 0;
+    if (self->rank == self->viewer) {
+        loaded->own_bytes += tensor->size_bytes;
+    }
     return CKPTD_OK;
 }
 
 static ckptd_entry entry_of(const ckptd_tensor *tensor)
 {
-    return (ckptd_entry){
+    ckptd_entry entry = {
         .name = tensor->name,
         .alias_of = tensor->alias_of,
         .dtype = tensor->dtype,
@@ -104,24 +119,32 @@ static ckptd_entry entry_of(const ckptd_tensor *tensor)
         .shape = tensor->shape,
         .size_bytes =
             tensor_elements(tensor->shape, tensor->ndim) * ckptd_dtype_size(tensor->dtype),
-        .sharing = tensor->part != CKPTD_WHOLE ? CKPTD_SHARDED
-                   : tensor_is_replica(tensor) ? CKPTD_REPLICATED
-                                               : CKPTD_PER_RANK,
+        .sharing = CKPTD_PER_RANK,
     };
+    if (tensor->part != CKPTD_WHOLE) {
+        entry.sharing = CKPTD_SHARDED;
+    } else if (tensor_is_replica(tensor)) {
+        entry.sharing = CKPTD_REPLICATED;
+    }
+    return entry;
 }
 
-static ckptd_code read_tensor(loader *self, json_in *in, const cJSON *object)
+static ckptd_code read_tensor(void *context, json_in *in, const cJSON *object, index_entry *line)
 {
+    loader *self = context;
     if (self->tensor_count++ == CKPTD_MAX_TENSORS) {
         return error_set(in->error, CKPTD_ERR_LIMIT, "it has over %d tensors", CKPTD_MAX_TENSORS);
     }
-    index_entry line;
-    ckptd_tensor *tensor = &line.tensor;
-    TRY(index_entry_read_tensor(in, object, &line));
-    const size_t known = self->shared.tallies.count;
+    ckptd_tensor *tensor = &line->tensor;
+    const size_t known = self->shared.records.count;
     coverage_place place = {.shared = COVERAGE_NONE, .shard = COVERAGE_NONE};
     if (self->ranks > 1 || tensor->alias_of == NULL) {
-        TRY(coverage_add(&self->shared, self->rank, tensor, &place, in->error));
+        const ckptd_code code = coverage_add(&self->shared, self->rank, tensor, &place, in->error);
+        if (code == CKPTD_ERR_MISMATCH) {
+            in->error->code = CKPTD_ERR_DAMAGED;
+            return CKPTD_ERR_DAMAGED;
+        }
+        TRY(code);
     }
     const size_t shared = place.shared;
     if (!keep_tensor(self, tensor, shared)) {
@@ -129,9 +152,11 @@ static ckptd_code read_tensor(loader *self, json_in *in, const cJSON *object)
     }
     stored_tensor seen = {entry_of(tensor), 0};
     if (tensor->alias_of == NULL && !tensor_is_copy(tensor)) {
-        TRY(add_part(self, in, object, tensor,
-                     shared == COVERAGE_NONE ? &seen.last_part
-                                             : &self->shared.tallies.items[shared].user));
+        size_t *chain = &seen.last_part;
+        if (shared != COVERAGE_NONE) {
+            chain = &self->shared.records.items[shared].user;
+        }
+        TRY(add_part(self, in, object, tensor, chain));
         if (self->shared.allows_sets && !array_push(&self->places, place)) {
             return error_no_memory(in->error);
         }
@@ -139,29 +164,32 @@ static ckptd_code read_tensor(loader *self, json_in *in, const cJSON *object)
     if (place.is_further) {
         return CKPTD_OK;
     }
-    bool pushed = true;
     if (self->rank == self->viewer) {
-        pushed = array_push(&self->loaded->tensors, seen) && array_push(&self->tally_of, shared);
+        if (!array_push(&self->loaded->tensors, seen) || !array_push(&self->record_of, shared)) {
+            return error_no_memory(in->error);
+        }
     } else if (tensor->part != CKPTD_WHOLE && shared >= known) {
         seen.last_part = shared;
-        pushed = array_push(&self->elsewhere, seen);
+        if (!array_push(&self->elsewhere, seen)) {
+            return error_no_memory(in->error);
+        }
     }
-    return pushed ? CKPTD_OK : error_no_memory(in->error);
+    return CKPTD_OK;
 }
 
-static ckptd_code read_pack(loader *self, json_in *in, const cJSON *object)
+static ckptd_code read_pack(void *context, uint32_t number, file_record record, ckptd_error *error)
 {
-    const size_t number = self->loaded->packs.count - self->first_pack;
-    if (json_count(in, object, "pack") != number) {
-        json_reject(in, "pack", "the next number");
+    const loader *self = context;
+    const stored_pack next = {self->rank, number, record};
+    if (!array_push(&self->loaded->packs, next)) {
+        return error_no_memory(error);
     }
-    const stored_pack next = {self->rank, (uint32_t)number, checksum_read_record(in, object)};
-    TRY(in->code);
-    return array_push(&self->loaded->packs, next) ? CKPTD_OK : error_no_memory(in->error);
+    return CKPTD_OK;
 }
 
-static ckptd_code read_file(checkpoint_index *loaded, json_in *in, const cJSON *object)
+static ckptd_code read_file(void *context, json_in *in, const cJSON *object)
 {
+    checkpoint_index *loaded = ((const loader *)context)->loaded;
     const char *name = side_file_read_name(in, object);
     const file_record record = checksum_read_record(in, object);
     if (record.size_bytes > CKPTD_MAX_FILE_BYTES || loaded->files.count == CKPTD_MAX_FILES) {
@@ -170,26 +198,10 @@ static ckptd_code read_file(checkpoint_index *loaded, json_in *in, const cJSON *
     TRY(in->code);
     const stored_file next = {{arena_strdup(&loaded->memory, name), NULL, record.size_bytes},
                               record};
-    return next.entry.name != NULL && array_push(&loaded->files, next) ? CKPTD_OK
-                                                                       : error_no_memory(in->error);
-}
-
-static ckptd_code read_line(void *context, const char *text, size_t length, ckptd_error *error)
-{
-    loader *self = context;
-    cJSON *object = NULL;
-    TRY(json_parse(text, length, CKPTD_ERR_DAMAGED, &object, error));
-    json_in in = {CKPTD_ERR_DAMAGED, error, CKPTD_OK};
-    ckptd_code code = CKPTD_OK;
-    if (json_find(object, "tensor") != NULL) {
-        code = read_tensor(self, &in, object);
-    } else if (json_find(object, "pack") != NULL) {
-        code = read_pack(self, &in, object);
-    } else if (json_find(object, "file") != NULL) {
-        code = read_file(self->loaded, &in, object);
+    if (next.entry.name == NULL || !array_push(&loaded->files, next)) {
+        return error_no_memory(in->error);
     }
-    cJSON_Delete(object);
-    return code == CKPTD_ERR_MISMATCH ? CKPTD_ERR_DAMAGED : code; /* no commit lets that through */
+    return CKPTD_OK;
 }
 
 /* No stored byte serves twice, so that a small file cannot stand for a vast tensor. */
@@ -200,34 +212,37 @@ static ckptd_code check_places(const loader *self, ckptd_error *error)
     if (ends == NULL) {
         return error_no_memory(error);
     }
-    bool fits = true;
-    for (size_t i = self->first_chunk; fits && i < loaded->chunks.count; i++) {
+    ckptd_code code = CKPTD_OK;
+    for (size_t i = self->first_chunk; i < loaded->chunks.count; i++) {
         const chunk_place *chunk = &loaded->chunks.items[i];
-        fits = chunk->pack < loaded->packs.count &&
-               chunk->offset >= ends[chunk->pack - self->first_pack] &&
-               size_fits(chunk->offset, chunk->stored_bytes,
-                         loaded->packs.items[chunk->pack].record.size_bytes);
-        if (fits) {
-            ends[chunk->pack - self->first_pack] = chunk->offset + chunk->stored_bytes;
+        assert(chunk->pack >= self->first_pack);
+        if (chunk->pack >= loaded->packs.count ||
+            chunk->offset < ends[chunk->pack - self->first_pack] ||
+            !size_fits(chunk->offset, chunk->stored_bytes,
+                       loaded->packs.items[chunk->pack].record.size_bytes)) {
+            code = error_set(error, CKPTD_ERR_DAMAGED, "a chunk overlaps another or is in no pack");
+            break;
         }
+        ends[chunk->pack - self->first_pack] = chunk->offset + chunk->stored_bytes;
     }
     free(ends);
-    return fits ? CKPTD_OK
-                : error_set(error, CKPTD_ERR_DAMAGED, "a chunk overlaps another or is in no pack");
+    return code;
 }
 
-static ckptd_code load_rank(loader *self, const folder *checkpoint, uint32_t rank,
+static ckptd_code load_rank(loader *self, store checkpoint, uint32_t rank,
                             const file_record *expected, ckptd_error *error)
 {
     self->rank = rank;
     self->first_pack = self->loaded->packs.count;
     self->first_chunk = self->loaded->chunks.count;
     self->tensor_count = 0;
-    file_record found;
-    TRY(index_scan(checkpoint, rank, expected, read_line, self, &found, error));
-    return check_places(self, error) == CKPTD_OK
-               ? CKPTD_OK
-               : error_prefix(error, "%s/%s", checkpoint->path, name_index(rank).text);
+    static const index_entry_handlers handlers = {
+        .on_tensor = read_tensor, .on_pack = read_pack, .on_file = read_file};
+    TRY(index_entry_read_all(checkpoint, rank, expected, &handlers, self, error));
+    if (check_places(self, error) != CKPTD_OK) {
+        return error_prefix(error, "%s/%s", checkpoint.location, name_index(rank).text);
+    }
+    return CKPTD_OK;
 }
 
 static ckptd_code index_names(checkpoint_index *loaded, ckptd_error *error)
@@ -241,15 +256,16 @@ static ckptd_code index_names(checkpoint_index *loaded, ckptd_error *error)
 /* Links the parts of each sharded tensor anew, with only the viewer's choice of each shard. */
 static void choose_sets(loader *self)
 {
-    tally *tallies = self->shared.tallies.items;
+    assert(self->places.count == (self->shared.allows_sets ? self->loaded->parts.count : 0));
+    coverage_record *records = self->shared.records.items;
     for (size_t i = 0; i < self->places.count; i++) {
         const coverage_place *place = &self->places.items[i];
         if (place->shard == COVERAGE_NONE) {
             continue;
         }
-        tallies[place->shared].user = 0;
+        records[place->shared].user = 0;
         if (place->set == coverage_choose_set(&self->shared, place->shard)) {
-            tallies[place->shard].user = i + 1;
+            records[place->shard].user = i + 1;
         }
     }
     for (size_t i = 0; i < self->places.count; i++) {
@@ -258,12 +274,12 @@ static void choose_sets(loader *self)
         if (place->shard == COVERAGE_NONE) {
             continue;
         }
-        if (tallies[place->shard].user == i + 1) {
-            part->earlier = tallies[place->shared].user;
-            tallies[place->shared].user = i + 1;
+        if (records[place->shard].user == i + 1) {
+            part->previous = records[place->shared].user;
+            records[place->shared].user = i + 1;
         } else {
-            part->earlier = 0;
-            part->read_instead = tallies[place->shard].user;
+            part->previous = 0;
+            part->read_instead = records[place->shard].user;
         }
     }
 }
@@ -272,10 +288,11 @@ static void choose_sets(loader *self)
 static ckptd_code gather_parts(loader *self, ckptd_error *error)
 {
     checkpoint_index *loaded = self->loaded;
-    const tally *tallies = self->shared.tallies.items;
-    for (size_t i = 0; i < self->tally_of.count; i++) {
-        if (self->tally_of.items[i] != COVERAGE_NONE) {
-            loaded->tensors.items[i].last_part = tallies[self->tally_of.items[i]].user;
+    assert(self->record_of.count == loaded->tensors.count);
+    const coverage_record *records = self->shared.records.items;
+    for (size_t i = 0; i < self->record_of.count; i++) {
+        if (self->record_of.items[i] != COVERAGE_NONE) {
+            loaded->tensors.items[i].last_part = records[self->record_of.items[i]].user;
         }
     }
     TRY(index_names(loaded, error));
@@ -287,12 +304,15 @@ static ckptd_code gather_parts(loader *self, ckptd_error *error)
     }
     for (size_t i = 0; i < missing; i++) {
         stored_tensor next = self->elsewhere.items[i];
-        next.last_part = tallies[next.last_part].user;
+        next.last_part = records[next.last_part].user;
         if (!array_push(&loaded->tensors, next)) {
             return error_no_memory(error);
         }
     }
-    return missing == 0 ? CKPTD_OK : index_names(loaded, error);
+    if (missing == 0) {
+        return CKPTD_OK;
+    }
+    return index_names(loaded, error);
 }
 
 static ckptd_code resolve_aliases(checkpoint_index *loaded, ckptd_error *error)
@@ -330,20 +350,20 @@ static ckptd_code link_entries(loader *self, ckptd_error *error)
             const stored_part *part = &self->loaded->parts.items[at - 1];
             tensor->entry.has_nan |= part->has_nan;
             tensor->entry.stored_bytes += part->stored_bytes;
-            at = part->earlier;
+            at = part->previous;
         }
     }
     return resolve_aliases(self->loaded, error);
 }
 
-static ckptd_code load_all(loader *self, const folder *checkpoint, const file_record *indexes,
+static ckptd_code load_all(loader *self, store checkpoint, const file_record *indexes,
                            ckptd_error *error)
 {
     for (uint32_t rank = 0; rank < self->ranks; rank++) {
         TRY(load_rank(self, checkpoint, rank, &indexes[rank], error));
     }
     if (link_entries(self, error) != CKPTD_OK) {
-        return error_prefix(error, "%s/%s", checkpoint->path, name_index(self->viewer).text);
+        return error_prefix(error, "%s/%s", checkpoint.location, name_index(self->viewer).text);
     }
     /* Frameworks open side files by name, so they are checked now, while there is a way back. */
     for (size_t i = 0; i < self->loaded->files.count; i++) {
@@ -356,15 +376,15 @@ static ckptd_code load_all(loader *self, const folder *checkpoint, const file_re
 static void loader_free(loader *self)
 {
     coverage_free(&self->shared);
-    free(self->tally_of.items);
+    free(self->record_of.items);
     free(self->elsewhere.items);
     free(self->places.items);
 }
 
-ckptd_code checkpoint_index_load(const folder *checkpoint, const file_record *indexes,
-                                 uint32_t ranks, uint32_t rank, checkpoint_index *loaded,
-                                 ckptd_error *error)
+ckptd_code checkpoint_index_load(store checkpoint, const file_record *indexes, uint32_t ranks,
+                                 uint32_t rank, checkpoint_index *loaded, ckptd_error *error)
 {
+    assert(rank < ranks);
     *loaded = (checkpoint_index){0};
     const loader fresh = {.loaded = loaded, .ranks = ranks, .viewer = rank, .shared.viewer = rank};
     loader self = fresh;
@@ -394,24 +414,25 @@ static const char *first_tensor_in(const checkpoint_index *loaded, size_t pack)
     return "";
 }
 
-ckptd_code checkpoint_index_open_pack(const folder *checkpoint, const checkpoint_index *loaded,
-                                      size_t pack, file *opened, ckptd_error *error)
+ckptd_code checkpoint_index_open_pack(store checkpoint, const checkpoint_index *loaded, size_t pack,
+                                      store_object *opened, ckptd_error *error)
 {
-    const stored_pack *which = &loaded->packs.items[pack];
-    return required_file_open(checkpoint, name_pack(which->rank, which->number).text,
-                              which->record.size_bytes, opened, error) == CKPTD_OK
-               ? CKPTD_OK
-               : error_suffix(error, " (it starts with tensor '%s')",
-                              first_tensor_in(loaded, pack));
+    assert(pack < loaded->packs.count);
+    const stored_pack *listed = &loaded->packs.items[pack];
+    if (required_file_open(checkpoint, name_pack(listed->rank, listed->number).text,
+                           listed->record.size_bytes, opened, error) != CKPTD_OK) {
+        return error_suffix(error, " (it starts with tensor '%s')", first_tensor_in(loaded, pack));
+    }
+    return CKPTD_OK;
 }
 
-ckptd_code checkpoint_index_check_packs(const folder *checkpoint, const checkpoint_index *loaded,
+ckptd_code checkpoint_index_check_packs(store checkpoint, const checkpoint_index *loaded,
                                         ckptd_error *error)
 {
     for (size_t pack = 0; pack < loaded->packs.count; pack++) {
-        file opened;
+        store_object opened;
         TRY(checkpoint_index_open_pack(checkpoint, loaded, pack, &opened, error));
-        file_close(&opened);
+        store_close(&opened);
     }
     return CKPTD_OK;
 }

@@ -13,7 +13,7 @@ typedef struct stored_part {
     region held;
     uint64_t size_bytes;
     size_t first_chunk;
-    size_t earlier;      /* the position plus one of another part of the same tensor, or 0 */
+    size_t previous;     /* the position plus one of another part of the same tensor, or 0 */
     size_t read_instead; /* likewise, if it is of another set of ranks: the viewer's own set's */
     uint64_t stored_bytes;
     bool has_nan;
@@ -49,15 +49,14 @@ typedef struct checkpoint_index {
 
 /* Checks each index against its record, that they fit together, and the side files. Whatever the
  * result, checkpoint_index_free must follow. */
-ckptd_code checkpoint_index_load(const folder *checkpoint, const file_record *indexes,
-                                 uint32_t ranks, uint32_t rank, checkpoint_index *loaded,
-                                 ckptd_error *error);
+ckptd_code checkpoint_index_load(store checkpoint, const file_record *indexes, uint32_t ranks,
+                                 uint32_t rank, checkpoint_index *loaded, ckptd_error *error);
 
-ckptd_code checkpoint_index_open_pack(const folder *checkpoint, const checkpoint_index *loaded,
-                                      size_t pack, file *opened, ckptd_error *error);
+ckptd_code checkpoint_index_open_pack(store checkpoint, const checkpoint_index *loaded, size_t pack,
+                                      store_object *opened, ckptd_error *error);
 
 /* Checks that each pack is there at its size. */
-ckptd_code checkpoint_index_check_packs(const folder *checkpoint, const checkpoint_index *loaded,
+ckptd_code checkpoint_index_check_packs(store checkpoint, const checkpoint_index *loaded,
                                         ckptd_error *error);
 
 /* NULL if there is none. */

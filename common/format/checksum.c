@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#define SEAL_FORMAT ",\"checksum\":\"%s\"}\n"
+#define TRAILER_FORMAT ",\"checksum\":\"%s\"}\n"
 
 void checksum_end(json_out *out, const hash_stream *before, buffer *text)
 {
@@ -19,13 +19,13 @@ void checksum_end(json_out *out, const hash_stream *before, buffer *text)
         stream = *before;
     }
     hash_update(&stream, text->data, text->size);
-    buffer_printf(text, SEAL_FORMAT, hash_to_text(hash_digest(&stream)).text);
+    buffer_printf(text, TRAILER_FORMAT, hash_to_text(hash_digest(&stream)).text);
 }
 
 bool checksum_matches(const char *tail, hash128 hash)
 {
     char expected[CHECKSUM_BYTES + 1];
-    snprintf(expected, sizeof expected, SEAL_FORMAT, hash_to_text(hash).text);
+    snprintf(expected, sizeof expected, TRAILER_FORMAT, hash_to_text(hash).text);
     return memcmp(tail, expected, CHECKSUM_BYTES) == 0;
 }
 

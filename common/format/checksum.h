@@ -11,11 +11,12 @@
 
 #define CHECKSUM_BYTES (sizeof ",\"checksum\":\"\"}\n" - 1 + HASH_HEX_LENGTH)
 
-/* Like json_end, with the seal as the object's last field. `before` has hashed the bytes of the
+/* Like json_end, with the checksum as the object's last field. `before` has hashed the bytes of the
  * file that precede `text`, and is NULL if there are none. */
 void checksum_end(json_out *out, const hash_stream *before, buffer *text);
 
-/* Whether `tail`, the last CHECKSUM_BYTES of a file, is the seal for the hash of all before them.
+/* Whether `tail`, the last CHECKSUM_BYTES of a file, is the checksum for the hash of all before
+ * them.
  */
 bool checksum_matches(const char *tail, hash128 hash);
 

@@ -10,23 +10,22 @@
 
 #include "common/codec/hash.h"
 #include "common/format/index_entry.h"
-#include "common/fs/folder.h"
 #include "common/tensor/tiling.h"
 
 #define COVERAGE_NONE SIZE_MAX
 
-typedef enum tally_subject {
-    TALLY_TENSOR,   /* a sharded one */
-    TALLY_SHARD,    /* one box or range of that, in all sets */
-    TALLY_REPLICAS, /* one group's, of a tensor or shard */
-    TALLY_ALIAS
-} tally_subject;
+typedef enum coverage_subject {
+    COVERAGE_OF_TENSOR,   /* a sharded one */
+    COVERAGE_OF_SHARD,    /* one box or range of that, in all sets */
+    COVERAGE_OF_REPLICAS, /* one group's, of a tensor or shard */
+    COVERAGE_OF_ALIAS
+} coverage_subject;
 
 /* What the ranks say of one thing. */
-typedef struct tally {
+typedef struct coverage_record {
     hash128 key;
     const char *name;
-    tally_subject of;
+    coverage_subject subject;
     uint32_t first_rank;
     uint32_t last_rank;
     hash128 layout; /* of what all must agree on; for an alias, the key of its first target */
@@ -36,10 +35,10 @@ typedef struct tally {
             tiling first_set;
             uint32_t sets;
             uint32_t set_distance; /* in ranks, from the first set to the second */
-            size_t viewers_shard;  /* a tally's position plus one, or 0 */
+            size_t viewers_shard;  /* a record's position plus one, or 0 */
         } tensor;
         struct {
-            size_t tensor; /* its tally's position */
+            size_t tensor; /* its record's position */
             uint32_t occurrences;
             uint32_t viewers_set; /* plus one, or 0 */
             bool is_empty;
@@ -50,20 +49,20 @@ typedef struct tally {
         } replicas;
         hash128 other_target; /* an alias's, if the ranks differ */
     };
-} tally;
+} coverage_record;
 
 /* Zeroed but for the first two fields, it is empty. */
 typedef struct coverage {
     bool allows_sets;
     uint32_t viewer; /* the rank for which coverage_choose_set chooses */
     bool needs_sets; /* coverage_add has failed, and might not if sets were allowed */
-    ARRAY(tally) tallies;
-    uint32_t *cells; /* a tally's position plus one, or 0 */
-    size_t cell_count;
+    ARRAY(coverage_record) records;
+    uint32_t *buckets; /* a record's position plus one, or 0 */
+    size_t bucket_count;
     arena names;
 } coverage;
 
-/* Where a line belongs. The first two are positions of tallies, or COVERAGE_NONE. */
+/* Where a line belongs. The first two are positions of records, or COVERAGE_NONE. */
 typedef struct coverage_place {
     size_t shared; /* that of its sharded tensor, else of its replicas; none for a rank's own */
     size_t shard;  /* only where sets are allowed */
@@ -81,7 +80,7 @@ uint32_t coverage_choose_set(const coverage *all, size_t shard);
 
 void coverage_free(coverage *all);
 
-/* The whole check, for a folder in which every rank's index is there. */
-ckptd_code coverage_check(const folder *save, uint32_t ranks, bool *has_sets, ckptd_error *error);
+/* The whole check, for a store in which every rank's index is there. */
+ckptd_code coverage_check(store save, uint32_t ranks, bool *has_sets, ckptd_error *error);
 
 #endif

@@ -1,12 +1,13 @@
 /* A rank's index: one JSON object per line. The first line describes the save, the last has the
- * totals and the seal, and between them stands a line per tensor, pack and side file. It is written
- * and read as a stream, so its size costs no memory. */
+ * totals and the checksum, and between them stands a line per tensor, pack and side file. It is
+ * written and read as a stream, so its size costs no memory. */
 #ifndef CKPTD_FORMAT_INDEX_H
 #define CKPTD_FORMAT_INDEX_H
 
 #include "common/format/checksum.h"
 #include "common/format/meta.h"
 #include "common/fs/file.h"
+#include "common/store/store.h"
 #include "common/util/size.h"
 
 /* Room for the chunks of the largest tensor. */
@@ -75,9 +76,9 @@ void index_writer_free(index_writer *writer);
 typedef ckptd_code (*index_visitor)(void *context, const char *line, size_t length,
                                     ckptd_error *error);
 
-/* Passes each line to `visit`, checks the seal, and gives the file's size and hash. If `expected`
- * is not NULL, the file must match it. Damage outranks a visitor's failure. */
-ckptd_code index_scan(const folder *checkpoint, uint32_t rank, const file_record *expected,
+/* Passes each line to `visit`, checks the checksum, and gives the file's size and hash. If
+ * `expected` is not NULL, the file must match it. Damage outranks a visitor's failure. */
+ckptd_code index_scan(store checkpoint, uint32_t rank, const file_record *expected,
                       index_visitor visit, void *context, file_record *found, ckptd_error *error);
 
 /* What a commit needs to know of a part. */
@@ -89,7 +90,7 @@ typedef struct index_summary {
 
 /* Also checks that every pack and side file is there at its full size. `meta` points into `memory`.
  */
-ckptd_code index_summarize(const folder *save, uint32_t rank, arena *memory, index_summary *summary,
+ckptd_code index_summarize(store save, uint32_t rank, arena *memory, index_summary *summary,
                            ckptd_error *error);
 
 #endif

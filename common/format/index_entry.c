@@ -46,7 +46,7 @@ static const char *read_name(json_in *in, const cJSON *object, const char *key)
     return text;
 }
 
-ckptd_code index_entry_read_tensor(json_in *in, const cJSON *object, index_entry *line)
+static ckptd_code read_tensor(json_in *in, const cJSON *object, index_entry *line)
 {
     ckptd_tensor *tensor = &line->tensor;
     *tensor = (ckptd_tensor){.name = read_name(in, object, "tensor"),
@@ -79,6 +79,56 @@ ckptd_code index_entry_read_tensor(json_in *in, const cJSON *object, index_entry
         return CKPTD_ERR_DAMAGED;
     }
     return CKPTD_OK;
+}
+
+typedef struct line_reader {
+    const index_entry_handlers *handlers;
+    void *context;
+    uint32_t pack_count;
+} line_reader;
+
+static ckptd_code handle_line(line_reader *self, json_in *in, const cJSON *object)
+{
+    const index_entry_handlers *handlers = self->handlers;
+    if (handlers->on_tensor != NULL && json_find(object, "tensor") != NULL) {
+        index_entry line;
+        TRY(read_tensor(in, object, &line));
+        return handlers->on_tensor(self->context, in, object, &line);
+    }
+    if (handlers->on_pack != NULL && json_find(object, "pack") != NULL) {
+        if (json_count(in, object, "pack") != self->pack_count) {
+            json_reject(in, "pack", "the next number");
+        }
+        const file_record record = checksum_read_record(in, object);
+        TRY(in->code);
+        return handlers->on_pack(self->context, self->pack_count++, record, in->error);
+    }
+    if (handlers->on_file != NULL && json_find(object, "file") != NULL) {
+        return handlers->on_file(self->context, in, object);
+    }
+    if (handlers->on_save != NULL && json_find(object, "save") != NULL) {
+        return handlers->on_save(self->context, in, object);
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code parse_line(void *context, const char *text, size_t length, ckptd_error *error)
+{
+    cJSON *object = NULL;
+    TRY(json_parse(text, length, CKPTD_ERR_DAMAGED, &object, error));
+    json_in in = {CKPTD_ERR_DAMAGED, error, CKPTD_OK};
+    const ckptd_code code = handle_line(context, &in, object);
+    cJSON_Delete(object);
+    return code;
+}
+
+ckptd_code index_entry_read_all(store checkpoint, uint32_t rank, const file_record *expected,
+                                const index_entry_handlers *handlers, void *context,
+                                ckptd_error *error)
+{
+    line_reader self = {.handlers = handlers, .context = context};
+    file_record found;
+    return index_scan(checkpoint, rank, expected, parse_line, &self, &found, error);
 }
 
 chunk_place index_entry_read_chunk(json_in *in, const cJSON *item, size_t first_pack,

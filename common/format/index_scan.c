@@ -56,10 +56,10 @@ static void split(splitter *lines, const char *bytes, size_t size)
     }
 }
 
-static ckptd_code scan_opened(const file *opened, splitter *lines, file_record *found, bool *sealed,
-                              ckptd_error *error)
+static ckptd_code scan_opened(const store_object *opened, splitter *lines, file_record *found,
+                              bool *is_intact, ckptd_error *error)
 {
-    *sealed = false;
+    *is_intact = false;
     if (found->size_bytes <= CHECKSUM_BYTES) {
         return CKPTD_OK;
     }
@@ -70,11 +70,12 @@ static ckptd_code scan_opened(const file *opened, splitter *lines, file_record *
     for (uint64_t at = 0; at < found->size_bytes;) {
         const size_t size =
             at < body_bytes ? size_min(sizeof bytes, body_bytes - at) : CHECKSUM_BYTES;
-        TRY(file_read(opened, bytes, size, at, error));
-        *sealed = at == body_bytes && checksum_matches(bytes, hash_digest(&stream));
+        TRY(store_read(opened, bytes, size, at, error));
+        *is_intact = at == body_bytes && checksum_matches(bytes, hash_digest(&stream));
         hash_update(&stream, bytes, size);
         split(lines, bytes, size);
-        /* That is damage whatever the seal says, and a sparse file could go on for terabytes. */
+        /* That is damage whatever the checksum says, and a sparse file could go on for terabytes.
+         */
         if (lines->line.size > INDEX_MAX_LINE_BYTES) {
             *error = lines->failure;
             return required_file_blame(opened, error);
@@ -85,24 +86,25 @@ static ckptd_code scan_opened(const file *opened, splitter *lines, file_record *
     return CKPTD_OK;
 }
 
-ckptd_code index_scan(const folder *checkpoint, uint32_t rank, const file_record *expected,
+ckptd_code index_scan(store checkpoint, uint32_t rank, const file_record *expected,
                       index_visitor visit, void *context, file_record *found, ckptd_error *error)
 {
     const short_name name = name_index(rank);
-    file opened;
-    *found = expected != NULL ? *expected : (file_record){0};
-    TRY(expected != NULL
-            ? required_file_open(checkpoint, name.text, expected->size_bytes, &opened, error)
-            : required_file_open_any_size(checkpoint, name.text, &opened, &found->size_bytes,
-                                          error));
+    store_object opened;
+    if (expected != NULL) {
+        TRY(required_file_open(checkpoint, name.text, expected->size_bytes, &opened, error));
+    } else {
+        TRY(required_file_open_any_size(checkpoint, name.text, &opened, error));
+    }
+    *found = (file_record){.size_bytes = opened.size_bytes};
     splitter lines = {.visit = visit, .context = context};
-    bool sealed = false;
-    const ckptd_code code = scan_opened(&opened, &lines, found, &sealed, error);
+    bool is_intact = false;
+    const ckptd_code code = scan_opened(&opened, &lines, found, &is_intact, error);
     buffer_free(&lines.line);
-    file_close(&opened);
+    store_close(&opened);
     TRY(code);
 
-    if (!sealed) {
+    if (!is_intact) {
         error_format(error, CKPTD_ERR_DAMAGED, "its checksum is wrong");
     } else if (expected != NULL && !hash_equal(expected->hash, found->hash)) {
         error_format(error, CKPTD_ERR_DAMAGED, "it is not the one that the manifest lists");
@@ -115,20 +117,20 @@ ckptd_code index_scan(const folder *checkpoint, uint32_t rank, const file_record
 }
 
 typedef struct summarizer {
-    const folder *save;
+    store save;
     uint32_t rank;
     arena *memory;
     index_summary *summary;
 } summarizer;
 
-static ckptd_code check_member(const summarizer *self, json_in *in, const cJSON *line,
-                               const char *name)
+static ckptd_code check_listed_file(const summarizer *self, json_in *in, const cJSON *line,
+                                    const char *name)
 {
     const file_record record = checksum_read_record(in, line);
     TRY(in->code);
-    file opened;
+    store_object opened;
     TRY(required_file_open(self->save, name, record.size_bytes, &opened, in->error));
-    file_close(&opened);
+    store_close(&opened);
     return CKPTD_OK;
 }
 
@@ -148,9 +150,9 @@ static ckptd_code summarize_line(void *context, const char *line, size_t length,
         in.code = meta_read(root, CKPTD_ERR_DAMAGED, self->memory, &summary->meta, error);
     } else if (json_find(root, "pack") != NULL) {
         const uint64_t pack = json_count(&in, root, "pack");
-        in.code = check_member(self, &in, root, name_pack(self->rank, (uint32_t)pack).text);
+        in.code = check_listed_file(self, &in, root, name_pack(self->rank, (uint32_t)pack).text);
     } else if (json_find(root, "file") != NULL) {
-        in.code = check_member(self, &in, root, side_file_read_name(&in, root));
+        in.code = check_listed_file(self, &in, root, side_file_read_name(&in, root));
     } else if (json_find(root, "totals") != NULL) {
         summary->totals = index_read_totals(&in, root);
     }
@@ -158,7 +160,7 @@ static ckptd_code summarize_line(void *context, const char *line, size_t length,
     return in.code;
 }
 
-ckptd_code index_summarize(const folder *save, uint32_t rank, arena *memory, index_summary *summary,
+ckptd_code index_summarize(store save, uint32_t rank, arena *memory, index_summary *summary,
                            ckptd_error *error)
 {
     *summary = (index_summary){0};

@@ -12,9 +12,9 @@
 #define FEATURE_SEVERAL_SHARDS "several_shards"
 #define FEATURE_SHARD_SETS "shard_sets"
 
-/* A later version may check itself in another way, so the version is looked at before the seal.
+/* A later version may check itself in another way, so the version is looked at before the checksum.
  * Falling back past a checkpoint that is merely newer would silently lose training. */
-static ckptd_code check_version(const cJSON *root, bool sealed, ckptd_error *error)
+static ckptd_code check_version(const cJSON *root, bool is_intact, ckptd_error *error)
 {
     json_in in = {CKPTD_ERR_DAMAGED, error, CKPTD_OK};
     if (strcmp(json_text(&in, root, "format"), FORMAT_NAME) != 0) {
@@ -26,10 +26,10 @@ static ckptd_code check_version(const cJSON *root, bool sealed, ckptd_error *err
                          "it has format version %" PRIu64 ", and ckptd " CKPTD_VERSION
                          " reads up to %d: upgrade ckptd%s",
                          version, MANIFEST_VERSION,
-                         sealed ? ""
-                                : " (its checksum is wrong too, so it may be damaged instead)");
+                         is_intact ? ""
+                                   : " (its checksum is wrong too, so it may be damaged instead)");
     }
-    if (!sealed) {
+    if (!is_intact) {
         return error_set(error, CKPTD_ERR_DAMAGED, "its checksum is wrong");
     }
     if (version == 0) {
@@ -84,11 +84,11 @@ ckptd_code manifest_parse(const char *text, size_t length, manifest *parsed, ckp
 {
     *parsed = (manifest){0};
     const size_t body = length - CHECKSUM_BYTES;
-    const bool sealed =
+    const bool is_intact =
         length > CHECKSUM_BYTES && checksum_matches(text + body, hash_bytes(text, body));
     cJSON *root = NULL;
     TRY(json_parse(text, length, CKPTD_ERR_DAMAGED, &root, error));
-    ckptd_code code = check_version(root, sealed, error);
+    ckptd_code code = check_version(root, is_intact, error);
     if (code == CKPTD_OK) {
         code = read_fields(root, parsed, error);
     }
@@ -99,39 +99,35 @@ ckptd_code manifest_parse(const char *text, size_t length, manifest *parsed, ckp
     return code;
 }
 
-static ckptd_code read_opened(const file *opened, uint64_t size_bytes, manifest *parsed,
-                              ckptd_error *error)
-{
-    if (size_bytes > MANIFEST_MAX_BYTES) {
-        error_format(error, CKPTD_ERR_DAMAGED, "it is larger than %s",
-                     text_size(MANIFEST_MAX_BYTES).text);
-        return required_file_blame(opened, error);
-    }
-    char *text = malloc(size_bytes + 1);
-    if (text == NULL) {
-        return error_no_memory(error);
-    }
-    ckptd_code code = file_read(opened, text, size_bytes, 0, error);
-    if (code == CKPTD_OK && manifest_parse(text, size_bytes, parsed, error) != CKPTD_OK) {
-        code = required_file_blame(opened, error);
-    }
-    free(text);
-    return code;
-}
-
-ckptd_code manifest_read(const folder *checkpoint, manifest *parsed, ckptd_error *error)
+ckptd_code manifest_read(store checkpoint, manifest *parsed, ckptd_error *error)
 {
     *parsed = (manifest){0};
-    file opened;
-    uint64_t size_bytes = 0;
-    TRY(required_file_open_any_size(checkpoint, NAME_MANIFEST, &opened, &size_bytes, error));
-    const ckptd_code code = read_opened(&opened, size_bytes, parsed, error);
-    file_close(&opened);
+    store_object opened;
+    TRY(required_file_open_any_size(checkpoint, NAME_MANIFEST, &opened, error));
+    char *text = NULL;
+    ckptd_code code = CKPTD_OK;
+    if (opened.size_bytes > MANIFEST_MAX_BYTES) {
+        error_format(error, CKPTD_ERR_DAMAGED, "it is larger than %s",
+                     text_size(MANIFEST_MAX_BYTES).text);
+        code = required_file_blame(&opened, error);
+        goto done;
+    }
+    text = malloc(opened.size_bytes + 1);
+    if (text == NULL) {
+        code = error_no_memory(error);
+        goto done;
+    }
+    code = store_read(&opened, text, opened.size_bytes, 0, error);
+    if (code == CKPTD_OK && manifest_parse(text, opened.size_bytes, parsed, error) != CKPTD_OK) {
+        code = required_file_blame(&opened, error);
+    }
+done:
+    free(text);
+    store_close(&opened);
     return code;
 }
 
-static ckptd_code gather_rank(const folder *save, uint32_t rank, manifest *gathered,
-                              ckptd_error *error)
+static ckptd_code gather_rank(store save, uint32_t rank, manifest *gathered, ckptd_error *error)
 {
     index_summary part;
     TRY(index_summarize(save, rank, &gathered->memory, &part, error));
@@ -144,7 +140,7 @@ static ckptd_code gather_rank(const folder *save, uint32_t rank, manifest *gathe
     }
     if (!meta_is_same_save(&part.meta, &gathered->meta)) {
         return error_set(error, CKPTD_ERR_DAMAGED, "%s/%s is of another save than rank 0's",
-                         save->path, name_index(rank).text);
+                         save.location, name_index(rank).text);
     }
     gathered->indexes[rank] = part.record;
     gathered->totals.tensors = size_max(gathered->totals.tensors, part.totals.tensors);
@@ -156,7 +152,7 @@ static ckptd_code gather_rank(const folder *save, uint32_t rank, manifest *gathe
     return CKPTD_OK;
 }
 
-ckptd_code manifest_gather(const folder *save, manifest *gathered, ckptd_error *error)
+ckptd_code manifest_gather(store save, manifest *gathered, ckptd_error *error)
 {
     *gathered = (manifest){.meta.ranks = 1};
     for (uint32_t rank = 0; rank < gathered->meta.ranks; rank++) {
@@ -168,49 +164,49 @@ ckptd_code manifest_gather(const folder *save, manifest *gathered, ckptd_error *
     return CKPTD_OK;
 }
 
-static void print(const manifest *checkpoint_index, buffer *text)
+static void print(const manifest *root, buffer *text)
 {
     json_out out = json_begin();
     json_add_text(&out, out.root, "format", FORMAT_NAME);
     json_add_count(&out, out.root, "version", MANIFEST_VERSION);
     cJSON *features = json_add_array(&out, out.root, "features");
-    if (checkpoint_index->totals.further_shards > 0) {
+    if (root->totals.further_shards > 0) {
         json_add_text(&out, features, NULL, FEATURE_SEVERAL_SHARDS);
     }
-    if (checkpoint_index->has_shard_sets) {
+    if (root->has_shard_sets) {
         json_add_text(&out, features, NULL, FEATURE_SHARD_SETS);
     }
-    meta_write(&checkpoint_index->meta, &out, out.root);
-    index_write_totals(&checkpoint_index->totals, &out);
+    meta_write(&root->meta, &out, out.root);
+    index_write_totals(&root->totals, &out);
     cJSON *indexes = json_add_array(&out, out.root, "indexes");
-    for (uint32_t rank = 0; rank < checkpoint_index->meta.ranks; rank++) {
+    for (uint32_t rank = 0; rank < root->meta.ranks; rank++) {
         cJSON *item = json_add_object(&out, indexes, NULL);
-        json_add_count(&out, item, "size", checkpoint_index->indexes[rank].size_bytes);
-        json_add_text(&out, item, "hash", hash_to_text(checkpoint_index->indexes[rank].hash).text);
+        json_add_count(&out, item, "size", root->indexes[rank].size_bytes);
+        json_add_text(&out, item, "hash", hash_to_text(root->indexes[rank].hash).text);
     }
     checksum_end(&out, NULL, text);
 }
 
-ckptd_code manifest_publish(const folder *save, const manifest *checkpoint_index,
-                            ckptd_error *error)
+ckptd_code manifest_publish(const folder *save, const manifest *root, ckptd_error *error)
 {
     buffer text = {0};
-    print(checkpoint_index, &text);
+    print(root, &text);
     file draft = FILE_CLOSED;
-    ckptd_code code = text.failed ? error_no_memory(error) : file_create_draft(save, &draft, error);
-    if (code == CKPTD_OK) {
-        code = file_write(&draft, text.data, text.size, 0, error);
-    }
-    if (code == CKPTD_OK) {
-        code = file_publish(&draft, NAME_MANIFEST, error);
+    ckptd_code code = CKPTD_OK;
+    if (text.failed) {
+        code = error_no_memory(error);
+    } else if (file_create_draft(save, &draft, error) != CKPTD_OK ||
+               file_write(&draft, text.data, text.size, 0, error) != CKPTD_OK ||
+               file_publish(&draft, NAME_MANIFEST, error) != CKPTD_OK) {
+        code = error_code(error);
     }
     file_close(&draft);
     buffer_free(&text);
     return code;
 }
 
-void manifest_free(manifest *checkpoint_index)
+void manifest_free(manifest *root)
 {
-    arena_free(&checkpoint_index->memory);
-    *checkpoint_index = (manifest){0};
+    arena_free(&root->memory);
+    *root = (manifest){0};
 }

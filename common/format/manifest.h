@@ -18,17 +18,16 @@ typedef struct manifest {
 
 /* A missing or wrong manifest is CKPTD_ERR_DAMAGED, and one that needs a newer release
  * CKPTD_ERR_UNSUPPORTED. On failure there is nothing to free. */
-ckptd_code manifest_read(const folder *checkpoint, manifest *parsed, ckptd_error *error);
+ckptd_code manifest_read(store checkpoint, manifest *parsed, ckptd_error *error);
 ckptd_code manifest_parse(const char *text, size_t length, manifest *parsed, ckptd_error *error);
 
 /* Makes the manifest for a folder in which every rank's part is complete, and checks that they
  * are. A part that is absent or wrong is CKPTD_ERR_DAMAGED. */
-ckptd_code manifest_gather(const folder *save, manifest *gathered, ckptd_error *error);
+ckptd_code manifest_gather(store save, manifest *gathered, ckptd_error *error);
 
 /* Writes and syncs it. The folder's entry for it is not yet durable. */
-ckptd_code manifest_publish(const folder *save, const manifest *checkpoint_index,
-                            ckptd_error *error);
+ckptd_code manifest_publish(const folder *save, const manifest *root, ckptd_error *error);
 
-void manifest_free(manifest *checkpoint_index);
+void manifest_free(manifest *root);
 
 #endif

@@ -2,31 +2,63 @@
 
 #include <inttypes.h>
 
-ckptd_code required_file_open_any_size(const folder *checkpoint, const char *name, file *opened,
-                                       uint64_t *size_bytes, ckptd_error *error)
+#include "common/util/size.h"
+
+ckptd_code required_file_open_any_size(store checkpoint, const char *name, store_object *opened,
+                                       ckptd_error *error)
 {
-    const ckptd_code code = file_open(checkpoint, name, opened, size_bytes, error);
-    return code == CKPTD_ERR_NOT_FOUND
-               ? error_set(error, CKPTD_ERR_DAMAGED, "%s/%s is missing", checkpoint->path, name)
-               : code;
+    const ckptd_code code = store_open(checkpoint, name, opened, error);
+    if (code == CKPTD_ERR_NOT_FOUND) {
+        return error_set(error, CKPTD_ERR_DAMAGED, "%s/%s is missing", checkpoint.location, name);
+    }
+    return code;
 }
 
-ckptd_code required_file_open(const folder *checkpoint, const char *name, uint64_t size_bytes,
-                              file *opened, ckptd_error *error)
+ckptd_code required_file_open(store checkpoint, const char *name, uint64_t size_bytes,
+                              store_object *opened, ckptd_error *error)
 {
-    uint64_t found_bytes = 0;
-    TRY(required_file_open_any_size(checkpoint, name, opened, &found_bytes, error));
-    if (found_bytes == size_bytes) {
+    TRY(required_file_open_any_size(checkpoint, name, opened, error));
+    if (opened->size_bytes == size_bytes) {
         return CKPTD_OK;
     }
-    file_close(opened);
+    store_close(opened);
     error_format(error, CKPTD_ERR_DAMAGED, "it has %" PRIu64 " bytes instead of %" PRIu64,
-                 found_bytes, size_bytes);
+                 opened->size_bytes, size_bytes);
     return required_file_blame(opened, error);
 }
 
-ckptd_code required_file_blame(const file *opened, ckptd_error *error)
+ckptd_code required_file_check(store checkpoint, const char *name, const file_record *record,
+                               const file_pass *pass, ckptd_error *error)
 {
-    return error_prefix(error, "%s/%s%s", opened->parent->path, opened->name,
+    store_object opened;
+    TRY(required_file_open(checkpoint, name, record->size_bytes, &opened, error));
+    if (pass->bypasses_cache) {
+        store_bypass_cache(&opened);
+    }
+    hash_stream stream;
+    hash_start(&stream);
+    for (uint64_t at = 0; at < record->size_bytes; at += pass->read_bytes) {
+        char *bytes = pass->keeps_all ? pass->buffer + at : pass->buffer;
+        const size_t size_bytes = size_min(record->size_bytes - at, pass->read_bytes);
+        if (store_read(&opened, bytes, size_bytes, at, error) != CKPTD_OK) {
+            store_close(&opened);
+            return error_code(error);
+        }
+        hash_update(&stream, bytes, size_bytes);
+        if (pass->on_read != NULL) {
+            pass->on_read(pass->context);
+        }
+    }
+    store_close(&opened);
+    if (!hash_equal(hash_digest(&stream), record->hash)) {
+        error_format(error, CKPTD_ERR_DAMAGED, "its hash is wrong");
+        return required_file_blame(&opened, error);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code required_file_blame(const store_object *opened, ckptd_error *error)
+{
+    return error_prefix(error, "%s/%s%s", opened->from.location, opened->key,
                         error->code == CKPTD_ERR_DAMAGED ? " is damaged" : "");
 }

@@ -5,6 +5,7 @@
 #include "common/format/meta.h"
 #include "common/format/names.h"
 #include "common/format/required_file.h"
+#include "common/fs/file.h"
 #include "common/util/size.h"
 #include "common/util/text.h"
 
@@ -13,10 +14,11 @@
 static ckptd_code check_name(const char *name, ckptd_error *error)
 {
     TRY(meta_check_file_name(name, "side file", error));
-    return strcmp(name, NAME_MANIFEST) != 0 && strncmp(name, "rank-", strlen("rank-")) != 0
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_INVALID,
-                           "a side file cannot be called '%s': the format uses such names", name);
+    if (strcmp(name, NAME_MANIFEST) == 0 || strncmp(name, "rank-", strlen("rank-")) == 0) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "a side file cannot be called '%s': the format uses such names", name);
+    }
+    return CKPTD_OK;
 }
 
 const char *side_file_read_name(json_in *in, const cJSON *line)
@@ -57,41 +59,26 @@ ckptd_code side_file_write(const folder *save, const ckptd_file *source, file_re
     TRY(file_create(save, source->name, false, &created, error));
     hash_stream stream;
     hash_start(&stream);
-    ckptd_code code = CKPTD_OK;
-    for (uint64_t at = 0; code == CKPTD_OK && at < source->size_bytes; at += PIECE_BYTES) {
+    for (uint64_t at = 0; at < source->size_bytes; at += PIECE_BYTES) {
         char piece[PIECE_BYTES];
         const size_t size = size_min(sizeof piece, source->size_bytes - at);
         memcpy(piece, (const char *)source->data + at, size);
         hash_update(&stream, piece, size);
-        code = file_write(&created, piece, size, at, error);
+        if (file_write(&created, piece, size, at, error) != CKPTD_OK) {
+            file_close(&created);
+            return error_code(error);
+        }
     }
     *record = (file_record){source->size_bytes, hash_digest(&stream)};
-    if (code == CKPTD_OK) {
-        code = file_finish(&created, error);
-    }
-    file_close(&created);
-    return code;
+    return file_finish(&created, error);
 }
 
-ckptd_code side_file_read(const folder *checkpoint, const char *name, const file_record *record,
-                          void *data, ckptd_error *error)
+ckptd_code side_file_read(store checkpoint, const char *name, const file_record *record, void *data,
+                          ckptd_error *error)
 {
-    file opened;
-    TRY(required_file_open(checkpoint, name, record->size_bytes, &opened, error));
-    hash_stream stream;
-    hash_start(&stream);
-    ckptd_code code = CKPTD_OK;
-    for (uint64_t at = 0; code == CKPTD_OK && at < record->size_bytes; at += PIECE_BYTES) {
-        char spare[PIECE_BYTES];
-        char *piece = data != NULL ? (char *)data + at : spare;
-        const size_t size = size_min(sizeof spare, record->size_bytes - at);
-        code = file_read(&opened, piece, size, at, error);
-        hash_update(&stream, piece, code == CKPTD_OK ? size : 0);
-    }
-    file_close(&opened);
-    if (code == CKPTD_OK && !hash_equal(hash_digest(&stream), record->hash)) {
-        error_format(error, CKPTD_ERR_DAMAGED, "its hash is wrong");
-        return required_file_blame(&opened, error);
-    }
-    return code;
+    char spare[PIECE_BYTES];
+    const file_pass pass = {.buffer = data != NULL ? data : spare,
+                            .read_bytes = PIECE_BYTES,
+                            .keeps_all = data != NULL};
+    return required_file_check(checkpoint, name, record, &pass, error);
 }

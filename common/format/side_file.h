@@ -4,6 +4,7 @@
 
 #include "common/format/checksum.h"
 #include "common/fs/folder.h"
+#include "common/store/store.h"
 
 /* Reads "file" from a line of an index. The name cannot lead out of the folder. */
 const char *side_file_read_name(json_in *in, const cJSON *line);
@@ -16,7 +17,7 @@ ckptd_code side_file_write(const folder *save, const ckptd_file *source, file_re
                            ckptd_error *error);
 
 /* Checks one, and copies it to `data` unless that is NULL. */
-ckptd_code side_file_read(const folder *checkpoint, const char *name, const file_record *record,
-                          void *data, ckptd_error *error);
+ckptd_code side_file_read(store checkpoint, const char *name, const file_record *record, void *data,
+                          ckptd_error *error);
 
 #endif

@@ -335,6 +335,11 @@ int folder_hard_link(const folder *from, const char *name, const folder *to, con
     return result == 0 ? 0 : errno;
 }
 
+bool folder_lacks_hard_links(int number)
+{
+    return number == EPERM || number == EXDEV || number == EOPNOTSUPP || number == ENOSYS;
+}
+
 ckptd_code folder_read_link(const folder *parent, const char *name, char *target, size_t room,
                             ckptd_error *error)
 {

@@ -79,6 +79,8 @@ ckptd_code folder_make_link(const folder *parent, const char *name, const char *
 
 /* Gives a file a second name, a hard link. Returns 0, or the errno, since refusals differ. */
 int folder_hard_link(const folder *from, const char *name, const folder *to, const char *new_name);
+/* Whether that errno says that no link will ever succeed there. */
+bool folder_lacks_hard_links(int number);
 
 /* A target that does not fit is cut short, and that of something other than a link is empty. */
 ckptd_code folder_read_link(const folder *parent, const char *name, char *target, size_t room,

@@ -3,14 +3,13 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "common/store/posix.h"
+
 static int compare_items(const void *left, const void *right)
 {
     const catalog_item *a = left;
     const catalog_item *b = right;
-    if (a->commit != b->commit) {
-        return a->commit < b->commit ? -1 : 1;
-    }
-    return (a->step > b->step) - (a->step < b->step);
+    return a->commit != b->commit ? COMPARE(a->commit, b->commit) : COMPARE(a->step, b->step);
 }
 
 /* A link to something else is foreign. One that leads nowhere may be a checkpoint on a disk that is
@@ -85,7 +84,7 @@ ckptd_code catalog_open(const folder *run, catalog_item item, folder *opened, ma
         error->code = CKPTD_ERR_UNSUPPORTED;
         return error_suffix(error, " (it is a link: bring its target back, or remove it)");
     }
-    ckptd_code code = manifest_read(checkpoint, parsed, error);
+    ckptd_code code = manifest_read(posix_store(checkpoint), parsed, error);
     if (code != CKPTD_OK) {
         code = catalog_explain(run, item, checkpoint, error);
     } else if (parsed->meta.step != item.step) {
@@ -100,22 +99,33 @@ ckptd_code catalog_open(const folder *run, catalog_item item, folder *opened, ma
     return code;
 }
 
-ckptd_code catalog_find_head(const folder *run, catalog_head *tip, ckptd_error *error)
+bool catalog_failure_may_pass(ckptd_code code)
+{
+    return code == CKPTD_ERR_IO || code == CKPTD_ERR_NO_MEMORY;
+}
+
+ckptd_code catalog_find_head(const folder *run, catalog_head *head, ckptd_error *error)
 {
     catalog list;
     TRY(catalog_list(run, &list, error));
-    *tip = (catalog_head){.next_commit = list.next_commit};
+    *head = (catalog_head){.next_commit = list.next_commit};
     ckptd_code code = CKPTD_OK;
-    for (size_t i = list.count; i-- > 0 && code == CKPTD_OK && !tip->found;) {
+    for (size_t i = list.count; i-- > 0 && code == CKPTD_OK && !head->found;) {
         manifest parsed;
         code = catalog_open(run, list.items[i], NULL, &parsed, error);
         if (code == CKPTD_OK) {
             const save_meta *meta = &parsed.meta;
-            *tip = (catalog_head){list.next_commit, true,         list.items[i], meta->epoch,
-                                  meta->sequence,   meta->writer, meta->lineage, parsed.totals};
+            *head = (catalog_head){.next_commit = list.next_commit,
+                                   .found = true,
+                                   .item = list.items[i],
+                                   .epoch = meta->epoch,
+                                   .sequence = meta->sequence,
+                                   .writer = meta->writer,
+                                   .lineage = meta->lineage,
+                                   .totals = parsed.totals};
             manifest_free(&parsed);
-        } else if (code != CKPTD_ERR_IO && code != CKPTD_ERR_NO_MEMORY) {
-            code = CKPTD_OK; /* for good: damaged, newer, removed or another user's */
+        } else if (!catalog_failure_may_pass(code)) {
+            code = CKPTD_OK;
         }
     }
     catalog_free(&list);

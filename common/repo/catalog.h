@@ -34,6 +34,10 @@ ckptd_code catalog_open(const folder *run, catalog_item item, folder *opened, ma
 ckptd_code catalog_explain(const folder *run, catalog_item item, const folder *opened,
                            ckptd_error *error);
 
+/* Whether a failure to open a checkpoint says nothing about it, so that it must not be skipped. Any
+ * other is for good: the checkpoint is damaged, of a newer format, removed or another user's. */
+bool catalog_failure_may_pass(ckptd_code code);
+
 /* What a writer needs to know of the newest checkpoint whose manifest can be read. */
 typedef struct catalog_head {
     uint64_t next_commit;
@@ -46,6 +50,6 @@ typedef struct catalog_head {
     index_totals totals;
 } catalog_head;
 
-ckptd_code catalog_find_head(const folder *run, catalog_head *tip, ckptd_error *error);
+ckptd_code catalog_find_head(const folder *run, catalog_head *head, ckptd_error *error);
 
 #endif

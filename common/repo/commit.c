@@ -1,7 +1,19 @@
+/* A commit, once every rank's part is synced in the save's folder:
+ *
+ *     read the indexes, and check that all files are there and that the ranks' parts fit together
+ *     -> publish the manifest -> sync the folder -> take the next commit number -> draft the labels
+ *     -> rename the folder into the run -> sync the run
+ *
+ * The rename is the commit. A failure or a crash before it leaves only a folder in the epoch, which
+ * the caller discards or recovery commits. After it, the checkpoint is whole and listed, and a
+ * failed sync means only that it may not survive power loss. */
 #include "common/repo/commit.h"
+
+#include <assert.h>
 
 #include "common/format/coverage.h"
 #include "common/repo/label.h"
+#include "common/store/posix.h"
 
 /* Drafts that a dead daemon left must not become part of a checkpoint. */
 static ckptd_code remove_drafts(const folder *save, ckptd_error *error)
@@ -36,9 +48,11 @@ static ckptd_code commit_gathered(const folder *run, const char *epoch_path, con
                                   const folder *save, manifest *gathered, commit_result *result,
                                   ckptd_error *error)
 {
+    assert(gathered->meta.ranks > 0 && gathered->indexes != NULL);
     *result = (commit_result){.item.step = gathered->meta.step, .totals = gathered->totals};
     if (gathered->meta.ranks > 1) {
-        TRY(coverage_check(save, gathered->meta.ranks, &gathered->has_shard_sets, error));
+        TRY(coverage_check(posix_store(save), gathered->meta.ranks, &gathered->has_shard_sets,
+                           error));
     }
     TRY(remove_drafts(save, error));
     TRY(manifest_publish(save, gathered, error));
@@ -47,6 +61,7 @@ static ckptd_code commit_gathered(const folder *run, const char *epoch_path, con
     catalog list;
     TRY(catalog_list(run, &list, error));
     result->item.commit = list.next_commit;
+    assert(list.count == 0 || list.items[list.count - 1].commit < result->item.commit);
     catalog_free(&list);
     if (result->item.commit >= COUNT_LIMIT) {
         return error_set(error, CKPTD_ERR_LIMIT, "a name in %s has the last commit number",
@@ -67,7 +82,7 @@ ckptd_code commit_save(const folder *run, const char *epoch_path, const char *na
                        const folder *save, commit_result *result, ckptd_error *error)
 {
     manifest gathered;
-    TRY(manifest_gather(save, &gathered, error));
+    TRY(manifest_gather(posix_store(save), &gathered, error));
     const ckptd_code code = commit_gathered(run, epoch_path, name, save, &gathered, result, error);
     manifest_free(&gathered);
     return code;
@@ -97,15 +112,16 @@ ckptd_code commit_find(const folder *run, const save_meta *meta, bool *found, co
     TRY(catalog_list(run, &list, error));
     ckptd_code code = CKPTD_OK;
     for (size_t i = list.count; code == CKPTD_OK && !*found && i-- > 0;) {
+        if (list.items[i].step != meta->step) {
+            continue;
+        }
         manifest parsed;
-        code = list.items[i].step == meta->step
-                   ? catalog_open(run, list.items[i], NULL, &parsed, error)
-                   : CKPTD_ERR_NOT_FOUND;
+        code = catalog_open(run, list.items[i], NULL, &parsed, error);
         if (code == CKPTD_OK) {
             *found = meta_is_same_save(&parsed.meta, meta);
             *result = (commit_result){list.items[i], parsed.totals};
             manifest_free(&parsed);
-        } else if (code != CKPTD_ERR_IO && code != CKPTD_ERR_NO_MEMORY) {
+        } else if (!catalog_failure_may_pass(code)) {
             code = CKPTD_OK;
         }
     }

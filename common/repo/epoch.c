@@ -1,5 +1,17 @@
+/* Rank 0 begins an epoch:
+ *
+ *     lock the run -> settle the older epochs (recovery.c) -> make .pending/NUMBER and lock its
+ *     "live" file -> sync -> remove the older epochs' folders
+ *
+ * It then leaves a "job" file there, and hands the other ranks a join token. They wait until they
+ * see a job file that matches the token, and share the lock.
+ *
+ * A second live job is refused at the run's lock or, where locks do not work, when both make the
+ * same folder. A rank that never sees the job file does not share the directory. A crash on the way
+ * leaves at most an empty epoch, which the next job settles like any other. */
 #include "common/repo/epoch.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -11,18 +23,18 @@
 #include "common/util/hooks.h"
 
 /* A killed trainer holds its lock until the kernel has torn it down. */
-enum { LOCK_PATIENCE_MS = 2000, LOCK_POLL_MS = 20 };
+enum { LOCK_TIMEOUT_MS = 2000, LOCK_POLL_MS = 20 };
 
 /* NFS remembers for up to a minute that a name was not there. */
-enum { JOIN_PATIENCE_MS = 65000, JOIN_WARN_MS = 5000 };
+enum { JOIN_TIMEOUT_MS = 65000, JOIN_WARN_MS = 5000 };
 
-/* A ticket is the epoch's number, and below it so many bits of its writer. */
-enum { TICKET_WRITER_BITS = 28 };
+/* A join token is the epoch's number, and below it so many bits of its writer. */
+enum { JOIN_TOKEN_WRITER_BITS = 28 };
 
 static ckptd_code lock_run(const folder *run, uint64_t timeout_ms, const ckptd_hooks *hooks,
                            int *fd, ckptd_error *error)
 {
-    const uint64_t deadline_ms = clock_ms() + size_min(timeout_ms, LOCK_PATIENCE_MS);
+    const uint64_t deadline_ms = clock_ms() + size_min(timeout_ms, LOCK_TIMEOUT_MS);
     for (;;) {
         lock_owner owner;
         const ckptd_code code = lockfile_take(run, NAME_RUN_LOCK, fd, &owner, error);
@@ -46,24 +58,27 @@ static ckptd_code make_epoch(const folder *pending, epoch *begun, ckptd_error *e
     folder own;
     bool made = false;
     TRY(folder_make_in(pending, name_number(begun->number).text, &own, &made, error));
-    lock_owner owner;
-    const ckptd_code code =
-        made ? lockfile_take(&own, NAME_EPOCH_LOCK, &begun->live_fd, &owner, error)
-             : error_set(error, CKPTD_ERR_LOCKED, "another job has just made %s", own.path);
+    ckptd_code code = CKPTD_OK;
+    if (made) {
+        lock_owner owner;
+        code = lockfile_take(&own, NAME_EPOCH_LOCK, &begun->live_fd, &owner, error);
+    } else {
+        code = error_set(error, CKPTD_ERR_LOCKED, "another job has just made %s", own.path);
+    }
     folder_close(&own);
     return code;
 }
 
 /* The older epochs go first: what they left behind may be what fills the disk. Their emptied
  * folders go last, so that the highest number is on disk at every moment. */
-static ckptd_code take_next(const folder *run, const folder *pending, uint64_t timeout_ms,
-                            const ckptd_hooks *hooks, epoch *begun, ckptd_error *error)
+static ckptd_code begin_next(const folder *run, const folder *pending, uint64_t timeout_ms,
+                             const ckptd_hooks *hooks, epoch *begun, ckptd_error *error)
 {
     uint64_t highest = 0;
     TRY(recovery_settle(run, pending, timeout_ms, hooks, &highest, error));
-    TRY(catalog_find_head(run, &begun->tip, error));
-    begun->number = size_max(highest, begun->tip.epoch) + 1;
-    if (begun->number >> (63 - TICKET_WRITER_BITS) != 0) {
+    TRY(catalog_find_head(run, &begun->head, error));
+    begun->number = size_max(highest, begun->head.epoch) + 1;
+    if (begun->number >> (63 - JOIN_TOKEN_WRITER_BITS) != 0) {
         return error_set(error, CKPTD_ERR_LIMIT, "%s has used the last epoch number", run->path);
     }
     TRY(make_epoch(pending, begun, error));
@@ -82,7 +97,7 @@ ckptd_code epoch_begin(const folder *run, uint64_t timeout_ms, const ckptd_hooks
     folder pending;
     ckptd_code code = folder_make_in(run, NAME_PENDING, &pending, NULL, error);
     if (code == CKPTD_OK) {
-        code = take_next(run, &pending, timeout_ms, hooks, begun, error);
+        code = begin_next(run, &pending, timeout_ms, hooks, begun, error);
     }
     folder_close(&pending);
     if (code != CKPTD_OK) {
@@ -93,37 +108,38 @@ ckptd_code epoch_begin(const folder *run, uint64_t timeout_ms, const ckptd_hooks
 
 ckptd_code epoch_invite(const folder *run, epoch *begun, uint32_t world_size, ckptd_error *error)
 {
+    assert(begun->run_lock_fd >= 0 && begun->live_fd >= 0);
     folder own;
     TRY(folder_open_in(run, name_epoch_path(begun->number, false).text, &own, error));
     ckptd_code code = lockfile_share(&own, NAME_EPOCH_LOCK, &begun->live_fd, error);
     if (code == CKPTD_OK) {
-        json_out note = json_begin();
-        json_add_text(&note, note.root, "writer", begun->writer.text);
-        json_add_count(&note, note.root, "ranks", world_size);
-        code = marker_file_write(&own, NAME_JOB, &note, error);
+        json_out marker = json_begin();
+        json_add_text(&marker, marker.root, "writer", begun->writer.text);
+        json_add_count(&marker, marker.root, "ranks", world_size);
+        code = marker_file_write(&own, NAME_JOB, &marker, error);
     }
     folder_close(&own);
     return code;
 }
 
-uint64_t join_token(const epoch *begun)
+uint64_t epoch_join_token(const epoch *begun)
 {
-    return begun->number << TICKET_WRITER_BITS |
-           strtoull(begun->writer.text, NULL, 16) % (UINT64_C(1) << TICKET_WRITER_BITS);
+    return begun->number << JOIN_TOKEN_WRITER_BITS |
+           strtoull(begun->writer.text, NULL, 16) % (UINT64_C(1) << JOIN_TOKEN_WRITER_BITS);
 }
 
 /* CKPTD_ERR_NOT_FOUND while rank 0's epoch is not to be seen. */
-static ckptd_code try_join(const folder *run, uint64_t ticket, uint32_t world_size, epoch *joined,
-                           ckptd_error *error)
+static ckptd_code try_join(const folder *run, uint64_t join_token, uint32_t world_size,
+                           epoch *joined, ckptd_error *error)
 {
     const short_name path = name_epoch_path(joined->number, false);
-    cJSON *note = NULL;
-    TRY(marker_file_read(run, name_in(path.text, NAME_JOB).text, &note, error));
+    cJSON *marker = NULL;
+    TRY(marker_file_read(run, name_in(path.text, NAME_JOB).text, &marker, error));
     json_in in = {CKPTD_ERR_NOT_FOUND, error, CKPTD_OK};
-    const bool is_ours = token_parse(json_text(&in, note, "writer"), &joined->writer) &&
-                         join_token(joined) == ticket;
-    const uint64_t ranks = json_count(&in, note, "ranks");
-    cJSON_Delete(note);
+    const bool is_ours = token_parse(json_text(&in, marker, "writer"), &joined->writer) &&
+                         epoch_join_token(joined) == join_token;
+    const uint64_t ranks = json_count(&in, marker, "ranks");
+    cJSON_Delete(marker);
     if (!is_ours) {
         return error_set(error, CKPTD_ERR_NOT_FOUND, "it is another job's");
     }
@@ -134,18 +150,20 @@ static ckptd_code try_join(const folder *run, uint64_t ticket, uint32_t world_si
     return lockfile_share(run, name_in(path.text, NAME_EPOCH_LOCK).text, &joined->live_fd, error);
 }
 
-ckptd_code epoch_join(const folder *run, uint64_t ticket, uint32_t world_size, uint64_t timeout_ms,
-                      const ckptd_hooks *hooks, epoch *joined, ckptd_error *error)
+ckptd_code epoch_join(const folder *run, uint64_t join_token, uint32_t world_size,
+                      uint64_t timeout_ms, const ckptd_hooks *hooks, epoch *joined,
+                      ckptd_error *error)
 {
-    *joined = (epoch){.number = ticket >> TICKET_WRITER_BITS, .run_lock_fd = -1, .live_fd = -1};
+    *joined =
+        (epoch){.number = join_token >> JOIN_TOKEN_WRITER_BITS, .run_lock_fd = -1, .live_fd = -1};
     const uint64_t began_ms = clock_ms();
     for (bool warned = false;; clock_sleep_ms(LOCK_POLL_MS)) {
-        const ckptd_code code = try_join(run, ticket, world_size, joined, error);
+        const ckptd_code code = try_join(run, join_token, world_size, joined, error);
         const uint64_t waited_ms = clock_ms() - began_ms;
         if (code != CKPTD_ERR_NOT_FOUND) {
             return code;
         }
-        if (waited_ms >= size_min(timeout_ms, JOIN_PATIENCE_MS)) {
+        if (waited_ms >= size_min(timeout_ms, JOIN_TIMEOUT_MS)) {
             return error_set(error, CKPTD_ERR_RANKS,
                              "%s is not shared with rank 0: what rank 0 made there is not to be "
                              "seen on this node after %.0f s. All ranks need the same directory, "

@@ -12,7 +12,7 @@ typedef struct epoch {
     /* Shared by all ranks and their daemons, so it is free once the trainers are dead and their
      * last saves done. */
     int live_fd;
-    catalog_head tip; /* after the older epochs were settled */
+    catalog_head head; /* after the older epochs were settled */
 } epoch;
 
 /* Settles all older epochs and begins the next. An older one that makes no progress for timeout_ms
@@ -24,12 +24,13 @@ ckptd_code epoch_begin(const folder *run, uint64_t timeout_ms, const ckptd_hooks
 ckptd_code epoch_invite(const folder *run, epoch *begun, uint32_t world_size, ckptd_error *error);
 
 /* What the other ranks need in order to join. */
-uint64_t join_token(const epoch *begun);
+uint64_t epoch_join_token(const epoch *begun);
 
 /* Joins rank 0's epoch, waiting a while for it to be visible. On failure there is nothing to end.
  */
-ckptd_code epoch_join(const folder *run, uint64_t ticket, uint32_t world_size, uint64_t timeout_ms,
-                      const ckptd_hooks *hooks, epoch *joined, ckptd_error *error);
+ckptd_code epoch_join(const folder *run, uint64_t join_token, uint32_t world_size,
+                      uint64_t timeout_ms, const ckptd_hooks *hooks, epoch *joined,
+                      ckptd_error *error);
 
 /* Lets the next job in while the descriptors stay open. No save may be under way. */
 void epoch_yield(const folder *run, const epoch *begun);

@@ -13,9 +13,10 @@ static ckptd_code read_target(const folder *parent, const char *name, catalog_it
     char text[sizeof(short_name)];
     *target = (catalog_item){0};
     TRY(folder_read_link(parent, name, text, sizeof text, error));
-    return name_parse_checkpoint(text, &target->commit, &target->step)
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_INVALID, "%s/%s is not a label", parent->path, name);
+    if (!name_parse_checkpoint(text, &target->commit, &target->step)) {
+        return error_set(error, CKPTD_ERR_INVALID, "%s/%s is not a label", parent->path, name);
+    }
+    return CKPTD_OK;
 }
 
 static int compare_labels(const void *left, const void *right)
@@ -30,13 +31,16 @@ ckptd_code label_list_read(const folder *run, label_list *list, ckptd_error *err
     TRY(folder_list(run, &names, error));
     ckptd_code code = CKPTD_OK;
     for (size_t i = 0; code == CKPTD_OK && i < names.count; i++) {
+        if (!names.items[i].is_link) {
+            continue;
+        }
         label next = {.name = names.items[i].name};
-        code = names.items[i].is_link ? read_target(run, next.name, &next.target, error)
-                                      : CKPTD_ERR_INVALID;
-        if (code == CKPTD_OK && !array_push(list, next)) {
+        code = read_target(run, next.name, &next.target, error);
+        if (code == CKPTD_ERR_INVALID || code == CKPTD_ERR_NOT_FOUND) {
+            code = CKPTD_OK;
+        } else if (code == CKPTD_OK && !array_push(list, next)) {
             code = error_no_memory(error);
         }
-        code = code == CKPTD_ERR_INVALID || code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
     }
     list->names = names.names;
     names.names = (arena){0};
@@ -94,7 +98,7 @@ static ckptd_code is_committed(const folder *run, const char *draft_path, const 
         code = catalog_open(run, target, NULL, &parsed, error);
     }
     if (code != CKPTD_OK) {
-        return code == CKPTD_ERR_IO || code == CKPTD_ERR_NO_MEMORY ? code : CKPTD_OK;
+        return catalog_failure_may_pass(code) ? code : CKPTD_OK;
     }
     for (size_t i = 0; i < parsed.meta.label_count; i++) {
         *committed |= strcmp(parsed.meta.labels[i], name) == 0;
@@ -118,7 +122,9 @@ static ckptd_code publish_one(const folder *run, const char *draft_path, const c
         return error_set(error, CKPTD_ERR_INVALID, "%s/%s is in the way, and is not a label",
                          run->path, name);
     }
-    TRY(code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code);
+    if (code != CKPTD_ERR_NOT_FOUND) {
+        TRY(code);
+    }
     TRY(folder_rename(run, draft_path, name, error));
     return folder_sync(run, error);
 }

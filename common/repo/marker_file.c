@@ -3,36 +3,38 @@
 #include "common/fs/file.h"
 #include "common/util/size.h"
 
-#define MAX_NOTE_BYTES (16 * KIB)
+#define MAX_MARKER_BYTES (16 * KIB)
 
-ckptd_code marker_file_write(const folder *parent, const char *name, json_out *checkpoint_index,
+ckptd_code marker_file_write(const folder *parent, const char *name, json_out *contents,
                              ckptd_error *error)
 {
     buffer text = {0};
-    json_end(checkpoint_index, &text);
+    json_end(contents, &text);
     file draft = FILE_CLOSED;
-    ckptd_code code =
-        text.failed ? error_no_memory(error) : file_create_draft(parent, &draft, error);
-    if (code == CKPTD_OK) {
-        code = file_write(&draft, text.data, text.size, 0, error);
-        file_close(&draft);
-        code = code == CKPTD_OK ? folder_rename(parent, draft.name, name, error) : code;
+    ckptd_code code = CKPTD_OK;
+    if (text.failed) {
+        code = error_no_memory(error);
+    } else if (file_create_draft(parent, &draft, error) != CKPTD_OK ||
+               file_write(&draft, text.data, text.size, 0, error) != CKPTD_OK) {
+        code = error_code(error);
     }
+    file_close(&draft);
     buffer_free(&text);
-    return code;
+    TRY(code);
+    return folder_rename(parent, draft.name, name, error);
 }
 
-ckptd_code marker_file_read(const folder *parent, const char *name, cJSON **checkpoint_index,
+ckptd_code marker_file_read(const folder *parent, const char *name, cJSON **contents,
                             ckptd_error *error)
 {
-    *checkpoint_index = NULL;
+    *contents = NULL;
     file opened;
     uint64_t size_bytes = 0;
     TRY(file_open(parent, name, &opened, &size_bytes, error));
-    char text[MAX_NOTE_BYTES];
+    char text[MAX_MARKER_BYTES];
     size_bytes = size_min(size_bytes, sizeof text);
     const ckptd_code code = file_read(&opened, text, size_bytes, 0, error);
     file_close(&opened);
     TRY(code);
-    return json_parse(text, size_bytes, CKPTD_ERR_DAMAGED, checkpoint_index, error);
+    return json_parse(text, size_bytes, CKPTD_ERR_DAMAGED, contents, error);
 }

@@ -7,11 +7,11 @@
 #include "common/util/json.h"
 
 /* Deletes the tree. */
-ckptd_code marker_file_write(const folder *parent, const char *name, json_out *checkpoint_index,
+ckptd_code marker_file_write(const folder *parent, const char *name, json_out *contents,
                              ckptd_error *error);
 
 /* The caller deletes *contents. */
-ckptd_code marker_file_read(const folder *parent, const char *name, cJSON **checkpoint_index,
+ckptd_code marker_file_read(const folder *parent, const char *name, cJSON **contents,
                             ckptd_error *error);
 
 #endif

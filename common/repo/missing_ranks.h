@@ -5,8 +5,8 @@
 #include "common/format/meta.h"
 #include "common/repo/rank_set.h"
 
-/* Fails, with the reason, if a rank that `called` lacks has left, or waits at a later save. */
-ckptd_code missing_ranks_check(const folder *epoch, const save_meta *meta, const rank_set *called,
+/* Fails, with the reason, if a rank that `written` lacks has left, or waits at a later save. */
+ckptd_code missing_ranks_check(const folder *epoch, const save_meta *meta, const rank_set *written,
                                ckptd_error *error);
 
 /* Says that this rank will write no more parts, and the highest step that it wrote, or -1. */

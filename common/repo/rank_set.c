@@ -7,10 +7,10 @@
 #include "common/util/clock.h"
 
 ckptd_code rank_set_read(const folder *epoch, const char *save_name, uint32_t ranks,
-                         rank_set *called, ckptd_error *error)
+                         rank_set *written, ckptd_error *error)
 {
-    *called = (rank_set){ranks, ranks, calloc(ranks, sizeof(bool))};
-    if (called->present == NULL) {
+    *written = (rank_set){ranks, ranks, calloc(ranks, sizeof(bool))};
+    if (written->present == NULL) {
         return error_no_memory(error);
     }
     folder save;
@@ -21,40 +21,41 @@ ckptd_code rank_set_read(const folder *epoch, const char *save_name, uint32_t ra
     TRY(code);
     for (size_t i = 0; i < list.count; i++) {
         uint32_t rank = 0;
-        if (name_parse_index(list.items[i].name, &rank) && rank < ranks && !called->present[rank]) {
-            called->present[rank] = true;
-            called->missing--;
+        if (name_parse_index(list.items[i].name, &rank) && rank < ranks &&
+            !written->present[rank]) {
+            written->present[rank] = true;
+            written->missing--;
         }
     }
     folder_items_free(&list);
     return CKPTD_OK;
 }
 
-void rank_set_free(rank_set *called)
+void rank_set_free(rank_set *written)
 {
-    free(called->present);
-    called->present = NULL;
+    free(written->present);
+    written->present = NULL;
 }
 
-rank_set_text rank_set_describe(const rank_set *called, bool present)
+rank_set_text rank_set_describe(const rank_set *written, bool present)
 {
     rank_set_text out;
     const size_t room = sizeof out.text;
-    const uint32_t count = present ? called->ranks - called->missing : called->missing;
+    const uint32_t count = present ? written->ranks - written->missing : written->missing;
     size_t used = (size_t)snprintf(out.text, room, count == 1 ? "rank" : "ranks");
     const char *joint = " ";
-    for (uint32_t first = 0, end = 0; first < called->ranks; first = end + 1) {
-        for (end = first; end < called->ranks && called->present[end] == present; end++) {
+    for (uint32_t first = 0, end = 0; first < written->ranks; first = end + 1) {
+        for (end = first; end < written->ranks && written->present[end] == present; end++) {
         }
         if (end > first && used + 48 > room) {
             snprintf(out.text + used, room - used, " ... (%u in all)", count);
             break;
         }
         if (end > first) {
-            used += (size_t)(end == first + 1
-                                 ? snprintf(out.text + used, room - used, "%s%u", joint, first)
-                                 : snprintf(out.text + used, room - used, "%s%u-%u", joint, first,
-                                            end - 1));
+            used += (size_t)snprintf(out.text + used, room - used, "%s%u", joint, first);
+            if (end > first + 1) {
+                used += (size_t)snprintf(out.text + used, room - used, "-%u", end - 1);
+            }
             joint = ", ";
         }
     }

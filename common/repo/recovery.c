@@ -1,5 +1,15 @@
+/* Recovery makes two passes over the older epochs, each from the oldest on:
+ *
+ *     1. wait until the epoch's daemon is done, or makes no progress -> fence the epoch by a rename
+ *     2. empty its trash -> delete the saves that are incomplete or overtaken -> publish its labels
+ *        -> commit the complete saves in order, each with its labels
+ *
+ * Every step is a rename or can be done again, so a recovery that is killed leaves the rest to the
+ * next. A save is dropped, with a warning, only on proof that it is incomplete or does not fit
+ * together. A read error or a lack of memory fails the opening instead, and loses nothing. */
 #include "common/repo/recovery.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,12 +19,13 @@
 #include "common/repo/label.h"
 #include "common/repo/rank_set.h"
 #include "common/repo/trash.h"
+#include "common/store/posix.h"
 #include "common/util/clock.h"
 #include "common/util/hooks.h"
 
 enum {
     POLL_MS = 10,
-    LOOK_MS = 250, /* between looks for progress */
+    PROGRESS_CHECK_MS = 250, /* between checks for progress */
     WARN_AFTER_MS = 5000,
     QUIET_MS = 5000 /* with no lock to go by, this long without progress means dead */
 };
@@ -23,9 +34,7 @@ typedef ARRAY(uint64_t) numbers;
 
 static int compare_numbers(const void *left, const void *right)
 {
-    const uint64_t a = *(const uint64_t *)left;
-    const uint64_t b = *(const uint64_t *)right;
-    return (a > b) - (a < b);
+    return COMPARE(*(const uint64_t *)left, *(const uint64_t *)right);
 }
 
 /* The folders in `parent` that are called a number and `suffix`, in rising order. The caller frees
@@ -44,10 +53,13 @@ static ckptd_code list_numbered(const folder *parent, const char *suffix, number
         }
     }
     folder_items_free(&list);
+    if (!pushed) {
+        return error_no_memory(error);
+    }
     if (found->count > 1) {
         qsort(found->items, found->count, sizeof *found->items, compare_numbers);
     }
-    return pushed ? CKPTD_OK : error_no_memory(error);
+    return CKPTD_OK;
 }
 
 /* A number that changes as an epoch's saves and trash do; 0 if it has none. */
@@ -58,7 +70,9 @@ static uint64_t fingerprint(const folder *old)
     folder_items list;
     if (folder_list(old, &list, &ignored) == CKPTD_OK) {
         for (size_t i = 0; i < list.count; i++) {
-            sum += list.items[i].is_folder ? rank_set_fingerprint(old, list.items[i].name) : 0;
+            if (list.items[i].is_folder) {
+                sum += rank_set_fingerprint(old, list.items[i].name);
+            }
         }
         folder_items_free(&list);
     }
@@ -70,23 +84,26 @@ static ckptd_code await_daemon(const folder *old, uint64_t timeout_ms, const ckp
 {
     const uint64_t began_ms = clock_ms();
     uint64_t changed_ms = began_ms;
-    uint64_t looked_ms = began_ms;
+    uint64_t checked_ms = began_ms;
     uint64_t seen = fingerprint(old);
     for (bool warned = false;; clock_sleep_ms(POLL_MS)) {
         lock_state state = LOCK_ABSENT;
         lock_owner owner;
         TRY(lockfile_probe(old, NAME_EPOCH_LOCK, &state, &owner, error));
         const uint64_t now_ms = clock_ms();
-        if (now_ms - looked_ms >= LOOK_MS) {
+        if (now_ms - checked_ms >= PROGRESS_CHECK_MS) {
             const uint64_t current = fingerprint(old);
-            changed_ms = current == seen ? changed_ms : now_ms;
-            looked_ms = now_ms;
+            if (current != seen) {
+                changed_ms = now_ms;
+            }
+            checked_ms = now_ms;
             seen = current;
         }
-        const uint64_t quiet_ms = looked_ms - changed_ms;
-        const uint64_t patience_ms = seen == 0 ? 2 * LOOK_MS : size_min(QUIET_MS, timeout_ms);
+        const uint64_t quiet_ms = checked_ms - changed_ms;
+        const uint64_t max_quiet_ms =
+            seen == 0 ? 2 * PROGRESS_CHECK_MS : size_min(QUIET_MS, timeout_ms);
         if (state == LOCK_ABSENT || state == LOCK_FREE ||
-            (state == LOCK_UNSURE && quiet_ms >= patience_ms)) {
+            (state == LOCK_UNSURE && quiet_ms >= max_quiet_ms)) {
             return CKPTD_OK;
         }
         if (quiet_ms >= timeout_ms) {
@@ -118,69 +135,83 @@ static ckptd_code fence(const folder *run, const folder *pending, uint64_t numbe
                          name_epoch_path(number, true).text, error);
 }
 
-typedef struct leftover {
+typedef struct complete_save {
     uint64_t sequence; /* rank 0's; first, so that compare_numbers sorts by it */
     short_name name;
-} leftover;
+} complete_save;
 
-typedef ARRAY(leftover) leftovers;
+static_assert(offsetof(complete_save, sequence) == 0, "compare_numbers reads it");
+
+typedef ARRAY(complete_save) complete_saves;
 
 /* An older epoch that has been fenced. */
-typedef struct remains {
+typedef struct fenced_epoch {
     const folder *run;
-    folder old;
+    folder directory;
     uint64_t number;
     const ckptd_hooks *hooks;
-} remains;
+} fenced_epoch;
 
-static void warn_of_drop(const remains *left, const char *name, const char *reason)
+static void warn_of_drop(const fenced_epoch *old, const char *name, const char *reason)
 {
-    hooks_warn(left->hooks,
-               "%s: the save '%s' of an earlier job (epoch %" PRIu64 ") is dropped: %s",
-               left->run->path, name, left->number, reason);
+    hooks_warn(old->hooks, "%s: the save '%s' of an earlier job (epoch %" PRIu64 ") is dropped: %s",
+               old->run->path, name, old->number, reason);
 }
 
 /* Lists a save if it is complete and newer than every checkpoint, and otherwise deletes it. */
-static ckptd_code sift_save(const remains *left, const short_name *name, leftovers *complete,
-                            ckptd_error *error)
+static ckptd_code list_or_discard(const fenced_epoch *old, const short_name *name,
+                                  complete_saves *complete, ckptd_error *error)
 {
     folder save;
-    catalog_head tip;
-    TRY(catalog_find_head(left->run, &tip, error));
-    TRY(folder_open_in(&left->old, name->text, &save, error));
+    catalog_head head;
+    TRY(catalog_find_head(old->run, &head, error));
+    TRY(folder_open_in(&old->directory, name->text, &save, error));
     manifest gathered;
-    const ckptd_code code = manifest_gather(&save, &gathered, error);
-    const leftover found = {gathered.meta.sequence, *name};
+    const ckptd_code code = manifest_gather(posix_store(&save), &gathered, error);
+    const complete_save found = {gathered.meta.sequence, *name};
     manifest_free(&gathered);
     folder_close(&save);
     const bool overtaken =
-        tip.epoch > left->number ||
-        (code == CKPTD_OK && tip.epoch == left->number && tip.sequence >= found.sequence);
+        head.epoch > old->number ||
+        (code == CKPTD_OK && head.epoch == old->number && head.sequence >= found.sequence);
     if (code == CKPTD_ERR_DAMAGED && !overtaken) {
-        warn_of_drop(left, name->text, "it was never completed");
+        warn_of_drop(old, name->text, "it was never completed");
     }
     if (code == CKPTD_ERR_DAMAGED || overtaken) {
         /* A stale daemon may still be adding files, so a failure here waits for the next time. */
-        commit_discard(left->run, name_epoch_path(left->number, true).text, name->text, error);
+        commit_discard(old->run, name_epoch_path(old->number, true).text, name->text, error);
         return CKPTD_OK;
     }
-    return code != CKPTD_OK || array_push(complete, found) ? code : error_no_memory(error);
+    TRY(code);
+    if (!array_push(complete, found)) {
+        return error_no_memory(error);
+    }
+    return CKPTD_OK;
 }
 
-static ckptd_code sift_saves(const remains *left, leftovers *complete, ckptd_error *error)
+static ckptd_code find_complete_saves(const fenced_epoch *old, complete_saves *complete,
+                                      ckptd_error *error)
 {
     folder_items list;
-    TRY(folder_list(&left->old, &list, error));
+    TRY(folder_list(&old->directory, &list, error));
     ckptd_code code = CKPTD_OK;
     for (size_t i = 0; code == CKPTD_OK && i < list.count; i++) {
+        if (!list.items[i].is_folder) {
+            continue;
+        }
         uint64_t count = 0;
         int64_t step = 0;
-        const bool of_one = name_parse_number(list.items[i].name, "", &count);
-        if (list.items[i].is_folder &&
-            (of_one || name_parse_rendezvous(list.items[i].name, &step, &count))) {
-            const short_name name = of_one ? name_number(count) : name_rendezvous(step, count);
-            code = sift_save(left, &name, complete, error);
-            code = code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
+        short_name name;
+        if (name_parse_number(list.items[i].name, "", &count)) {
+            name = name_number(count);
+        } else if (name_parse_rendezvous(list.items[i].name, &step, &count)) {
+            name = name_rendezvous(step, count);
+        } else {
+            continue;
+        }
+        code = list_or_discard(old, &name, complete, error);
+        if (code == CKPTD_ERR_NOT_FOUND) {
+            code = CKPTD_OK;
         }
     }
     folder_items_free(&list);
@@ -191,25 +222,27 @@ static ckptd_code sift_saves(const remains *left, leftovers *complete, ckptd_err
 }
 
 /* One that is gone, or whose ranks' parts do not fit together, is no failure of recovery. */
-static ckptd_code commit_left(const remains *left, const char *name, ckptd_error *error)
+static ckptd_code commit_complete_save(const fenced_epoch *old, const char *name,
+                                       ckptd_error *error)
 {
     folder save;
     commit_result result;
-    ckptd_code code = folder_open_in(&left->old, name, &save, error);
+    ckptd_code code = folder_open_in(&old->directory, name, &save, error);
     if (code == CKPTD_OK) {
-        code = commit_save(left->run, name_epoch_path(left->number, true).text, name, &save,
-                           &result, error);
+        code = commit_save(old->run, name_epoch_path(old->number, true).text, name, &save, &result,
+                           error);
     }
     folder_close(&save);
     if (code == CKPTD_ERR_MISMATCH) {
-        warn_of_drop(left, name, error->message);
+        warn_of_drop(old, name, error->message);
+        return CKPTD_OK;
     }
-    return code == CKPTD_ERR_NOT_FOUND || code == CKPTD_ERR_MISMATCH ? CKPTD_OK : code;
+    return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
 }
 
 /* A daemon that died between its rename and its sync left a checkpoint that is not durable, so the
- * run is synced in any case. A label whose name is taken is lost,
- * as it would have been with a live daemon. */
+ * run is synced in any case. A label whose name is taken is lost, as it would have been with a live
+ * daemon. */
 static ckptd_code publish_labels(const folder *run, uint64_t number, ckptd_error *error)
 {
     TRY(folder_sync(run, error));
@@ -218,15 +251,15 @@ static ckptd_code publish_labels(const folder *run, uint64_t number, ckptd_error
 }
 
 /* All deleting comes before any commit, which needs a little space. */
-static ckptd_code salvage(const remains *left, leftovers *saves, ckptd_error *error)
+static ckptd_code finish_saves(const fenced_epoch *old, complete_saves *saves, ckptd_error *error)
 {
     ckptd_error ignored;
-    trash_empty(left->run, &left->old, &ignored);
-    TRY(sift_saves(left, saves, error));
-    TRY(publish_labels(left->run, left->number, error));
+    trash_empty(old->run, &old->directory, &ignored);
+    TRY(find_complete_saves(old, saves, error));
+    TRY(publish_labels(old->run, old->number, error));
     for (size_t i = 0; i < saves->count; i++) {
-        TRY(commit_left(left, saves->items[i].name.text, error));
-        TRY(publish_labels(left->run, left->number, error));
+        TRY(commit_complete_save(old, saves->items[i].name.text, error));
+        TRY(publish_labels(old->run, old->number, error));
     }
     return CKPTD_OK;
 }
@@ -234,35 +267,41 @@ static ckptd_code salvage(const remains *left, leftovers *saves, ckptd_error *er
 static ckptd_code settle_fenced(const folder *run, uint64_t number, const ckptd_hooks *hooks,
                                 ckptd_error *error)
 {
-    remains left = {.run = run, .number = number, .hooks = hooks};
-    TRY(folder_open_in(run, name_epoch_path(number, true).text, &left.old, error));
-    leftovers saves = {0};
-    const ckptd_code code = salvage(&left, &saves, error);
+    fenced_epoch old = {.run = run, .number = number, .hooks = hooks};
+    TRY(folder_open_in(run, name_epoch_path(number, true).text, &old.directory, error));
+    complete_saves saves = {0};
+    const ckptd_code code = finish_saves(&old, &saves, error);
     free(saves.items);
-    folder_close(&left.old);
+    folder_close(&old.directory);
     return code;
 }
 
 ckptd_code recovery_settle(const folder *run, const folder *pending, uint64_t timeout_ms,
                            const ckptd_hooks *hooks, uint64_t *highest, ckptd_error *error)
 {
-    numbers epochs;
-    ckptd_code code = list_numbered(pending, "", &epochs, error);
-    for (size_t i = 0; code == CKPTD_OK && i < epochs.count; i++) {
-        code = fence(run, pending, epochs.items[i], timeout_ms, hooks, error);
+    *highest = 0;
+    numbers live = {0};
+    numbers fenced = {0};
+    ckptd_code code = list_numbered(pending, "", &live, error);
+    for (size_t i = 0; code == CKPTD_OK && i < live.count; i++) {
+        code = fence(run, pending, live.items[i], timeout_ms, hooks, error);
     }
-    free(epochs.items);
-    epochs = (numbers){0};
-
-    if (code == CKPTD_OK) {
-        code = list_numbered(pending, NAME_FENCED_SUFFIX, &epochs, error);
+    if (code != CKPTD_OK) {
+        goto done;
     }
-    for (size_t i = 0; code == CKPTD_OK && i < epochs.count; i++) {
-        *highest = epochs.items[i];
-        code = settle_fenced(run, epochs.items[i], hooks, error);
+    code = list_numbered(pending, NAME_FENCED_SUFFIX, &fenced, error);
+    for (size_t i = 0; code == CKPTD_OK && i < fenced.count; i++) {
+        assert(fenced.items[i] >= *highest);
+        *highest = fenced.items[i];
+        code = settle_fenced(run, fenced.items[i], hooks, error);
     }
-    free(epochs.items);
-    return code == CKPTD_OK ? CKPTD_OK : error_prefix(error, "settling an earlier job's saves");
+done:
+    free(fenced.items);
+    free(live.items);
+    if (code != CKPTD_OK) {
+        return error_prefix(error, "settling an earlier job's saves");
+    }
+    return CKPTD_OK;
 }
 
 void recovery_sweep(const folder *run, const folder *pending)

@@ -11,7 +11,7 @@ typedef struct remover {
     const removal *asked;
     label_list labels;
     catalog all;
-    catalog doomed;
+    catalog chosen;
 } remover;
 
 static bool is_asked_label(const remover *self, const label *link)
@@ -39,10 +39,12 @@ static ckptd_code is_in_lineage(const remover *self, catalog_item item, bool *is
 {
     manifest parsed;
     *is_in = false;
-    const ckptd_code code =
-        item.is_link ? CKPTD_ERR_UNSUPPORTED : catalog_open(self->run, item, NULL, &parsed, error);
+    if (item.is_link) {
+        return CKPTD_OK;
+    }
+    const ckptd_code code = catalog_open(self->run, item, NULL, &parsed, error);
     if (code != CKPTD_OK) {
-        return code == CKPTD_ERR_IO || code == CKPTD_ERR_NO_MEMORY ? code : CKPTD_OK;
+        return catalog_failure_may_pass(code) ? code : CKPTD_OK;
     }
     *is_in = parsed.meta.lineage == self->asked->lineage;
     *is_healthy = parsed.totals.nan_tensors == 0;
@@ -65,22 +67,24 @@ static ckptd_code choose(remover *self, ckptd_error *error)
         }
         if (is_in && asked) {
             healthy_goes |= is_healthy;
-            if (!array_push(&self->doomed, item)) {
+            if (!array_push(&self->chosen, item)) {
                 return error_no_memory(error);
             }
         } else if (is_in && (is_healthy || !one_stays)) {
             const ckptd_code code =
                 retention_check_whole(self->run, item, &self->asked->policy, error);
-            TRY(code == CKPTD_ERR_IO || code == CKPTD_ERR_NO_MEMORY ? code : CKPTD_OK);
+            if (catalog_failure_may_pass(code)) {
+                return code;
+            }
             one_stays |= code == CKPTD_OK;
             healthy_stays = code == CKPTD_OK && is_healthy;
         }
     }
-    if (self->doomed.count == 0 || (healthy_goes ? healthy_stays : one_stays)) {
+    if (self->chosen.count == 0 || (healthy_goes ? healthy_stays : one_stays)) {
         return CKPTD_OK;
     }
     return error_set(error, CKPTD_ERR_INVALID, "%s/%s is the last %s of its lineage, so it stays",
-                     self->run->path, catalog_name(self->doomed.items[0]).text,
+                     self->run->path, catalog_name(self->chosen.items[0]).text,
                      one_stays ? "checkpoint without NaN" : "whole checkpoint");
 }
 
@@ -93,16 +97,19 @@ static ckptd_code carry_out(remover *self, const char *epoch_path, ckptd_error *
     for (size_t i = 0; i < self->labels.count; i++) {
         const label *link = &self->labels.items[i];
         bool goes = is_asked_label(self, link);
-        for (size_t k = 0; k < self->doomed.count; k++) {
-            goes |= label_points_at(link, self->doomed.items[k]);
+        for (size_t k = 0; k < self->chosen.count; k++) {
+            goes |= label_points_at(link, self->chosen.items[k]);
         }
         if (goes) {
             TRY(label_remove(self->run, epoch_path, link->name, error));
         }
     }
     TRY(folder_sync(self->run, error));
-    TRY(trash_put(self->run, epoch_path, &self->doomed, error));
-    return self->doomed.count == 0 ? CKPTD_OK : folder_sync(self->run, error);
+    TRY(trash_put(self->run, epoch_path, &self->chosen, error));
+    if (self->chosen.count == 0) {
+        return CKPTD_OK;
+    }
+    return folder_sync(self->run, error);
 }
 
 ckptd_code removal_apply(const folder *run, const char *epoch_path, const removal *asked,
@@ -110,7 +117,7 @@ ckptd_code removal_apply(const folder *run, const char *epoch_path, const remova
 {
     remover self = {.run = run, .asked = asked};
     const ckptd_code code = carry_out(&self, epoch_path, error);
-    catalog_free(&self.doomed);
+    catalog_free(&self.chosen);
     catalog_free(&self.all);
     label_list_free(&self.labels);
     return code;

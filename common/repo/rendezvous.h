@@ -14,7 +14,7 @@ typedef struct rendezvous {
     const save_meta *meta;
     uint32_t rank;
     uint64_t timeout_ms;
-    void (*on_waiting)(void *context); /* called on each look at the directory */
+    void (*on_waiting)(void *context); /* called on each poll of the directory */
     void *context;
 } rendezvous;
 

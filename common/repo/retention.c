@@ -1,161 +1,99 @@
+/* Reads the manifests, checks the checkpoints that the rules ask about, and reads the labels last.
+ * Whatever cannot be read or checked, be it for a passing reason, errs on the side of keeping more.
+ */
 #include "common/repo/retention.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "common/repo/label.h"
+#include "common/repo/retention_rules.h"
+#include "common/store/posix.h"
 
-typedef struct candidate {
-    catalog_item item;
-    bool has_nan;
-    double badness; /* the metric, negated if more is better; NaN if it cannot be best */
-    bool examined;
-    bool whole;
-    bool kept;
-} candidate;
-
-typedef struct choice {
-    const folder *run;
-    const retention_policy *policy;
-    ARRAY(candidate) all;
-} choice;
+typedef ARRAY(retention_item) retention_items;
 
 ckptd_code retention_check_whole(const folder *run, catalog_item item,
                                  const retention_policy *policy, ckptd_error *error)
 {
-    if (item.commit >= policy->damaged_from && item.commit <= policy->damaged_to) {
+    if (retention_rules_passed_over(policy, item.commit)) {
         return error_set(error, CKPTD_ERR_DAMAGED, "a restore passed over %s/%s", run->path,
                          catalog_name(item).text);
     }
     folder checkpoint;
     TRY(folder_open_in(run, catalog_name(item).text, &checkpoint, error));
     manifest gathered;
-    const ckptd_code code = manifest_gather(&checkpoint, &gathered, error);
+    const ckptd_code code = manifest_gather(posix_store(&checkpoint), &gathered, error);
     manifest_free(&gathered);
     folder_close(&checkpoint);
     return code;
 }
 
-static double badness_of(const manifest *parsed, const retention_policy *policy)
+static catalog_item catalog_item_of(const retention_item *item)
 {
-    const ckptd_metric *metric =
-        policy->keep_best == 0 ? NULL
-                               : meta_find_metric(parsed->meta.metrics, parsed->meta.metric_count,
-                                                  policy->best_metric);
-    if (metric == NULL || parsed->totals.nan_tensors > 0) {
+    return (catalog_item){.commit = item->commit, .step = item->step};
+}
+
+static double best_metric_of(const save_meta *meta, const retention_policy *policy)
+{
+    if (policy->keep_best == 0) {
         return NAN;
     }
-    return policy->best_is_max ? -metric->value : metric->value;
+    const ckptd_metric *metric =
+        meta_find_metric(meta->metrics, meta->metric_count, policy->best_metric);
+    return metric != NULL ? metric->value : NAN;
 }
 
-static ckptd_code gather(choice *self, uint64_t lineage, uint64_t newest, ckptd_error *error)
+static ckptd_code read_manifests(const folder *run, const retention_policy *policy, uint64_t newest,
+                                 retention_items *found, ckptd_error *error)
 {
     catalog list;
-    TRY(catalog_list(self->run, &list, error));
-    bool pushed = true;
-    for (size_t i = 0; pushed && list.count > self->policy->keep_last && i < list.count; i++) {
-        const catalog_item item = list.items[i];
+    TRY(catalog_list(run, &list, error));
+    ckptd_code code = CKPTD_OK;
+    const bool all_stay = list.count <= policy->keep_last;
+    for (size_t i = 0; !all_stay && code == CKPTD_OK && i < list.count; i++) {
+        const catalog_item listed = list.items[i];
         manifest parsed;
-        if (item.commit > newest || item.is_link ||
-            catalog_open(self->run, item, NULL, &parsed, error) != CKPTD_OK) {
+        if (listed.commit > newest || listed.is_link ||
+            catalog_open(run, listed, NULL, &parsed, error) != CKPTD_OK) {
             continue;
         }
-        const candidate next = {.item = item,
-                                .has_nan = parsed.totals.nan_tensors > 0,
-                                .badness = badness_of(&parsed, self->policy)};
-        pushed = parsed.meta.lineage != lineage || array_push(&self->all, next);
+        const retention_item item = {.commit = listed.commit,
+                                     .step = listed.step,
+                                     .lineage = parsed.meta.lineage,
+                                     .metric = best_metric_of(&parsed.meta, policy),
+                                     .has_nan = parsed.totals.nan_tensors > 0};
         manifest_free(&parsed);
+        if (!array_push(found, item)) {
+            code = error_no_memory(error);
+        }
     }
     catalog_free(&list);
-    return pushed ? CKPTD_OK : error_no_memory(error);
+    return code;
 }
 
-/* Keeps it, and returns whether it counts. A check that fails for a passing reason then errs on
- * the side of keeping more. */
-static bool keep(const choice *self, candidate *each)
+static void check_those_asked(const folder *run, const retention_policy *policy,
+                              retention_items *all)
 {
-    if (!each->examined) {
-        ckptd_error ignored;
-        each->whole =
-            retention_check_whole(self->run, each->item, self->policy, &ignored) == CKPTD_OK;
-        each->examined = true;
-    }
-    each->kept = true;
-    return each->whole;
-}
-
-static void keep_newest(const choice *self, uint64_t count, bool without_nan)
-{
-    for (size_t i = self->all.count; count > 0 && i-- > 0;) {
-        candidate *each = &self->all.items[i];
-        count -= !(without_nan && each->has_nan) && keep(self, each);
-    }
-}
-
-static int by_commit(const void *left, const void *right)
-{
-    return COMPARE(((const candidate *)left)->item.commit, ((const candidate *)right)->item.commit);
-}
-
-static int by_step(const void *left, const void *right)
-{
-    const int order =
-        COMPARE(((const candidate *)left)->item.step, ((const candidate *)right)->item.step);
-    return order != 0 ? order : by_commit(right, left);
-}
-
-/* Of equals, the first to get there stays best. */
-static int by_badness(const void *left, const void *right)
-{
-    const double a = ((const candidate *)left)->badness;
-    const double b = ((const candidate *)right)->badness;
-    const int order = isnan(a) || isnan(b) ? COMPARE(!isnan(b), !isnan(a)) : COMPARE(a, b);
-    return order != 0 ? order : by_commit(left, right);
-}
-
-static void sort(const choice *self, int (*compare)(const void *, const void *))
-{
-    qsort(self->all.items, self->all.count, sizeof *self->all.items, compare);
-}
-
-static void keep_best(const choice *self)
-{
-    sort(self, by_badness);
-    uint64_t count = self->policy->keep_best;
-    for (size_t i = 0; count > 0 && i < self->all.count && !isnan(self->all.items[i].badness);
-         i++) {
-        count -= keep(self, &self->all.items[i]);
-    }
-}
-
-/* A step that was saved twice keeps its later commit, unless that one is damaged. */
-static void keep_milestones(const choice *self)
-{
-    sort(self, by_step);
-    int64_t served_step = -1;
-    for (size_t i = 0; self->policy->keep_every > 0 && i < self->all.count; i++) {
-        candidate *each = &self->all.items[i];
-        const int64_t step = each->item.step;
-        if ((uint64_t)step % self->policy->keep_every == 0 && step != served_step) {
-            each->kept = true;
-            const bool has_rival = i + 1 < self->all.count && each[1].item.step == step;
-            served_step = has_rival && keep(self, each) ? step : -1;
+    for (size_t i = 0; i < all->count; i++) {
+        retention_item *item = &all->items[i];
+        if (item->decision == RETENTION_CHECK) {
+            ckptd_error ignored;
+            const ckptd_code code =
+                retention_check_whole(run, catalog_item_of(item), policy, &ignored);
+            item->integrity = code == CKPTD_OK ? RETENTION_WHOLE : RETENTION_BROKEN;
         }
     }
 }
 
-static ckptd_code list_rest(const choice *self, catalog *doomed, ckptd_error *error)
+static ckptd_code read_labels(const folder *run, retention_items *all, ckptd_error *error)
 {
     label_list labels;
-    ckptd_code code = label_list_read(self->run, &labels, error);
-    sort(self, by_commit);
-    for (size_t i = 0; code == CKPTD_OK && i < self->all.count; i++) {
-        candidate *each = &self->all.items[i];
-        for (size_t k = 0; !each->kept && k < labels.count; k++) {
-            each->kept = label_points_at(&labels.items[k], each->item);
-        }
-        if (!each->kept && !array_push(doomed, each->item)) {
-            code = error_no_memory(error);
+    const ckptd_code code = label_list_read(run, &labels, error);
+    for (size_t i = 0; i < all->count; i++) {
+        retention_item *item = &all->items[i];
+        for (size_t k = 0; !item->has_label && k < labels.count; k++) {
+            item->has_label = label_points_at(&labels.items[k], catalog_item_of(item));
         }
     }
     label_list_free(&labels);
@@ -163,24 +101,35 @@ static ckptd_code list_rest(const choice *self, catalog *doomed, ckptd_error *er
 }
 
 ckptd_code retention_choose(const folder *run, const retention_policy *policy, uint64_t lineage,
-                            uint64_t newest, catalog *doomed, ckptd_error *error)
+                            uint64_t newest, catalog *expired, ckptd_error *error)
 {
-    *doomed = (catalog){0};
+    *expired = (catalog){0};
     if (!meta_policy_prunes(policy)) {
         return CKPTD_OK;
     }
-    choice self = {.run = run, .policy = policy};
-    ckptd_code code = gather(&self, lineage, newest, error);
-    if (code == CKPTD_OK && self.all.count > 0) {
-        keep_newest(&self, size_max(policy->keep_last, 1), false);
-        keep_newest(&self, 1, true);
-        keep_best(&self);
-        keep_milestones(&self);
-        code = list_rest(&self, doomed, error);
+    retention_items all = {0};
+    ckptd_code code = read_manifests(run, policy, newest, &all, error);
+    if (code != CKPTD_OK || all.count == 0) {
+        goto done;
     }
-    free(self.all.items);
+    while (retention_rules_decide(policy, lineage, all.items, all.count) > 0) {
+        check_those_asked(run, policy, &all);
+    }
+    code = read_labels(run, &all, error);
     if (code != CKPTD_OK) {
-        catalog_free(doomed);
+        goto done;
     }
+    const size_t unchecked = retention_rules_decide(policy, lineage, all.items, all.count);
+    assert(unchecked == 0); /* a label keeps a checkpoint, but never makes one count */
+    for (size_t i = 0; i < all.count; i++) {
+        if (all.items[i].decision == RETENTION_PRUNE &&
+            !array_push(expired, catalog_item_of(&all.items[i]))) {
+            catalog_free(expired);
+            code = error_no_memory(error);
+            break;
+        }
+    }
+done:
+    free(all.items);
     return code;
 }

@@ -1,15 +1,14 @@
-/* Which checkpoints a policy lets go. */
+/* Which checkpoints of a run a policy lets go. retention_rules.h has the rules. */
 #ifndef CKPTD_REPO_RETENTION_H
 #define CKPTD_REPO_RETENTION_H
 
 #include "common/repo/catalog.h"
 
-/* Lists in `doomed`, oldest first, the checkpoints that `policy` does not keep, among those of
- * `lineage` up to the commit `newest`. Whatever the policy, it keeps the newest, the newest without
- * NaN, and any that has a label. One whose manifest cannot be read is neither counted nor listed,
- * and one that is known to be damaged is not counted. On failure there is nothing to free. */
+/* Lists in `expired`, oldest first, the checkpoints that `policy` does not keep, among those of
+ * `lineage` up to the commit `newest`. A link, or one whose manifest cannot be read, is neither
+ * counted nor listed. On failure there is nothing to free. */
 ckptd_code retention_choose(const folder *run, const retention_policy *policy, uint64_t lineage,
-                            uint64_t newest, catalog *doomed, ckptd_error *error);
+                            uint64_t newest, catalog *expired, ckptd_error *error);
 
 /* Checks that a checkpoint is good enough to be kept in another's place. Its chunks are not read.
  */

@@ -1,11 +1,11 @@
 #include "common/repo/trash.h"
 
-ckptd_code trash_put(const folder *run, const char *epoch_path, const catalog *doomed,
+ckptd_code trash_put(const folder *run, const char *epoch_path, const catalog *expired,
                      ckptd_error *error)
 {
     ckptd_code result = CKPTD_OK;
-    for (size_t i = 0; i < doomed->count; i++) {
-        const short_name name = catalog_name(doomed->items[i]);
+    for (size_t i = 0; i < expired->count; i++) {
+        const short_name name = catalog_name(expired->items[i]);
         if (folder_rename(run, name.text, name_in(epoch_path, name.text).text, error) != CKPTD_OK) {
             result = error_code(error);
         }

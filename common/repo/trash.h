@@ -4,9 +4,9 @@
 
 #include "common/repo/catalog.h"
 
-/* Renames `doomed` into the epoch at `epoch_path`. The renames go by path from
+/* Renames `expired` into the epoch at `epoch_path`. The renames go by path from
  * the run, so a fenced writer removes nothing. It tries them all, and returns the last failure. */
-ckptd_code trash_put(const folder *run, const char *epoch_path, const catalog *doomed,
+ckptd_code trash_put(const folder *run, const char *epoch_path, const catalog *expired,
                      ckptd_error *error);
 
 /* Deletes the checkpoints that lie in `epoch`, after making sure that their renames are durable. */

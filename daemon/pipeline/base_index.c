@@ -1,3 +1,6 @@
+/* The base's index is streamed once. Its lines are matched to the save's tensors by name and dtype,
+ * and their chunks by number and size. Whatever has no match keeps its pack from being linked. Any
+ * failure leaves the save without a base, and is no failure of the save. */
 #include "daemon/pipeline/base_index.h"
 
 #include <stdlib.h>
@@ -6,20 +9,20 @@
 #include "common/codec/chunk.h"
 #include "common/format/index_entry.h"
 #include "common/repo/catalog.h"
+#include "common/store/posix.h"
 #include "common/tensor/name_map.h"
 #include "proto/message.h"
 
 typedef struct matcher {
     chunk_list *list;
-    base_index_part *loaded;
+    base_index *loaded;
     ckptd_codec codec;
     name_map names;
     size_t *matched; /* by the first tensor of a name: the last one matched plus one, or 0 */
-    size_t listed_packs;
 } matcher;
 
-/* The position of a tensor's first parcel, or of the first after it. */
-static size_t first_parcel(const chunk_list *list, size_t tensor)
+/* The position of a tensor's first chunk, or of the first after it. */
+static size_t first_chunk(const chunk_list *list, size_t tensor)
 {
     size_t low = 0;
     for (size_t high = list->all.count; low < high;) {
@@ -50,14 +53,18 @@ static ckptd_code find_pack(matcher *self, uint64_t number, base_index_pack **fo
     return CKPTD_OK;
 }
 
-static void add_member(matcher *self, base_index_pack *pack, size_t at, const chunk_place *place)
+static void add_to_pack(matcher *self, base_index_pack *pack, size_t at, const chunk_place *place)
 {
     chunk_desc *own = &self->list->all.items[at];
     own->place = *place;
-    own->has_earlier = true;
-    pack->is_unfit |=
+    own->has_base = true;
+    pack->cannot_link |=
         place->offset < pack->end_offset || (pack->last != BASE_INDEX_END && at < pack->last);
-    *(pack->last == BASE_INDEX_END ? &pack->first : &self->loaded->next[pack->last]) = at;
+    if (pack->last == BASE_INDEX_END) {
+        pack->first = at;
+    } else {
+        self->loaded->next[pack->last] = at;
+    }
     self->loaded->next[at] = BASE_INDEX_END;
     pack->last = at;
     pack->end_offset = place->offset + place->stored_bytes;
@@ -79,16 +86,15 @@ static size_t take_tensor(matcher *self, const char *name)
     return tensor;
 }
 
-static ckptd_code match_tensor(matcher *self, json_in *in, const cJSON *object)
+static ckptd_code match_tensor(void *context, json_in *in, const cJSON *object, index_entry *line)
 {
-    index_entry line;
-    TRY(index_entry_read_tensor(in, object, &line));
+    matcher *self = context;
     const chunk_list *list = self->list;
-    const size_t tensor = take_tensor(self, line.tensor.name);
+    const size_t tensor = take_tensor(self, line->tensor.name);
     const bool is_kept =
-        tensor != NAME_MAP_ABSENT && list->layout->tensors[tensor].dtype == line.tensor.dtype;
-    size_t at = is_kept ? first_parcel(list, tensor) : list->all.count;
-    uint64_t left_bytes = line.tensor.size_bytes;
+        tensor != NAME_MAP_ABSENT && list->layout->tensors[tensor].dtype == line->tensor.dtype;
+    size_t at = is_kept ? first_chunk(list, tensor) : list->all.count;
+    uint64_t left_bytes = line->tensor.size_bytes;
     const bool has_nan = json_flag(in, object, "nan");
     const cJSON *chunks = json_find(object, "chunks");
     const cJSON *item = NULL;
@@ -99,12 +105,11 @@ static ckptd_code match_tensor(matcher *self, json_in *in, const cJSON *object)
         base_index_pack *pack = NULL;
         TRY(find_pack(self, place.pack, &pack, in->error));
         chunk_desc *own = at < list->all.count ? &list->all.items[at] : NULL;
-        if (own != NULL && own->tensor == tensor && own->raw_bytes == raw_bytes &&
-            !own->has_earlier) {
+        if (own != NULL && own->tensor == tensor && own->raw_bytes == raw_bytes && !own->has_base) {
             own->has_nan = has_nan;
-            add_member(self, pack, at, &place);
+            add_to_pack(self, pack, at, &place);
         } else {
-            pack->is_unfit = true;
+            pack->cannot_link = true;
         }
         left_bytes -= raw_bytes;
         at++;
@@ -112,43 +117,28 @@ static ckptd_code match_tensor(matcher *self, json_in *in, const cJSON *object)
     return in->code;
 }
 
-static ckptd_code match_pack(matcher *self, json_in *in, const cJSON *object)
+static ckptd_code match_pack(void *context, uint32_t number, file_record record, ckptd_error *error)
 {
-    if (json_count(in, object, "pack") != self->listed_packs) {
-        json_reject(in, "pack", "the next number");
-    }
-    const file_record record = checksum_read_record(in, object);
-    TRY(in->code);
     base_index_pack *pack = NULL;
-    TRY(find_pack(self, self->listed_packs++, &pack, in->error));
+    TRY(find_pack(context, number, &pack, error));
     pack->record = record;
     return CKPTD_OK;
 }
 
-static ckptd_code match_line(void *context, const char *text, size_t length, ckptd_error *error)
+static ckptd_code match_codec(void *context, json_in *in, const cJSON *object)
 {
-    matcher *self = context;
-    cJSON *object = NULL;
-    TRY(json_parse(text, length, CKPTD_ERR_DAMAGED, &object, error));
-    json_in in = {CKPTD_ERR_DAMAGED, error, CKPTD_OK};
-    ckptd_code code = CKPTD_OK;
-    if (json_find(object, "tensor") != NULL) {
-        code = match_tensor(self, &in, object);
-    } else if (json_find(object, "pack") != NULL) {
-        code = match_pack(self, &in, object);
-    } else if (json_find(object, "save") != NULL &&
-               strcmp(json_text(&in, object, "codec"), message_codec_name(self->codec)) != 0) {
-        code = error_set(error, CKPTD_ERR_MISMATCH, "it was written with another codec");
+    const matcher *self = context;
+    if (strcmp(json_text(in, object, "codec"), message_codec_name(self->codec)) != 0) {
+        return error_set(in->error, CKPTD_ERR_MISMATCH, "it was written with another codec");
     }
-    cJSON_Delete(object);
-    return code;
+    return CKPTD_OK;
 }
 
 static ckptd_code match_index(matcher *self, uint32_t rank, const file_record *expected,
                               ckptd_error *error)
 {
     const table *layout = self->list->layout;
-    base_index_part *loaded = self->loaded;
+    base_index *loaded = self->loaded;
     loaded->next = calloc(self->list->all.count, sizeof *loaded->next);
     self->matched = calloc(layout->count, sizeof *self->matched);
     if (loaded->next == NULL || self->matched == NULL) {
@@ -156,41 +146,45 @@ static ckptd_code match_index(matcher *self, uint32_t rank, const file_record *e
     }
     TRY(name_map_build_repeating(&self->names, &layout->tensors[0].name, sizeof *layout->tensors,
                                  layout->count, error));
-    file_record found;
-    const ckptd_code code =
-        index_scan(&loaded->checkpoint, rank, expected, match_line, self, &found, error);
+    static const index_entry_handlers handlers = {
+        .on_save = match_codec, .on_tensor = match_tensor, .on_pack = match_pack};
+    const ckptd_code code = index_entry_read_all(posix_store(&loaded->checkpoint), rank, expected,
+                                                 &handlers, self, error);
     name_map_free(&self->names);
     for (size_t i = 0; i < loaded->packs.count; i++) {
         base_index_pack *pack = &loaded->packs.items[i];
-        pack->is_unfit |= pack->end_offset > pack->record.size_bytes;
+        pack->cannot_link |= pack->end_offset > pack->record.size_bytes;
     }
     for (size_t i = 0; code != CKPTD_OK && i < self->list->all.count; i++) {
-        self->list->all.items[i].has_earlier = false;
+        self->list->all.items[i].has_base = false;
     }
     return code;
 }
 
 ckptd_code base_index_load(const folder *run, uint32_t rank, ckptd_codec codec, chunk_list *list,
-                           base_index_part *loaded, ckptd_error *error)
+                           base_index *loaded, ckptd_error *error)
 {
-    *loaded = (base_index_part){.checkpoint.fd = -1};
-    catalog_head tip;
-    TRY(catalog_find_head(run, &tip, error));
-    if (!tip.found || tip.item.is_link) {
+    *loaded = (base_index){.checkpoint.fd = -1};
+    catalog_head head;
+    TRY(catalog_find_head(run, &head, error));
+    if (!head.found || head.item.is_link) {
         return error_set(error, CKPTD_ERR_NOT_FOUND, "there is no checkpoint to link to");
     }
     manifest parsed;
-    TRY(catalog_open(run, tip.item, &loaded->checkpoint, &parsed, error));
+    TRY(catalog_open(run, head.item, &loaded->checkpoint, &parsed, error));
     matcher self = {.list = list, .loaded = loaded, .codec = codec};
-    const ckptd_code code = rank < parsed.meta.ranks
-                                ? match_index(&self, rank, &parsed.indexes[rank], error)
-                                : error_set(error, CKPTD_ERR_NOT_FOUND, "it had fewer ranks");
+    ckptd_code code = CKPTD_OK;
+    if (rank < parsed.meta.ranks) {
+        code = match_index(&self, rank, &parsed.indexes[rank], error);
+    } else {
+        code = error_set(error, CKPTD_ERR_NOT_FOUND, "it had fewer ranks");
+    }
     free(self.matched);
     manifest_free(&parsed);
     return code;
 }
 
-void base_index_free(base_index_part *loaded)
+void base_index_free(base_index *loaded)
 {
     folder_close(&loaded->checkpoint);
     free(loaded->packs.items);

@@ -9,7 +9,7 @@ static_assert(CHUNK_BYTES + (size_t)BATCH_MAX_CHUNKS * CHUNK_OVERHEAD_BYTES + FI
                   ENCODE_POOL_BUFFER_BYTES,
               "a batch fits its buffer");
 
-ckptd_code batch_fill(batch *work, chunk_list *list, chunk_list_route route, size_t *cursor,
+ckptd_code batch_fill(batch *work, chunk_list *list, chunk_group group, size_t *cursor,
                       ckptd_error *error)
 {
     work->raw_bytes = 0;
@@ -20,7 +20,7 @@ ckptd_code batch_fill(batch *work, chunk_list *list, chunk_list_route route, siz
             break;
         }
         const chunk_desc *next = &list->all.items[*cursor];
-        if (next->route != route) {
+        if (next->group != group) {
             continue;
         }
         if (work->raw_bytes + next->raw_bytes > CHUNK_BYTES) {
@@ -56,7 +56,7 @@ void batch_place(const batch *work, chunk_list *list, uint32_t pack, uint64_t of
     for (size_t i = 0; i < work->chunk_count; i++) {
         const chunk_summary *summary = &work->chunks[i].summary;
         chunk_desc *own = &list->all.items[work->chunks[i].position];
-        own->has_changed = own->has_earlier && !hash_equal(own->place.hash, summary->hash);
+        own->has_changed = own->has_base && !hash_equal(own->place.hash, summary->hash);
         own->place = (chunk_place){offset, pack, (uint32_t)summary->stored_size, summary->hash};
         own->has_nan = summary->has_nan;
         offset += summary->stored_size;

@@ -1,4 +1,4 @@
-/* The unit of the daemon's work: parcels of one route that are encoded into one buffer and written
+/* The unit of the daemon's work: chunks of one group that are encoded into one buffer and written
  * with one call. */
 #ifndef CKPTD_DAEMON_PIPELINE_BATCH_H
 #define CKPTD_DAEMON_PIPELINE_BATCH_H
@@ -26,8 +26,8 @@ typedef struct batch {
     batch_chunk chunks[BATCH_MAX_CHUNKS];
 } batch;
 
-/* Takes up to CHUNK_BYTES of the parcels of `route`, from position *cursor on. */
-ckptd_code batch_fill(batch *work, chunk_list *list, chunk_list_route route, size_t *cursor,
+/* Takes up to CHUNK_BYTES of the chunks of `group`, from position *cursor on. */
+ckptd_code batch_fill(batch *work, chunk_list *list, chunk_group group, size_t *cursor,
                       ckptd_error *error);
 
 /* With ring_bytes, `slot` is a ring of that size, mapped twice, which the client fills in row-major
@@ -35,7 +35,7 @@ ckptd_code batch_fill(batch *work, chunk_list *list, chunk_list_route route, siz
 void batch_encode(batch *work, const table *layout, const char *slot, uint64_t ring_bytes,
                   ckptd_codec codec, chunk_encoder *encoder, char *scratch);
 
-/* Tells its parcels where they lie, given where the batch does. */
+/* Tells its chunks where they lie, given where the batch does. */
 void batch_place(const batch *work, chunk_list *list, uint32_t pack, uint64_t offset);
 
 #endif

@@ -1,5 +1,6 @@
 #include "daemon/pipeline/chunk_list.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "common/codec/chunk.h"
@@ -7,7 +8,7 @@
 
 chunk_list chunk_list_begin(const table *layout)
 {
-    return (chunk_list){.layout = layout, .route_bytes[ROUTE_CHANGING] = layout->raw_bytes};
+    return (chunk_list){.layout = layout, .group_bytes[GROUP_VOLATILE] = layout->raw_bytes};
 }
 
 void chunk_list_free(chunk_list *list)
@@ -30,7 +31,7 @@ ckptd_code chunk_list_cut(chunk_list *list, size_t count, ckptd_error *error)
             .slot_offset = list->layout->offsets[list->next_tensor] + list->next_offset,
             .tensor = (uint32_t)list->next_tensor,
             .raw_bytes = (uint32_t)size_min(data_bytes - list->next_offset, CHUNK_BYTES),
-            .route = ROUTE_CHANGING,
+            .group = GROUP_VOLATILE,
         };
         if (!array_push(&list->all, next)) {
             return error_no_memory(error);
@@ -52,11 +53,12 @@ const char *chunk_list_bytes(const table *layout, const chunk_desc *which, const
     return scratch;
 }
 
-void chunk_list_reroute(chunk_list *list, chunk_desc *which, chunk_list_route route)
+void chunk_list_regroup(chunk_list *list, chunk_desc *which, chunk_group group)
 {
-    list->route_bytes[which->route] -= which->raw_bytes;
-    list->route_bytes[route] += which->raw_bytes;
-    which->route = (uint8_t)route;
+    assert(list->group_bytes[which->group] >= which->raw_bytes);
+    list->group_bytes[which->group] -= which->raw_bytes;
+    list->group_bytes[group] += which->raw_bytes;
+    which->group = (uint8_t)group;
 }
 
 ckptd_code chunk_list_index(const chunk_list *list, index_writer *index, ckptd_error *error)
@@ -70,6 +72,7 @@ ckptd_code chunk_list_index(const chunk_list *list, index_writer *index, ckptd_e
         }
         TRY(index_flush(index, error));
     }
+    assert(at == list->all.count);
     index_count_further_shards(index, list->layout->further_shards);
     for (size_t i = 0; i < list->packs.count; i++) {
         index_add_pack(index, (uint32_t)i, &list->packs.items[i], i < list->linked_packs);

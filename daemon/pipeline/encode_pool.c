@@ -1,5 +1,6 @@
 #include "daemon/pipeline/encode_pool.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -8,21 +9,23 @@
 
 enum { MAX_IO_THREADS = 16, MIN_SHARED_BUFFERS = 20 };
 
-ckptd_code encode_pool_start(compute *shared, const settings *config, ckptd_error *error)
+ckptd_code encode_pool_start(encode_pool *shared, const encode_pool_options *options,
+                             ckptd_error *error)
 {
     const unsigned workers =
-        config->workers > 0 ? config->workers : thread_encoder_count(thread_cpu_count());
+        options->workers > 0 ? options->workers : thread_encoder_count(thread_cpu_count());
+    assert(workers <= THREAD_MAX_ENCODERS);
     const unsigned io_threads =
         (unsigned)size_min(size_max(workers, THREAD_MIN_WRITERS), MAX_IO_THREADS);
     const unsigned save_buffers = 2 * workers + io_threads;
-    *shared = (compute){.worker_count = workers,
-                        .io_threads = io_threads,
-                        .save_buffers = save_buffers,
-                        .spare_buffers =
-                            (unsigned)size_max(save_buffers + io_threads, MIN_SHARED_BUFFERS),
-                        .writing.bytes_per_s = config->write_bytes_per_s,
-                        .links = config->links,
-                        .link_check_ms = config->link_check_ms};
+    *shared = (encode_pool){.worker_count = workers,
+                            .io_threads = io_threads,
+                            .save_buffers = save_buffers,
+                            .spare_buffers =
+                                (unsigned)size_max(save_buffers + io_threads, MIN_SHARED_BUFFERS),
+                            .writing.bytes_per_s = options->write_bytes_per_s,
+                            .links = options->links,
+                            .link_check_ms = options->link_check_ms};
     pthread_mutex_init(&shared->mutex, NULL);
     for (unsigned i = 0; i < shared->worker_count; i++) {
         shared->encoders[i] = chunk_encoder_create();
@@ -34,7 +37,7 @@ ckptd_code encode_pool_start(compute *shared, const settings *config, ckptd_erro
     return pool_create("ckptd-encode", shared->worker_count, true, &shared->workers, error);
 }
 
-void encode_pool_stop(compute *shared)
+void encode_pool_stop(encode_pool *shared)
 {
     pool_free(shared->workers);
     for (unsigned i = 0; i < shared->worker_count; i++) {
@@ -47,7 +50,7 @@ void encode_pool_stop(compute *shared)
     pthread_mutex_destroy(&shared->mutex);
 }
 
-unsigned encode_pool_take_buffers(compute *shared, unsigned wanted)
+unsigned encode_pool_take_buffers(encode_pool *shared, unsigned wanted)
 {
     if (wanted <= ENCODE_POOL_OWN_BUFFERS) {
         return ENCODE_POOL_OWN_BUFFERS;
@@ -60,12 +63,13 @@ unsigned encode_pool_take_buffers(compute *shared, unsigned wanted)
     return ENCODE_POOL_OWN_BUFFERS + extra;
 }
 
-void encode_pool_return_buffers(compute *shared, unsigned taken)
+void encode_pool_return_buffers(encode_pool *shared, unsigned taken)
 {
+    assert(taken >= ENCODE_POOL_OWN_BUFFERS);
     atomic_fetch_add(&shared->spare_buffers, taken - ENCODE_POOL_OWN_BUFFERS);
 }
 
-static char *pop_idle_buffer(compute *shared)
+static char *pop_idle_buffer(encode_pool *shared)
 {
     pthread_mutex_lock(&shared->mutex);
     char *first = shared->idle_buffers;
@@ -77,15 +81,19 @@ static char *pop_idle_buffer(compute *shared)
     return first;
 }
 
-ckptd_code encode_pool_borrow_buffer(compute *shared, char **borrowed, ckptd_error *error)
+ckptd_code encode_pool_borrow_buffer(encode_pool *shared, char **borrowed, ckptd_error *error)
 {
     *borrowed = pop_idle_buffer(shared);
-    return *borrowed != NULL || (*borrowed = pages_allocate(ENCODE_POOL_BUFFER_BYTES)) != NULL
-               ? CKPTD_OK
-               : error_errno(error, errno, "allocating an output buffer");
+    if (*borrowed == NULL) {
+        *borrowed = pages_allocate(ENCODE_POOL_BUFFER_BYTES);
+    }
+    if (*borrowed == NULL) {
+        return error_errno(error, errno, "allocating an output buffer");
+    }
+    return CKPTD_OK;
 }
 
-void encode_pool_give_back_buffer(compute *shared, char *borrowed)
+void encode_pool_give_back_buffer(encode_pool *shared, char *borrowed)
 {
     pthread_mutex_lock(&shared->mutex);
     const bool is_kept = shared->idle_count < shared->save_buffers;
@@ -100,7 +108,7 @@ void encode_pool_give_back_buffer(compute *shared, char *borrowed)
     }
 }
 
-void encode_pool_free_idle_buffers(compute *shared)
+void encode_pool_free_idle_buffers(encode_pool *shared)
 {
     for (char *each; (each = pop_idle_buffer(shared)) != NULL;) {
         munmap(each, ENCODE_POOL_BUFFER_BYTES);

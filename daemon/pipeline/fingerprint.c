@@ -5,10 +5,11 @@
 
 enum { STRIPS = 8, STRIP_BYTES = 64 };
 
-/* The lowest bit of a mark: the parcel changed where no strip lay, as a sparse embedding does. */
+/* The lowest bit of a fingerprint: the chunk changed where no strip lay, as a sparse embedding
+ * does. */
 #define MISLEADS UINT64_C(1)
 
-static uint64_t mark_of(const table *layout, const chunk_desc *which, const char *slot)
+static uint64_t fingerprint_of(const table *layout, const chunk_desc *which, const char *slot)
 {
     const char *name = layout->tensors[which->tensor].name;
     struct {
@@ -32,49 +33,52 @@ static uint64_t mark_of(const table *layout, const chunk_desc *which, const char
     return hash_bytes(&seen, sizeof seen).low & ~MISLEADS;
 }
 
-static int compare_marks(const void *left, const void *right)
+static int compare_fingerprints(const void *left, const void *right)
 {
     return COMPARE(*(const uint64_t *)left & ~MISLEADS, *(const uint64_t *)right & ~MISLEADS);
 }
 
-ckptd_code fingerprint_take(const mark_set *last, chunk_list *list, const char *slot,
-                            mark_set *taken, ckptd_error *error)
+ckptd_code fingerprint_take(const fingerprint_set *last, chunk_list *list, const char *slot,
+                            fingerprint_set *taken, ckptd_error *error)
 {
-    *taken = (mark_set){calloc(list->all.count + 1, sizeof *taken->items), list->all.count};
+    *taken = (fingerprint_set){calloc(list->all.count + 1, sizeof *taken->items), list->all.count};
     if (taken->items == NULL) {
         return error_no_memory(error);
     }
     for (size_t i = 0; i < list->all.count; i++) {
         chunk_desc *each = &list->all.items[i];
-        taken->items[i] = mark_of(list->layout, each, slot);
-        const uint64_t *found = last->items == NULL
-                                    ? NULL
-                                    : bsearch(&taken->items[i], last->items, last->count,
-                                              sizeof *last->items, compare_marks);
+        taken->items[i] = fingerprint_of(list->layout, each, slot);
+        if (last->items == NULL) {
+            continue;
+        }
+        const uint64_t *found = bsearch(&taken->items[i], last->items, last->count,
+                                        sizeof *last->items, compare_fingerprints);
         each->looks_same = found != NULL;
         if (found != NULL && (*found & MISLEADS) == 0) {
-            chunk_list_reroute(list, each, ROUTE_STEADY);
+            chunk_list_regroup(list, each, GROUP_STABLE);
         }
     }
     return CKPTD_OK;
 }
 
-void fingerprint_settle(mark_set *last, const chunk_list *list, mark_set *taken)
+void fingerprint_settle(fingerprint_set *last, const chunk_list *list, fingerprint_set *taken)
 {
     for (size_t i = 0; i < taken->count; i++) {
         const chunk_desc *each = &list->all.items[i];
-        taken->items[i] |= each->looks_same && each->has_changed ? MISLEADS : 0;
+        if (each->looks_same && each->has_changed) {
+            taken->items[i] |= MISLEADS;
+        }
     }
     if (taken->count > 1) {
-        qsort(taken->items, taken->count, sizeof *taken->items, compare_marks);
+        qsort(taken->items, taken->count, sizeof *taken->items, compare_fingerprints);
     }
     fingerprint_free(last);
     *last = *taken;
-    *taken = (mark_set){0};
+    *taken = (fingerprint_set){0};
 }
 
-void fingerprint_free(mark_set *set)
+void fingerprint_free(fingerprint_set *set)
 {
     free(set->items);
-    *set = (mark_set){0};
+    *set = (fingerprint_set){0};
 }

@@ -1,12 +1,20 @@
-/* What cannot be linked goes round a ring in batches, in order:
+/* A part is written in this order: the draft of its index, side files, links to unchanged packs,
+ * new packs, and last the index's name, which declares the part complete.
  *
- *     filled here -> encoded and hashed on the shared pool once its data is there -> placed here
- *     -> written on the run's pool -> retired
+ * What cannot be linked goes round a ring in batches, in order. Each step has a counter:
+ *
+ *     filled with chunks (this thread) -> started, once its data is in the slot: encoded and hashed
+ *     (encode pool) -> placed in a pack (this thread), and written (I/O pool) -> retired
  *
  * Placing gives a batch its offset in a pack, so the files do not depend on which worker was
- * quickest. */
+ * quickest. A pack is synced on the I/O pool while the next is written.
+ *
+ * The first failure wins, be it a task's, this thread's or the window's. Nothing is submitted after
+ * it, and the batches in the ring only pass through the counters, so that no task outlives the
+ * call. The caller discards the files. */
 #include "daemon/pipeline/part_writer.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "common/format/names.h"
@@ -20,316 +28,375 @@
 #define PACK_RAW_BYTES (128 * MIB)
 #endif
 
-typedef struct writer writer;
+typedef struct part_writer part_writer;
 
-/* Work that is out on a pool. */
-typedef struct errand {
-    pool_task task;
-    writer *owner;
-    bool out; /* guarded by the feed's mutex */
-} errand;
+typedef struct writer_task {
+    pool_task link;
+    part_writer *owner;
+    bool is_running; /* or queued; guarded by the window's mutex */
+} writer_task;
 
-typedef struct pack {
-    errand finishing;
+typedef struct pack_file {
+    writer_task syncing;
     file output;
     uint64_t size_bytes;
-} pack;
+} pack_file;
 
-typedef struct stage {
-    errand working;
+typedef struct ring_entry {
+    writer_task task; /* encoding, and then writing */
     batch work;
-    uint64_t route_bytes; /* that its route had left, with this batch */
+    uint64_t group_bytes; /* that its group had left, with this batch */
     bool ends_pack;
-    bool is_encoded;   /* and not yet hashed; guarded by the feed's mutex */
+    bool is_encoded;   /* and not yet hashed; guarded by the window's mutex */
     hash128 pack_hash; /* if it ends one */
-    pack *target;      /* once it is placed; the stage that ends a pack owns it */
+    pack_file *target; /* once it is placed; the entry that ends a pack owns it */
     uint64_t offset;
-} stage;
+} ring_entry;
 
-struct writer {
+struct part_writer {
     hash_stream pack_hash; /* of the worker that is hashing */
     index_writer index;
     const part_writer_input *input;
-    chunk_list parcels;
-    pulse life;
+    stream_window *window; /* one wait must hear of new data and of tasks, so they share its lock */
+    chunk_list chunks;
+    heartbeat alive;
 
-    /* Guarded by the feed's mutex. */
+    /* Guarded by the window's mutex. */
     ckptd_error failure; /* the first */
     bool is_hashing;
     uint64_t hashed;
 
-    stage *ring;
+    ring_entry *ring;
     unsigned ring_size;
     uint64_t filled;
     uint64_t started;
     uint64_t placed;
     uint64_t retired;
 
-    chunk_list_route route;
+    chunk_group group;
     size_t cursor;
     uint64_t filled_offset;
     uint64_t pack_raw_bytes;
 
-    pack *open_pack;
-    pack *syncing_pack;
+    pack_file *open_pack;
+    pack_file *syncing_pack;
 };
 
-static void note_result(writer *self, ckptd_code code, const ckptd_error *error, errand *back)
+static ring_entry *entry_at(const part_writer *self, uint64_t count)
 {
-    pthread_mutex_lock(&self->input->data->mutex);
-    if (code != CKPTD_OK && self->failure.code == CKPTD_OK) {
-        self->failure = *error;
-    }
-    if (back != NULL) {
-        back->out = false;
-        pthread_cond_signal(&self->input->data->changed);
-    }
-    pthread_mutex_unlock(&self->input->data->mutex);
+    return &self->ring[count % self->ring_size];
 }
 
-static void send_out(writer *self, errand *work, pool *where, void (*run)(pool_task *, unsigned))
+static void submit(part_writer *self, writer_task *task, pool *where,
+                   void (*run)(pool_task *, unsigned))
 {
-    *work = (errand){.task.run = run, .owner = self, .out = true};
-    pool_submit(where, &work->task);
+    assert(!task->is_running);
+    *task = (writer_task){.link.run = run, .owner = self, .is_running = true};
+    pool_submit(where, &task->link);
+}
+
+static void fail(part_writer *self, const ckptd_error *error)
+{
+    pthread_mutex_lock(&self->window->mutex);
+    if (self->failure.code == CKPTD_OK) {
+        self->failure = *error;
+    }
+    pthread_mutex_unlock(&self->window->mutex);
+}
+
+/* The task may be freed or used again as soon as this unlocks. */
+static void end_task(writer_task *task)
+{
+    stream_window *window = task->owner->window;
+    pthread_mutex_lock(&window->mutex);
+    task->is_running = false;
+    pthread_cond_signal(&window->changed);
+    pthread_mutex_unlock(&window->mutex);
 }
 
 /* A pack has no padding at its end. */
-static size_t kept_bytes(const stage *item)
+static size_t kept_bytes(const ring_entry *entry)
 {
-    return item->ends_pack ? item->work.stored_bytes
-                           : size_round_up(item->work.stored_bytes, file_alignment());
+    if (entry->ends_pack) {
+        return entry->work.stored_bytes;
+    }
+    return size_round_up(entry->work.stored_bytes, file_alignment());
 }
 
 /* A pack is hashed in order, by whichever worker finds the next batch ready. That is mostly the one
  * that has it in its cache, and never a thread that would take a core from the trainer. */
-static void hash_in_order(writer *self, stage *encoded)
+static void hash_in_order(part_writer *self, ring_entry *encoded)
 {
-    feed *data = self->input->data;
-    pthread_mutex_lock(&data->mutex);
+    stream_window *window = self->window;
+    pthread_mutex_lock(&window->mutex);
     encoded->is_encoded = true;
-    while (!self->is_hashing && self->ring[self->hashed % self->ring_size].is_encoded) {
-        stage *next = &self->ring[self->hashed++ % self->ring_size];
+    while (!self->is_hashing && entry_at(self, self->hashed)->is_encoded) {
+        ring_entry *next = entry_at(self, self->hashed++);
         self->is_hashing = true;
-        pthread_mutex_unlock(&data->mutex);
+        pthread_mutex_unlock(&window->mutex);
         hash_update(&self->pack_hash, next->work.buffer, kept_bytes(next));
         if (next->ends_pack) {
             next->pack_hash = hash_digest(&self->pack_hash);
             hash_start(&self->pack_hash);
         }
-        pthread_mutex_lock(&data->mutex);
-        self->is_hashing = next->is_encoded = next->working.out = false;
-        pthread_cond_signal(&data->changed);
+        pthread_mutex_lock(&window->mutex);
+        self->is_hashing = false;
+        next->is_encoded = false;
+        next->task.is_running = false;
+        pthread_cond_signal(&window->changed);
     }
-    pthread_mutex_unlock(&data->mutex);
+    pthread_mutex_unlock(&window->mutex);
 }
 
-static void run_encode(pool_task *task, unsigned worker)
+static void encode_batch(pool_task *link, unsigned worker)
 {
-    stage *item = CONTAINER_OF(task, stage, working.task);
-    const part_writer_input *input = item->working.owner->input;
-    batch_encode(&item->work, input->layout, input->slot, input->data->ring_bytes, input->codec,
+    ring_entry *entry = CONTAINER_OF(link, ring_entry, task.link);
+    part_writer *self = entry->task.owner;
+    const part_writer_input *input = self->input;
+    batch_encode(&entry->work, input->layout, input->slot, self->window->ring_bytes, input->codec,
                  input->shared->encoders[worker], input->shared->scratches[worker]);
-    hash_in_order(item->working.owner, item);
+    hash_in_order(self, entry);
 }
 
-static void run_write(pool_task *task, unsigned worker)
+static void write_batch(pool_task *link, unsigned worker)
 {
     (void)worker;
-    stage *item = CONTAINER_OF(task, stage, working.task);
-    writer *self = item->working.owner;
-    const size_t size_bytes = size_round_up(item->work.stored_bytes, file_alignment());
-    rate_limit_await(&self->input->shared->writing, size_bytes, &self->life);
+    ring_entry *entry = CONTAINER_OF(link, ring_entry, task.link);
+    part_writer *self = entry->task.owner;
+    const size_t size_bytes = size_round_up(entry->work.stored_bytes, file_alignment());
+    rate_limit_await(&self->input->shared->writing, size_bytes, &self->alive);
     ckptd_error error;
-    const ckptd_code code =
-        file_write(&item->target->output, item->work.buffer, size_bytes, item->offset, &error);
-    note_result(self, code, &error, &item->working);
+    if (file_write(&entry->target->output, entry->work.buffer, size_bytes, entry->offset, &error) !=
+        CKPTD_OK) {
+        fail(self, &error);
+    }
+    end_task(&entry->task);
 }
 
-static void session_finish(pool_task *task, unsigned worker)
+static void sync_pack(pool_task *link, unsigned worker)
 {
     (void)worker;
-    pack *ended = CONTAINER_OF(task, pack, finishing.task);
+    pack_file *pack = CONTAINER_OF(link, pack_file, syncing.link);
     ckptd_error error;
-    ckptd_code code = file_truncate(&ended->output, ended->size_bytes, &error);
-    if (code == CKPTD_OK) {
-        code = file_finish(&ended->output, &error);
+    if (file_truncate(&pack->output, pack->size_bytes, &error) != CKPTD_OK ||
+        file_finish(&pack->output, &error) != CKPTD_OK) {
+        fail(pack->syncing.owner, &error);
     }
-    note_result(ended->finishing.owner, code, &error, &ended->finishing);
+    end_task(&pack->syncing);
 }
 
-static void free_pack(pack *old)
+static void free_pack(pack_file *pack)
 {
-    if (old != NULL) {
-        file_close(&old->output);
-        free(old);
+    if (pack != NULL) {
+        file_close(&pack->output);
+        free(pack);
     }
 }
 
-static void await_syncing_pack(writer *self)
+static void await_syncing_pack(part_writer *self)
 {
-    pthread_mutex_lock(&self->input->data->mutex);
-    while (self->syncing_pack != NULL && self->syncing_pack->finishing.out) {
-        pthread_cond_wait(&self->input->data->changed, &self->input->data->mutex);
+    pthread_mutex_lock(&self->window->mutex);
+    while (self->syncing_pack != NULL && self->syncing_pack->syncing.is_running) {
+        pthread_cond_wait(&self->window->changed, &self->window->mutex);
     }
-    pthread_mutex_unlock(&self->input->data->mutex);
+    pthread_mutex_unlock(&self->window->mutex);
     free_pack(self->syncing_pack);
     self->syncing_pack = NULL;
 }
 
-/* Moves on to the next route if this one has no bytes left, and tells whether any has. */
-static bool has_more(writer *self)
+/* Moves on to the next group if this one has no bytes left, and tells whether any has. */
+static bool has_more_chunks(part_writer *self)
 {
-    if (self->route == ROUTE_STEADY && self->parcels.route_bytes[ROUTE_STEADY] == 0) {
-        self->route = ROUTE_CHANGING;
+    if (self->group == GROUP_STABLE && self->chunks.group_bytes[GROUP_STABLE] == 0) {
+        self->group = GROUP_VOLATILE;
         self->cursor = 0;
     }
-    return self->parcels.route_bytes[self->route] > 0;
+    return self->chunks.group_bytes[self->group] > 0;
 }
 
-static ckptd_code fill(writer *self, ckptd_error *error)
+static ckptd_code fill_next(part_writer *self, ckptd_error *error)
 {
-    stage *item = &self->ring[self->filled % self->ring_size];
-    batch *work = &item->work;
+    ring_entry *entry = entry_at(self, self->filled);
+    batch *work = &entry->work;
     if (work->buffer == NULL) {
         TRY(encode_pool_borrow_buffer(self->input->shared, &work->buffer, error));
     }
-    TRY(batch_fill(work, &self->parcels, self->route, &self->cursor, error));
-    const uint64_t ring_bytes = self->input->data->ring_bytes;
+    TRY(batch_fill(work, &self->chunks, self->group, &self->cursor, error));
+    uint64_t *group_bytes = &self->chunks.group_bytes[self->group];
+    assert(work->raw_bytes > 0 && work->raw_bytes <= *group_bytes);
+    const uint64_t ring_bytes = self->window->ring_bytes;
     if (ring_bytes > 0 && work->end_offset - self->filled_offset > ring_bytes) {
         return error_set(error, CKPTD_ERR_PROTOCOL, "the tensors lie too far apart for the ring");
     }
     self->filled_offset = work->end_offset;
-    item->route_bytes = self->parcels.route_bytes[self->route];
-    self->parcels.route_bytes[self->route] -= work->raw_bytes;
+    entry->group_bytes = *group_bytes;
+    *group_bytes -= work->raw_bytes;
     self->pack_raw_bytes += work->raw_bytes;
-    item->ends_pack =
-        item->route_bytes == work->raw_bytes || self->pack_raw_bytes >= PACK_RAW_BYTES;
-    self->pack_raw_bytes = item->ends_pack ? 0 : self->pack_raw_bytes;
-    item->target = NULL;
+    entry->ends_pack = *group_bytes == 0 || self->pack_raw_bytes >= PACK_RAW_BYTES;
+    if (entry->ends_pack) {
+        self->pack_raw_bytes = 0;
+    }
+    entry->target = NULL;
     self->filled++;
     return CKPTD_OK;
 }
 
-static ckptd_code open_pack(writer *self, uint64_t route_bytes, ckptd_error *error)
+static ckptd_code create_pack(part_writer *self, uint64_t group_bytes, ckptd_error *error)
 {
-    pack *opened = self->open_pack = calloc(1, sizeof *opened);
-    if (opened == NULL) {
+    self->open_pack = calloc(1, sizeof *self->open_pack);
+    if (self->open_pack == NULL) {
         return error_no_memory(error);
     }
-    const short_name name = name_pack(self->input->rank, (uint32_t)self->parcels.packs.count);
-    TRY(file_create(self->input->save, name.text, true, &opened->output, error));
-    if (route_bytes > CHUNK_BYTES) {
-        file_reserve(&opened->output, size_min(route_bytes, PACK_RAW_BYTES) + CHUNK_BYTES);
+    file *output = &self->open_pack->output;
+    const short_name name = name_pack(self->input->rank, (uint32_t)self->chunks.packs.count);
+    TRY(file_create(self->input->save, name.text, true, output, error));
+    if (group_bytes > CHUNK_BYTES) {
+        file_reserve(output, size_min(group_bytes, PACK_RAW_BYTES) + CHUNK_BYTES);
     }
     return CKPTD_OK;
 }
 
-static ckptd_code place(writer *self, stage *item, ckptd_error *error)
+static ckptd_code place(part_writer *self, ring_entry *entry, ckptd_error *error)
 {
-    feed *data = self->input->data;
-    const batch *work = &item->work;
-    stream_window_consume(data, item->route_bytes == work->raw_bytes ? data->data_bytes
-                                                                     : work->end_offset);
+    const batch *work = &entry->work;
+    const bool ends_group = entry->group_bytes == work->raw_bytes;
+    stream_window_consume(self->window, ends_group ? self->window->data_bytes : work->end_offset);
     if (self->open_pack == NULL) {
-        TRY(open_pack(self, item->route_bytes, error));
+        TRY(create_pack(self, entry->group_bytes, error));
     }
-    pack *target = self->open_pack;
-    item->offset = target->size_bytes;
-    batch_place(work, &self->parcels, (uint32_t)self->parcels.packs.count, item->offset);
-    target->size_bytes += kept_bytes(item);
-    if (item->ends_pack) {
-        const file_record record = {target->size_bytes, item->pack_hash};
-        if (!array_push(&self->parcels.packs, record)) {
+    pack_file *target = self->open_pack;
+    entry->offset = target->size_bytes;
+    assert(entry->offset % file_alignment() == 0);
+    batch_place(work, &self->chunks, (uint32_t)self->chunks.packs.count, entry->offset);
+    target->size_bytes += kept_bytes(entry);
+    if (entry->ends_pack) {
+        const file_record record = {target->size_bytes, entry->pack_hash};
+        if (!array_push(&self->chunks.packs, record)) {
             return error_no_memory(error);
         }
         self->open_pack = NULL;
     }
-    item->target = target;
-    send_out(self, &item->working, self->input->io, run_write);
+    entry->target = target;
+    submit(self, &entry->task, self->input->io, write_batch);
     return CKPTD_OK;
 }
 
-static void retire(writer *self, stage *item, bool failed)
+static void retire(part_writer *self, ring_entry *entry)
 {
-    if (failed) {
-        free_pack(item->ends_pack ? item->target : NULL);
-        return;
-    }
-    atomic_fetch_add(self->input->done_bytes, item->work.raw_bytes);
-    if (item->ends_pack) {
+    atomic_fetch_add(self->input->done_bytes, entry->work.raw_bytes);
+    if (entry->ends_pack) {
         await_syncing_pack(self);
-        self->syncing_pack = item->target;
-        send_out(self, &item->target->finishing, self->input->io, session_finish);
+        self->syncing_pack = entry->target;
+        submit(self, &entry->target->syncing, self->input->io, sync_pack);
     }
 }
 
-typedef enum move { MOVE_FILL, MOVE_START, MOVE_PLACE, MOVE_RETIRE, MOVE_END } move;
+typedef enum ring_step {
+    STEP_FILL,
+    STEP_START,
+    STEP_PLACE,
+    STEP_RETIRE,
+    STEP_WAIT,
+    STEP_END
+} ring_step;
 
-/* Waits until something can be done. After a failure, batches only drain out of the ring. */
-static move next_move(writer *self, bool *failed)
+/* The caller holds the window's mutex. */
+static ring_step choose_step(const part_writer *self, bool has_more, bool has_failed)
 {
-    const bool more = has_more(self);
-    move next = MOVE_END;
-    pthread_mutex_lock(&self->input->data->mutex);
+    assert(self->retired <= self->placed && self->placed <= self->started &&
+           self->started <= self->filled && self->filled - self->retired <= self->ring_size);
+    if (self->started < self->filled &&
+        (has_failed ||
+         entry_at(self, self->started)->work.end_offset <= self->window->filled_bytes)) {
+        return STEP_START;
+    }
+    if (has_more && !has_failed && self->filled - self->retired < self->ring_size) {
+        return STEP_FILL;
+    }
+    if (self->retired < self->placed && !entry_at(self, self->retired)->task.is_running) {
+        return STEP_RETIRE;
+    }
+    if (self->placed < self->started && !entry_at(self, self->placed)->task.is_running) {
+        return STEP_PLACE;
+    }
+    return self->retired < self->filled ? STEP_WAIT : STEP_END;
+}
+
+static ring_step await_step(part_writer *self, bool *has_failed)
+{
+    const bool has_more = has_more_chunks(self);
+    stream_window *window = self->window;
+    pthread_mutex_lock(&window->mutex);
     for (;;) {
-        const feed *data = self->input->data;
-        if (data->breakage.code != CKPTD_OK && self->failure.code == CKPTD_OK) {
-            self->failure = data->breakage;
+        if (window->failure.code != CKPTD_OK && self->failure.code == CKPTD_OK) {
+            self->failure = window->failure;
         }
-        *failed = self->failure.code != CKPTD_OK;
-        if (self->started < self->filled &&
-            (*failed ||
-             self->ring[self->started % self->ring_size].work.end_offset <= data->filled_bytes)) {
-            next = MOVE_START;
-        } else if (more && !*failed && self->filled - self->retired < self->ring_size) {
-            next = MOVE_FILL;
-        } else if (self->retired < self->placed &&
-                   !self->ring[self->retired % self->ring_size].working.out) {
-            next = MOVE_RETIRE;
-        } else if (self->placed < self->started &&
-                   !self->ring[self->placed % self->ring_size].working.out) {
-            next = MOVE_PLACE;
-        } else if (self->retired < self->filled) {
-            pthread_cond_wait(&self->input->data->changed, &self->input->data->mutex);
-            continue;
+        *has_failed = self->failure.code != CKPTD_OK;
+        const ring_step step = choose_step(self, has_more, *has_failed);
+        if (step != STEP_WAIT) {
+            pthread_mutex_unlock(&window->mutex);
+            return step;
         }
-        break;
+        pthread_cond_wait(&window->changed, &window->mutex);
     }
-    pthread_mutex_unlock(&self->input->data->mutex);
-    return next;
 }
 
-static void turn_ring(writer *self)
+static ckptd_code take_step(part_writer *self, ring_step step, ckptd_error *error)
 {
-    bool failed = false;
-    for (move next; (next = next_move(self, &failed)) != MOVE_END;) {
-        ckptd_error error;
-        ckptd_code code = CKPTD_OK;
-        if (next == MOVE_FILL) {
-            code = fill(self, &error);
-        } else if (next == MOVE_START) {
-            stage *item = &self->ring[self->started++ % self->ring_size];
-            if (!failed) {
-                send_out(self, &item->working, self->input->shared->workers, run_encode);
-            }
-        } else if (next == MOVE_PLACE) {
-            stage *item = &self->ring[self->placed++ % self->ring_size];
-            code = failed ? CKPTD_OK : place(self, item, &error);
-        } else {
-            retire(self, &self->ring[self->retired++ % self->ring_size], failed);
+    if (step == STEP_FILL) {
+        return fill_next(self, error);
+    }
+    if (step == STEP_PLACE) {
+        return place(self, entry_at(self, self->placed++), error);
+    }
+    if (step == STEP_START) {
+        ring_entry *entry = entry_at(self, self->started++);
+        submit(self, &entry->task, self->input->shared->workers, encode_batch);
+    } else {
+        retire(self, entry_at(self, self->retired++));
+    }
+    return CKPTD_OK;
+}
+
+/* What is left of a step after a failure. */
+static void skip_step(part_writer *self, ring_step step)
+{
+    assert(step != STEP_FILL);
+    if (step == STEP_START) {
+        self->started++;
+    } else if (step == STEP_PLACE) {
+        self->placed++;
+    } else {
+        const ring_entry *entry = entry_at(self, self->retired++);
+        if (entry->ends_pack) {
+            free_pack(entry->target);
         }
-        note_result(self, code, &error, NULL);
+    }
+}
+
+static void run_ring(part_writer *self)
+{
+    hash_start(&self->pack_hash);
+    bool has_failed = false;
+    for (ring_step step; (step = await_step(self, &has_failed)) != STEP_END;) {
+        ckptd_error error;
+        if (has_failed) {
+            skip_step(self, step);
+        } else if (take_step(self, step, &error) != CKPTD_OK) {
+            fail(self, &error);
+        }
     }
     await_syncing_pack(self);
+    assert(has_failed || self->open_pack == NULL);
     free_pack(self->open_pack);
 }
 
-static ckptd_code write_packs(writer *self, ckptd_error *error)
+static ckptd_code write_packs(part_writer *self, ckptd_error *error)
 {
-    compute *shared = self->input->shared;
-    const uint64_t *route_bytes = self->parcels.route_bytes;
+    encode_pool *shared = self->input->shared;
+    const uint64_t *group_bytes = self->chunks.group_bytes;
     const uint64_t usable =
-        (route_bytes[ROUTE_STEADY] + route_bytes[ROUTE_CHANGING]) / CHUNK_BYTES + 1;
+        (group_bytes[GROUP_STABLE] + group_bytes[GROUP_VOLATILE]) / CHUNK_BYTES + 1;
     self->ring_size =
         encode_pool_take_buffers(shared, (unsigned)size_min(shared->save_buffers, usable));
     self->ring = calloc(self->ring_size, sizeof *self->ring);
@@ -337,8 +404,7 @@ static ckptd_code write_packs(writer *self, ckptd_error *error)
         encode_pool_return_buffers(shared, self->ring_size);
         return error_no_memory(error);
     }
-    hash_start(&self->pack_hash);
-    turn_ring(self);
+    run_ring(self);
     for (unsigned i = 0; i < self->ring_size && self->ring[i].work.buffer != NULL; i++) {
         encode_pool_give_back_buffer(shared, self->ring[i].work.buffer);
     }
@@ -348,32 +414,57 @@ static ckptd_code write_packs(writer *self, ckptd_error *error)
     return self->failure.code;
 }
 
-static ckptd_code write_part(writer *self, ckptd_error *error)
+static ckptd_code link_packs(part_writer *self, ckptd_error *error)
+{
+    const part_writer_input *input = self->input;
+    /* Windows are gone before it is known whether their pack could have been linked. */
+    if (self->window->ring_bytes > 0) {
+        dedup_skip(input->history);
+        return CKPTD_OK;
+    }
+    const dedup_input asked = {.encoders = input->shared,
+                               .io = input->io,
+                               .run = input->run,
+                               .save = input->save,
+                               .model_name = self->index.draft.name,
+                               .rank = input->rank,
+                               .step = input->meta->step,
+                               .codec = input->codec,
+                               .slot = input->slot,
+                               .reverify_generation = input->reverify_generation,
+                               .alive = &self->alive,
+                               .done_bytes = input->done_bytes,
+                               .warning = input->warning};
+    return dedup_link_unchanged(input->history, &asked, &self->chunks, error);
+}
+
+static ckptd_code write_part(part_writer *self, ckptd_error *error)
 {
     const part_writer_input *input = self->input;
     TRY(index_begin(&self->index, input->save, input->rank, input->meta,
                     message_codec_name(input->codec), error));
     for (size_t i = 0; i < input->file_count; i++) {
         file_record record;
-        rate_limit_await(&input->shared->writing, input->files[i].size_bytes, &self->life);
+        rate_limit_await(&input->shared->writing, input->files[i].size_bytes, &self->alive);
         TRY(side_file_write(input->save, &input->files[i], &record, error));
         index_add_file(&self->index, input->files[i].name, &record);
     }
-    TRY(pack_link_unchanged(input, &self->parcels, &self->life, error));
+    TRY(link_packs(self, error));
     TRY(write_packs(self, error));
-    pack_link_remember(input->memory, &self->parcels);
-    TRY(chunk_list_index(&self->parcels, &self->index, error));
+    dedup_remember(input->history, &self->chunks);
+    TRY(chunk_list_index(&self->chunks, &self->index, error));
     return index_finish(&self->index, error);
 }
 
 ckptd_code part_writer_write(const part_writer_input *input, ckptd_error *error)
 {
-    writer self = {.input = input,
-                   .parcels = chunk_list_begin(input->layout),
-                   .life = {input->beats, &self.index.draft, clock_ms()},
-                   .route = ROUTE_STEADY};
+    part_writer self = {.input = input,
+                        .window = input->window,
+                        .chunks = chunk_list_begin(input->layout),
+                        .alive = {input->heartbeats, &self.index.draft, clock_ms()},
+                        .group = GROUP_STABLE};
     const ckptd_code code = write_part(&self, error);
     index_writer_free(&self.index);
-    chunk_list_free(&self.parcels);
+    chunk_list_free(&self.chunks);
     return code;
 }

@@ -2,28 +2,28 @@
 #ifndef CKPTD_DAEMON_PIPELINE_PART_WRITER_H
 #define CKPTD_DAEMON_PIPELINE_PART_WRITER_H
 
+#include "daemon/pipeline/dedup.h"
 #include "daemon/pipeline/encode_pool.h"
-#include "daemon/pipeline/pack_link.h"
 #include "daemon/pipeline/stream_window.h"
 
 typedef struct part_writer_input {
-    compute *shared;
+    encode_pool *shared;
     pool *io;
     const folder *run;
     const folder *save;
-    pack_link_memory *memory;
+    dedup_history *history;
     uint32_t rank;
     const save_meta *meta;
     ckptd_codec codec;
-    uint64_t doubts;
+    uint64_t reverify_generation; /* see dedup_input */
     const table *layout;
     const char *slot;
-    feed *data;
+    stream_window *window;
     const ckptd_file *files;
     size_t file_count;
     _Atomic uint64_t *done_bytes; /* raw bytes that have reached the disk, for others to watch */
-    _Atomic uint64_t *beats;      /* rises while it gets on without that */
-    ckptd_error *warning;
+    _Atomic uint64_t *heartbeats; /* rises while it gets on without that */
+    ckptd_error *warning;         /* set if the save succeeds in spite of damage elsewhere */
 } part_writer_input;
 
 /* Blocks until the part is synced or has failed. Either way, no task of it is left running. */

@@ -3,20 +3,7 @@
 #include "common/util/clock.h"
 #include "common/util/size.h"
 
-enum { BEAT_MS = 100 };
-
-void heartbeat_send(pulse *life)
-{
-    atomic_fetch_add(life->beats, 1);
-    const uint64_t now_ms = clock_ms();
-    uint64_t touched_ms = atomic_load(&life->touched_ms);
-    if (now_ms >= touched_ms + BEAT_MS &&
-        atomic_compare_exchange_strong(&life->touched_ms, &touched_ms, now_ms)) {
-        file_touch(life->witness);
-    }
-}
-
-void rate_limit_await(pace *limit, uint64_t size_bytes, pulse *life)
+void rate_limit_await(rate_limit *limit, uint64_t size_bytes, heartbeat *alive)
 {
     if (limit->bytes_per_s == 0) {
         return;
@@ -27,8 +14,9 @@ void rate_limit_await(pace *limit, uint64_t size_bytes, pulse *life)
     do {
         due_ns = size_max(free_ns, clock_ns()) + cost_ns;
     } while (!atomic_compare_exchange_weak(&limit->free_ns, &free_ns, due_ns));
-    for (uint64_t now_ns; (now_ns = clock_ns()) < due_ns; heartbeat_send(life)) {
-        const struct timespec nap = clock_timespec(size_min(due_ns - now_ns, BEAT_MS * NS_PER_MS));
+    for (uint64_t now_ns; (now_ns = clock_ns()) < due_ns; heartbeat_send(alive)) {
+        const struct timespec nap =
+            clock_timespec(size_min(due_ns - now_ns, HEARTBEAT_INTERVAL_MS * NS_PER_MS));
         nanosleep(&nap, NULL);
     }
 }

@@ -11,31 +11,31 @@
 
 #include "common/util/error.h"
 
-typedef struct feed {
+typedef struct stream_window {
     uint64_t ring_bytes; /* 0 if the slot holds everything */
     uint64_t data_bytes;
 
     pthread_mutex_t mutex; /* the writer guards its own state with these too */
     pthread_cond_t changed;
     uint64_t filled_bytes;
-    ckptd_error breakage; /* why the rest will never come, if so */
+    ckptd_error failure; /* why the rest will never come, if so */
 
     _Atomic uint64_t consumed_bytes;
     void (*on_consumed)(void *context); /* called on the writer's thread */
     void *context;
-} feed;
+} stream_window;
 
 /* Sets up all but the two sizes and the callback. */
-void stream_window_init(feed *self);
-void stream_window_destroy(feed *self);
+void stream_window_init(stream_window *self);
+void stream_window_destroy(stream_window *self);
 
 /* False if that is less than before, or more than there is. */
-bool stream_window_fill(feed *self, uint64_t filled_bytes);
+bool stream_window_fill(stream_window *self, uint64_t filled_bytes);
 
 /* Says that no more will come. Returns whether anything was still missing. The first cause stays.
  */
-bool stream_window_break(feed *self, const ckptd_error *cause);
+bool stream_window_break(stream_window *self, const ckptd_error *cause);
 
-void stream_window_consume(feed *self, uint64_t consumed_bytes);
+void stream_window_consume(stream_window *self, uint64_t consumed_bytes);
 
 #endif

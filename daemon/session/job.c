@@ -33,7 +33,7 @@ static ckptd_code read_files(json_in *in, const cJSON *message, save *made)
 
 static void read_feed(json_in *in, const cJSON *message, save *made)
 {
-    feed *data = &made->data;
+    stream_window *data = &made->data;
     data->ring_bytes = json_count_or(in, message, "ring_bytes", 0);
     if (data->ring_bytes == 0) {
         data->filled_bytes = data->data_bytes = made->table_offset;

@@ -28,7 +28,7 @@ typedef struct save {
     bool memory_only;
     uint64_t timeout_ms; /* for the other ranks */
     bool released;       /* the client has been told that its slot is free */
-    feed data;
+    stream_window data;
     bool feeder_gone; /* the connection that fills its windows has ended */
     bool cut_off;     /* before the last of them */
 

@@ -73,18 +73,18 @@ static ckptd_code write_part(disk *self, save *work, const folder *target, const
                                      .io = self->io,
                                      .run = &self->run,
                                      .save = target,
-                                     .memory = &self->reusable,
+                                     .history = &self->reusable,
                                      .rank = self->rank,
                                      .meta = &work->meta,
                                      .codec = work->codec,
-                                     .doubts = work->doubts,
+                                     .reverify_generation = work->doubts,
                                      .layout = layout,
                                      .slot = slot,
-                                     .data = &work->data,
+                                     .window = &work->data,
                                      .files = work->files,
                                      .file_count = work->file_count,
                                      .done_bytes = &work->done_bytes,
-                                     .beats = &work->beats,
+                                     .heartbeats = &work->beats,
                                      .warning = &work->warning};
     return part_writer_write(&input, error);
 }
@@ -328,7 +328,7 @@ void job_runner_close(disk *self, bool for_good)
         missing_ranks_declare(&self->epoch, self->rank, self->highest_step);
     }
     job_runner_drop_slots(self);
-    pack_link_forget(&self->reusable);
+    dedup_history_free(&self->reusable);
     pool_free(self->io);
     self->io = NULL;
     folder_close(&self->epoch);

@@ -3,13 +3,13 @@
 #ifndef CKPTD_DAEMON_SESSION_JOB_RUNNER_H
 #define CKPTD_DAEMON_SESSION_JOB_RUNNER_H
 
+#include "daemon/pipeline/dedup.h"
 #include "daemon/pipeline/encode_pool.h"
-#include "daemon/pipeline/pack_link.h"
 #include "daemon/session/job.h"
 #include "proto/message.h"
 
 typedef struct disk {
-    compute *shared;
+    encode_pool *shared;
     folder run;
     int live_fd; /* the epoch's lock; the next job waits until it is closed */
     uint64_t epoch_number;
@@ -20,7 +20,7 @@ typedef struct disk {
     folder epoch;       /* opened by the first save */
     bool lock_released; /* while a dead trainer's save awaits the other ranks */
     pool *io;
-    pack_link_memory reusable;
+    dedup_history reusable;
     int64_t highest_step; /* of which it has written a part, or -1 */
     slot_map_view views[MESSAGE_MAX_SLOTS];
 } disk;

@@ -42,7 +42,7 @@ typedef struct fault {
     uint64_t at; /* the first call to be hit, from 1 */
 } fault;
 
-typedef enum checksum { CHECKSUM_NONE, CHECKSUM_SEAL, CHECKSUM_CHUNK, CHECKSUM_SIDE } checksum;
+typedef enum checksum { CHECKSUM_NONE, CHECKSUM_TRAILER, CHECKSUM_CHUNK, CHECKSUM_SIDE } checksum;
 
 typedef enum event_kind {
     EVENT_FILE,

@@ -170,7 +170,7 @@ bool test_without_checksums(void)
     static const struct {
         checksum ignored;
         const char *files;
-    } mutants[] = {{CHECKSUM_SEAL, "manifest.json"},
+    } mutants[] = {{CHECKSUM_TRAILER, "manifest.json"},
                    {CHECKSUM_CHUNK, "*.pack"},
                    {CHECKSUM_SIDE, "config.json"}};
     PASS(save_steps(SANDBOX_RUN, OLDER));

@@ -58,11 +58,11 @@ static ckptd_code unless_ignored(checksum which, ckptd_code code)
 
 WRAP(bool, checksum_matches, const char *tail, hash128 hash)
 {
-    return shared->ignored == CHECKSUM_SEAL || __real_checksum_matches(tail, hash);
+    return shared->ignored == CHECKSUM_TRAILER || __real_checksum_matches(tail, hash);
 }
 
-WRAP(ckptd_code, side_file_read, const folder *checkpoint, const char *name,
-     const file_record *listed, void *data, ckptd_error *error)
+WRAP(ckptd_code, side_file_read, store checkpoint, const char *name, const file_record *listed,
+     void *data, ckptd_error *error)
 {
     return unless_ignored(CHECKSUM_SIDE,
                           __real_side_file_read(checkpoint, name, listed, data, error));

@@ -8,6 +8,7 @@
 #include "common/format/checkpoint_index.h"
 #include "common/format/manifest.h"
 #include "common/format/names.h"
+#include "common/store/posix.h"
 #include "tests/fuzz/example.h"
 #include "tests/fuzz/harness.h"
 
@@ -47,7 +48,7 @@ static void check_tensor(const checkpoint_index *loaded, const stored_tensor *te
     }
     REQUIRE(size == (double)entry->size_bytes);
     uint64_t parts_bytes = 0;
-    for (size_t at = tensor->last_part; at > 0; at = loaded->parts.items[at - 1].earlier) {
+    for (size_t at = tensor->last_part; at > 0; at = loaded->parts.items[at - 1].previous) {
         REQUIRE(at <= loaded->parts.count);
         check_part(loaded, &loaded->parts.items[at - 1]);
         parts_bytes += loaded->parts.items[at - 1].size_bytes;
@@ -86,9 +87,11 @@ static bool load(const file_record *record)
 {
     checkpoint_index loaded;
     harness_mark_heap();
-    ckptd_code code = checkpoint_index_load(&harness_folder, record, 1, 0, &loaded, &harness_error);
-    code = code == CKPTD_OK ? checkpoint_index_check_packs(&harness_folder, &loaded, &harness_error)
-                            : code;
+    ckptd_code code =
+        checkpoint_index_load(posix_store(&harness_folder), record, 1, 0, &loaded, &harness_error);
+    code = code == CKPTD_OK
+               ? checkpoint_index_check_packs(posix_store(&harness_folder), &loaded, &harness_error)
+               : code;
     REQUIRE(harness_heap_peak_bytes() <= harness_json_allowance(record->size_bytes));
     if (code == CKPTD_OK) {
         check_contents(&loaded);
@@ -104,7 +107,8 @@ static bool gather(const file_record *record)
 {
     manifest gathered;
     harness_mark_heap();
-    const ckptd_code code = manifest_gather(&harness_folder, &gathered, &harness_error);
+    const ckptd_code code =
+        manifest_gather(posix_store(&harness_folder), &gathered, &harness_error);
     REQUIRE(harness_heap_peak_bytes() <=
             harness_json_allowance(record->size_bytes) + CKPTD_MAX_RANKS * sizeof *record);
     if (code != CKPTD_OK) {

@@ -4,6 +4,7 @@
 
 #include "common/format/manifest.h"
 #include "common/format/names.h"
+#include "common/store/posix.h"
 #include "tests/fuzz/example.h"
 #include "tests/fuzz/harness.h"
 
@@ -38,9 +39,9 @@ bool target_run(const uint8_t *data, size_t size)
     return accepted;
 }
 
-static void seed_with(const manifest *checkpoint_index)
+static void seed_with(const manifest *root)
 {
-    MUST(manifest_publish(&harness_folder, checkpoint_index, &harness_error));
+    MUST(manifest_publish(&harness_folder, root, &harness_error));
     buffer text = harness_read(NAME_MANIFEST);
     harness_seed(text.data, text.size);
     buffer_free(&text);
@@ -52,7 +53,7 @@ void target_prepare(void)
         const save_meta meta = example_meta(full);
         example_write_part(&meta);
         manifest gathered;
-        MUST(manifest_gather(&harness_folder, &gathered, &harness_error));
+        MUST(manifest_gather(posix_store(&harness_folder), &gathered, &harness_error));
         seed_with(&gathered);
         gathered.indexes = (file_record[]){gathered.indexes[0], gathered.indexes[0]};
         gathered.meta.ranks = 2;

@@ -10,6 +10,7 @@
 
 #include "common/format/checkpoint_index.h"
 #include "common/repo/catalog.h"
+#include "common/store/posix.h"
 #include "common/util/clock.h"
 #include "common/util/forkguard.h"
 #include "daemon/session/session.h"
@@ -219,8 +220,8 @@ static void check_run(void)
         manifest parsed;
         checkpoint_index loaded;
         MUST(catalog_open(&run_folder, list.items[i], &checkpoint, &parsed, &harness_error));
-        MUST(checkpoint_index_load(&checkpoint, parsed.indexes, parsed.meta.ranks, 0, &loaded,
-                                   &harness_error));
+        MUST(checkpoint_index_load(posix_store(&checkpoint), parsed.indexes, parsed.meta.ranks, 0,
+                                   &loaded, &harness_error));
         REQUIRE(loaded.tensors.count == example_table.count);
         checkpoint_index_free(&loaded);
         manifest_free(&parsed);
@@ -282,7 +283,7 @@ void target_prepare(void)
     TAILQ_INIT(&node.runs);
     TAILQ_INIT(&node.spares);
     REQUIRE(uv_loop_init(&node.loop) == 0);
-    MUST(encode_pool_start(&node.shared, &(settings){.links = true}, &harness_error));
+    MUST(encode_pool_start(&node.shared, &(encode_pool_options){.links = true}, &harness_error));
 
     int ends[2];
     REQUIRE(pipe(ends) == 0);

@@ -2,7 +2,7 @@
 #ifndef CKPTD_LIB_API_LIST_H
 #define CKPTD_LIB_API_LIST_H
 
-#include "client/lib/reader/source.h"
+#include "common/reader/source.h"
 
 /* Those of `items` that are still there. */
 ckptd_code list_make(const source *from, const catalog *items, ckptd_listing **listing,

@@ -227,7 +227,7 @@ ckptd_code ckptd_open(const char *directory, const ckptd_options *options, ckptd
 
 uint64_t ckptd_epoch(const ckptd *handle)
 {
-    return handle == NULL ? 0 : join_token(&handle->era);
+    return handle == NULL ? 0 : epoch_join_token(&handle->era);
 }
 
 /* The wait was cut short, and its own failure is what close returns. */

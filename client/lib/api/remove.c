@@ -18,7 +18,7 @@ static void compose(const ckptd *handle, const ckptd_removal *asked, pending *qu
     json_add_count(&out, out.root, "sequence", queued->sequence);
     json_add_count(&out, out.root, "needs_from", (oldest != NULL ? oldest : queued)->sequence);
     json_add_count(&out, out.root, "lineage",
-                   handle->lineage != 0 ? handle->lineage : handle->era.tip.lineage);
+                   handle->lineage != 0 ? handle->lineage : handle->era.head.lineage);
     meta_write_policy(&handle->retention, &out, out.root);
     if (asked->label != NULL) {
         json_add_text(&out, out.root, "label", asked->label);

@@ -1,13 +1,14 @@
 /* Restoring through a handle: the reader, plus what the next saves need to know. */
 #include "client/lib/api/resume.h"
+#include "client/lib/api/slot_source.h"
 #include "client/lib/base/abi.h"
-#include "client/lib/reader/reader.h"
+#include "common/reader/reader.h"
 
 static void use_slot(void *context, const resume_slot *inherited)
 {
     ckptd_reader *reader = context;
-    slot_source_open(&reader->memory, inherited->fd, inherited->size_bytes, inherited->table_offset,
-                     inherited->table_bytes);
+    reader->current.cache = slot_source_open(inherited->fd, inherited->size_bytes,
+                                             inherited->table_offset, inherited->table_bytes);
 }
 
 ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options *options,
@@ -27,9 +28,9 @@ void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader)
         return;
     }
     resume_result result = {.lineage = reader->info.lineage,
-                            .memory_bytes = atomic_load(&reader->memory_bytes),
+                            .memory_bytes = atomic_load(&reader->current.counters.cached_bytes),
                             .ranks = reader->info.ranks,
-                            .index = &reader->index};
+                            .index = &reader->current.index};
     if (reader->damaged_count > 0 || reader->options.before_commit != 0) {
         result.damaged_from = reader->info.commit + 1;
         result.damaged_to = reader->from.list.next_commit - 1;

@@ -6,10 +6,10 @@
 
 #include "client/lib/api/fence.h"
 #include "client/lib/base/abi.h"
-#include "client/lib/reader/reader.h"
 #include "client/lib/staging/device_waiter.h"
 #include "client/lib/staging/layout.h"
 #include "client/lib/staging/streaming.h"
+#include "common/reader/reader.h"
 #include "common/util/clock.h"
 #include "common/util/hooks.h"
 #include "common/util/pages.h"
@@ -71,7 +71,7 @@ ckptd_code ckptd_prepare(ckptd *handle, const ckptd_tensor *tensors, size_t coun
  * launched afresh by mistake. Its saves must not push the earlier job's out. */
 static uint64_t choose_lineage(const ckptd *handle, int64_t step)
 {
-    const catalog_head *tip = &handle->era.tip;
+    const catalog_head *tip = &handle->era.head;
     if (handle->lineage != 0) {
         return handle->lineage;
     }
@@ -80,7 +80,7 @@ static uint64_t choose_lineage(const ckptd *handle, int64_t step)
 
 static void adopt_lineage(ckptd *handle, const save_meta *meta)
 {
-    const catalog_head *tip = &handle->era.tip;
+    const catalog_head *tip = &handle->era.head;
     if (handle->lineage == 0 && tip->found && meta->lineage != tip->lineage) {
         handle_warn(handle,
                     "%s is at step %" PRId64 ", and this job saves step %" PRId64

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/reader/reader.h"
 #include "common/util/text.h"
 
 #define PREFIX "%files/"
@@ -56,8 +57,8 @@ static bool stays_inside(const char *path)
 ckptd_code attachments_announce(const ckptd_reader *reader, weights *found, output *out,
                                 ckptd_error *error)
 {
-    for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
-        const ckptd_entry *entry = ckptd_reader_entry(reader, i);
+    for (size_t i = 0; i < reader_count(reader); i++) {
+        const ckptd_entry *entry = reader_entry(reader, i);
         if (entry->dtype != CKPTD_BYTES || strncmp(entry->name, PREFIX, strlen(PREFIX)) != 0) {
             continue;
         }
@@ -81,11 +82,11 @@ ckptd_code attachments_announce(const ckptd_reader *reader, weights *found, outp
 }
 
 static ckptd_code write_file(const weight *item, const folder *parent, const char *name,
-                             stream *source, ckptd_error *error)
+                             tensor_writer *writer, ckptd_error *error)
 {
     file created;
     TRY(file_create(parent, name, false, &created, error));
-    ckptd_code code = tensor_writer_write(source, item, 1, &created, 0, error);
+    ckptd_code code = tensor_writer_write(writer, item, 1, &created, 0, error);
     if (code == CKPTD_OK) {
         code = file_finish(&created, error);
     }
@@ -93,7 +94,7 @@ static ckptd_code write_file(const weight *item, const folder *parent, const cha
     return code;
 }
 
-ckptd_code attachments_write(const weights *found, stream *source, const output *out,
+ckptd_code attachments_write(const weights *found, tensor_writer *writer, const output *out,
                              ckptd_error *error)
 {
     for (size_t i = 0; i < found->list.count; i++) {
@@ -102,7 +103,7 @@ ckptd_code attachments_write(const weights *found, stream *source, const output 
         const char *name = NULL;
         TRY(output_make_parents(&out->draft, item->name, &parent, &name, error));
         const ckptd_code code =
-            name[0] == '\0' ? CKPTD_OK : write_file(item, &parent, name, source, error);
+            name[0] == '\0' ? CKPTD_OK : write_file(item, &parent, name, writer, error);
         folder_close(&parent);
         TRY(code);
     }

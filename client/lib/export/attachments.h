@@ -16,7 +16,7 @@ char *attachments_entry_name(arena *memory, const char *path);
 ckptd_code attachments_announce(const ckptd_reader *reader, weights *found, output *out,
                                 ckptd_error *error);
 
-ckptd_code attachments_write(const weights *found, stream *source, const output *out,
+ckptd_code attachments_write(const weights *found, tensor_writer *writer, const output *out,
                              ckptd_error *error);
 
 #endif

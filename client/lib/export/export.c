@@ -1,13 +1,15 @@
-/* ckptd_export. */
+/* An export opens the checkpoint, chooses the model and its weights, and checks that the folder has
+ * room for their names. It writes all files in a hidden folder, and then moves them up. A failure
+ * before that leaves the folder as it was; output.h has the order of the moves. */
+#include "client/lib/export/export.h"
+
 #include <fnmatch.h>
 
-#include "client/lib/api/open_handles.h"
-#include "client/lib/base/abi.h"
 #include "client/lib/export/attachments.h"
 #include "client/lib/export/model_files.h"
 #include "client/lib/export/ranks.h"
 #include "client/lib/export/shards.h"
-#include "client/lib/reader/reader.h"
+#include "common/reader/reader.h"
 #include "common/tensor/convert.h"
 #include "common/util/hooks.h"
 #include "common/util/size.h"
@@ -21,7 +23,7 @@ typedef struct export_job {
     choice chosen;
     weights gathered;
     weights attached;
-    stream *source;
+    tensor_writer *writer;
     output out;
 } export_job;
 
@@ -40,10 +42,7 @@ static ckptd_code open_reader(export_job *self, const char *path, ckptd_error *e
     options.hooks = (ckptd_hooks){say_nothing, hooks->interrupted, NULL, hooks->user};
     options.step = self->options.step;
     options.has_step = self->options.has_step;
-    if (path != NULL) {
-        TRY(open_handles_await_saves(path, hooks, error));
-    }
-    TRY(ckptd_reader_open(path, &options, &self->reader, error));
+    TRY(reader_open(path, &options, &self->reader, error));
     if (self->reader->damaged_count > 0) {
         *error = self->reader->newest_damage;
         return error_suffix(error, ". To export an older checkpoint, give its step, such as %lld",
@@ -73,27 +72,27 @@ static ckptd_code write_all(export_job *self, const char *out_directory, ckptd_e
     if (self->chosen.owns_files) {
         TRY(attachments_announce(self->reader, &self->attached, &self->out, error));
     }
-    self->source = tensor_writer_create(self->reader, &options->hooks,
+    self->writer = tensor_writer_create(self->reader, &options->hooks,
                                         self->gathered.size_bytes + self->attached.size_bytes);
-    if (self->source == NULL) {
+    if (self->writer == NULL) {
         return error_no_memory(error);
     }
     self->out.force = options->force != 0;
     TRY(model_files_announce(self->reader, &self->chosen, &self->out, error));
     TRY(output_open(&self->out, out_directory, &self->reader->checkpoint, error));
     TRY(model_files_write(self->reader, &self->chosen, options->dtype, &self->out, error));
-    TRY(attachments_write(&self->attached, self->source, &self->out, error));
+    TRY(attachments_write(&self->attached, self->writer, &self->out, error));
     TRY(shards_write(&self->gathered,
                      options->max_shard_bytes != 0 ? options->max_shard_bytes : USUAL_SHARD_BYTES,
-                     self->source, &self->out, error));
+                     self->writer, &self->out, error));
     TRY(hooks_check(&options->hooks, error));
     return output_publish(&self->out, error);
 }
 
-static ckptd_code run(export_job *self, const char *path, const char *out_directory,
-                      ckptd_error *error)
+ckptd_code export_check(const char *out_directory, const ckptd_export_options *options,
+                        ckptd_error *error)
 {
-    const ckptd_dtype dtype = self->options.dtype;
+    const ckptd_dtype dtype = options->dtype;
     if (dtype != 0 && !convert_is_float(dtype)) {
         return error_set(error, CKPTD_ERR_INVALID,
                          "an export's dtype is float16, bfloat16, float32 or float64, not %s",
@@ -105,26 +104,31 @@ static ckptd_code run(export_job *self, const char *path, const char *out_direct
                          "which model.safetensors is to be written",
                          out_directory);
     }
+    return CKPTD_OK;
+}
+
+static ckptd_code run(export_job *self, const char *path, const char *out_directory,
+                      ckptd_error *error)
+{
     TRY(open_reader(self, path, error));
     TRY(models_find(self->reader, &self->found, error));
     TRY(models_choose(&self->found, self->reader, self->options.key, &self->chosen, error));
-    return write_all(self, out_directory, error) == CKPTD_OK
-               ? CKPTD_OK
-               : error_prefix(error, "exporting '%.200s'", self->chosen.key);
+    if (write_all(self, out_directory, error) != CKPTD_OK) {
+        return error_prefix(error, "exporting '%.200s'", self->chosen.key);
+    }
+    return CKPTD_OK;
 }
 
-ckptd_code ckptd_export(const char *path, const char *out_directory,
-                        const ckptd_export_options *options, ckptd_error *error)
+ckptd_code export_run(const char *path, const char *out_directory,
+                      const ckptd_export_options *options, ckptd_error *error)
 {
-    ERROR_OR_SPARE(error);
-    export_job self = {.out = OUTPUT_CLOSED};
-    TRY(abi_import(&self.options, sizeof self.options, options, "ckptd_export_options", error));
+    export_job self = {.options = *options, .out = OUTPUT_CLOSED};
     const ckptd_code code = run(&self, path, out_directory, error);
     output_close(&self.out);
-    tensor_writer_free(self.source);
+    tensor_writer_free(self.writer);
     weights_free(&self.gathered);
     weights_free(&self.attached);
     models_free(&self.found);
-    ckptd_reader_close(self.reader);
+    reader_close(self.reader);
     return code;
 }

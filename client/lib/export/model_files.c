@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/interop/key_path.h"
+#include "common/reader/reader.h"
 #include "common/util/size.h"
 
 #define CONFIG "config.json"
@@ -43,7 +44,7 @@ static const ckptd_file *find(const ckptd_reader *reader, const choice *chosen, 
     snprintf(own, sizeof own, "%.*s@%s%s", (int)(ending - name), name, chosen->key, ending);
     const ckptd_file *plain = NULL;
     const ckptd_file *each = NULL;
-    for (size_t i = 0; (each = ckptd_reader_file(reader, i)) != NULL; i++) {
+    for (size_t i = 0; (each = reader_file(reader, i)) != NULL; i++) {
         if (key_equal(each->name, own)) {
             return each;
         }
@@ -111,7 +112,7 @@ static ckptd_code copy(ckptd_reader *reader, const ckptd_file *side, const char 
         return error_no_memory(error);
     }
     buffer text = {0};
-    ckptd_code code = ckptd_reader_read_file(reader, side->name, data, error);
+    ckptd_code code = reader_read_file(reader, side->name, data, error);
     if (dtype != 0 && strcmp(name, CONFIG) == 0) {
         append_retyped(&text, data, dtype);
     } else {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/interop/key_path.h"
+#include "common/reader/reader.h"
 #include "common/util/size.h"
 
 #define RECORDS_ENTRY "%models"
@@ -36,7 +37,7 @@ static ckptd_code parse_records(ckptd_reader *reader, const ckptd_entry *entry, 
     if (text.data == NULL) {
         return error_no_memory(error);
     }
-    ckptd_code code = ckptd_reader_read(reader, &text, 1, error);
+    ckptd_code code = reader_read(reader, &text, 1, NULL, error);
     if (code == CKPTD_OK) {
         code = json_parse_large(text.data, text.size_bytes, CKPTD_ERR_UNSUPPORTED, document, error);
     }
@@ -46,7 +47,7 @@ static ckptd_code parse_records(ckptd_reader *reader, const ckptd_entry *entry, 
 
 static ckptd_code add_recorded(ckptd_reader *reader, models *found, ckptd_error *error)
 {
-    const ckptd_entry *entry = ckptd_reader_find(reader, RECORDS_ENTRY);
+    const ckptd_entry *entry = reader_find(reader, RECORDS_ENTRY);
     if (entry == NULL || entry->dtype != CKPTD_BYTES) {
         return CKPTD_OK;
     }
@@ -126,8 +127,8 @@ static size_t guess_by_top_level(const char *name)
 static ckptd_code add_guessed(const ckptd_reader *reader, size_t (*guess)(const char *name),
                               models *found, ckptd_error *error)
 {
-    for (size_t i = 0; i < ckptd_reader_count(reader) && found->list.count < MAX_MODELS; i++) {
-        const ckptd_entry *entry = ckptd_reader_entry(reader, i);
+    for (size_t i = 0; i < reader_count(reader) && found->list.count < MAX_MODELS; i++) {
+        const ckptd_entry *entry = reader_entry(reader, i);
         const size_t length = may_be_weights(entry) ? guess(entry->name) : SIZE_MAX;
         const model *known = length != SIZE_MAX ? outermost_above(found, entry->name) : NULL;
         if (length == SIZE_MAX ||
@@ -193,8 +194,8 @@ static size_t count_below(const models *found, const char *key, bool recorded_on
 
 static bool has_tensors(const ckptd_reader *reader, const char *key)
 {
-    for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
-        const ckptd_entry *entry = ckptd_reader_entry(reader, i);
+    for (size_t i = 0; i < reader_count(reader); i++) {
+        const ckptd_entry *entry = reader_entry(reader, i);
         if (models_is_tensor(entry) && key_below(key, entry->name) != NULL) {
             return true;
         }
@@ -224,7 +225,7 @@ static choice choice_at(const models *found, const char *key)
 static ckptd_code choose_by_key(models *found, const ckptd_reader *reader, const char *key,
                                 choice *chosen, ckptd_error *error)
 {
-    const char *path = ckptd_reader_info(reader)->path;
+    const char *path = reader->info.path;
     const model *one = NULL;
     *chosen = choice_at(found, key);
     const size_t inside = chosen->whole || key[0] == '\0' ? 0 : count_below(found, key, true, &one);
@@ -265,7 +266,7 @@ ckptd_code models_choose(models *found, const ckptd_reader *reader, const char *
     const model *one = NULL;
     const size_t count = count_below(found, "", false, &one);
     if (count != 1) {
-        error_format(error, CKPTD_ERR_INVALID, "%s holds %s", ckptd_reader_info(reader)->path,
+        error_format(error, CKPTD_ERR_INVALID, "%s holds %s", reader->info.path,
                      count == 0 ? "nothing that looks like a model" : "several models");
         return list_candidates(found, error);
     }

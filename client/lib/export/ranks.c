@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "client/lib/export/models.h"
-#include "client/lib/reader/reader.h"
 #include "common/codec/chunk.h"
 #include "common/interop/key_path.h"
+#include "common/reader/reader.h"
 #include "common/util/hooks.h"
 #include "common/util/size.h"
 
@@ -37,7 +37,7 @@ static bool disagrees(const checkpoint_index *index, const stored_tensor *ours,
 ckptd_code ranks_check(const ckptd_reader *reader, const char *key, const ckptd_hooks *hooks,
                        ckptd_error *error)
 {
-    const checkpoint_index *index = &reader->index;
+    const checkpoint_index *index = &reader->current.index;
     const char *differing = NULL;
     const char *elsewhere = NULL;
     for (size_t i = 0; reader->info.ranks > 1 && i < index->parts.count; i++) {

@@ -74,7 +74,7 @@ static ckptd_code make_header(const weight *items, size_t count, buffer *header,
                            count);
 }
 
-static ckptd_code write_shard(weight *items, size_t count, const char *name, stream *source,
+static ckptd_code write_shard(weight *items, size_t count, const char *name, tensor_writer *writer,
                               const output *out, ckptd_error *error)
 {
     qsort(items, count, sizeof *items, widest_first);
@@ -84,7 +84,7 @@ static ckptd_code write_shard(weight *items, size_t count, const char *name, str
     code = code == CKPTD_OK ? file_create(&out->draft, name, false, &created, error) : code;
     code = code == CKPTD_OK ? file_write(&created, header.data, header.size, 0, error) : code;
     if (code == CKPTD_OK) {
-        code = tensor_writer_write(source, items, count, &created, header.size, error);
+        code = tensor_writer_write(writer, items, count, &created, header.size, error);
     }
     code = code == CKPTD_OK ? file_finish(&created, error) : code;
     file_close(&created);
@@ -93,7 +93,7 @@ static ckptd_code write_shard(weight *items, size_t count, const char *name, str
 }
 
 static ckptd_code write_several(weights *gathered, uint64_t max_bytes, size_t shard_count,
-                                stream *source, const output *out, ckptd_error *error)
+                                tensor_writer *writer, const output *out, ckptd_error *error)
 {
     buffer index = {0};
     buffer_printf(&index, "{\n  \"metadata\": {\"total_size\": %" PRIu64 "},\n  \"weight_map\": {",
@@ -103,7 +103,7 @@ static ckptd_code write_several(weights *gathered, uint64_t max_bytes, size_t sh
         char name[NAME_MAX + 1];
         snprintf(name, sizeof name, "model-%05zu-of-%05zu.safetensors", number, shard_count);
         const size_t end = shard_end(gathered, at, max_bytes);
-        code = write_shard(&gathered->list.items[at], end - at, name, source, out, error);
+        code = write_shard(&gathered->list.items[at], end - at, name, writer, out, error);
         for (; at < end; at++) {
             buffer_append_text(&index, at > 0 ? ",\n    " : "\n    ");
             json_quote(&index, gathered->list.items[at].name);
@@ -118,7 +118,7 @@ static ckptd_code write_several(weights *gathered, uint64_t max_bytes, size_t sh
     return code;
 }
 
-ckptd_code shards_write(weights *gathered, uint64_t max_shard_bytes, stream *source,
+ckptd_code shards_write(weights *gathered, uint64_t max_shard_bytes, tensor_writer *writer,
                         const output *out, ckptd_error *error)
 {
     size_t shard_count = 0;
@@ -127,9 +127,9 @@ ckptd_code shards_write(weights *gathered, uint64_t max_shard_bytes, stream *sou
     }
     /* PEFT reads no index. */
     if (shard_count > 1 && !out->is_adapter) {
-        return write_several(gathered, max_shard_bytes, shard_count, source, out, error);
+        return write_several(gathered, max_shard_bytes, shard_count, writer, out, error);
     }
     return write_shard(gathered->list.items, gathered->list.count,
-                       out->is_adapter ? "adapter_model.safetensors" : "model.safetensors", source,
+                       out->is_adapter ? "adapter_model.safetensors" : "model.safetensors", writer,
                        out, error);
 }

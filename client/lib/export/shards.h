@@ -6,7 +6,7 @@
 #include "client/lib/export/tensor_writer.h"
 
 /* It reorders the weights within each file. */
-ckptd_code shards_write(weights *gathered, uint64_t max_shard_bytes, stream *source,
+ckptd_code shards_write(weights *gathered, uint64_t max_shard_bytes, tensor_writer *writer,
                         const output *out, ckptd_error *error);
 
 #endif

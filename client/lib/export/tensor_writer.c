@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/codec/chunk.h"
+#include "common/reader/reader.h"
 #include "common/tensor/convert.h"
 #include "common/util/hooks.h"
 #include "common/util/size.h"
@@ -19,7 +20,7 @@ typedef struct slice {
     uint64_t count;
 } slice;
 
-struct stream {
+struct tensor_writer {
     ckptd_reader *reader;
     const ckptd_hooks *hooks;
     uint64_t done_bytes;
@@ -35,9 +36,10 @@ struct stream {
     char converted[CONVERTED_BYTES];
 };
 
-stream *tensor_writer_create(ckptd_reader *reader, const ckptd_hooks *hooks, uint64_t total_bytes)
+tensor_writer *tensor_writer_create(ckptd_reader *reader, const ckptd_hooks *hooks,
+                                    uint64_t total_bytes)
 {
-    stream *self = calloc(1, sizeof *self);
+    tensor_writer *self = calloc(1, sizeof *self);
     if (self != NULL) {
         self->reader = reader;
         self->hooks = hooks;
@@ -46,7 +48,8 @@ stream *tensor_writer_create(ckptd_reader *reader, const ckptd_hooks *hooks, uin
     return self;
 }
 
-static ckptd_code append(stream *self, const void *data, size_t size_bytes, ckptd_error *error)
+static ckptd_code append(tensor_writer *self, const void *data, size_t size_bytes,
+                         ckptd_error *error)
 {
     TRY(file_write(self->to, data, size_bytes, self->offset, error));
     self->offset += size_bytes;
@@ -54,7 +57,7 @@ static ckptd_code append(stream *self, const void *data, size_t size_bytes, ckpt
     return CKPTD_OK;
 }
 
-static ckptd_code append_slice(stream *self, const slice *which, const char *data,
+static ckptd_code append_slice(tensor_writer *self, const slice *which, const char *data,
                                ckptd_error *error)
 {
     const ckptd_dtype from = which->of->entry->dtype;
@@ -77,10 +80,10 @@ static ckptd_code append_slice(stream *self, const slice *which, const char *dat
     return CKPTD_OK;
 }
 
-static ckptd_code flush(stream *self, ckptd_error *error)
+static ckptd_code flush(tensor_writer *self, ckptd_error *error)
 {
     TRY(hooks_check(self->hooks, error));
-    TRY(ckptd_reader_read(self->reader, self->requests, self->slice_count, error));
+    TRY(reader_read(self->reader, self->requests, self->slice_count, NULL, error));
     for (size_t i = 0; i < self->slice_count; i++) {
         TRY(append_slice(self, &self->slices[i], self->requests[i].data, error));
     }
@@ -92,7 +95,8 @@ static ckptd_code flush(stream *self, ckptd_error *error)
 }
 
 /* Slices start at multiples of the window, so that no chunk of a whole tensor is decoded twice. */
-static ckptd_code queue(stream *self, const weight *item, uint64_t start_bytes, ckptd_error *error)
+static ckptd_code queue(tensor_writer *self, const weight *item, uint64_t start_bytes,
+                        ckptd_error *error)
 {
     const ckptd_entry *entry = item->entry;
     const size_t size_bytes = size_min(WINDOW_BYTES, entry->size_bytes - start_bytes);
@@ -119,8 +123,8 @@ static ckptd_code queue(stream *self, const weight *item, uint64_t start_bytes, 
     return CKPTD_OK;
 }
 
-ckptd_code tensor_writer_write(stream *self, const weight *items, size_t count, const file *to,
-                               uint64_t offset, ckptd_error *error)
+ckptd_code tensor_writer_write(tensor_writer *self, const weight *items, size_t count,
+                               const file *to, uint64_t offset, ckptd_error *error)
 {
     self->to = to;
     self->offset = offset;
@@ -132,7 +136,7 @@ ckptd_code tensor_writer_write(stream *self, const weight *items, size_t count, 
     return flush(self, error);
 }
 
-void tensor_writer_free(stream *self)
+void tensor_writer_free(tensor_writer *self)
 {
     free(self);
 }

@@ -6,6 +6,7 @@
 #include "client/lib/export/wrappers.h"
 #include "common/interop/key_path.h"
 #include "common/interop/safetensors_dtype.h"
+#include "common/reader/reader.h"
 #include "common/tensor/convert.h"
 #include "common/tensor/name_map.h"
 #include "common/util/hooks.h"
@@ -18,8 +19,8 @@ static const char *source_of(const ckptd_entry *entry)
 /* Whether the key is a whole level of some name, as "model" is, and "model/encoder" is not. */
 static bool ends_a_level(const ckptd_reader *reader, const char *key)
 {
-    for (size_t i = 0; key[0] != '\0' && i < ckptd_reader_count(reader); i++) {
-        const char *rest = key_below(key, ckptd_reader_entry(reader, i)->name);
+    for (size_t i = 0; key[0] != '\0' && i < reader_count(reader); i++) {
+        const char *rest = key_below(key, reader_entry(reader, i)->name);
         if (rest != NULL && rest[-1] == '/') {
             return true;
         }
@@ -30,10 +31,10 @@ static bool ends_a_level(const ckptd_reader *reader, const char *key)
 static ckptd_code add_all_below(const ckptd_reader *reader, const char *key, weights *gathered,
                                 ckptd_error *error)
 {
-    const bool is_escaped = ckptd_reader_find(reader, "%structure") != NULL;
+    const bool is_escaped = reader_find(reader, "%structure") != NULL;
     const bool is_level = ends_a_level(reader, key);
-    for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
-        const ckptd_entry *entry = ckptd_reader_entry(reader, i);
+    for (size_t i = 0; i < reader_count(reader); i++) {
+        const ckptd_entry *entry = reader_entry(reader, i);
         const char *rest = key_below(key, entry->name);
         if (rest == NULL || !models_is_tensor(entry) || (is_level && rest[-1] != '/')) {
             continue;
@@ -68,9 +69,9 @@ static void drop_ties(const cJSON *ties, const name_map *map, weights *gathered)
 {
     for (const cJSON *tie = ties != NULL ? ties->child : NULL; tie != NULL; tie = tie->next) {
         const size_t target = position(map, tie->string);
-        const size_t source = position(map, cJSON_GetStringValue(tie));
-        if (target != NAME_MAP_ABSENT && source != NAME_MAP_ABSENT &&
-            are_tied(gathered->list.items[target].entry, gathered->list.items[source].entry)) {
+        const size_t tied_to = position(map, cJSON_GetStringValue(tie));
+        if (target != NAME_MAP_ABSENT && tied_to != NAME_MAP_ABSENT &&
+            are_tied(gathered->list.items[target].entry, gathered->list.items[tied_to].entry)) {
             gathered->list.items[target].entry = NULL;
         }
     }
@@ -143,7 +144,7 @@ static ckptd_code prefer_master(const ckptd_reader *reader, const model *whole, 
     if (name == NULL) {
         return error_no_memory(error);
     }
-    const ckptd_entry *master = ckptd_reader_find(reader, name);
+    const ckptd_entry *master = reader_find(reader, name);
     if (master != NULL && convert_is_float(master->dtype) && master->ndim == item->entry->ndim &&
         (master->ndim == 0 ||
          memcmp(master->shape, item->entry->shape, master->ndim * sizeof *master->shape) == 0)) {

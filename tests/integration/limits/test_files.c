@@ -8,6 +8,7 @@
 
 #include "common/codec/chunk.h"
 #include "common/format/manifest.h"
+#include "common/store/posix.h"
 #include "tests/integration/limits/watch.h"
 #include "tests/support/c/tamper.h"
 
@@ -36,7 +37,7 @@ static void begin(void)
                     &fixture_error));
     job_close(handle);
     MUST(folder_open(CHECKPOINT, &checkpoint, &fixture_error));
-    MUST(manifest_read(&checkpoint, &original, &fixture_error));
+    MUST(manifest_read(posix_store(&checkpoint), &original, &fixture_error));
     original_index = tamper_read(INDEX);
 }
 
@@ -249,7 +250,7 @@ Test(files, rank_count)
     most.meta.ranks = CKPTD_MAX_RANKS;
     MUST(manifest_publish(&checkpoint, &most, &fixture_error));
     manifest parsed;
-    MUST(manifest_read(&checkpoint, &parsed, &fixture_error));
+    MUST(manifest_read(posix_store(&checkpoint), &parsed, &fixture_error));
     manifest_free(&parsed);
     most.meta.ranks++;
     MUST(manifest_publish(&checkpoint, &most, &fixture_error));

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "client/lib/reader/reader.h"
+#include "common/reader/reader.h"
 
 ckptd_options job_options(void)
 {
@@ -85,7 +85,7 @@ void job_expect_latest(ckptd *handle, const test_state *state, int64_t step)
         options.step = step;
         ckptd_reader *reader = NULL;
         MUST(ckptd_restore_begin(handle, &options, &reader, &fixture_error));
-        slot_source_close(&reader->memory);
+        checkpoint_reader_drop_cache(&reader->current);
         state_fill(state, -1);
         MUST(ckptd_reader_read(reader, state->items, state->count, &fixture_error));
         cr_assert(state_holds(state, step), "the disk holds other bytes than the slot");

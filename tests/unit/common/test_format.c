@@ -1,6 +1,7 @@
 /* A bad manifest or index per rule. Each is sealed properly, so its checksum cannot catch it. */
 #include "common/format/checkpoint_index.h"
 #include "common/format/manifest.h"
+#include "common/store/posix.h"
 #include "tests/support/c/job.h"
 #include "tests/support/c/tamper.h"
 
@@ -37,7 +38,7 @@ static void write_checkpoint(folder *here)
     MUST(index_finish(&writer, &fixture_error));
     index_writer_free(&writer);
     manifest root;
-    MUST(manifest_gather(here, &root, &fixture_error));
+    MUST(manifest_gather(posix_store(here), &root, &fixture_error));
     MUST(manifest_publish(here, &root, &fixture_error));
     manifest_free(&root);
 }
@@ -45,7 +46,7 @@ static void write_checkpoint(folder *here)
 static ckptd_code load_manifest(const folder *here)
 {
     manifest root;
-    TRY(manifest_read(here, &root, &fixture_error));
+    TRY(manifest_read(posix_store(here), &root, &fixture_error));
     cr_assert(root.meta.step == 7 && root.totals.tensors == 3 && root.totals.raw_bytes == 32);
     manifest_free(&root);
     return CKPTD_OK;
@@ -57,8 +58,11 @@ static ckptd_code load_index(const folder *here)
     const file_record record = {text.size, hash_bytes(text.data, text.size)};
     buffer_free(&text);
     checkpoint_index loaded;
-    ckptd_code code = checkpoint_index_load(here, &record, 1, 0, &loaded, &fixture_error);
-    code = code == CKPTD_OK ? checkpoint_index_check_packs(here, &loaded, &fixture_error) : code;
+    ckptd_code code =
+        checkpoint_index_load(posix_store(here), &record, 1, 0, &loaded, &fixture_error);
+    code = code == CKPTD_OK
+               ? checkpoint_index_check_packs(posix_store(here), &loaded, &fixture_error)
+               : code;
     cr_assert(code != CKPTD_OK || checkpoint_index_find(&loaded, "c")->entry.size_bytes == 16);
     checkpoint_index_free(&loaded);
     return code;

@@ -1,16 +1,32 @@
-#include "client/lib/reader/source.h"
+#include "common/reader/source.h"
 
-#include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/interop/foreign_formats.h"
+#include "common/store/posix.h"
 
 static bool holds(const folder *top, const char *name)
 {
     struct stat status;
     ckptd_error error;
     return folder_stat(top, name, &status, &error) != CKPTD_ERR_NOT_FOUND;
+}
+
+/* Whether the folder at `path` has a checkpoint's name. If not, *item is zeroed. */
+static bool parse_own_name(const char *path, catalog_item *item)
+{
+    *item = (catalog_item){0};
+    char real[PATH_MAX];
+    ckptd_error ignored;
+    if (folder_resolve_path(path, real, &ignored) != CKPTD_OK) {
+        return false;
+    }
+    catalog_item parsed = {0};
+    if (!name_parse_checkpoint(strrchr(real, '/') + 1, &parsed.commit, &parsed.step)) {
+        return false;
+    }
+    *item = parsed;
+    return true;
 }
 
 ckptd_code source_open(const char *path, source *opened, ckptd_error *error)
@@ -21,18 +37,15 @@ ckptd_code source_open(const char *path, source *opened, ckptd_error *error)
     TRY(catalog_list(&opened->top, &opened->list, error));
 
     /* A run may hold a manifest.json of the user's own, so the signs of a run come first. */
-    char real[PATH_MAX];
-    ckptd_error ignored;
-    const char *name =
-        folder_resolve_path(path, real, &ignored) == CKPTD_OK ? strrchr(real, '/') : NULL;
-    catalog_item item = {0};
-    const bool named = name != NULL && name_parse_checkpoint(name + 1, &item.commit, &item.step);
-    opened->is_run =
-        opened->list.count > 0 || holds(&opened->top, NAME_PENDING) ||
-        !(named || holds(&opened->top, NAME_MANIFEST) || holds(&opened->top, name_index(0).text));
-    return opened->is_run || array_push(&opened->list, named ? item : (catalog_item){0})
-               ? CKPTD_OK
-               : error_no_memory(error);
+    catalog_item item;
+    const bool is_named = parse_own_name(path, &item);
+    opened->is_run = opened->list.count > 0 || holds(&opened->top, NAME_PENDING) ||
+                     !(is_named || holds(&opened->top, NAME_MANIFEST) ||
+                       holds(&opened->top, name_index(0).text));
+    if (!opened->is_run && !array_push(&opened->list, item)) {
+        return error_no_memory(error);
+    }
+    return CKPTD_OK;
 }
 
 ckptd_code source_open_run(const folder *run, source *opened, ckptd_error *error)
@@ -42,19 +55,28 @@ ckptd_code source_open_run(const folder *run, source *opened, ckptd_error *error
     return catalog_list(&opened->top, &opened->list, error);
 }
 
+/* Whether its path now leads to nothing, or to another folder. */
+static bool was_removed(const folder *opened)
+{
+    struct stat then;
+    struct stat now;
+    ckptd_error probe;
+    if (folder_stat(opened, "", &then, &probe) != CKPTD_OK) {
+        return false;
+    }
+    if (folder_stat_path(opened->path, &now, &probe) != CKPTD_OK) {
+        return probe.code == CKPTD_ERR_NOT_FOUND;
+    }
+    return now.st_ino != then.st_ino;
+}
+
 ckptd_code source_explain(const source *from, catalog_item item, const folder *opened,
                           ckptd_error *error)
 {
     if (from->is_run) {
         return catalog_explain(&from->top, item, opened, error);
     }
-    struct stat then;
-    struct stat now;
-    ckptd_error probe;
-    if (error->code == CKPTD_ERR_DAMAGED && folder_stat(opened, "", &then, &probe) == CKPTD_OK &&
-        (folder_stat_path(opened->path, &now, &probe) == CKPTD_OK
-             ? now.st_ino != then.st_ino
-             : probe.code == CKPTD_ERR_NOT_FOUND)) {
+    if (error->code == CKPTD_ERR_DAMAGED && was_removed(opened)) {
         return error_set(error, CKPTD_ERR_NOT_FOUND, "%s was removed while it was being read",
                          opened->path);
     }
@@ -68,7 +90,7 @@ ckptd_code source_open_item(const source *from, catalog_item item, folder *opene
         return catalog_open(&from->top, item, opened, parsed, error);
     }
     TRY(folder_reopen(&from->top, opened, error));
-    if (manifest_read(opened, parsed, error) == CKPTD_OK) {
+    if (manifest_read(posix_store(opened), parsed, error) == CKPTD_OK) {
         return CKPTD_OK;
     }
     const ckptd_code code = source_explain(from, item, opened, error);

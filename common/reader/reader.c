@@ -1,30 +1,23 @@
-#include "client/lib/reader/reader.h"
+/* Opening lists the run, picks the checkpoint that the options ask for, and loads it: its manifest,
+ * its indexes and its side files.
+ *
+ * If that fails, or a later read does and the caller falls back, what follows depends on the cause.
+ * Damage, or NaN where a healthy one is wanted: warn, and take the next older checkpoint. Removal
+ * by a writer that prunes: list the run again, and take the newest. Any other cause is final, and
+ * so is every failure of a checkpoint that was asked for by step, commit or path. One rank of many
+ * never falls back after a read, since the others would not. */
+#include "common/reader/reader.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "client/lib/api/open_handles.h"
-#include "client/lib/base/abi.h"
-#include "common/format/side_file.h"
 #include "common/interop/foreign_formats.h"
+#include "common/store/posix.h"
 #include "common/util/clock.h"
 #include "common/util/hooks.h"
-#include "common/util/thread.h"
-#include "proto/message.h"
 
-/* Even on two cores, four threads keep a cold disk busy while others decode. */
-enum { MIN_THREADS = 4, MAX_THREADS = 16, STEPS_SHOWN = 10 };
-
-static void unload(ckptd_reader *reader)
-{
-    reader->loaded = false;
-    slot_source_close(&reader->memory);
-    atomic_store(&reader->memory_bytes, 0);
-    checkpoint_index_free(&reader->index);
-    manifest_free(&reader->root);
-    folder_close(&reader->checkpoint);
-}
+enum { STEPS_SHOWN = 10 };
 
 static _Atomic uint64_t faults_met;
 
@@ -33,16 +26,28 @@ uint64_t reader_faults_met(void)
     return atomic_load(&faults_met);
 }
 
-ckptd_code reader_explain(const ckptd_reader *reader, ckptd_error *error)
+static void unload(ckptd_reader *reader)
+{
+    reader->loaded = false;
+    checkpoint_reader_close(&reader->current);
+    manifest_free(&reader->root);
+    folder_close(&reader->checkpoint);
+}
+
+/* For the failure of a read: what looks like damage may be the checkpoint's removal. */
+static ckptd_code explain(const ckptd_reader *reader, ckptd_error *error)
 {
     const ckptd_code code = source_explain(&reader->from, reader->from.list.items[reader->position],
                                            &reader->checkpoint, error);
-    atomic_fetch_add(&faults_met, code == CKPTD_ERR_DAMAGED || code == CKPTD_ERR_IO);
+    if (code == CKPTD_ERR_DAMAGED || code == CKPTD_ERR_IO) {
+        atomic_fetch_add(&faults_met, 1);
+    }
     return code;
 }
 
 static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
 {
+    assert(!reader->loaded && reader->position < reader->from.list.count);
     const catalog_item item = reader->from.list.items[reader->position];
     const manifest *root = &reader->root;
     reader->is_unhealthy = false;
@@ -53,13 +58,13 @@ static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
                          reader->checkpoint.path, root->totals.nan_tensors);
     }
     /* With many ranks, each opens only the packs that it reads. */
-    const uint32_t ranks = root->meta.ranks;
-    if (checkpoint_index_load(&reader->checkpoint, root->indexes, ranks,
-                              (uint32_t)(reader->options.rank % ranks), &reader->index,
-                              error) != CKPTD_OK ||
-        (!reader->is_one_of_many &&
-         checkpoint_index_check_packs(&reader->checkpoint, &reader->index, error) != CKPTD_OK)) {
-        return reader_explain(reader, error);
+    const checkpoint_reader_options options = {.rank = reader->options.rank,
+                                               .threads = reader->options.threads,
+                                               .opens_packs_lazily = reader->is_one_of_many,
+                                               .hooks = reader->options.hooks};
+    if (checkpoint_reader_open(&reader->current, posix_store(&reader->checkpoint), root, &options,
+                               error) != CKPTD_OK) {
+        return explain(reader, error);
     }
     reader->info = source_describe(reader->checkpoint.path, item, root);
     reader->loaded = true;
@@ -133,18 +138,18 @@ static ckptd_code move_on(ckptd_reader *reader, ckptd_error *error)
 static ckptd_code no_such_step(const ckptd_reader *reader, ckptd_error *error)
 {
     const catalog *list = &reader->from.list;
-    error_format(error, CKPTD_ERR_NOT_FOUND, "%s has no checkpoint of step %" PRId64 "; it has%s",
-                 reader->from.top.path, reader->options.step,
-                 list->count == 0            ? " none at all"
-                 : list->count > STEPS_SHOWN ? " ..."
-                                             : "");
+    error_format(error, CKPTD_ERR_NOT_FOUND, "%s has no checkpoint of step %" PRId64 "; it has",
+                 reader->from.top.path, reader->options.step);
+    if (list->count == 0) {
+        error_format_suffix(error, " none at all");
+        foreign_formats_mention(reader->from.top.path, error);
+    } else if (list->count > STEPS_SHOWN) {
+        error_format_suffix(error, " ...");
+    }
     for (size_t i = list->count - size_min(list->count, STEPS_SHOWN); i < list->count; i++) {
         error_format_suffix(error, " %" PRId64 "%s",
                             reader->loaded ? reader->info.step : list->items[i].step,
                             i + 1 < list->count ? "," : "");
-    }
-    if (list->count == 0) {
-        foreign_formats_mention(reader->from.top.path, error);
     }
     return error_code(error);
 }
@@ -206,81 +211,140 @@ static ckptd_code choose(ckptd_reader *reader, ckptd_error *error)
            list->items[end - 1].step != options->step) {
         end--;
     }
+    if (end == 0 && options->has_step) {
+        return no_such_step(reader, error);
+    }
     if (end == 0) {
-        return options->has_step ? no_such_step(reader, error) : no_checkpoint(reader, error);
+        return no_checkpoint(reader, error);
     }
     reader->position = end - 1;
     if (load(reader, error) != CKPTD_OK) {
         return move_on(reader, error);
     }
-    return options->has_step && reader->info.step != options->step ? no_such_step(reader, error)
-                                                                   : CKPTD_OK;
+    if (options->has_step && reader->info.step != options->step) {
+        return no_such_step(reader, error);
+    }
+    return CKPTD_OK;
 }
 
-/* Exactly one of `path` and `run` is given. */
-static ckptd_code open_on(const char *path, const folder *run, const ckptd_read_options *options,
-                          bool is_one_of_many, ckptd_reader **reader, ckptd_error *error)
+static ckptd_code create(const ckptd_read_options *options, ckptd_reader **reader,
+                         ckptd_error *error)
 {
     if (reader == NULL) {
         return error_set(error, CKPTD_ERR_INVALID, "there is nowhere to store the reader");
     }
-    *reader = NULL;
-    ckptd_reader *made = calloc(1, sizeof *made);
-    if (made == NULL) {
+    *reader = calloc(1, sizeof **reader);
+    if (*reader == NULL) {
         return error_no_memory(error);
     }
-    made->checkpoint.fd = -1;
-    made->options = *options;
-    made->is_for_job = run != NULL;
-    made->is_one_of_many = is_one_of_many;
-    const uint64_t usual_threads = size_min(size_max(thread_cpu_count(), MIN_THREADS), MAX_THREADS);
-    made->options.threads =
-        (uint32_t)(options->threads != 0 ? size_min(options->threads, THREAD_MAX_TEAM)
-                                         : usual_threads);
-    if (options->timeout_ms == 0) {
-        made->options.timeout_ms = MESSAGE_USUAL_TIMEOUT_MS;
+    (*reader)->checkpoint.fd = -1;
+    (*reader)->options = *options;
+    return CKPTD_OK;
+}
+
+static ckptd_code discard(ckptd_reader **reader, const ckptd_error *error)
+{
+    reader_close(*reader);
+    *reader = NULL;
+    return error_code(error);
+}
+
+ckptd_code reader_open(const char *path, const ckptd_read_options *options, ckptd_reader **reader,
+                       ckptd_error *error)
+{
+    TRY(create(options, reader, error));
+    if (source_open(path, &(*reader)->from, error) != CKPTD_OK ||
+        choose(*reader, error) != CKPTD_OK) {
+        return discard(reader, error);
     }
-    const ckptd_code code = run != NULL ? source_open_run(run, &made->from, error)
-                                        : source_open(path, &made->from, error);
-    if (code != CKPTD_OK || choose(made, error) != CKPTD_OK) {
-        ckptd_reader_close(made);
-        return error_code(error);
-    }
-    *reader = made;
     return CKPTD_OK;
 }
 
 ckptd_code reader_open_run(const folder *run, const ckptd_read_options *options,
                            bool is_one_of_many, ckptd_reader **reader, ckptd_error *error)
 {
-    return open_on(NULL, run, options, is_one_of_many, reader, error);
-}
-
-ckptd_code ckptd_reader_open(const char *path, const ckptd_read_options *options,
-                             ckptd_reader **reader, ckptd_error *error)
-{
-    ERROR_OR_SPARE(error);
-    ckptd_read_options chosen;
-    TRY(abi_import(&chosen, sizeof chosen, options, "ckptd_read_options", error));
-    if (path != NULL) {
-        TRY(open_handles_await_saves(path, &chosen.hooks, error));
+    TRY(create(options, reader, error));
+    (*reader)->is_for_job = true;
+    (*reader)->is_one_of_many = is_one_of_many;
+    if (source_open_run(run, &(*reader)->from, error) != CKPTD_OK ||
+        choose(*reader, error) != CKPTD_OK) {
+        return discard(reader, error);
     }
-    return open_on(path, NULL, &chosen, false, reader, error);
+    return CKPTD_OK;
 }
 
-ckptd_code reader_check(const ckptd_reader *reader, ckptd_error *error)
+void reader_close(ckptd_reader *reader)
 {
-    return reader != NULL && reader->loaded
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_CLOSED, "the reader has no checkpoint");
-}
-
-ckptd_code ckptd_reader_fall_back(ckptd_reader *reader, ckptd_error *error)
-{
-    if (error == NULL) {
-        return CKPTD_ERR_INVALID;
+    if (reader != NULL) {
+        unload(reader);
+        source_close(&reader->from);
+        free(reader);
     }
-    TRY(reader_check(reader, error));
+}
+
+size_t reader_count(const ckptd_reader *reader)
+{
+    assert(reader->loaded);
+    return reader->current.index.tensors.count;
+}
+
+const ckptd_entry *reader_entry(const ckptd_reader *reader, size_t index)
+{
+    if (index >= reader_count(reader)) {
+        return NULL;
+    }
+    return &reader->current.index.tensors.items[index].entry;
+}
+
+const ckptd_entry *reader_find(const ckptd_reader *reader, const char *name)
+{
+    assert(reader->loaded);
+    const stored_tensor *found = checkpoint_index_find(&reader->current.index, name);
+    return found != NULL ? &found->entry : NULL;
+}
+
+const ckptd_file *reader_file(const ckptd_reader *reader, size_t index)
+{
+    assert(reader->loaded);
+    if (index >= reader->current.index.files.count) {
+        return NULL;
+    }
+    return &reader->current.index.files.items[index].entry;
+}
+
+ckptd_code reader_read(ckptd_reader *reader, const ckptd_tensor *tensors, size_t count,
+                       const device_upload *upload, ckptd_error *error)
+{
+    assert(reader->loaded);
+    const ckptd_code code = checkpoint_reader_read(&reader->current, tensors, count, upload, error);
+    reader->wrote_targets |= reader->current.counters.wrote_targets;
+    if (code != CKPTD_OK) {
+        return explain(reader, error);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code reader_read_file(ckptd_reader *reader, const char *name, void *data, ckptd_error *error)
+{
+    assert(reader->loaded);
+    if (checkpoint_reader_read_file(&reader->current, name, data, error) != CKPTD_OK) {
+        return explain(reader, error);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code reader_verify(ckptd_reader *reader, ckptd_error *error)
+{
+    assert(reader->loaded);
+    if (checkpoint_reader_verify(&reader->current, error) != CKPTD_OK) {
+        return explain(reader, error);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code reader_fall_back(ckptd_reader *reader, ckptd_error *error)
+{
+    assert(reader->loaded);
     if (reader->is_one_of_many) {
         unload(reader);
         return error_code(error);
@@ -290,60 +354,4 @@ ckptd_code ckptd_reader_fall_back(ckptd_reader *reader, ckptd_error *error)
                    error->message);
     }
     return move_on(reader, error);
-}
-
-const ckptd_info *ckptd_reader_info(const ckptd_reader *reader)
-{
-    return reader != NULL && reader->loaded ? &reader->info : NULL;
-}
-
-size_t ckptd_reader_count(const ckptd_reader *reader)
-{
-    return reader != NULL && reader->loaded ? reader->index.tensors.count : 0;
-}
-
-const ckptd_entry *ckptd_reader_entry(const ckptd_reader *reader, size_t index)
-{
-    return index < ckptd_reader_count(reader) ? &reader->index.tensors.items[index].entry : NULL;
-}
-
-const ckptd_entry *ckptd_reader_find(const ckptd_reader *reader, const char *name)
-{
-    const stored_tensor *found = ckptd_reader_count(reader) > 0 && name != NULL
-                                     ? checkpoint_index_find(&reader->index, name)
-                                     : NULL;
-    return found != NULL ? &found->entry : NULL;
-}
-
-const ckptd_file *ckptd_reader_file(const ckptd_reader *reader, size_t index)
-{
-    return reader != NULL && reader->loaded && index < reader->index.files.count
-               ? &reader->index.files.items[index].entry
-               : NULL;
-}
-
-ckptd_code ckptd_reader_read_file(ckptd_reader *reader, const char *name, void *data,
-                                  ckptd_error *error)
-{
-    ERROR_OR_SPARE(error);
-    TRY(reader_check(reader, error));
-    for (size_t i = 0; name != NULL && i < reader->index.files.count; i++) {
-        const stored_file *side = &reader->index.files.items[i];
-        if (strcmp(side->entry.name, name) == 0) {
-            return side_file_read(&reader->checkpoint, name, &side->record, data, error) == CKPTD_OK
-                       ? CKPTD_OK
-                       : reader_explain(reader, error);
-        }
-    }
-    return error_set(error, CKPTD_ERR_MISMATCH, "%s has no side file '%.200s'",
-                     reader->checkpoint.path, name != NULL ? name : "");
-}
-
-void ckptd_reader_close(ckptd_reader *reader)
-{
-    if (reader != NULL) {
-        unload(reader);
-        source_close(&reader->from);
-        free(reader);
-    }
 }

@@ -1,4 +1,4 @@
-#include "client/lib/reader/slabs.h"
+#include "common/reader/slabs.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -19,8 +19,9 @@ typedef struct destination {
 
 /* The slabs that are read with one call. */
 typedef struct slab_batch {
-    ckptd_reader *reader;
-    cuda_upload *upload;
+    slabs_fetch fetch;
+    void *context;
+    const device_upload *upload;
     char *buffer;
     uint64_t buffer_bytes;
     uint64_t used_bytes;
@@ -35,22 +36,23 @@ bool slabs_are_needed(const ckptd_tensor *tensor)
     return tensor->memory == CKPTD_CUDA && strided_of(tensor, &layout);
 }
 
-static ckptd_code upload_slab(cuda_upload *upload, const ckptd_tensor *slab, destination to,
+static ckptd_code upload_slab(const device_upload *upload, const ckptd_tensor *slab, destination to,
                               ckptd_error *error)
 {
     for (uint64_t done = 0; done < slab->size_bytes; done += CHUNK_BYTES) {
         const size_t size_bytes = size_min(slab->size_bytes - done, CHUNK_BYTES);
         void *pinned = NULL;
-        TRY(cuda_upload_buffer(upload, 0, size_bytes, &pinned, error));
+        TRY(upload->buffer(upload->context, 0, size_bytes, &pinned, error));
         memcpy(pinned, (const char *)slab->data + done, size_bytes);
-        TRY(cuda_upload_send(upload, 0, to.device, to.address + done, pinned, size_bytes, error));
+        TRY(upload->send(upload->context, 0, to.device, to.address + done, pinned, size_bytes,
+                         error));
     }
     return CKPTD_OK;
 }
 
 static ckptd_code flush(slab_batch *self, ckptd_error *error)
 {
-    TRY(ckptd_reader_read(self->reader, self->slabs.items, self->slabs.count, error));
+    TRY(self->fetch(self->context, self->slabs.items, self->slabs.count, error));
     for (size_t i = 0; i < self->slabs.count; i++) {
         TRY(upload_slab(self->upload, &self->slabs.items[i], self->destinations.items[i], error));
     }
@@ -125,8 +127,8 @@ static ckptd_code read_all(slab_batch *self, const ckptd_tensor *tensors, size_t
     return flush(self, error);
 }
 
-ckptd_code slabs_read(ckptd_reader *reader, const ckptd_tensor *tensors, size_t count,
-                      cuda_upload *upload, ckptd_error *error)
+ckptd_code slabs_read(const ckptd_tensor *tensors, size_t count, slabs_fetch fetch, void *context,
+                      const device_upload *upload, ckptd_error *error)
 {
     uint64_t largest_bytes = 0;
     for (size_t i = 0; i < count; i++) {
@@ -137,7 +139,7 @@ ckptd_code slabs_read(ckptd_reader *reader, const ckptd_tensor *tensors, size_t 
     if (largest_bytes == 0) {
         return CKPTD_OK;
     }
-    slab_batch self = {.reader = reader, .upload = upload};
+    slab_batch self = {.fetch = fetch, .context = context, .upload = upload};
     self.buffer_bytes = size_max(largest_bytes / SLABS_OF_LARGEST, MIN_BUFFER_BYTES);
     self.buffer = malloc(self.buffer_bytes);
     if (self.buffer == NULL) {

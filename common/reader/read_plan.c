@@ -1,5 +1,9 @@
-#include "client/lib/reader/read_plan.h"
+/* Each tensor asked for is laid over each stored part of its name, and every chunk in which they
+ * overlap becomes one read. The reads are sorted by target, to drop those of tied tensors, and then
+ * by their place in the packs. All failures are the request's, or a lack of memory. */
+#include "common/reader/read_plan.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -54,18 +58,19 @@ static ckptd_code check_request(const checkpoint_index *index, const char *path,
     return mismatches == 0 ? CKPTD_OK : error_code(error);
 }
 
-static piece whole_chunk(const checkpoint_index *index, const stored_part *part, uint64_t number)
+static chunk_read whole_chunk(const checkpoint_index *index, const stored_part *part,
+                              uint64_t number)
 {
     const uint32_t raw_bytes =
         (uint32_t)size_min(CHUNK_BYTES, part->size_bytes - number * CHUNK_BYTES);
-    return (piece){.chunk = &index->chunks.items[part->first_chunk + number],
-                   .part = part,
-                   .raw_offset = number * CHUNK_BYTES,
-                   .raw_bytes = raw_bytes,
-                   .take_bytes = raw_bytes};
+    return (chunk_read){.chunk = &index->chunks.items[part->first_chunk + number],
+                        .part = part,
+                        .raw_offset = number * CHUNK_BYTES,
+                        .raw_bytes = raw_bytes,
+                        .take_bytes = raw_bytes};
 }
 
-overlap read_plan_overlap(const piece *which, region *wanted)
+overlap read_plan_overlap(const chunk_read *which, region *wanted)
 {
     const size_t element_bytes = ckptd_dtype_size(which->tensor->dtype);
     *wanted = region_of(which->tensor);
@@ -74,26 +79,27 @@ overlap read_plan_overlap(const piece *which, region *wanted)
 }
 
 /* The chunks of one part that a tensor needs. It leaps over those between. */
-static bool add_pieces(const checkpoint_index *index, const stored_part *part,
-                       const ckptd_tensor *tensor, piece_list *list)
+static bool add_chunks(const checkpoint_index *index, const stored_part *part,
+                       const ckptd_tensor *tensor, read_plan *plan)
 {
     const size_t element_bytes = ckptd_dtype_size(tensor->dtype);
     const region all_wanted = region_of(tensor);
     overlap rest = {&part->held, &all_wanted, 0, part->size_bytes / element_bytes};
     while (overlap_seek(&rest)) {
-        piece next = whole_chunk(index, part, rest.next * element_bytes / CHUNK_BYTES);
+        chunk_read next = whole_chunk(index, part, rest.next * element_bytes / CHUNK_BYTES);
         next.tensor = tensor;
         region wanted;
         overlap within = read_plan_overlap(&next, &wanted);
         overlap_run run;
         within.next = rest.next;
         rest.next = within.end;
-        overlap_next(&within, &run);
+        const bool overlaps = overlap_next(&within, &run);
+        assert(overlaps);
         next.target = (char *)tensor->data + run.wanted_at * element_bytes;
         next.skip_bytes = (uint32_t)(run.stored_at * element_bytes - next.raw_offset);
         next.take_bytes = (uint32_t)(run.count * element_bytes);
         next.is_scattered = overlap_seek(&within);
-        if (!array_push(list, next)) {
+        if (!array_push(plan, next)) {
             return false;
         }
     }
@@ -102,21 +108,24 @@ static bool add_pieces(const checkpoint_index *index, const stored_part *part,
 
 static int compare_targets(const void *left, const void *right)
 {
-    return COMPARE((uintptr_t)((const piece *)left)->target,
-                   (uintptr_t)((const piece *)right)->target);
+    return COMPARE((uintptr_t)((const chunk_read *)left)->target,
+                   (uintptr_t)((const chunk_read *)right)->target);
 }
 
 static int compare_places(const void *left, const void *right)
 {
-    const chunk_place *a = ((const piece *)left)->chunk;
-    const chunk_place *b = ((const piece *)right)->chunk;
-    return a->pack != b->pack ? COMPARE(a->pack, b->pack) : COMPARE(a->offset, b->offset);
+    const chunk_place *a = ((const chunk_read *)left)->chunk;
+    const chunk_place *b = ((const chunk_read *)right)->chunk;
+    if (a->pack != b->pack) {
+        return COMPARE(a->pack, b->pack);
+    }
+    return COMPARE(a->offset, b->offset);
 }
 
-static void sort(piece_list *list, int (*compare)(const void *, const void *))
+static void sort(read_plan *plan, int (*compare)(const void *, const void *))
 {
-    if (list->count > 1) {
-        qsort(list->items, list->count, sizeof *list->items, compare);
+    if (plan->count > 1) {
+        qsort(plan->items, plan->count, sizeof *plan->items, compare);
     }
 }
 
@@ -140,7 +149,7 @@ static bool is_same_order(const ckptd_tensor *a, const ckptd_tensor *b)
     return strided_of(b, &of_b) && a->data == b->data && strided_equal(&of_a, &of_b);
 }
 
-static bool is_same_delivery(const piece *a, const piece *b)
+static bool is_same_delivery(const chunk_read *a, const chunk_read *b)
 {
     return a->target == b->target && a->take_bytes == b->take_bytes &&
            a->skip_bytes == b->skip_bytes && hash_equal(a->chunk->hash, b->chunk->hash) &&
@@ -151,15 +160,15 @@ static bool is_same_delivery(const piece *a, const piece *b)
 }
 
 /* The same bytes bound for the same memory are read once. Different ones would race. */
-static ckptd_code merge_ties(piece_list *list, ckptd_error *error)
+static ckptd_code merge_ties(read_plan *plan, ckptd_error *error)
 {
-    sort(list, compare_targets);
+    sort(plan, compare_targets);
     size_t kept = 0;
-    for (size_t i = 0; i < list->count; i++) {
-        const piece *next = &list->items[i];
-        const piece *last = kept == 0 ? NULL : &list->items[kept - 1];
+    for (size_t i = 0; i < plan->count; i++) {
+        const chunk_read *next = &plan->items[i];
+        const chunk_read *last = kept == 0 ? NULL : &plan->items[kept - 1];
         if (last == NULL || (uintptr_t)last->target + last->take_bytes <= (uintptr_t)next->target) {
-            list->items[kept++] = *next;
+            plan->items[kept++] = *next;
         } else if (!is_same_delivery(last, next)) {
             return error_set(error, CKPTD_ERR_MISMATCH,
                              "'%s' and '%s' share memory here, but are not the same tensor in the "
@@ -167,23 +176,23 @@ static ckptd_code merge_ties(piece_list *list, ckptd_error *error)
                              last->tensor->name, next->tensor->name);
         }
     }
-    list->count = kept;
+    plan->count = kept;
     return CKPTD_OK;
 }
 
-static void finish(piece_list *list)
+static void finish(read_plan *plan)
 {
-    sort(list, compare_places);
-    for (size_t i = 0; i < list->count; i++) {
-        list->raw_bytes += list->items[i].raw_bytes;
+    sort(plan, compare_places);
+    for (size_t i = 0; i < plan->count; i++) {
+        plan->raw_bytes += plan->items[i].raw_bytes;
     }
 }
 
 ckptd_code read_plan_for_tensors(const checkpoint_index *index, const char *path,
-                                 const ckptd_tensor *tensors, size_t count, piece_list *list,
+                                 const ckptd_tensor *tensors, size_t count, read_plan *plan,
                                  ckptd_error *error)
 {
-    *list = (piece_list){0};
+    *plan = (read_plan){0};
     TRY(check_request(index, path, tensors, count, error));
     for (size_t i = 0; i < count; i++) {
         const ckptd_tensor *tensor = &tensors[i];
@@ -192,28 +201,28 @@ ckptd_code read_plan_for_tensors(const checkpoint_index *index, const char *path
                              tensor->name);
         }
         for (size_t at = checkpoint_index_find(index, tensor->name)->last_part; at > 0;
-             at = index->parts.items[at - 1].earlier) {
-            if (!add_pieces(index, &index->parts.items[at - 1], tensor, list)) {
+             at = index->parts.items[at - 1].previous) {
+            if (!add_chunks(index, &index->parts.items[at - 1], tensor, plan)) {
                 return error_no_memory(error);
             }
         }
     }
-    TRY(merge_ties(list, error));
-    finish(list);
+    TRY(merge_ties(plan, error));
+    finish(plan);
     return CKPTD_OK;
 }
 
-ckptd_code read_plan_for_all(const checkpoint_index *index, piece_list *list, ckptd_error *error)
+ckptd_code read_plan_for_all(const checkpoint_index *index, read_plan *plan, ckptd_error *error)
 {
-    *list = (piece_list){0};
+    *plan = (read_plan){0};
     for (size_t i = 0; i < index->parts.count; i++) {
         const stored_part *part = &index->parts.items[i];
         for (uint64_t number = 0; number < size_div_up(part->size_bytes, CHUNK_BYTES); number++) {
-            if (!array_push(list, whole_chunk(index, part, number))) {
+            if (!array_push(plan, whole_chunk(index, part, number))) {
                 return error_no_memory(error);
             }
         }
     }
-    finish(list);
+    finish(plan);
     return CKPTD_OK;
 }

@@ -1,6 +1,6 @@
 /* What a path that a user gave turns out to be: a run, or one checkpoint's folder. */
-#ifndef CKPTD_LIB_READER_SOURCE_H
-#define CKPTD_LIB_READER_SOURCE_H
+#ifndef CKPTD_READER_SOURCE_H
+#define CKPTD_READER_SOURCE_H
 
 #include "common/repo/catalog.h"
 
