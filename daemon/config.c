@@ -1,5 +1,6 @@
 #include "daemon/config.h"
 
+#include <getopt.h>
 #include <grp.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -12,7 +13,6 @@
 #include "common/util/text.h"
 #include "common/util/thread.h"
 #include "daemon/os/log.h"
-#include "daemon/spelling.h"
 
 #define PREFIX "CKPTD_"
 #define NOT_GIVEN UINT64_MAX
@@ -20,29 +20,29 @@
 #define USUAL_LINK_CHECK_MS 3600000
 #define SELF_STARTED_IDLE_EXIT_MS 60000
 
-static bool set_socket(settings *parsed, const char *text)
+static bool set_socket(daemon_config *parsed, const char *text)
 {
     snprintf(parsed->socket_path, sizeof parsed->socket_path, "%s", text);
     return text[0] != '\0';
 }
 
-static bool set_memory(settings *parsed, const char *text)
+static bool set_memory(daemon_config *parsed, const char *text)
 {
     return text_parse_size(text, machine_memory_bytes(), &parsed->memory_bytes) &&
            parsed->memory_bytes >= MIB;
 }
 
-static bool set_idle_exit(settings *parsed, const char *text)
+static bool set_idle_exit(daemon_config *parsed, const char *text)
 {
     return text_parse_duration(text, &parsed->idle_exit_ms);
 }
 
-static bool set_hold(settings *parsed, const char *text)
+static bool set_hold(daemon_config *parsed, const char *text)
 {
     return text_parse_duration(text, &parsed->hold_ms);
 }
 
-static bool set_workers(settings *parsed, const char *text)
+static bool set_workers(daemon_config *parsed, const char *text)
 {
     uint64_t count = 0;
     const char *rest = text_parse_count(text, &count);
@@ -74,7 +74,7 @@ static bool parse_cpus(const char *text, cpu_set_t *cpus)
 }
 
 /* Only a trial tells which of them are online and within the cgroup's set. */
-static bool set_cpus(settings *parsed, const char *text)
+static bool set_cpus(daemon_config *parsed, const char *text)
 {
     cpu_set_t before;
     cpu_set_t *cpus = &parsed->cpus;
@@ -86,7 +86,7 @@ static bool set_cpus(settings *parsed, const char *text)
     return parsed->has_cpus;
 }
 
-static bool set_write_rate(settings *parsed, const char *text)
+static bool set_write_rate(daemon_config *parsed, const char *text)
 {
     char size[64];
     const int length = snprintf(size, sizeof size, "%s", text);
@@ -98,17 +98,17 @@ static bool set_write_rate(settings *parsed, const char *text)
            (parsed->write_bytes_per_s == 0 || parsed->write_bytes_per_s >= 64 * KIB);
 }
 
-static bool set_links(settings *parsed, const char *text)
+static bool set_links(daemon_config *parsed, const char *text)
 {
     return text_parse_switch(text, &parsed->links);
 }
 
-static bool set_link_check(settings *parsed, const char *text)
+static bool set_link_check(daemon_config *parsed, const char *text)
 {
     return text_parse_duration(text, &parsed->link_check_ms);
 }
 
-static bool set_monitor_group(settings *parsed, const char *text)
+static bool set_monitor_group(daemon_config *parsed, const char *text)
 {
     const struct group *named = getgrnam(text);
     uint64_t number = 0;
@@ -119,7 +119,7 @@ static bool set_monitor_group(settings *parsed, const char *text)
     return parsed->has_monitor_group;
 }
 
-static bool set_metrics_file(settings *parsed, const char *text)
+static bool set_metrics_file(daemon_config *parsed, const char *text)
 {
     snprintf(parsed->metrics_path, sizeof parsed->metrics_path, "%s", text);
     const char *last = strrchr(text, '/');
@@ -139,7 +139,7 @@ typedef struct setting {
     const char *placeholder;
     const char *expected;
     const char *help;
-    bool (*set)(settings *parsed, const char *text);
+    bool (*set)(daemon_config *parsed, const char *text);
 } setting;
 
 static const setting all_settings[] = {
@@ -191,41 +191,19 @@ static bool is_known(const char *entry)
     return known;
 }
 
-/* The setting that a variable's name is nearly, or NULL. CKPTD_HOME and CKPTD_HOST are two slips
- * from CKPTD_HOLD, so a short name gets one. */
-static const char *find_meant(const char *name, size_t length)
-{
-    for (size_t i = 0; i < COUNT_OF(all_settings); i++) {
-        const char *known = all_settings[i].variable;
-        const bool is_long = strlen(known) > strlen(PREFIX) + 4;
-        if (spelling_is_near(name, length, known, is_long ? 2 : 1)) {
-            return known;
-        }
-    }
-    return NULL;
-}
-
 /* None is an error: scripts have CKPTD_* variables of their own, and Kubernetes makes some up. */
-void config_warn_of_strangers(void)
+void config_warn_of_unknown_variables(void)
 {
     for (char **entry = environ; entry != NULL && *entry != NULL; entry++) {
-        if (strncasecmp(*entry, PREFIX, strlen(PREFIX)) != 0 || is_known(*entry)) {
-            continue;
-        }
-        const size_t length = strcspn(*entry, "=");
-        const char *meant = find_meant(*entry, length);
-        if (meant != NULL) {
-            log_line(LOG_LEVEL_WARNING, "%.*s is not a setting, and is ignored; is %s meant?",
-                     (int)length, *entry, meant);
-        } else {
+        if (strncasecmp(*entry, PREFIX, strlen(PREFIX)) == 0 && !is_known(*entry)) {
             log_line(LOG_LEVEL_WARNING, "%.*s is not a setting, and is ignored; see ckptd --help",
-                     (int)length, *entry);
+                     (int)strcspn(*entry, "="), *entry);
         }
     }
 }
 
 static ckptd_code apply(const setting *which, const char *source, const char *text,
-                        settings *parsed, ckptd_error *error)
+                        daemon_config *parsed, ckptd_error *error)
 {
     char trimmed[PATH_MAX + 1] = "";
     text_copy_trimmed(text, trimmed, sizeof trimmed);
@@ -236,46 +214,58 @@ static ckptd_code apply(const setting *which, const char *source, const char *te
     return CKPTD_OK;
 }
 
-/* Reads the setting at argv[*at] into `values`, moving on if its value is the next argument. */
-static ckptd_code read_flag(int argc, char **argv, int *at, const char **values, ckptd_error *error)
+/* What getopt_long returns for the long options. No letter is as high. */
+enum { OPTION_DETACH = 256, OPTION_CHECK, OPTION_VERSION, OPTION_FIRST_SETTING };
+
+/* Sets the switches in `parsed`, and leaves each setting's last value in `values`. */
+static ckptd_code read_arguments(int argc, char **argv, daemon_config *parsed, const char **values,
+                                 ckptd_error *error)
 {
-    const char *argument = argv[*at];
-    const size_t length = strcspn(argument, "=");
+    enum { SWITCH_COUNT = 4 };
+    struct option options[SWITCH_COUNT + COUNT_OF(all_settings) + 1] = {
+        {"detach", no_argument, NULL, OPTION_DETACH},
+        {"check", no_argument, NULL, OPTION_CHECK},
+        {"version", no_argument, NULL, OPTION_VERSION},
+        {"help", no_argument, NULL, 'h'},
+    };
     for (size_t i = 0; i < COUNT_OF(all_settings); i++) {
-        const setting *which = &all_settings[i];
-        if (strlen(which->flag) != length || strncmp(argument, which->flag, length) != 0) {
-            continue;
-        }
-        if (argument[length] != '=' && *at + 1 == argc) {
-            return error_set(error, CKPTD_ERR_INVALID, "%s needs %s", which->flag, which->expected);
-        }
-        values[i] = argument[length] == '=' ? argument + length + 1 : argv[++*at];
-        return CKPTD_OK;
+        options[SWITCH_COUNT + i] =
+            (struct option){all_settings[i].flag + strlen("--"), required_argument, NULL,
+                            OPTION_FIRST_SETTING + (int)i};
     }
-    return error_set(error, CKPTD_ERR_INVALID, "unknown argument '%s'; see ckptd --help", argument);
+    for (optind = 1; optind < argc;) {
+        const char *argument = argv[optind];
+        const int found = getopt_long(argc, argv, "+:h", options, NULL);
+        if (found >= OPTION_FIRST_SETTING) {
+            values[found - OPTION_FIRST_SETTING] = optarg;
+        } else if (found == OPTION_DETACH) {
+            parsed->detach = true;
+        } else if (found == OPTION_CHECK) {
+            parsed->only_check = true;
+        } else if (found == OPTION_VERSION) {
+            parsed->show_version = true;
+        } else if (found == 'h') {
+            parsed->show_help = true;
+        } else if (found == ':') {
+            const setting *which = &all_settings[optopt - OPTION_FIRST_SETTING];
+            return error_set(error, CKPTD_ERR_INVALID, "%s needs %s", which->flag, which->expected);
+        } else {
+            return error_set(error, CKPTD_ERR_INVALID, "unknown argument '%s'; see ckptd --help",
+                             argument);
+        }
+    }
+    return CKPTD_OK;
 }
 
-ckptd_code config_read(int argc, char **argv, settings *parsed, ckptd_error *error)
+ckptd_code config_read(int argc, char **argv, daemon_config *parsed, ckptd_error *error)
 {
-    *parsed = (settings){.memory_bytes = machine_memory_bytes() / 2,
-                         .idle_exit_ms = NOT_GIVEN,
-                         .hold_ms = USUAL_HOLD_MS,
-                         .links = true,
-                         .link_check_ms = USUAL_LINK_CHECK_MS};
+    *parsed = (daemon_config){.memory_bytes = machine_memory_bytes() / 2,
+                              .idle_exit_ms = NOT_GIVEN,
+                              .hold_ms = USUAL_HOLD_MS,
+                              .links = true,
+                              .link_check_ms = USUAL_LINK_CHECK_MS};
     const char *values[COUNT_OF(all_settings)] = {0};
-    for (int at = 1; at < argc; at++) {
-        if (strcmp(argv[at], "--detach") == 0) {
-            parsed->detach = true;
-        } else if (strcmp(argv[at], "--check") == 0) {
-            parsed->only_check = true;
-        } else if (strcmp(argv[at], "--help") == 0 || strcmp(argv[at], "-h") == 0) {
-            parsed->show_help = true;
-        } else if (strcmp(argv[at], "--version") == 0) {
-            parsed->show_version = true;
-        } else {
-            TRY(read_flag(argc, argv, &at, values, error));
-        }
-    }
+    TRY(read_arguments(argc, argv, parsed, values, error));
     if (parsed->show_help || parsed->show_version) {
         return CKPTD_OK;
     }

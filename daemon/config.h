@@ -10,7 +10,7 @@
 
 #include "common/util/error.h"
 
-typedef struct settings {
+typedef struct daemon_config {
     char socket_path[PATH_MAX]; /* empty for the default */
     uint64_t memory_bytes;
     uint64_t idle_exit_ms; /* 0 for never */
@@ -28,13 +28,13 @@ typedef struct settings {
     bool only_check;
     bool show_help;
     bool show_version;
-} settings;
+} daemon_config;
 
 /* A flag overrides its variable. The error names the one that is wrong. */
-ckptd_code config_read(int argc, char **argv, settings *parsed, ckptd_error *error);
+ckptd_code config_read(int argc, char **argv, daemon_config *parsed, ckptd_error *error);
 
 /* Logs the CKPTD_* variables that mean nothing. */
-void config_warn_of_strangers(void);
+void config_warn_of_unknown_variables(void);
 
 void config_print_help(FILE *stream);
 

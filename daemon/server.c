@@ -1,3 +1,9 @@
+/* SIGTERM or SIGINT drains the core, and the loop ends when that has stopped.
+ *
+ * When things go wrong:
+ * - If it is out of descriptors, it stops accepting until the next tick.
+ * - If its socket is removed, it makes that again.
+ * - If a drain never ends, as on a disk that hangs, SIGINT exits at once. */
 #include "daemon/server.h"
 
 #include <errno.h>
@@ -8,24 +14,36 @@
 #include "common/util/clock.h"
 #include "common/util/machine.h"
 #include "common/util/text.h"
-#include "daemon/ipc/client_events.h"
-#include "daemon/ipc/connection.h"
+#include "daemon/core.h"
+#include "daemon/os/capacity.h"
 #include "daemon/os/log.h"
-#include "daemon/session/session.h"
+#include "daemon/os/systemd_notify.h"
+#include "daemon/session/session_table.h"
 
-enum {
-    TICK_MS = 200,
-    ACCEPTS_PER_TURN = 64,
-    DRAIN_GRACE_MS = 2000 /* for clients to read their last replies */
-};
+enum { TICK_MS = 200, ACCEPTS_PER_TURN = 64, MIN_CONNECTIONS = 16 };
+
+static const int stop_signals[] = {SIGTERM, SIGINT};
+
+typedef struct server {
+    listener *sockets;
+    systemd_notifier systemd;
+    rlimit_set limits; /* as it inherited them */
+    core parts;
+
+    uv_loop_t loop;
+    uv_poll_t accepting;
+    uv_poll_t accepting_monitors; /* if the listener has that socket */
+    uv_timer_t tick;
+    uv_signal_t signals[COUNT_OF(stop_signals)];
+} server;
 
 /* Returns false if a connection is waiting that cannot be accepted now. */
-static bool accept_waiting(server *self, int door_fd, size_t most)
+static bool accept_waiting(server *self, int listening_fd, size_t most)
 {
     for (size_t accepted = 0; accepted < most;) {
-        const int fd = accept4(door_fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        const int fd = accept4(listening_fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd >= 0) {
-            (door_fd == self->door->fd ? connection_open : connection_open_monitor)(self, fd);
+            core_accept(&self->parts, fd, listening_fd == self->sockets->monitor_fd);
             accepted++;
         } else if (errno != EINTR && errno != ECONNABORTED) {
             return errno == EAGAIN;
@@ -39,127 +57,57 @@ static void on_acceptable(uv_poll_t *handle, int status, int events)
     (void)status;
     (void)events;
     server *self = handle->data;
-    const int fd = handle == &self->accepting ? self->door->fd : self->door->monitor_fd;
+    const int fd = handle == &self->accepting ? self->sockets->fd : self->sockets->monitor_fd;
     if (!accept_waiting(self, fd, ACCEPTS_PER_TURN)) {
-        uv_poll_stop(handle); /* out of descriptors: the next tick tries again */
+        uv_poll_stop(handle);
     }
 }
 
+static int start_polling(uv_poll_t *handle)
+{
+    return uv_is_active((uv_handle_t *)handle) ? 0
+                                               : uv_poll_start(handle, UV_READABLE, on_acceptable);
+}
+
+/* Monitors of a service are let in while it drains too. */
 static int resume_accepting(server *self)
 {
     int status = 0;
-    if (!self->draining && !uv_is_active((uv_handle_t *)&self->accepting)) {
-        status = uv_poll_start(&self->accepting, UV_READABLE, on_acceptable);
+    if (self->parts.state == SERVER_SERVING) {
+        status = start_polling(&self->accepting);
     }
-    if (status == 0 && self->door->monitor_fd >= 0 && !self->stopped &&
-        !uv_is_active((uv_handle_t *)&self->accepting_monitors)) {
-        status = uv_poll_start(&self->accepting_monitors, UV_READABLE, on_acceptable);
+    if (status == 0 && self->sockets->monitor_fd >= 0) {
+        status = start_polling(&self->accepting_monitors);
     }
     return status;
 }
 
-/* Whatever clients have sent by now is still carried out. What they send later fails on their
- * side, and they give it to the next daemon. */
-void server_drain(server *self, const char *reason)
+static void notify_systemd(server *self)
 {
-    if (self->draining) {
-        return;
-    }
-    log_line(LOG_LEVEL_INFO, "%s: stopping once its saves are written; open runs: %zu", reason,
-             self->run_count);
-    self->draining = true;
-    self->draining_since_ms = clock_ms();
-    monitor_begin_stopping(self);
+    const core *parts = &self->parts;
+    const server_summary summary = {.stopping = server_is_stopping(parts->state),
+                                    .run_count = parts->sessions.count,
+                                    .unfinished_count = session_table_count_jobs(&parts->sessions),
+                                    .used_bytes =
+                                        parts->memory.granted_bytes + parts->cache.size_bytes,
+                                    .budget_bytes = parts->memory.limit_bytes,
+                                    .progress_mark = session_table_progress_mark(&parts->sessions)};
+    systemd_notify_update(&self->systemd, &summary);
+}
+
+static void stop_listening(server *self)
+{
     uv_poll_stop(&self->accepting);
-    listener_retire(self->door);
+    listener_retire(self->sockets);
     /* systemd's socket stays open, and what comes after this waits there. */
-    accept_waiting(self, self->door->fd, self->door->activated ? SOMAXCONN : SIZE_MAX);
-    while (snapshot_cache_evict(self)) {
-    }
-    connection *each = NULL;
-    TAILQ_FOREACH (each, &self->connections, link) {
-        connection_end_input(each);
-    }
-    systemd_notify_review(&self->systemd, self);
-    server_review(self);
+    accept_waiting(self, self->sockets->fd, self->sockets->activated ? SOMAXCONN : SIZE_MAX);
+    notify_systemd(self);
 }
 
-static void on_signal(uv_signal_t *handle, int number)
+static void close_handles(server *self)
 {
-    server *self = handle->data;
-    /* A scheduler and a job's script may each send SIGTERM, and neither means to lose a save. */
-    if (self->draining && number == SIGTERM) {
-        return;
-    }
-    if (self->draining) {
-        log_line(LOG_LEVEL_WARNING, "SIGINT while stopping: leaving %zu runs unfinished",
-                 self->run_count);
-        log_flush();
-        _exit(1);
-    }
-    server_drain(self, number == SIGINT ? "SIGINT" : "SIGTERM");
-}
-
-/* A cleaner of /tmp may remove the socket. No job could then connect, and while this daemon has the
- * lock, none could start another. */
-static void renew_socket(server *self)
-{
-    if (self->draining || !listener_has_lost_path(self->door)) {
-        return;
-    }
-    uv_poll_stop(&self->accepting);
-    accept_waiting(self, self->door->fd, SOMAXCONN);
-    ckptd_error ignored;
-    if (listener_renew(self->config, self->door, &ignored) == CKPTD_OK) {
-        log_line(LOG_LEVEL_WARNING, "%s was removed, and has been made again",
-                 self->door->place.socket.sun_path);
-    }
-}
-
-static void on_tick(uv_timer_t *handle)
-{
-    server *self = handle->data;
-    run *each = NULL;
-    TAILQ_FOREACH (each, &self->runs, link) {
-        client_events_progress(each);
-    }
-    if (self->run_count == 0) {
-        encode_pool_free_idle_buffers(&self->shared);
-    }
-    snapshot_cache_review(self);
-    monitor_tick(self);
-    const uint64_t now_ms = clock_ms();
-    const uint64_t idle_exit_ms = self->config->idle_exit_ms;
-    if (self->draining) {
-        connection *client = NULL;
-        TAILQ_FOREACH (client, &self->connections, link) {
-            if (now_ms - self->draining_since_ms >= DRAIN_GRACE_MS) {
-                connection_stop_waiting(client);
-            }
-        }
-        while (self->run_count == 0 && self->connection_count > 0 &&
-               now_ms - self->draining_since_ms >= DRAIN_GRACE_MS) {
-            connection_close(TAILQ_FIRST(&self->connections));
-        }
-    } else if (self->run_count > 0 || self->spare_count > 0) {
-        self->idle_since_ms = now_ms;
-    } else if (idle_exit_ms > 0 && now_ms - self->idle_since_ms >= idle_exit_ms) {
-        server_drain(self, "idle");
-    }
-    renew_socket(self);
-    resume_accepting(self);
-    systemd_notify_review(&self->systemd, self);
-}
-
-void server_review(server *self)
-{
-    monitor_review(self);
-    if (!self->draining || self->stopped || self->run_count > 0 || self->connection_count > 0) {
-        return;
-    }
-    self->stopped = true;
     uv_close((uv_handle_t *)&self->accepting, NULL);
-    if (self->door->monitor_fd >= 0) {
+    if (self->sockets->monitor_fd >= 0) {
         uv_close((uv_handle_t *)&self->accepting_monitors, NULL);
     }
     uv_close((uv_handle_t *)&self->tick, NULL);
@@ -173,71 +121,124 @@ void server_review(server *self)
     }
 }
 
-const char *server_kind(const server *self)
+static void on_state(void *context, server_state state)
 {
-    if (self->door->activated) {
-        return "service";
+    if (state == SERVER_DRAINING) {
+        stop_listening(context);
+    } else {
+        close_handles(context);
     }
-    return self->config->detach ? "self-started" : "foreground";
 }
 
-static int start_handles(server *self)
+static void on_signal(uv_signal_t *handle, int number)
 {
-    static const int numbers[] = {SIGTERM, SIGINT};
+    server *self = handle->data;
+    /* A scheduler and a job's script may each send SIGTERM, and neither means to lose a save. */
+    if (number == SIGINT && server_is_stopping(self->parts.state)) {
+        log_line(LOG_LEVEL_WARNING, "SIGINT while stopping: leaving %zu runs unfinished",
+                 self->parts.sessions.count);
+        log_flush();
+        _exit(1);
+    }
+    core_drain(&self->parts, number == SIGINT ? "SIGINT" : "SIGTERM");
+}
+
+/* A cleaner of /tmp may remove the socket. No job could then connect, and while this daemon has the
+ * lock, none could start another. */
+static void renew_socket(server *self)
+{
+    if (self->parts.state != SERVER_SERVING || !listener_has_lost_path(self->sockets)) {
+        return;
+    }
+    uv_poll_stop(&self->accepting);
+    accept_waiting(self, self->sockets->fd, SOMAXCONN);
+    ckptd_error ignored;
+    if (listener_renew(self->sockets, &ignored) == CKPTD_OK) {
+        log_line(LOG_LEVEL_WARNING, "%s was removed, and has been made again",
+                 self->sockets->place.socket.sun_path);
+    }
+}
+
+static void on_tick(uv_timer_t *handle)
+{
+    server *self = handle->data;
+    core_tick(&self->parts, clock_ms());
+    renew_socket(self);
+    resume_accepting(self);
+    notify_systemd(self);
+}
+
+static ckptd_code check_uv(int status, ckptd_error *error)
+{
+    return status < 0 ? error_errno(error, -status, "starting the event loop") : CKPTD_OK;
+}
+
+static ckptd_code start_handles(server *self, ckptd_error *error)
+{
+    uv_loop_t *loop = &self->loop;
+    TRY(check_uv(uv_loop_init(loop), error));
     self->accepting.data = self->accepting_monitors.data = self->tick.data = self;
-    int status = uv_loop_init(&self->loop);
-    status = status < 0 ? status : uv_poll_init(&self->loop, &self->accepting, self->door->fd);
-    if (status == 0 && self->door->monitor_fd >= 0) {
-        status = uv_poll_init(&self->loop, &self->accepting_monitors, self->door->monitor_fd);
+    TRY(check_uv(uv_poll_init(loop, &self->accepting, self->sockets->fd), error));
+    if (self->sockets->monitor_fd >= 0) {
+        TRY(check_uv(uv_poll_init(loop, &self->accepting_monitors, self->sockets->monitor_fd),
+                     error));
     }
-    status = status < 0 ? status : resume_accepting(self);
-    status = status < 0 ? status : uv_timer_init(&self->loop, &self->tick);
-    status = status < 0 ? status : uv_timer_start(&self->tick, on_tick, TICK_MS, TICK_MS);
-    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+    TRY(check_uv(resume_accepting(self), error));
+    TRY(check_uv(uv_timer_init(loop, &self->tick), error));
+    TRY(check_uv(uv_timer_start(&self->tick, on_tick, TICK_MS, TICK_MS), error));
+    for (size_t i = 0; i < COUNT_OF(stop_signals); i++) {
         self->signals[i].data = self;
-        status = status < 0 ? status : uv_signal_init(&self->loop, &self->signals[i]);
-        status = status < 0 ? status : uv_signal_start(&self->signals[i], on_signal, numbers[i]);
+        TRY(check_uv(uv_signal_init(loop, &self->signals[i]), error));
+        TRY(check_uv(uv_signal_start(&self->signals[i], on_signal, stop_signals[i]), error));
     }
-    return status;
+    return CKPTD_OK;
 }
 
-ckptd_code server_run(const settings *config, listener *door, ckptd_error *error)
+static const char *kind_of(const daemon_config *config, const listener *sockets)
 {
-    server self = {.config = config, .door = door, .started_ms = clock_ms()};
-    self.idle_since_ms = self.started_ms;
-    self.limits = rlimit_of_process();
-    /* Connections and what they pass may use a part of the descriptors; saves need the rest. */
-    self.max_connections = size_min(SERVER_MAX_CONNECTIONS,
-                                    size_max(machine_raise_fd_limit() / (CHANNEL_MAX_FDS + 4), 16));
-    TAILQ_INIT(&self.connections);
-    TAILQ_INIT(&self.runs);
-    TAILQ_INIT(&self.spares);
+    if (sockets->activated) {
+        return DAEMON_KIND_SERVICE;
+    }
+    return config->detach ? DAEMON_KIND_SELF_STARTED : DAEMON_KIND_FOREGROUND;
+}
 
-    self.systemd.fd = -1;
+/* After a failure the process exits, so the loop's handles are left as they are. */
+static ckptd_code serve(server *self, const daemon_config *config, ckptd_error *error)
+{
+    /* Connections and what they pass may use a part of the descriptors; saves need the rest. */
+    const size_t affordable = machine_raise_fd_limit() / (CHANNEL_MAX_FDS + 4);
+    const core_options options = {
+        .loop = &self->loop,
+        .config = config,
+        .kind = kind_of(config, self->sockets),
+        .socket_path = self->sockets->place.socket.sun_path,
+        .max_connections = size_min(SERVER_MAX_CONNECTIONS, size_max(affordable, MIN_CONNECTIONS)),
+        .inherited_limits = config->detach ? &self->limits : NULL,
+        .on_state = on_state,
+        .context = self};
+    TRY(start_handles(self, error));
+    TRY(core_open(&self->parts, &options, error));
+
+    log_line(LOG_LEVEL_INFO, "ckptd " CKPTD_VERSION " (pid %d) listens on %s; budget %s", getpid(),
+             options.socket_path, text_size(config->memory_bytes).text);
+    config_warn_of_unknown_variables();
+    notify_systemd(self);
+    uv_run(&self->loop, UV_RUN_DEFAULT);
+    log_line(LOG_LEVEL_INFO, "stopped");
+    uv_loop_close(&self->loop);
+    core_close(&self->parts);
+    return CKPTD_OK;
+}
+
+ckptd_code server_run(const daemon_config *config, listener *sockets, ckptd_error *error)
+{
+    /* Static, so that a leak check still sees a loop that failed to start. */
+    static server self;
+    self = (server){.sockets = sockets, .systemd.fd = -1, .limits = rlimit_of_process()};
     if (!config->detach) {
         TRY(systemd_notify_open(&self.systemd, error));
     }
-    const encode_pool_options encoding = {.workers = config->workers,
-                                          .write_bytes_per_s = config->write_bytes_per_s,
-                                          .links = config->links,
-                                          .link_check_ms = config->link_check_ms};
-    ckptd_code code = encode_pool_start(&self.shared, &encoding, error);
-    code = code == CKPTD_OK ? monitor_start(&self, error) : code;
-    const int status = code == CKPTD_OK ? start_handles(&self) : 0;
-    if (status < 0) {
-        code = error_errno(error, -status, "starting the event loop");
-    }
-    if (code == CKPTD_OK) {
-        log_line(LOG_LEVEL_INFO, "ckptd " CKPTD_VERSION " (pid %d) listens on %s; budget %s",
-                 getpid(), door->place.socket.sun_path, text_size(config->memory_bytes).text);
-        config_warn_of_strangers();
-        systemd_notify_review(&self.systemd, &self);
-        uv_run(&self.loop, UV_RUN_DEFAULT);
-        log_line(LOG_LEVEL_INFO, "stopped");
-        uv_loop_close(&self.loop);
-    }
-    monitor_stop(&self);
-    encode_pool_stop(&self.shared);
+    const ckptd_code code = serve(&self, config, error);
     systemd_notify_close(&self.systemd);
     return code;
 }

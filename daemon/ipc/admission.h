@@ -2,12 +2,21 @@
 #ifndef CKPTD_DAEMON_IPC_ADMISSION_H
 #define CKPTD_DAEMON_IPC_ADMISSION_H
 
-#include "daemon/ipc/connection.h"
+#include "daemon/ipc/client.h"
 
-/* Learns who is at the other end of a new connection, and fails for a stranger. */
-ckptd_code admission_identify(connection *self, ckptd_error *error);
+typedef struct admission_policy {
+    size_t max_connections;
+    bool has_monitor_group; /* whose members may monitor, as root may */
+    gid_t monitor_gid;
+} admission_policy;
 
-/* The connection that must be refused for the sake of this new one, perhaps itself; or NULL. */
-connection *admission_find_excess(connection *self, ckptd_error *error);
+typedef struct admission {
+    admission_policy policy;
+    uint64_t quiet_until_ms; /* anyone may be able to connect, so refusals get a line a minute */
+} admission;
+
+/* Takes ownership of an accepted socket. It becomes a client, perhaps in the place of an older one,
+ * or is refused. With `as_monitor` it is a monitor from the start. */
+void admission_accept(admission *self, client_list *clients, int fd, bool as_monitor);
 
 #endif

@@ -1,22 +1,15 @@
-/* What a run tells its client, if it still has one, the log and the watchers. */
+/* Observes the sessions, and tells each trainer what becomes of its saves. */
 #ifndef CKPTD_DAEMON_IPC_CLIENT_EVENTS_H
 #define CKPTD_DAEMON_IPC_CLIENT_EVENTS_H
 
 #include "daemon/session/session.h"
 
-/* Does nothing for CKPTD_OK. */
-void client_events_warning(const run *self, const ckptd_error *warning);
+struct client_list;
 
-void client_events_outcome(const run *self, const save *work);
-void client_events_superseded(const run *self, const save *work);
+/* The end of a session closes its trainer's connection. */
+void client_events_observe(const struct client_list *clients, const session_event *event);
 
-/* How much of a windowed save's data has been consumed. The first lets the client start filling. */
-void client_events_room(const run *self, const save *work);
-
-/* Once, when a part that awaits other ranks has been written: its slot is free. */
-void client_events_released(const run *self, save *work);
-
-/* Says so if bytes have been written, or other ranks looked for, since the last call. */
-void client_events_progress(run *self);
+/* Tells each trainer whose job has got on since the last call. */
+void client_events_tick(const struct client_list *clients);
 
 #endif

@@ -1,51 +1,85 @@
+/* Whenever the socket is ready, on_ready() sends what is queued, hands over the lines that have
+ * come, and reads once more. Once the peer has sent its last line and has all its replies, the
+ * connection closes, unless the owner holds it open.
+ *
+ * When things go wrong:
+ * - A peer that reads no replies is paused. If it falls too far behind, its output ends.
+ * - If the output ends, for that or because a send fails, the input is still read to its end. So a
+ *   trainer's last save is written though the trainer died just after sending it.
+ * - A line that is too long, or descriptors that cannot be kept, close the connection. */
 #include "daemon/ipc/connection.h"
 
+#include <assert.h>
 #include <poll.h>
-#include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "common/util/clock.h"
-#include "daemon/ipc/admission.h"
-#include "daemon/ipc/drain.h"
-#include "daemon/ipc/handlers.h"
-#include "daemon/ipc/watch.h"
-#include "daemon/os/log.h"
+#include "common/util/state_machine.h"
 #include "proto/message.h"
-
-/* With this much unsent, a client's requests wait until it has read its replies. */
-#define OUTPUT_PAUSE_BYTES (64 * KIB)
 
 /* Enough to empty a full socket, and an end if its peer keeps filling it. */
 enum { CATCH_UP_READS = 64 };
 
-static void on_ready(uv_poll_t *watcher, int status, int events);
+static const state_row rows[] = {
+    [CONNECTION_OPEN] = {"open", STATE_BIT(CONNECTION_READ_CLOSED) |
+                                     STATE_BIT(CONNECTION_WRITE_CLOSED) |
+                                     STATE_BIT(CONNECTION_CLOSED)},
+    [CONNECTION_READ_CLOSED] = {"read closed",
+                                STATE_BIT(CONNECTION_BOTH_CLOSED) | STATE_BIT(CONNECTION_CLOSED)},
+    [CONNECTION_WRITE_CLOSED] = {"write closed",
+                                 STATE_BIT(CONNECTION_BOTH_CLOSED) | STATE_BIT(CONNECTION_CLOSED)},
+    [CONNECTION_BOTH_CLOSED] = {"both closed", STATE_BIT(CONNECTION_CLOSED)},
+    [CONNECTION_CLOSED] = {"closed", 0},
+};
+static const state_machine life = {"connection", rows, COUNT_OF(rows)};
+
+static void on_ready(uv_poll_t *handle, int status, int events);
+
+static bool can_read(const connection *self)
+{
+    return self->state == CONNECTION_OPEN || self->state == CONNECTION_WRITE_CLOSED;
+}
+
+static bool can_write(const connection *self)
+{
+    return self->state == CONNECTION_OPEN || self->state == CONNECTION_READ_CLOSED;
+}
 
 static bool is_paused(const connection *self)
 {
-    return self->output.size >= OUTPUT_PAUSE_BYTES;
+    return self->output.size >= CONNECTION_PAUSE_BYTES;
 }
 
-static bool takes_requests(const connection *self)
+static bool takes_lines(const connection *self)
 {
-    return !is_paused(self) && self->awaited_drain == NULL && !self->had_its_turn;
+    return can_read(self) && !is_paused(self) && !self->had_its_turn &&
+           self->callbacks->hold(self) != CONNECTION_HOLD_FOR_REPLY;
 }
 
-/* It is owed events or a late reply, so the end of its input is not its end. */
-static bool is_owed(const connection *self)
+static bool needs_listener(const connection *self)
 {
-    return self->is_watcher || self->awaited_drain != NULL;
+    const connection_hold hold = self->callbacks->hold(self);
+    return hold == CONNECTION_HOLD_FOR_EVENTS || hold == CONNECTION_HOLD_FOR_REPLY;
 }
 
-/* libuv reports a hang-up only as one of the events asked for, so one that is owed something asks
- * for urgent data, which no client sends. */
-static void listen_for(connection *self, int more_events)
+/* Polls for `events`, and for whatever its state calls for. */
+static void poll_for(connection *self, int events)
 {
-    const int events = (!self->input.ended && takes_requests(self) ? UV_READABLE : 0) |
-                       (self->output.size > 0 || self->had_its_turn ? UV_WRITABLE : 0) |
-                       (is_owed(self) ? UV_PRIORITIZED : 0);
-    uv_poll_start(&self->watcher, events | more_events, on_ready);
+    if (self->state == CONNECTION_CLOSED) {
+        return;
+    }
+    if (!self->input.ended && takes_lines(self)) {
+        events |= UV_READABLE;
+    }
+    if (self->output.size > 0 || self->had_its_turn) {
+        events |= UV_WRITABLE;
+    }
+    /* libuv reports a hang-up only as one of the events asked for. No client sends urgent data. */
+    if (needs_listener(self)) {
+        events |= UV_PRIORITIZED;
+    }
+    uv_poll_start(&self->poll, events, on_ready);
 }
 
 static bool has_hung_up(const connection *self)
@@ -54,21 +88,34 @@ static bool has_hung_up(const connection *self)
     return poll(&watched, 1, 0) > 0;
 }
 
-static void stop_writing(connection *self)
+static void close_write(connection *self)
 {
-    self->deaf = true;
+    if (!can_write(self)) {
+        return;
+    }
+    const connection_state next = can_read(self) ? CONNECTION_WRITE_CLOSED : CONNECTION_BOTH_CLOSED;
+    STATE_MOVE(&life, self->state, next);
     buffer_free(&self->output);
     shutdown(self->fd, SHUT_WR);
 }
 
-static void flush(connection *self)
+static void close_read(connection *self)
+{
+    const connection_state next = can_write(self) ? CONNECTION_READ_CLOSED : CONNECTION_BOTH_CLOSED;
+    STATE_MOVE(&life, self->state, next);
+    self->callbacks->on_input_end(self);
+}
+
+static void flush(connection *self, const int *fds, size_t fd_count)
 {
     if (self->output.size == 0) {
         return;
     }
-    const ssize_t sent = channel_send(self->fd, self->output.data, self->output.size, NULL, 0);
+    assert(can_write(self));
+    const ssize_t sent =
+        channel_send(self->fd, self->output.data, self->output.size, fds, fd_count);
     if (sent < 0) {
-        stop_writing(self);
+        close_write(self);
     } else if ((size_t)sent == self->output.size) {
         buffer_free(&self->output);
     } else {
@@ -76,226 +123,175 @@ static void flush(connection *self)
     }
 }
 
-static void send_output(connection *self)
+static void send_line(connection *self, const buffer *line, const int *fds, size_t fd_count)
 {
-    if (self->deaf || self->output.failed || self->output.size > MESSAGE_MAX_REPLY_BYTES) {
-        stop_writing(self);
+    if (line->failed || self->output.size + line->size > MESSAGE_MAX_REPLY_BYTES) {
+        close_write(self);
     }
-    flush(self);
-    if (self->output.size > 0) {
-        listen_for(self, 0);
+    if (!can_write(self)) {
+        return;
     }
-}
-
-void connection_send(connection *self, json_out *message)
-{
-    json_end(message, &self->output);
-    send_output(self);
-}
-
-void connection_send_line(connection *self, const buffer *line)
-{
     buffer_append(&self->output, line->data, line->size);
-    send_output(self);
-}
-
-void connection_send_fd(connection *self, json_out *message, int fd)
-{
-    json_end(message, &self->output);
-    const ssize_t sent = self->output.failed
-                             ? -1
-                             : channel_send(self->fd, self->output.data, self->output.size, &fd, 1);
-    if (sent < 0) {
-        stop_writing(self);
-    } else {
-        buffer_consume(&self->output, (size_t)sent);
+    if (self->output.failed) {
+        close_write(self);
+        return;
+    }
+    flush(self, fds, fd_count);
+    if (self->output.size > 0) {
+        poll_for(self, 0);
     }
 }
 
-static void refuse(connection *self, const ckptd_error *error)
+void connection_send(connection *self, const buffer *line)
 {
-    handlers_refuse(self, error);
-    connection_close(self);
+    send_line(self, line, NULL, 0);
 }
 
-/* Handles the lines at hand and reads once more, or to the end if the peer is gone. Returns false
- * if it closed the connection. */
-static bool serve(connection *self, bool peer_gone)
+void connection_send_with_fd(connection *self, const buffer *line, int fd)
 {
-    for (bool may_read = true, idle = false;; may_read = peer_gone && !idle) {
-        const char *line = NULL;
-        size_t length = 0;
-        while (takes_requests(self) && inbox_next_line(&self->input, &line, &length)) {
-            handlers_dispatch(self, line, length);
-            self->had_its_turn = !self->is_owner;
-        }
-        if (!may_read || !takes_requests(self) || self->input.ended) {
-            return true;
-        }
+    assert(self->output.size == 0);
+    send_line(self, line, &fd, 1);
+}
+
+static void handle_lines(connection *self)
+{
+    const char *line = NULL;
+    size_t length = 0;
+    while (takes_lines(self) && inbox_next_line(&self->input, &line, &length)) {
+        self->callbacks->on_line(self, line, length);
+        self->had_its_turn = !self->trusted;
+    }
+}
+
+/* Handles the lines at hand, and reads once more, or for as long as anything is there. It may
+ * close the connection. */
+static void read_lines(connection *self, bool to_the_end)
+{
+    handle_lines(self);
+    while (takes_lines(self) && !self->input.ended) {
+        bool idle = false;
         ckptd_error error;
         if (inbox_receive(&self->input, self->fd, &idle, &error) != CKPTD_OK) {
-            refuse(self, &error);
-            return false;
+            self->callbacks->on_bad_input(self, &error);
+            connection_close(self);
+            return;
+        }
+        handle_lines(self);
+        if (idle || !to_the_end) {
+            return;
         }
     }
 }
 
-static void attend(connection *self, int status)
+static bool is_finished(const connection *self)
 {
-    /* An error means that the peer died with replies unread. Its last save may still be queued. */
-    if (status < 0) {
-        stop_writing(self);
+    if (needs_listener(self)) {
+        return !can_write(self) || has_hung_up(self);
     }
-    flush(self);
-    self->had_its_turn = false;
-    if (!serve(self, status < 0)) {
-        return;
-    }
-    const bool all_read = self->input.ended && takes_requests(self);
-    if (all_read && self->run != NULL) {
-        session_finish(self->run);
-    }
-    if (status < 0 || (is_owed(self) && (self->deaf || has_hung_up(self))) ||
-        (all_read && self->run == NULL && self->output.size == 0 && !is_owed(self))) {
-        connection_close(self);
-    } else {
-        listen_for(self, 0);
-    }
+    return !can_read(self) && self->output.size == 0 &&
+           self->callbacks->hold(self) == CONNECTION_HOLD_NONE;
 }
 
-static void on_ready(uv_poll_t *watcher, int status, int events)
+static void on_ready(uv_poll_t *handle, int status, int events)
 {
     (void)events;
-    connection *self = watcher->data;
-    server *owner = self->owner;
-    attend(self, status);
-    monitor_review(owner);
-}
-
-/* Anyone may be able to connect, so strangers get a line a minute. */
-static void log_stranger(const connection *self, const ckptd_error *error)
-{
-    uint64_t *quiet_until_ms = &self->owner->monitoring.strangers_quiet_until_ms;
-    if (clock_ms() >= *quiet_until_ms) {
-        *quiet_until_ms = clock_ms() + 60000;
-        log_line(LOG_LEVEL_WARNING, "refused pid %d: %s", self->pid, error->message);
+    connection *self = handle->data;
+    const bool peer_died = status < 0; /* with replies unread */
+    if (peer_died) {
+        close_write(self);
     }
-}
-
-static void admit(connection *self)
-{
-    ckptd_error error;
-    if (admission_identify(self, &error) != CKPTD_OK) {
-        log_stranger(self, &error);
-        refuse(self, &error);
+    flush(self, NULL, 0);
+    self->had_its_turn = false;
+    read_lines(self, peer_died);
+    if (self->state == CONNECTION_CLOSED) {
         return;
     }
-    self->is_monitor |= !self->is_owner;
-    /* Closing a file can block for as long as whoever serves its filesystem likes. */
-    self->input.ignores_fds = !self->is_owner;
-    connection *excess = admission_find_excess(self, &error);
-    if (excess != self) {
-        listen_for(self, 0);
+    if (self->input.ended && takes_lines(self)) {
+        close_read(self);
     }
-    if (excess != NULL) {
-        refuse(excess, &error);
+    if (peer_died || is_finished(self)) {
+        connection_close(self);
+    } else {
+        poll_for(self, 0);
     }
 }
 
-static void open_as(server *owner, int fd, bool is_monitor)
+bool connection_open(connection *self, uv_loop_t *loop, int fd, bool trusted,
+                     const connection_callbacks *callbacks)
 {
-    connection *self = calloc(1, sizeof *self);
-    if (self == NULL || uv_poll_init(&owner->loop, &self->watcher, fd) != 0) {
-        free(self);
+    *self = (connection){.callbacks = callbacks, .fd = fd, .trusted = trusted};
+    if (uv_poll_init(loop, &self->poll, fd) != 0) {
         close(fd);
-        return;
+        return false;
     }
-    self->owner = owner;
-    self->watcher.data = self;
-    self->fd = fd;
-    self->is_monitor = is_monitor;
+    self->poll.data = self;
     self->input.max_line_bytes = MESSAGE_MAX_REQUEST_BYTES;
-    TAILQ_INSERT_TAIL(&owner->connections, self, link);
-    owner->connection_count++;
-    admit(self);
-}
-
-void connection_open(server *owner, int fd)
-{
-    open_as(owner, fd, false);
-}
-
-void connection_open_monitor(server *owner, int fd)
-{
-    open_as(owner, fd, true);
+    /* Closing a file can block for as long as whoever serves its filesystem likes. */
+    self->input.ignores_fds = !trusted;
+    poll_for(self, 0);
+    return true;
 }
 
 void connection_resume(connection *self)
 {
-    listen_for(self, UV_WRITABLE);
+    poll_for(self, UV_WRITABLE);
 }
 
 void connection_catch_up(connection *self)
 {
-    for (int reads = 0, unread_bytes = 0;
-         reads < CATCH_UP_READS && ioctl(self->fd, FIONREAD, &unread_bytes) == 0 &&
-         unread_bytes > 0;
-         reads++) {
-        if (!serve(self, false)) {
-            return;
+    for (int reads = 0; reads < CATCH_UP_READS && can_read(self); reads++) {
+        int unread_bytes = 0;
+        if (ioctl(self->fd, FIONREAD, &unread_bytes) != 0 || unread_bytes == 0) {
+            break;
         }
+        read_lines(self, false);
     }
     connection_resume(self);
 }
 
-void connection_cut(connection *self)
-{
-    stop_writing(self);
-    shutdown(self->fd, SHUT_RD);
-    listen_for(self, UV_READABLE);
-}
-
 void connection_end_input(connection *self)
 {
-    if (!self->is_monitor) {
+    if (can_read(self)) {
         shutdown(self->fd, SHUT_RD);
     }
 }
 
-void connection_drop_input(connection *self)
+void connection_abort(connection *self)
 {
-    shutdown(self->fd, SHUT_RD);
-    inbox_clear(&self->input);
-    self->input.ended = true;
-    watch_leave(self);
+    close_write(self);
+    connection_end_input(self);
+    poll_for(self, UV_READABLE);
 }
 
-void connection_stop_waiting(connection *self)
+void connection_drop_input(connection *self)
+{
+    connection_end_input(self);
+    inbox_clear(&self->input);
+    self->input.ended = true;
+}
+
+void connection_unblock(connection *self)
 {
     if (is_paused(self)) {
-        stop_writing(self);
-        uv_poll_start(&self->watcher, UV_READABLE, on_ready);
+        close_write(self);
+        poll_for(self, UV_READABLE);
     }
 }
 
-static void on_closed(uv_handle_t *watcher)
+static void release(uv_handle_t *handle)
 {
-    connection *self = watcher->data;
-    server *owner = self->owner;
-    free(self);
-    server_review(owner);
+    connection *self = handle->data;
+    self->callbacks->on_release(self);
 }
 
 void connection_close(connection *self)
 {
-    if (self->run != NULL) {
-        session_detach(self->run);
+    if (self->state == CONNECTION_CLOSED) {
+        return;
     }
-    watch_leave(self);
-    drain_leave(self);
-    TAILQ_REMOVE(&self->owner->connections, self, link);
-    self->owner->connection_count--;
-    uv_close((uv_handle_t *)&self->watcher, on_closed);
+    self->callbacks->on_close(self);
+    STATE_MOVE(&life, self->state, CONNECTION_CLOSED);
+    uv_close((uv_handle_t *)&self->poll, release);
     close(self->fd);
     inbox_clear(&self->input);
     buffer_free(&self->output);

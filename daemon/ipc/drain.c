@@ -1,127 +1,121 @@
 #include "daemon/ipc/drain.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
-#include "daemon/monitor/status.h"
 #include "daemon/os/log.h"
-
-enum { MAX_FAILURES_LISTED = 64 };
+#include "daemon/session/session_table.h"
 
 typedef struct drain {
-    uint64_t last_arrival; /* that it awaits */
+    TAILQ_ENTRY(drain) link;
+    client *asker;
+    uint64_t last_arrival; /* of the jobs that it awaits */
     uint64_t saves_durable;
     uint64_t saves_failed;
-    json_out reply;
-    cJSON *failures;
+    ARRAY(drain_failure) failures; /* the first few of those */
+    arena paths;                   /* what they point to */
 } drain;
 
-ckptd_code drain_begin(connection *client, bool then_stop, json_out *reply, ckptd_error *error)
+void drain_list_init(drain_list *self, session_table *sessions)
 {
-    server *owner = client->owner;
-    monitor *all = &owner->monitoring;
-    drain *self = calloc(1, sizeof *self);
-    if (self == NULL) {
+    *self = (drain_list){.sessions = sessions};
+    TAILQ_INIT(&self->waiting);
+}
+
+ckptd_code drain_begin(drain_list *self, client *asker, bool then_stop, ckptd_error *error)
+{
+    assert(client_is_monitor(asker) && !asker->awaits_reply);
+    drain *added = calloc(1, sizeof *added);
+    if (added == NULL) {
         return error_no_memory(error);
     }
-    log_line(LOG_LEVEL_INFO, "pid %d asks for a drain%s", client->pid,
+    log_line(LOG_LEVEL_INFO, "pid %d asks for a drain%s", asker->peer.pid,
              then_stop ? ", and then a stop" : "");
-    self->last_arrival = all->arrivals;
-    self->reply = *reply;
-    *reply = (json_out){0};
-    self->failures = json_add_array(&self->reply, self->reply.root, "failed");
-    client->awaited_drain = self;
-    all->drain_count++;
-    if (then_stop && !all->stop_wanted) {
-        all->stop_wanted = true;
-        all->stop_after = all->arrivals;
+    added->asker = asker;
+    added->last_arrival = self->sessions->arrivals;
+    TAILQ_INSERT_TAIL(&self->waiting, added, link);
+    asker->awaits_reply = true;
+    if (then_stop && !self->stop_wanted) {
+        self->stop_wanted = true;
+        self->stop_after = added->last_arrival;
     }
-    run *each = NULL;
-    TAILQ_FOREACH (each, &owner->runs, link) {
-        session_flush(each);
-    }
+    session_table_flush(self->sessions);
     return CKPTD_OK;
 }
 
-static void count(drain *self, const run *from, const save *work)
+/* If memory runs out, a failure is counted but not listed. */
+static void count_outcome(drain *self, const session *source, const job *work)
 {
-    if (work->failure.code == CKPTD_OK) {
+    if (work->state == JOB_DONE) {
         self->saves_durable++;
-    } else if (self->saves_failed++ < MAX_FAILURES_LISTED) {
-        json_out *out = &self->reply;
-        cJSON *item = json_add_object(out, self->failures, NULL);
-        json_add_text(out, item, "path", from->facts->path);
-        json_add_count(out, item, "rank", from->storage.rank);
-        status_add_step(out, item, "step", work->meta.step);
-        message_add_error(out, item, "error", &work->failure);
-    }
-}
-
-void drain_note_outcome(const run *from, const save *work)
-{
-    if (from->owner->monitoring.drain_count == 0 || work->is_removal) {
         return;
     }
-    const connection *each = NULL;
-    TAILQ_FOREACH (each, &from->owner->connections, link) {
-        if (each->awaited_drain != NULL && work->arrival <= each->awaited_drain->last_arrival) {
-            count(each->awaited_drain, from, work);
-        }
-    }
-}
-
-/* The earliest save or removal that is not over, or UINT64_MAX. */
-static uint64_t find_first_arrival(const server *owner)
-{
-    uint64_t first = UINT64_MAX;
-    const run *each = NULL;
-    TAILQ_FOREACH (each, &owner->runs, link) {
-        first = each->held == NULL ? first : size_min(first, each->held->arrival);
-        const save *work = NULL;
-        TAILQ_FOREACH (work, &each->queue, link) {
-            first = size_min(first, work->arrival);
-        }
-    }
-    return first;
-}
-
-static void answer(connection *client, bool stopping)
-{
-    drain *self = client->awaited_drain;
-    json_out *out = &self->reply;
-    json_add_count(out, out->root, "saves_durable", self->saves_durable);
-    json_add_count(out, out->root, "saves_failed", self->saves_failed);
-    json_add_flag(out, out->root, "stopping", stopping);
-    connection_send(client, out);
-    drain_leave(client);
-    connection_resume(client);
-}
-
-void drain_review(server *owner)
-{
-    monitor *all = &owner->monitoring;
-    if (all->drain_count == 0 && !all->stop_wanted) {
+    self->saves_failed++;
+    if (self->failures.count == MESSAGE_MAX_DRAIN_FAILURES) {
         return;
     }
-    const uint64_t first = find_first_arrival(owner);
-    const bool stops = all->stop_wanted && first > all->stop_after;
-    connection *each = NULL;
-    TAILQ_FOREACH (each, &owner->connections, link) {
-        if (each->awaited_drain != NULL && first > each->awaited_drain->last_arrival) {
-            answer(each, stops || owner->draining);
+    const drain_failure failure = {arena_strdup(&self->paths, session_path(source)),
+                                   source->runner.id.rank, job_step(work), work->result.failure};
+    if (failure.path != NULL) {
+        (void)array_push(&self->failures, failure);
+    }
+}
+
+void drain_observe(drain_list *self, const session_event *event)
+{
+    if (event->kind != SESSION_EVENT_FINISHED || !job_is_save(event->about)) {
+        return;
+    }
+    drain *each = NULL;
+    TAILQ_FOREACH (each, &self->waiting, link) {
+        if (event->about->arrival <= each->last_arrival) {
+            count_outcome(each, event->source, event->about);
         }
+    }
+}
+
+static void remove_drain(drain_list *self, drain *ended)
+{
+    TAILQ_REMOVE(&self->waiting, ended, link);
+    assert(TAILQ_FIRST(&self->waiting) != ended); /* which the analyser cannot see for itself */
+    ended->asker->awaits_reply = false;
+    free(ended->failures.items);
+    arena_free(&ended->paths);
+    free(ended);
+}
+
+bool drain_answer(drain_list *self)
+{
+    if (TAILQ_EMPTY(&self->waiting) && !self->stop_wanted) {
+        return false;
+    }
+    const uint64_t first_unfinished = session_table_first_arrival(self->sessions);
+    const bool stops = self->stop_wanted && first_unfinished > self->stop_after;
+    const bool stopping = stops || server_is_stopping(*self->sessions->services.server);
+    /* An older drain awaits no more than a newer one. */
+    drain *oldest = TAILQ_FIRST(&self->waiting);
+    for (; oldest != NULL && first_unfinished > oldest->last_arrival;
+         oldest = TAILQ_FIRST(&self->waiting)) {
+        client *asker = oldest->asker;
+        const drain_reply reply = {oldest->failures.items, oldest->failures.count,
+                                   oldest->saves_durable, oldest->saves_failed, stopping};
+        client_send_reply(asker, &(reply_message){REQUEST_DRAIN, .drain = reply});
+        remove_drain(self, oldest);
+        connection_resume(&asker->conn);
     }
     if (stops) {
-        all->stop_wanted = false;
-        server_drain(owner, "drained");
+        self->stop_wanted = false;
     }
+    return stops;
 }
 
-void drain_leave(connection *client)
+void drain_leave(drain_list *self, client *leaving)
 {
-    if (client->awaited_drain != NULL) {
-        cJSON_Delete(client->awaited_drain->reply.root);
-        free(client->awaited_drain);
-        client->awaited_drain = NULL;
-        client->owner->monitoring.drain_count--;
+    drain *each = NULL;
+    TAILQ_FOREACH (each, &self->waiting, link) {
+        if (each->asker == leaving) {
+            remove_drain(self, each);
+            return;
+        }
     }
 }

@@ -1,413 +1,388 @@
+/* A line is parsed, and its op decides how many descriptors it takes and who may ask. Then its
+ * fields are decoded, its handler runs, and the reply is sent.
+ *
+ * When things go wrong:
+ * - A request that fails gets its error as the reply, and the connection stays usable.
+ * - A save that is refused, even for a malformed field, counts as a failed save of its run.
+ * - Descriptors pair with messages by order alone. So a refused request still takes its own, and
+ *   after a line that may have been a save but was not understood, no more input is taken. */
 #include "daemon/ipc/handlers.h"
 
-#include <inttypes.h>
-#include <string.h>
+#include <assert.h>
 
 #include "common/util/forkguard.h"
-#include "daemon/ipc/drain.h"
-#include "daemon/ipc/watch.h"
-#include "daemon/memory/budget.h"
 #include "daemon/monitor/metrics.h"
-#include "daemon/monitor/recorder.h"
 #include "daemon/monitor/status.h"
 #include "daemon/os/log.h"
+#include "daemon/session/session_table.h"
 
-/* No machine has this much, and sums of it cannot overflow. */
-#define MAX_SLOT_BYTES (UINT64_C(1) << 46)
+/* One request, from its line to its reply. */
+typedef struct exchange {
+    const handler_services *services;
+    client *from;
+    request_message request;
+    arena memory; /* what that points to */
+    int fds[2];   /* a handler that keeps one sets it to -1 */
 
-typedef struct request {
-    connection *client;
-    const cJSON *message;
-    int fds[2];      /* a handler that keeps one sets it to -1 */
-    bool understood; /* its op is known, and so how many descriptors are its own */
-    json_out reply;
-    bool answered_later;
-    snapshot handed; /* a slot that goes with the reply */
-    ckptd_error error;
-} request;
+    reply_message reply;
+    buffer reply_text;  /* what that points to */
+    int reply_fd;       /* borrowed, to go with it; or -1 */
+    bool reply_is_done; /* the handler has sent it, or left it to a drain */
+} exchange;
 
-static int keep_fd(request *self, size_t index)
+static int take_fd(exchange *self, size_t index)
 {
     const int fd = self->fds[index];
     self->fds[index] = -1;
     return fd;
 }
 
-static ckptd_code handle_status(request *self)
+static bool daemon_is_stopping(const exchange *self)
 {
-    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
-    const bool with_history = json_flag(&in, self->message, "history");
-    TRY(in.code);
-    status_describe(self->client->owner, with_history, &self->reply);
+    return server_is_stopping(*self->services->view->state);
+}
+
+static ckptd_code handle_status(exchange *self, ckptd_error *error)
+{
+    (void)error;
+    status_encode_reply(self->services->view, self->request.status.history, &self->reply_text);
+    connection_send(&self->from->conn, &self->reply_text);
+    self->reply_is_done = true;
     return CKPTD_OK;
 }
 
-static ckptd_code handle_metrics(request *self)
+static ckptd_code handle_metrics(exchange *self, ckptd_error *error)
 {
-    buffer text = {0};
-    metrics_write(self->client->owner, &text);
-    ckptd_code code = CKPTD_OK;
-    if (text.failed) {
-        code = error_no_memory(&self->error);
-    } else if (text.size > MESSAGE_MAX_REPLY_BYTES / 2) {
-        code = error_set(&self->error, CKPTD_ERR_LIMIT,
+    buffer *text = &self->reply_text;
+    metrics_write(self->services->view, text);
+    if (text->failed) {
+        return error_no_memory(error);
+    }
+    if (text->size > MESSAGE_MAX_REPLY_BYTES / 2) {
+        return error_set(error, CKPTD_ERR_LIMIT,
                          "the metrics are over 4 MiB, as the runs have such long paths; "
                          "--metrics-file has no such limit");
-    } else {
-        json_add_text(&self->reply, self->reply.root, "text", text.data);
     }
-    buffer_free(&text);
-    return code;
+    self->reply.metrics.text = text->data;
+    return CKPTD_OK;
 }
 
 /* A trainer must never wait behind a drain, or be dropped as a watcher. */
-static ckptd_code check_no_run(request *self)
+static ckptd_code check_not_trainer(const client *from, ckptd_error *error)
 {
-    return self->client->run == NULL
-               ? CKPTD_OK
-               : error_set(&self->error, CKPTD_ERR_PROTOCOL,
-                           "this connection has opened a run, so use another for that");
-}
-
-static ckptd_code handle_watch(request *self)
-{
-    TRY(check_no_run(self));
-    status_identify(self->client->owner, &self->reply);
-    json_add_flag(&self->reply, self->reply.root, "draining", self->client->owner->draining);
-    watch_subscribe(self->client);
+    if (from->role == CLIENT_TRAINER) {
+        return error_set(error, CKPTD_ERR_PROTOCOL,
+                         "this connection has opened a run, so use another for that");
+    }
     return CKPTD_OK;
 }
 
-static ckptd_code handle_drain(request *self)
+static ckptd_code handle_watch(exchange *self, ckptd_error *error)
 {
-    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
-    const bool then_stop = json_flag(&in, self->message, "stop");
-    TRY(in.code);
-    TRY(check_no_run(self));
-    /* A save call returns once its message is sent, which may be before that is read. */
-    run *each = NULL;
-    TAILQ_FOREACH (each, &self->client->owner->runs, link) {
-        if (each->client != NULL) {
-            connection_catch_up(each->client);
+    TRY(check_not_trainer(self->from, error));
+    self->reply.watch = (watch_reply){self->services->view->identity, daemon_is_stopping(self)};
+    watch_subscribe(self->services->watchers, self->from);
+    return CKPTD_OK;
+}
+
+static ckptd_code handle_drain(exchange *self, ckptd_error *error)
+{
+    TRY(check_not_trainer(self->from, error));
+    /* A save call returns once its message is sent, which may be before that is read. Catching up
+     * with a trainer may close its connection, but no other. */
+    for (client *each = TAILQ_FIRST(&self->from->list->all), *next = NULL; each != NULL;
+         each = next) {
+        next = TAILQ_NEXT(each, link);
+        if (each->role == CLIENT_TRAINER) {
+            connection_catch_up(&each->conn);
         }
     }
-    TRY(drain_begin(self->client, then_stop, &self->reply, &self->error));
-    self->answered_later = true;
+    TRY(drain_begin(self->services->drains, self->from, self->request.drain.stop, error));
+    self->reply_is_done = true;
     return CKPTD_OK;
 }
 
-static void hand_over_slot(request *self)
+static ckptd_code check_may_open(const exchange *self, ckptd_error *error)
 {
-    const snapshot *memory = &self->handed;
-    budget_grant(self->client->run, &(budget_request){.slot_bytes = memory->size_bytes,
-                                                      .slots = 1,
-                                                      .room_bytes = COUNT_LIMIT,
-                                                      .held = true});
-    session_inherit(self->client->run, memory);
-    cJSON *slot = json_add_object(&self->reply, self->reply.root, "slot");
-    json_add_count(&self->reply, slot, "step", (uint64_t)memory->step);
-    json_add_count(&self->reply, slot, "table_offset", memory->table_offset);
-    json_add_count(&self->reply, slot, "table_bytes", memory->table_bytes);
-}
-
-/* A self-started daemon has the hard limits of the job that started it, so it turns away a client
- * that can start a daemon with a higher one. If that daemon would be no worse for any job, this one
- * makes way for it. */
-static ckptd_code check_limits(request *self)
-{
-    server *owner = self->client->owner;
-    if (!owner->config->detach || json_find(self->message, "limits") == NULL) {
-        return CKPTD_OK;
-    }
-    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
-    const rlimit_set theirs = rlimit_read(&in, json_object(&in, self->message, "limits"));
-    TRY(in.code);
-    const char *flag = rlimit_find_lower(&owner->limits, &theirs);
-    if (flag == NULL) {
-        return CKPTD_OK;
-    }
-    if (rlimit_find_lower(&theirs, &owner->limits) == NULL) {
-        server_drain(owner, "a job with higher limits starts the next daemon");
-    }
-    json_add_flag(&self->reply, self->reply.root, "limited", true);
-    json_add_flag(&self->reply, self->reply.root, "draining", owner->draining);
-    return error_set(&self->error, CKPTD_ERR_LIMIT,
-                     "it was started by a job with a lower `ulimit -H %s`", flag);
-}
-
-static ckptd_code handle_open(request *self)
-{
-    ckptd_error *error = &self->error;
-    json_in in = {CKPTD_ERR_PROTOCOL, error, CKPTD_OK};
-    const uint64_t protocol = json_count(&in, self->message, "protocol");
-    if (in.code == CKPTD_OK && protocol != PROTOCOL_VERSION) {
-        return error_set(error, CKPTD_ERR_UNSUPPORTED,
-                         "the client speaks protocol %" PRIu64
-                         ", and this daemon (ckptd " CKPTD_VERSION ") speaks %d",
-                         protocol, PROTOCOL_VERSION);
-    }
-    session_identity identity = {.path = json_text(&in, self->message, "path")};
-    identity.key = json_find(self->message, "directory") == NULL
-                       ? ""
-                       : json_text(&in, self->message, "directory");
-    const bool takes_slot = json_flag(&in, self->message, "takes_slot");
-    identity.epoch = json_count(&in, self->message, "epoch");
-    if (!token_parse(json_text(&in, self->message, "writer"), &identity.writer)) {
-        json_reject(&in, "writer", "16 hexadecimal digits");
-    }
-    const uint64_t rank = json_count_or(&in, self->message, "rank", 0);
-    const uint64_t ranks = json_count_or(&in, self->message, "ranks", 1);
-    if (rank >= ranks || ranks > CKPTD_MAX_RANKS) {
-        json_reject(&in, "rank", "below \"ranks\", which is at most 100000");
-    }
-    identity.rank = (uint32_t)rank;
-    identity.ranks = (uint32_t)ranks;
-    identity.highest_step = (int64_t)json_count_or(&in, self->message, "steps_below", 0) - 1;
-    TRY(in.code);
-    if (self->client->run != NULL) {
+    const client_role role = self->from->role;
+    if (role == CLIENT_TRAINER) {
         return error_set(error, CKPTD_ERR_PROTOCOL, "this connection has opened a run already");
     }
-    if (self->client->is_watcher) {
+    if (role == CLIENT_WATCHER) {
         return error_set(error, CKPTD_ERR_PROTOCOL, "a watcher cannot open a run");
     }
-    if (self->client->is_monitor && self->client->owner->draining) {
+    if (role == CLIENT_MONITOR && daemon_is_stopping(self)) {
         return error_set(error, CKPTD_ERR_DAEMON, "the daemon is stopping");
     }
     if (self->fds[1] < 0) {
         return error_set(error, CKPTD_ERR_PROTOCOL,
                          "two descriptors must come with it: the run's and its epoch's lock's");
     }
-    TRY(check_limits(self));
-    identity.folder_fd = keep_fd(self, 0);
-    identity.live_fd = keep_fd(self, 1);
-    if (session_attach(self->client, &identity, error) != CKPTD_OK) {
-        log_line(LOG_LEVEL_ERROR, "%s: refused pid %d: %s", identity.path, self->client->pid,
-                 error->message);
+    return CKPTD_OK;
+}
+
+/* A self-started daemon has the hard limits of the job that started it, so it turns away a client
+ * that can start a daemon with a higher one. If that daemon would be no worse for any job, this one
+ * makes way for it. */
+static ckptd_code check_limits(exchange *self, ckptd_error *error)
+{
+    const handler_services *services = self->services;
+    const open_request *asked = &self->request.open;
+    if (services->inherited_limits == NULL || !asked->has_limits) {
+        return CKPTD_OK;
+    }
+    const char *flag = rlimit_find_lower(services->inherited_limits, &asked->limits);
+    if (flag == NULL) {
+        return CKPTD_OK;
+    }
+    if (rlimit_find_lower(&asked->limits, services->inherited_limits) == NULL) {
+        services->stop(services->stop_context, "a job with higher limits starts the next daemon");
+    }
+    self->reply.open.limited = true;
+    self->reply.open.draining = daemon_is_stopping(self);
+    return error_set(error, CKPTD_ERR_LIMIT, "it was started by a job with a lower `ulimit -H %s`",
+                     flag);
+}
+
+static ckptd_code create_session(exchange *self, session **created, ckptd_error *error)
+{
+    session_table *sessions = self->services->sessions;
+    TRY(session_table_check_room(sessions, self->from->peer.pid, error));
+    const int run_fd = take_fd(self, 0);
+    const int live_fd = take_fd(self, 1);
+    TRY(session_create(sessions, &self->request.open, run_fd, live_fd, created, error));
+    if (recorder_add_session(self->services->recorded, *created, error) != CKPTD_OK) {
+        session_discard(*created);
         return error_code(error);
     }
-    self->client->is_monitor = false;
-    status_identify(self->client->owner, &self->reply);
-    json_add_flag(&self->reply, self->reply.root, "takes_reports", true);
-    self->handed = snapshot_cache_take(self->client->owner, self->client->run->key);
-    if (takes_slot && self->handed.fd >= 0 && self->client->output.size == 0) {
-        hand_over_slot(self);
-    } else {
-        snapshot_cache_release(self->client->owner, &self->handed);
+    return CKPTD_OK;
+}
+
+/* A descriptor can go only with the first byte of what is sent. */
+static void hand_back_slot(exchange *self, session *opened)
+{
+    if (!self->request.open.takes_slot || connection_unsent_bytes(&self->from->conn) > 0) {
+        session_decline_inheritance(opened);
+        return;
+    }
+    const snapshot_slot *slot = session_inherit(opened);
+    if (slot == NULL) {
+        return;
+    }
+    open_reply *reply = &self->reply.open;
+    reply->has_slot = true;
+    reply->step = slot->step;
+    reply->table_offset = slot->table_offset;
+    reply->table_bytes = slot->table_bytes;
+    self->reply_fd = slot->fd;
+}
+
+static ckptd_code handle_open(exchange *self, ckptd_error *error)
+{
+    TRY(check_may_open(self, error));
+    TRY(check_limits(self, error));
+    session *opened = session_table_find(self->services->sessions, &self->request.open);
+    if (opened == NULL && create_session(self, &opened, error) != CKPTD_OK) {
+        log_line(LOG_LEVEL_ERROR, "%s: refused pid %d: %s", self->request.open.path,
+                 self->from->peer.pid, error->message);
+        return error_code(error);
+    }
+    client_attach(self->from, opened);
+    self->reply.open.daemon = self->services->view->identity;
+    hand_back_slot(self, opened);
+    return CKPTD_OK;
+}
+
+static ckptd_code handle_reserve(exchange *self, ckptd_error *error)
+{
+    (void)error;
+    session *opened = self->from->opened;
+    session_reserve(opened, &self->request.reserve);
+    self->reply.reserve.slot_bytes = opened->reserved.slot_bytes;
+    self->reply.reserve.slots = opened->reserved.slots;
+    return CKPTD_OK;
+}
+
+/* A save, an await or a removal. */
+static ckptd_code handle_job(exchange *self, ckptd_error *error)
+{
+    if (self->request.op == REQUEST_SAVE) {
+        recorder_report(self->services->recorded, self->from->opened,
+                        &(report_request){.busy_waits = self->request.save.busy_waits});
+    }
+    job *created = NULL;
+    TRY(job_create(&self->request, &self->memory, take_fd(self, 0), &created, error));
+    return session_enqueue(self->from->opened, created, error);
+}
+
+static ckptd_code handle_fill(exchange *self, ckptd_error *error)
+{
+    return session_fill(self->from->opened, &self->request.fill, error);
+}
+
+static ckptd_code handle_flush(exchange *self, ckptd_error *error)
+{
+    (void)error;
+    session_flush(self->from->opened);
+    return CKPTD_OK;
+}
+
+static ckptd_code handle_report(exchange *self, ckptd_error *error)
+{
+    (void)error;
+    const session *opened = self->from->opened;
+    const report_request *told = &self->request.report;
+    recorder_report(self->services->recorded, opened, told);
+    if (told->failure_count > 0) {
+        log_line(LOG_LEVEL_ERROR, "%s: the trainer reports: %s", session_path(opened),
+                 told->failure.message);
+        watch_publish_failure(self->services->watchers, opened, told->failed_step, &told->failure,
+                              true);
     }
     return CKPTD_OK;
 }
 
-static ckptd_code handle_reserve(request *self)
+static ckptd_code handle_close(exchange *self, ckptd_error *error)
 {
-    run *asker = self->client->run;
-    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
-    const uint64_t slot_bytes = json_count(&in, self->message, "slot_bytes");
-    const uint64_t slots = json_count(&in, self->message, "slots");
-    const uint64_t room_bytes = json_count_or(&in, self->message, "room_bytes", COUNT_LIMIT);
-    const uint64_t resident_bytes = json_count_or(&in, self->message, "resident_bytes", 0);
-    const bool held = json_flag(&in, self->message, "held");
-    if (slots < 1 || slots > MESSAGE_MAX_SLOTS) {
-        json_reject(&in, "slots", "1, 2 or 3");
-    }
-    if (slot_bytes > MAX_SLOT_BYTES) {
-        json_reject(&in, "slot_bytes", "at most 64 TiB");
-    }
-    json_add_flag(&self->reply, self->reply.root, "held", held);
-    TRY(in.code);
-    const uint64_t before_bytes = asker->slot_bytes;
-    budget_grant(asker, &(budget_request){slot_bytes, slots, room_bytes, resident_bytes, held});
-    if (before_bytes != 0 && before_bytes != asker->slot_bytes) {
-        session_drop_slots(asker);
-    }
-    json_add_count(&self->reply, self->reply.root, "slot_bytes", asker->slot_bytes);
-    json_add_count(&self->reply, self->reply.root, "slots", asker->slots);
+    (void)error;
+    session_note_close(self->from->opened, self->request.close.crashed);
     return CKPTD_OK;
 }
 
-static ckptd_code enqueue_save(request *self, bool has_slot)
-{
-    run *target = self->client->run;
-    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
-    const cJSON *meta = json_object(&in, self->message, "save");
-    const uint64_t sequence = json_count(&in, meta, "sequence");
-    json_add_count(&self->reply, self->reply.root, "sequence", sequence);
-    recorder_counts(target, &in, self->message);
-    save *work = NULL;
-    if (in.code != CKPTD_OK ||
-        (has_slot ? job_from_message(self->message, keep_fd(self, 0), &work, &self->error)
-                  : job_from_await(self->message, &work, &self->error)) != CKPTD_OK ||
-        session_enqueue(target, work, &self->error) != CKPTD_OK) {
-        ckptd_error ignored;
-        in = (json_in){CKPTD_ERR_PROTOCOL, &ignored, CKPTD_OK};
-        const int64_t step = (int64_t)json_count(&in, meta, "step");
-        recorder_refusal(target, sequence, in.code == CKPTD_OK ? step : -1, &self->error);
-        session_note_refusal(target, sequence);
-        return error_code(&self->error);
-    }
-    return CKPTD_OK;
-}
-
-static ckptd_code handle_save(request *self)
-{
-    return enqueue_save(self, true);
-}
-
-static ckptd_code handle_await(request *self)
-{
-    return enqueue_save(self, false);
-}
-
-static ckptd_code handle_remove(request *self)
-{
-    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
-    json_add_count(&self->reply, self->reply.root, "sequence",
-                   json_count(&in, self->message, "sequence"));
-    TRY(in.code);
-    save *work = NULL;
-    TRY(job_from_removal(self->message, &work, &self->error));
-    return session_enqueue(self->client->run, work, &self->error);
-}
-
-/* The save may have failed already, with the news still on its way. */
-static ckptd_code handle_fill(request *self)
-{
-    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
-    save *work = session_find(self->client->run, json_count(&in, self->message, "sequence"));
-    const uint64_t filled_bytes = json_count(&in, self->message, "filled_bytes");
-    const bool give_up = json_flag(&in, self->message, "give_up");
-    const char *reason = json_find(self->message, "reason") == NULL
-                             ? "no reason was given"
-                             : json_text(&in, self->message, "reason");
-    if (work != NULL && in.code == CKPTD_OK && give_up) {
-        ckptd_error cause;
-        error_format(&cause, CKPTD_ERR_INTERRUPTED, "the trainer gave it up: %s", reason);
-        stream_window_break(&work->data, &cause);
-    } else if (work != NULL && in.code == CKPTD_OK &&
-               !stream_window_fill(&work->data, filled_bytes)) {
-        json_reject(&in, "filled_bytes", "between the last one and data_bytes");
-    }
-    return in.code;
-}
-
-static ckptd_code handle_flush(request *self)
-{
-    session_flush(self->client->run);
-    return CKPTD_OK;
-}
-
-static ckptd_code handle_report(request *self)
-{
-    return recorder_report(self->client->run, self->message, &self->error);
-}
-
-static ckptd_code handle_close(request *self)
-{
-    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
-    const bool crashed = json_flag(&in, self->message, "crashed");
-    TRY(in.code);
-    self->client->run->said_goodbye = true;
-    self->client->run->crashed = crashed;
-    return CKPTD_OK;
-}
-
+/* Who may ask. */
 typedef enum privilege { ANY_MONITOR, OWN_MONITOR, OWN_USER, OPEN_RUN } privilege;
 
-typedef struct operation {
-    const char *name;
+static const struct {
     privilege needs;
-    size_t fd_count;
-    ckptd_code (*handle)(request *self);
-} operation;
-
-static const operation operations[] = {
-    {"status", ANY_MONITOR, 0, handle_status},   {"open", OWN_USER, 2, handle_open},
-    {"reserve", OPEN_RUN, 0, handle_reserve},    {"save", OPEN_RUN, 1, handle_save},
-    {"await", OPEN_RUN, 0, handle_await},        {"fill", OPEN_RUN, 0, handle_fill},
-    {"flush", OPEN_RUN, 0, handle_flush},        {"remove", OPEN_RUN, 0, handle_remove},
-    {"close", OPEN_RUN, 0, handle_close},        {"report", OPEN_RUN, 0, handle_report},
-    {"metrics", ANY_MONITOR, 0, handle_metrics}, {"watch", ANY_MONITOR, 0, handle_watch},
-    {"drain", OWN_MONITOR, 0, handle_drain},
+    ckptd_code (*handle)(exchange *self, ckptd_error *error);
+} operations[REQUEST_OP_COUNT] = {
+    [REQUEST_OPEN] = {OWN_USER, handle_open},
+    [REQUEST_RESERVE] = {OPEN_RUN, handle_reserve},
+    [REQUEST_SAVE] = {OPEN_RUN, handle_job},
+    [REQUEST_AWAIT] = {OPEN_RUN, handle_job},
+    [REQUEST_FILL] = {OPEN_RUN, handle_fill},
+    [REQUEST_FLUSH] = {OPEN_RUN, handle_flush},
+    [REQUEST_REMOVE] = {OPEN_RUN, handle_job},
+    [REQUEST_REPORT] = {OPEN_RUN, handle_report},
+    [REQUEST_CLOSE] = {OPEN_RUN, handle_close},
+    [REQUEST_STATUS] = {ANY_MONITOR, handle_status},
+    [REQUEST_METRICS] = {ANY_MONITOR, handle_metrics},
+    [REQUEST_WATCH] = {ANY_MONITOR, handle_watch},
+    [REQUEST_DRAIN] = {OWN_MONITOR, handle_drain},
 };
 
-static ckptd_code perform(request *self, const operation *which)
+/* A new client that asks what a monitor would is one from then on. */
+static ckptd_code authorize(client *from, request_op op, ckptd_error *error)
 {
-    connection *client = self->client;
-    self->understood = true;
-    json_add_text(&self->reply, self->reply.root, "op", which->name);
-    /* They are taken whatever follows, or a refused request's would go to the next one. */
-    for (size_t i = 0; i < which->fd_count; i++) {
-        self->fds[i] = inbox_take_fd(&client->input);
+    const privilege needs = operations[op].needs;
+    if (needs != ANY_MONITOR && !from->peer.is_owner) {
+        return error_set(error, CKPTD_ERR_DENIED, "another user may only monitor this daemon");
     }
-    if (which->needs != ANY_MONITOR && !client->is_owner) {
-        return error_set(&self->error, CKPTD_ERR_DENIED,
-                         "another user may only monitor this daemon");
+    if (needs == OPEN_RUN && from->role != CLIENT_TRAINER) {
+        return error_set(error, CKPTD_ERR_PROTOCOL, "\"open\" must come before \"%s\"",
+                         request_op_name(op));
     }
-    if (which->needs == OPEN_RUN && client->run == NULL) {
-        return error_set(&self->error, CKPTD_ERR_PROTOCOL, "\"open\" must come before \"%s\"",
-                         which->name);
+    if ((needs == ANY_MONITOR || needs == OWN_MONITOR) && from->role == CLIENT_NEW) {
+        client_set_role(from, CLIENT_MONITOR);
     }
-    client->is_monitor |= which->needs <= OWN_MONITOR && client->run == NULL;
-    return which->handle(self);
+    return CKPTD_OK;
 }
 
-static ckptd_code dispatch(request *self)
+/* NULL unless it is a save or an await. */
+static const save_meta *meta_of(const request_message *request)
 {
-    json_in in = {CKPTD_ERR_PROTOCOL, &self->error, CKPTD_OK};
-    const char *name = json_text(&in, self->message, "op");
-    TRY(in.code);
-    for (size_t i = 0; i < COUNT_OF(operations); i++) {
-        if (strcmp(name, operations[i].name) == 0) {
-            return perform(self, &operations[i]);
-        }
+    if (request->op == REQUEST_SAVE) {
+        return &request->save.meta;
     }
-    return error_set(
-        &self->error, CKPTD_ERR_UNSUPPORTED,
-        "there is no op \"%.64s\"; try \"status\", \"metrics\", \"watch\" or \"drain\"", name);
+    return request->op == REQUEST_AWAIT ? &request->await.meta : NULL;
 }
 
-/* "ok" is the first field of every reply, though it is known last. */
-static json_out begin_reply(void)
+/* The fields that a reply repeats whether or not the request succeeds. */
+static void echo_fields(const request_message *request, reply_message *reply)
 {
-    json_out reply = json_begin();
-    json_add_flag(&reply, reply.root, "ok", true);
-    return reply;
+    const save_meta *meta = meta_of(request);
+    reply->unread = false;
+    if (meta != NULL) {
+        reply->sequence = meta->sequence;
+    } else if (request->op == REQUEST_REMOVE) {
+        reply->sequence = request->remove.sequence;
+    } else if (request->op == REQUEST_RESERVE) {
+        reply->reserve.held = request->reserve.held;
+    }
 }
 
-static void send_reply(connection *client, json_out *reply, const ckptd_error *failure)
+static void count_refused_save(const exchange *self, const save_meta *meta,
+                               const ckptd_error *cause)
 {
-    if (failure != NULL && !reply->failed) {
-        reply->root->child->type = cJSON_False;
-        message_add_error(reply, reply->root, "error", failure);
-    }
-    connection_send(client, reply);
+    session *opened = self->from->opened;
+    log_line(LOG_LEVEL_ERROR, "%s: refused a save: %s", session_path(opened), cause->message);
+    recorder_refusal(self->services->recorded, opened, meta->sequence, meta->step, cause);
+    watch_publish_failure(self->services->watchers, opened, meta->step, cause, false);
+    session_note_refusal(opened, meta->sequence);
 }
 
-void handlers_dispatch(connection *client, const char *line, size_t length)
+/* Leaves reply.op as REQUEST_NONE if the op is not understood. */
+static ckptd_code perform(exchange *self, const cJSON *json, ckptd_error *error)
 {
-    request self = {.client = client, .fds = {-1, -1}, .reply = begin_reply(), .handed.fd = -1};
-    cJSON *message = NULL;
-    ckptd_code code = json_parse(line, length, CKPTD_ERR_PROTOCOL, &message, &self.error);
-    self.message = message;
-    code = code == CKPTD_OK ? dispatch(&self) : error_prefix(&self.error, "malformed message");
-    if (self.handed.fd >= 0) {
-        connection_send_fd(client, &self.reply, self.handed.fd);
-        snapshot_cache_release(client->owner, &self.handed);
-    } else if (!self.answered_later) {
-        send_reply(client, &self.reply, code == CKPTD_OK ? NULL : &self.error);
+    request_op op = REQUEST_NONE;
+    TRY(request_decode_op(json, &op, error));
+    self->reply.op = op;
+    assert(request_fd_count(op) <= COUNT_OF(self->fds));
+    for (size_t i = 0; i < request_fd_count(op); i++) {
+        self->fds[i] = inbox_take_fd(&self->from->conn.input);
     }
-    /* Descriptors pair with messages by order alone, and saves must keep theirs. So nothing may
-     * follow a message that was not understood and may have been one. */
-    if (!self.understood && (client->input.fd_count > 0 || code == CKPTD_ERR_NO_MEMORY)) {
-        connection_drop_input(client);
+    TRY(authorize(self->from, op, error));
+
+    ckptd_code code = request_decode(json, op, &self->memory, &self->request, error);
+    echo_fields(&self->request, &self->reply);
+    if (code == CKPTD_OK) {
+        code = operations[op].handle(self, error);
     }
-    cJSON_Delete(message);
+    const save_meta *meta = meta_of(&self->request);
+    if (code != CKPTD_OK && meta != NULL) {
+        count_refused_save(self, meta, error);
+    }
+    return code;
+}
+
+static void send_reply(const exchange *self)
+{
+    if (self->reply_fd < 0) {
+        client_send_reply(self->from, &self->reply);
+        return;
+    }
+    buffer line = {0};
+    reply_encode(&self->reply, &line);
+    connection_send_with_fd(&self->from->conn, &line, self->reply_fd);
+    buffer_free(&line);
+}
+
+void handlers_dispatch(const handler_services *services, client *from, const char *line,
+                       size_t length)
+{
+    exchange self = {
+        .services = services, .from = from, .fds = {-1, -1}, .reply.unread = true, .reply_fd = -1};
+    ckptd_error *error = &self.reply.error;
+    cJSON *json = NULL;
+    if (json_parse(line, length, CKPTD_ERR_PROTOCOL, &json, error) != CKPTD_OK) {
+        error_format_prefix(error, "malformed message");
+    } else {
+        error->code = perform(&self, json, error);
+    }
+    if (!self.reply_is_done) {
+        send_reply(&self);
+    }
+    const bool may_have_had_fds =
+        from->conn.input.fd_count > 0 || error->code == CKPTD_ERR_NO_MEMORY;
+    if (self.reply.op == REQUEST_NONE && may_have_had_fds) {
+        connection_drop_input(&from->conn);
+        watch_leave(services->watchers, from);
+    }
+
     for (size_t i = 0; i < COUNT_OF(self.fds); i++) {
         forkguard_close(&self.fds[i]);
     }
-}
-
-void handlers_refuse(connection *client, const ckptd_error *error)
-{
-    json_out reply = begin_reply();
-    send_reply(client, &reply, error);
+    buffer_free(&self.reply_text);
+    arena_free(&self.memory);
+    cJSON_Delete(json);
 }

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "common/util/forkguard.h"
-#include "daemon/os/systemd_socket.h"
+#include "daemon/ipc/systemd_socket.h"
 
 typedef struct lock_path {
     char text[sizeof(struct sockaddr_un) + sizeof ADDRESS_LOCK_SUFFIX];
@@ -80,14 +80,14 @@ static ckptd_code remove_stale(const address *place, ckptd_error *error)
 
 /* The daemon's user is no member of the monitor group, so cannot give it the socket. Then anyone
  * may connect, and the check of each peer's credentials decides. */
-static ckptd_code bind_socket(const settings *config, const address *place, int *fd,
+static ckptd_code bind_socket(const listener *opened, const address *place, int *fd,
                               ckptd_error *error)
 {
     TRY(remove_stale(place, error));
     const struct sockaddr_un *name = &place->socket;
     *fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     /* bind gives the file the socket's own mode. */
-    const bool listening = *fd >= 0 && fchmod(*fd, config->has_monitor_group ? 0666 : 0600) == 0 &&
+    const bool listening = *fd >= 0 && fchmod(*fd, opened->admits_others ? 0666 : 0600) == 0 &&
                            bind(*fd, (const struct sockaddr *)name, sizeof *name) == 0 &&
                            listen(*fd, SOMAXCONN) == 0;
     if (listening) {
@@ -99,7 +99,7 @@ static ckptd_code bind_socket(const settings *config, const address *place, int 
 }
 
 /* Under the units, systemd has made the folder, and removes it after a crash too. */
-static ckptd_code open_monitor(const settings *config, listener *opened, ckptd_error *error)
+static ckptd_code open_monitor(listener *opened, ckptd_error *error)
 {
     address monitor;
     if (!address_of_monitor(&opened->place, &monitor)) {
@@ -113,31 +113,27 @@ static ckptd_code open_monitor(const settings *config, listener *opened, ckptd_e
     if (mkdir(folder, 0755) != 0 && errno != EEXIST) {
         return error_errno(error, errno, "creating %s", folder);
     }
-    return bind_socket(config, &monitor, &opened->monitor_fd, error);
+    return bind_socket(opened, &monitor, &opened->monitor_fd, error);
 }
 
-static ckptd_code refuse_systemds(const address *place, ckptd_error *error)
+ckptd_code listener_open(const char *path, bool admits_others, listener *opened, ckptd_error *error)
 {
-    return !place->is_service ? CKPTD_OK
-                              : error_set(error, CKPTD_ERR_INVALID,
-                                          "%s is systemd's, which starts the daemon when it is "
-                                          "needed; give --socket to run another",
-                                          place->socket.sun_path);
-}
-
-ckptd_code listener_open(const settings *config, listener *opened, ckptd_error *error)
-{
-    *opened = (listener){.fd = -1, .lock_fd = -1, .monitor_fd = -1};
+    *opened = (listener){.fd = -1, .lock_fd = -1, .monitor_fd = -1, .admits_others = admits_others};
     TRY(systemd_socket_take(&opened->fd, &opened->place, error));
     if (opened->fd >= 0) {
         opened->activated = true;
-        return open_monitor(config, opened, error);
+        return open_monitor(opened, error);
     }
-    TRY(address_resolve(config->socket_path, &opened->place, error));
-    TRY(refuse_systemds(&opened->place, error));
+    TRY(address_resolve(path, &opened->place, error));
+    if (opened->place.is_service) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "%s is systemd's, which starts the daemon when it is needed; give "
+                         "--socket to run another",
+                         opened->place.socket.sun_path);
+    }
     TRY(address_make_directory(&opened->place, error));
     TRY(lock(opened, error));
-    const ckptd_code code = bind_socket(config, &opened->place, &opened->fd, error);
+    const ckptd_code code = bind_socket(opened, &opened->place, &opened->fd, error);
     if (code != CKPTD_OK) {
         unlock(opened);
         listener_close(opened);
@@ -159,7 +155,7 @@ bool listener_has_lost_path(const listener *opened)
            errno == ENOENT;
 }
 
-ckptd_code listener_renew(const settings *config, listener *opened, ckptd_error *error)
+ckptd_code listener_renew(listener *opened, ckptd_error *error)
 {
     if (!has_lock(opened)) {
         const int removed_fd = opened->lock_fd;
@@ -167,7 +163,7 @@ ckptd_code listener_renew(const settings *config, listener *opened, ckptd_error 
         close(removed_fd);
     }
     int fd = -1;
-    TRY(bind_socket(config, &opened->place, &fd, error));
+    TRY(bind_socket(opened, &opened->place, &fd, error));
     dup3(fd, opened->fd, O_CLOEXEC);
     close(fd);
     return CKPTD_OK;

@@ -3,19 +3,29 @@
 #ifndef CKPTD_DAEMON_MEMORY_BUDGET_H
 #define CKPTD_DAEMON_MEMORY_BUDGET_H
 
-#include "daemon/session/session.h"
+#include "daemon/memory/snapshot_cache.h"
+#include "proto/requests.h"
 
-typedef struct budget_request {
+/* What one session may have. Zeroed, it is nothing. Only the budget changes it. */
+typedef struct reservation {
     uint64_t slot_bytes;
     uint64_t slots;
-    uint64_t room_bytes; /* what the client's own cgroup, which is charged for slots, has left */
-    uint64_t resident_bytes; /* what must lie in the slot throughout a save in windows */
-    bool held;               /* the client has this memory already, so it is only counted */
-} budget_request;
+} reservation;
 
-/* Replaces the run's grant: the slots asked for, else fewer, else one small one for windows. */
-void budget_grant(run *asker, const budget_request *asked);
+typedef struct budget {
+    uint64_t limit_bytes;
+    uint64_t granted_bytes; /* the sum of all reservations */
+    snapshot_cache *cache;  /* which counts against the limit too, and gives way */
+} budget;
 
-void budget_release(run *holder);
+/* Replaces *own: by the slots asked for, else by fewer, else by one small one for windows. */
+void budget_grant(budget *self, reservation *own, const reserve_request *asked);
+
+void budget_release(budget *self, reservation *own);
+
+static inline uint64_t reservation_bytes(const reservation *own)
+{
+    return own->slot_bytes * own->slots;
+}
 
 #endif

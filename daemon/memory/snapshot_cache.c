@@ -2,116 +2,105 @@
 
 #include <assert.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "common/util/clock.h"
-#include "common/util/machine.h"
 #include "common/util/text.h"
+#include "daemon/os/capacity.h"
 #include "daemon/os/log.h"
 
-typedef struct closing {
-    pool_task task;
-    int fd;
-} closing;
-
-static void run_close(pool_task *task, unsigned worker)
+void snapshot_cache_init(snapshot_cache *self, uint64_t hold_ms)
 {
-    (void)worker;
-    closing *work = CONTAINER_OF(task, closing, task);
-    close(work->fd);
-    free(work);
+    *self = (snapshot_cache){.hold_ms = hold_ms};
+    TAILQ_INIT(&self->entries);
 }
 
-void snapshot_cache_release(server *owner, snapshot *memory)
+void snapshot_cache_close(snapshot_cache *self)
 {
-    if (memory->fd < 0) {
-        return;
+    self->hold_ms = 0;
+    while (!TAILQ_EMPTY(&self->entries)) {
+        snapshot_cache_evict(self, TAILQ_FIRST(&self->entries));
     }
-    closing *work = malloc(sizeof *work);
-    if (work == NULL) {
-        close(memory->fd);
-    } else {
-        *work = (closing){.task.run = run_close, .fd = memory->fd};
-        pool_submit(owner->shared.workers, &work->task);
-    }
-    memory->fd = -1;
+    assert(self->count == 0 && self->size_bytes == 0);
 }
 
-static snapshot unlist(server *owner, spare *old)
+static snapshot *remove_entry(snapshot_cache *self, cache_entry *entry)
 {
-    const snapshot memory = old->memory;
-    TAILQ_REMOVE(&owner->spares, old, link);
-    assert(TAILQ_FIRST(&owner->spares) != old); /* which the analyser cannot see for itself */
-    owner->spare_count--;
-    owner->spare_bytes -= memory.size_bytes;
-    free(old);
-    return memory;
+    snapshot *kept = entry->kept;
+    TAILQ_REMOVE(&self->entries, entry, link);
+    assert(TAILQ_FIRST(&self->entries) != entry); /* which the analyser cannot see for itself */
+    self->count--;
+    self->size_bytes -= kept->slot.size_bytes;
+    free(entry);
+    return kept;
 }
 
-snapshot snapshot_cache_take(server *owner, const char *key)
+static snapshot *remove_key(snapshot_cache *self, const char *key)
 {
-    spare *each = NULL;
-    TAILQ_FOREACH (each, &owner->spares, link) {
+    cache_entry *each = NULL;
+    TAILQ_FOREACH (each, &self->entries, link) {
         if (strcmp(each->key, key) == 0) {
-            return unlist(owner, each);
+            return remove_entry(self, each);
         }
     }
-    return (snapshot){.fd = -1};
+    return NULL;
 }
 
-void snapshot_cache_free(server *owner, spare *old)
+void snapshot_cache_put(snapshot_cache *self, const char *key, const char *path, snapshot **owned,
+                        uint64_t now_ms)
 {
-    log_line(LOG_LEVEL_INFO, "%s: freed the %s kept for a restart", old->path,
-             text_size(old->memory.size_bytes).text);
-    snapshot memory = unlist(owner, old);
-    snapshot_cache_release(owner, &memory);
-}
-
-bool snapshot_cache_evict(server *owner)
-{
-    spare *oldest = TAILQ_FIRST(&owner->spares);
-    if (oldest == NULL) {
-        return false;
-    }
-    snapshot_cache_free(owner, oldest);
-    return true;
-}
-
-void snapshot_cache_keep(server *owner, const char *key, const char *path, snapshot *memory)
-{
-    snapshot older = snapshot_cache_take(owner, key);
-    snapshot_cache_release(owner, &older);
+    snapshot_cache_discard(self, key);
     const size_t path_bytes = strlen(path) + 1;
-    const bool wanted =
-        memory->fd >= 0 && key[0] != '\0' && owner->config->hold_ms > 0 && !owner->draining;
-    spare *fresh = wanted ? calloc(1, sizeof *fresh + path_bytes) : NULL;
-    if (fresh == NULL) {
-        snapshot_cache_release(owner, memory);
+    const bool wanted = *owned != NULL && key[0] != '\0' && self->hold_ms > 0;
+    cache_entry *entry = wanted ? calloc(1, sizeof *entry + path_bytes) : NULL;
+    if (entry == NULL) {
+        snapshot_release(owned);
         return;
     }
-    if (owner->spare_count == SERVER_MAX_RUNS) {
-        snapshot_cache_evict(owner);
+    if (self->count == SERVER_MAX_SESSIONS) {
+        snapshot_cache_evict(self, TAILQ_FIRST(&self->entries));
     }
-    fresh->memory = *memory;
-    memory->fd = -1;
-    fresh->expires_ms = clock_ms() + owner->config->hold_ms;
-    snprintf(fresh->key, sizeof fresh->key, "%s", key);
-    memcpy(fresh->path, path, path_bytes);
-    TAILQ_INSERT_TAIL(&owner->spares, fresh, link);
-    owner->spare_count++;
-    owner->spare_bytes += fresh->memory.size_bytes;
+    entry->kept = *owned;
+    *owned = NULL;
+    snapshot_move(entry->kept, SNAPSHOT_CACHED);
+    entry->expires_ms = now_ms + self->hold_ms;
+    snprintf(entry->key, sizeof entry->key, "%s", key);
+    memcpy(entry->path, path, path_bytes);
+    TAILQ_INSERT_TAIL(&self->entries, entry, link);
+    self->count++;
+    self->size_bytes += entry->kept->slot.size_bytes;
     log_line(LOG_LEVEL_INFO, "%s: keeping step %" PRId64 " in memory for a restart", path,
-             fresh->memory.step);
+             entry->kept->slot.step);
 }
 
-void snapshot_cache_review(server *owner)
+snapshot *snapshot_cache_take(snapshot_cache *self, const char *key)
 {
-    const spare *oldest = TAILQ_FIRST(&owner->spares);
-    /* A job that does not use ckptd cannot ask for memory, so the daemon has to notice. */
-    if (oldest != NULL && (clock_ms() >= oldest->expires_ms ||
-                           machine_available_bytes() < machine_memory_bytes() / 10)) {
-        snapshot_cache_evict(owner);
+    snapshot *taken = remove_key(self, key);
+    if (taken != NULL) {
+        snapshot_move(taken, SNAPSHOT_HANDED_BACK);
+    }
+    return taken;
+}
+
+void snapshot_cache_discard(snapshot_cache *self, const char *key)
+{
+    snapshot *unwanted = remove_key(self, key);
+    snapshot_release(&unwanted);
+}
+
+void snapshot_cache_evict(snapshot_cache *self, cache_entry *entry)
+{
+    log_line(LOG_LEVEL_INFO, "%s: freed the %s kept for a restart", entry->path,
+             text_size(entry->kept->slot.size_bytes).text);
+    snapshot *evicted = remove_entry(self, entry);
+    snapshot_release(&evicted);
+}
+
+void snapshot_cache_expire(snapshot_cache *self, uint64_t now_ms, bool memory_is_short)
+{
+    cache_entry *oldest = TAILQ_FIRST(&self->entries);
+    if (oldest != NULL && (now_ms >= oldest->expires_ms || memory_is_short)) {
+        snapshot_cache_evict(self, oldest);
     }
 }

@@ -1,44 +1,46 @@
-/* The slots of trainers that died. Each is kept for a while for the next job on the same run, which
- * restores from it and then saves into it. Nothing rests on what a slot holds: that job checks
- * every chunk against the directory's hash. */
+/* The snapshots of trainers that died, each kept for a while for the next job on the same run. */
 #ifndef CKPTD_DAEMON_MEMORY_SNAPSHOT_CACHE_H
 #define CKPTD_DAEMON_MEMORY_SNAPSHOT_CACHE_H
 
-#include "daemon/server.h"
+#include <sys/queue.h>
+
+#include "daemon/memory/snapshot.h"
 #include "proto/message.h"
 
-/* A slot, and where the table of its last save lies. */
-typedef struct snapshot {
-    int fd; /* owned; -1 for none */
-    uint64_t size_bytes;
-    uint64_t table_offset;
-    uint64_t table_bytes;
-    int64_t step;
-} snapshot;
-
-typedef struct spare {
-    TAILQ_ENTRY(spare) link; /* oldest first */
-    snapshot memory;
+typedef struct cache_entry {
+    TAILQ_ENTRY(cache_entry) link;
+    snapshot *kept; /* owned */
     uint64_t expires_ms;
     char key[MESSAGE_RUN_KEY_BYTES]; /* the client's name for the run's directory */
     char path[];
-} spare;
+} cache_entry;
 
-/* Takes the snapshot, and leaves it empty. */
-void snapshot_cache_keep(server *owner, const char *key, const char *path, snapshot *memory);
+typedef struct snapshot_cache {
+    uint64_t hold_ms;                                  /* 0 to keep nothing */
+    TAILQ_HEAD(cache_entry_list, cache_entry) entries; /* oldest first; one for each key */
+    size_t count;
+    uint64_t size_bytes;
+} snapshot_cache;
 
-/* The run's spare slot, which the caller then owns; or none. */
-snapshot snapshot_cache_take(server *owner, const char *key);
+void snapshot_cache_init(snapshot_cache *self, uint64_t hold_ms);
 
-void snapshot_cache_free(server *owner, spare *old);
+/* Frees all, and keeps nothing from now on. */
+void snapshot_cache_close(snapshot_cache *self);
 
-/* Frees the oldest. False if there is none. */
-bool snapshot_cache_evict(server *owner);
+/* Replaces what it has for `key` by *owned, which may be NULL, and clears that pointer. */
+void snapshot_cache_put(snapshot_cache *self, const char *key, const char *path, snapshot **owned,
+                        uint64_t now_ms);
 
-/* Frees those whose time is up, and the oldest if the machine is short of memory. */
-void snapshot_cache_review(server *owner);
+/* The snapshot for `key`, handed back and now the caller's; or NULL. */
+snapshot *snapshot_cache_take(snapshot_cache *self, const char *key);
 
-/* Closes a snapshot away from the loop, since that may free gigabytes. */
-void snapshot_cache_release(server *owner, snapshot *memory);
+/* Frees the snapshot for `key`, if there is one. */
+void snapshot_cache_discard(snapshot_cache *self, const char *key);
+
+/* Frees one for want of time or room, and logs that. */
+void snapshot_cache_evict(snapshot_cache *self, cache_entry *entry);
+
+/* Frees the oldest if its time is up, or if the machine is short of memory. */
+void snapshot_cache_expire(snapshot_cache *self, uint64_t now_ms, bool memory_is_short);
 
 #endif

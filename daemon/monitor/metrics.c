@@ -3,30 +3,8 @@
 #include <stdlib.h>
 
 #include "common/util/clock.h"
-#include "daemon/monitor/recorder.h"
 
-#define MS UINT64_C(1000)
-#define SECONDS UINT64_C(1000000)
 #define ABSENT UINT64_MAX /* which a step of -1 becomes */
-
-static const exposition_bounds_us stall_bounds = {
-    MS / 2,      1 * MS,       5 * MS / 2,   5 * MS,       10 * MS,      25 * MS,
-    50 * MS,     100 * MS,     250 * MS,     500 * MS,     1 * SECONDS,  2500 * MS,
-    5 * SECONDS, 10 * SECONDS, 30 * SECONDS, 60 * SECONDS, 300 * SECONDS};
-static const exposition_bounds_us durable_bounds = {
-    10 * MS,      25 * MS,       50 * MS,       100 * MS,      250 * MS,      500 * MS,
-    1 * SECONDS,  2500 * MS,     5 * SECONDS,   10 * SECONDS,  20 * SECONDS,  30 * SECONDS,
-    60 * SECONDS, 120 * SECONDS, 300 * SECONDS, 600 * SECONDS, 1800 * SECONDS};
-
-void metrics_observe_stall(monitor *self, uint64_t stall_us)
-{
-    prometheus_observe(&self->stalls, stall_bounds, stall_us);
-}
-
-void metrics_observe_time_to_durable(monitor *self, uint64_t duration_ms)
-{
-    prometheus_observe(&self->times_to_durable, durable_bounds, duration_ms * MS);
-}
 
 typedef struct metric {
     const char *name;
@@ -48,9 +26,9 @@ static uint64_t since_1970_ms(uint64_t time_ms, uint64_t offset_ns)
     return (time_ms * NS_PER_MS + offset_ns) / NS_PER_MS;
 }
 
-static run_series describe_run(const run_record *each, uint64_t offset_ns)
+static run_series describe_run(const run_stats *each, uint64_t offset_ns)
 {
-    const run *live = each->live;
+    const session *live = each->live;
     const uint64_t durable_ms =
         each->last_durable.step < 0 ? ABSENT : since_1970_ms(each->last_durable.time_ms, offset_ns);
     const uint64_t unsaved_ms =
@@ -76,9 +54,9 @@ static run_series describe_run(const run_record *each, uint64_t offset_ns)
         {"ckptd_run_unsaved_since_timestamp_seconds",
          "Since when the job has worked without a checkpoint.", unsaved_ms, UNIT_MS},
         {"ckptd_run_queued", "Saves and removals that are waiting or under way.",
-         live == NULL ? 0 : live->queued, UNIT_PLAIN},
+         live == NULL ? 0 : live->queue.count, UNIT_PLAIN},
         {"ckptd_run_granted_bytes", "Memory granted for the run's slots.",
-         live == NULL ? 0 : live->slots * live->slot_bytes, UNIT_PLAIN},
+         live == NULL ? 0 : reservation_bytes(&live->reserved), UNIT_PLAIN},
         {"ckptd_run_saves_durable_total", "Saves that became durable.", each->saves_durable,
          UNIT_PLAIN},
         {"ckptd_run_saves_failed_total", "Saves that failed, in the daemon or in the trainer.",
@@ -95,13 +73,13 @@ static run_series describe_run(const run_record *each, uint64_t offset_ns)
     }};
 }
 
-static void write_runs(const record_list *records, const char *labels, uint64_t offset_ns,
+static void write_runs(const run_stats_list *records, const char *labels, uint64_t offset_ns,
                        buffer *out)
 {
     /* A family's series must stand together, so each gathers its own. */
     buffer families[RUN_METRICS] = {{0}};
     for (size_t i = 0; i < records->count; i++) {
-        const run_record *each = records->items[i];
+        const run_stats *each = records->items[i];
         buffer own = {0};
         buffer_printf(&own, "%s,run=\"%s\",rank=\"%u\"", labels, each->label, each->rank);
         if (each->twin > 1) {
@@ -117,7 +95,7 @@ static void write_runs(const record_list *records, const char *labels, uint64_t 
         out->failed |= own.failed;
         buffer_free(&own);
     }
-    static const run_record blank;
+    static const run_stats blank;
     const run_series named = describe_run(&blank, 0);
     for (size_t j = 0; j < RUN_METRICS; j++) {
         prometheus_family(out, named.all[j].name, named.all[j].help);
@@ -129,59 +107,61 @@ static void write_runs(const record_list *records, const char *labels, uint64_t 
     }
 }
 
-static void write_daemon(const server *owner, const char *labels, uint64_t offset_ns, buffer *out)
+static void write_daemon(const daemon_view *view, const char *labels, uint64_t offset_ns,
+                         buffer *out)
 {
-    const monitor *self = &owner->monitoring;
+    const recorder *self = view->recorded;
     const metric all[] = {
         {"ckptd_start_timestamp_seconds", "When the daemon started.",
-         since_1970_ms(owner->started_ms, offset_ns), UNIT_MS},
+         since_1970_ms(view->started_ms, offset_ns), UNIT_MS},
         {"ckptd_metrics_timestamp_seconds", "When these metrics were made.", clock_wall_ms(),
          UNIT_MS},
-        {"ckptd_draining", "Whether the daemon is stopping.", owner->draining, UNIT_PLAIN},
-        {"ckptd_connections", "Open connections.", owner->connection_count, UNIT_PLAIN},
-        {"ckptd_runs", "Open runs, counting each rank.", owner->run_count, UNIT_PLAIN},
-        {"ckptd_memory_budget_bytes", "Memory that slots may take.", owner->config->memory_bytes,
+        {"ckptd_draining", "Whether the daemon is stopping.", server_is_stopping(*view->state),
          UNIT_PLAIN},
-        {"ckptd_memory_granted_bytes", "Memory granted to open runs.", owner->granted_bytes,
+        {"ckptd_connections", "Open connections.", *view->connection_count, UNIT_PLAIN},
+        {"ckptd_runs", "Open runs, counting each rank.", self->session_count, UNIT_PLAIN},
+        {"ckptd_memory_budget_bytes", "Memory that slots may take.", view->memory->limit_bytes,
+         UNIT_PLAIN},
+        {"ckptd_memory_granted_bytes", "Memory granted to open runs.", view->memory->granted_bytes,
          UNIT_PLAIN},
         {"ckptd_memory_held_bytes", "Memory held for the restart of dead trainers.",
-         owner->spare_bytes, UNIT_PLAIN},
+         view->memory->cache->size_bytes, UNIT_PLAIN},
         {"ckptd_saves_durable_total", "Saves of all runs that became durable.", self->saves_durable,
          UNIT_PLAIN},
         {"ckptd_saves_failed_total", "Saves of all runs that failed.", self->saves_failed,
          UNIT_PLAIN},
         {"ckptd_written_bytes_total", "Raw bytes written for all runs.",
-         recorder_daemon_bytes(owner), UNIT_PLAIN},
+         recorder_daemon_bytes(self), UNIT_PLAIN},
         {"ckptd_watchers_dropped_total", "Watchers that were dropped for reading too slowly.",
-         self->watchers_dropped, UNIT_PLAIN},
+         *view->watchers_dropped, UNIT_PLAIN},
     };
     prometheus_family(out, "ckptd_info", "The daemon's version, and how it was started.");
     buffer_printf(out, "ckptd_info{%s,version=\"" CKPTD_VERSION "\",kind=\"%s\"} 1\n", labels,
-                  server_kind(owner));
+                  view->identity.kind);
     for (size_t i = 0; i < COUNT_OF(all); i++) {
         prometheus_family(out, all[i].name, all[i].help);
         prometheus_sample(out, all[i].name, labels, all[i].value, all[i].unit);
     }
     prometheus_histogram(out, "ckptd_stall_seconds",
                          "Time that a trainer spent in a save call and its fence.", labels,
-                         &self->stalls, stall_bounds);
+                         &self->stalls);
     prometheus_histogram(out, "ckptd_time_to_durable_seconds",
                          "Time from a save's staging until it was durable.", labels,
-                         &self->times_to_durable, durable_bounds);
+                         &self->times_to_durable);
 }
 
-void metrics_write(const server *owner, buffer *out)
+void metrics_write(const daemon_view *view, buffer *out)
 {
-    char *user = prometheus_escape(owner->monitoring.user);
-    char *socket = prometheus_escape(owner->door->place.socket.sun_path);
+    char *user = prometheus_escape(view->user);
+    char *socket = prometheus_escape(view->socket_path);
     buffer labels = {.failed = user == NULL || socket == NULL};
     if (!labels.failed) {
         buffer_printf(&labels, "user=\"%s\",socket=\"%s\"", user, socket);
     }
     if (!labels.failed) {
         const uint64_t offset_ns = clock_read_ns(CLOCK_REALTIME) - clock_ns();
-        write_daemon(owner, labels.data, offset_ns, out);
-        write_runs(&owner->monitoring.records, labels.data, offset_ns, out);
+        write_daemon(view, labels.data, offset_ns, out);
+        write_runs(&view->recorded->runs, labels.data, offset_ns, out);
     }
     out->failed |= labels.failed;
     buffer_free(&labels);

@@ -16,7 +16,7 @@
 
 enum { CLOSE_PATIENCE_MS = 1000 };
 
-struct textfile {
+struct metrics_file {
     pthread_t thread;
     ino_t inode; /* of what it wrote last */
 
@@ -42,7 +42,7 @@ static bool write_all(int fd, const buffer *text)
 }
 
 /* node_exporter reads only names that end in ".prom", so it never sees the draft. */
-static ckptd_code publish(textfile *self, const buffer *text, ckptd_error *error)
+static ckptd_code publish(metrics_file *self, const buffer *text, ckptd_error *error)
 {
     char draft[PATH_MAX + sizeof ".XXXXXX"];
     snprintf(draft, sizeof draft, "%s.XXXXXX", self->path);
@@ -64,7 +64,7 @@ static ckptd_code publish(textfile *self, const buffer *text, ckptd_error *error
 }
 
 /* False once it is closing. */
-static bool await_text(textfile *self, buffer *text)
+static bool await_text(metrics_file *self, buffer *text)
 {
     pthread_mutex_lock(&self->mutex);
     while (self->next.size == 0 && !self->closing) {
@@ -79,7 +79,7 @@ static bool await_text(textfile *self, buffer *text)
 
 static void *run_writer(void *argument)
 {
-    textfile *self = argument;
+    metrics_file *self = argument;
     buffer text = {0};
     for (bool failing = false; await_text(self, &text); buffer_free(&text)) {
         ckptd_error error;
@@ -104,17 +104,17 @@ static void *run_writer(void *argument)
     return NULL;
 }
 
-static void destroy(textfile *self)
+static void destroy(metrics_file *self)
 {
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->mutex);
     free(self);
 }
 
-ckptd_code metrics_file_open(const char *path, textfile **opened, ckptd_error *error)
+ckptd_code metrics_file_open(const char *path, metrics_file **opened, ckptd_error *error)
 {
     const size_t path_bytes = strlen(path) + 1;
-    textfile *self = calloc(1, sizeof *self + path_bytes);
+    metrics_file *self = calloc(1, sizeof *self + path_bytes);
     if (self == NULL) {
         return error_no_memory(error);
     }
@@ -129,7 +129,7 @@ ckptd_code metrics_file_open(const char *path, textfile **opened, ckptd_error *e
     return CKPTD_OK;
 }
 
-void metrics_file_replace(textfile *self, buffer *text)
+void metrics_file_replace(metrics_file *self, buffer *text)
 {
     if (!text->failed) {
         pthread_mutex_lock(&self->mutex);
@@ -142,7 +142,7 @@ void metrics_file_replace(textfile *self, buffer *text)
     buffer_free(text);
 }
 
-void metrics_file_close(textfile *self)
+void metrics_file_close(metrics_file *self)
 {
     const uint64_t began_ms = clock_ms();
     pthread_mutex_lock(&self->mutex);

@@ -4,15 +4,15 @@
 
 #include "common/util/buffer.h"
 
-typedef struct textfile textfile;
+typedef struct metrics_file metrics_file;
 
-ckptd_code metrics_file_open(const char *path, textfile **opened, ckptd_error *error);
+ckptd_code metrics_file_open(const char *path, metrics_file **opened, ckptd_error *error);
 
 /* Takes the text, and leaves it empty. It never blocks: if the disk is slow, only the newest text
  * is written. Failures are logged. */
-void metrics_file_replace(textfile *self, buffer *text);
+void metrics_file_replace(metrics_file *self, buffer *text);
 
 /* Removes the file. It waits a second at most, and then leaves the thread to the process's end. */
-void metrics_file_close(textfile *self);
+void metrics_file_close(metrics_file *self);
 
 #endif

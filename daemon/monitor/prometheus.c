@@ -56,10 +56,10 @@ void prometheus_sample(buffer *out, const char *name, const char *labels, uint64
     end_sample(out, value, unit);
 }
 
-void prometheus_observe(histogram *self, const exposition_bounds_us bounds, uint64_t value_us)
+void prometheus_observe(histogram *self, uint64_t value_us)
 {
     size_t bucket = 0;
-    while (bucket < PROMETHEUS_BUCKETS && value_us > bounds[bucket]) {
+    while (bucket < PROMETHEUS_BUCKETS && value_us > self->bounds_us[bucket]) {
         bucket++;
     }
     self->counts[bucket]++;
@@ -67,14 +67,15 @@ void prometheus_observe(histogram *self, const exposition_bounds_us bounds, uint
 }
 
 void prometheus_histogram(buffer *out, const char *name, const char *help, const char *labels,
-                          const histogram *self, const exposition_bounds_us bounds)
+                          const histogram *self)
 {
     begin_family(out, name, help, "histogram");
     uint64_t count = 0;
     for (size_t i = 0; i <= PROMETHEUS_BUCKETS; i++) {
         count += self->counts[i];
         if (i < PROMETHEUS_BUCKETS) {
-            buffer_printf(out, "%s_bucket{%s,le=\"%g\"", name, labels, (double)bounds[i] / 1e6);
+            buffer_printf(out, "%s_bucket{%s,le=\"%g\"", name, labels,
+                          (double)self->bounds_us[i] / 1e6);
         } else {
             buffer_printf(out, "%s_bucket{%s,le=\"+Inf\"", name, labels);
         }

@@ -9,10 +9,11 @@
 #define PROMETHEUS_BUCKETS 17
 
 /* The upper bounds of a histogram's buckets, rising. */
-typedef uint64_t exposition_bounds_us[PROMETHEUS_BUCKETS];
+typedef uint64_t histogram_bounds_us[PROMETHEUS_BUCKETS];
 
-/* Zeroed, it is empty. */
+/* With only its bounds set, it is empty. */
 typedef struct histogram {
+    const uint64_t *bounds_us;
     uint64_t counts[PROMETHEUS_BUCKETS + 1]; /* the last has no bound */
     uint64_t sum_us;
 } histogram;
@@ -28,10 +29,10 @@ void prometheus_family(buffer *out, const char *name, const char *help);
 void prometheus_sample(buffer *out, const char *name, const char *labels, uint64_t value,
                        prometheus_unit unit);
 
-void prometheus_observe(histogram *self, const exposition_bounds_us bounds, uint64_t value_us);
+void prometheus_observe(histogram *self, uint64_t value_us);
 
 /* The whole family. */
 void prometheus_histogram(buffer *out, const char *name, const char *help, const char *labels,
-                          const histogram *self, const exposition_bounds_us bounds);
+                          const histogram *self);
 
 #endif

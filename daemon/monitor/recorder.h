@@ -1,28 +1,62 @@
-/* Enters what happens to a run in its record and the daemon's totals, and tells the watchers. */
+/* Observes the sessions, and enters what happens in each run's stats and the daemon's totals.
+ * Status and metrics are made from that. */
 #ifndef CKPTD_DAEMON_MONITOR_RECORDER_H
 #define CKPTD_DAEMON_MONITOR_RECORDER_H
 
+#include "daemon/monitor/prometheus.h"
+#include "daemon/monitor/run_stats.h"
 #include "daemon/session/session.h"
 
-/* A trainer has attached, for the first time or again. */
-void recorder_opened(run *self);
-/* It has left the server's list. */
-void recorder_ended(run *self);
+typedef struct recorded_session {
+    TAILQ_ENTRY(recorded_session) link;
+    const session *source;
+    run_stats *stats;
+    uint64_t generation; /* its number in those */
+    /* The newest that the trainer has told. */
+    uint64_t accepted_sequence;
+    uint64_t busy_waits;
+    uint64_t saves_skipped;
+} recorded_session;
 
-void recorder_staged(run *self, const save *work);
-void recorder_outcome(run *self, const save *work);
+typedef struct recorder {
+    TAILQ_HEAD(, recorded_session) sessions; /* oldest first */
+    size_t session_count;
+    run_stats_list runs;
+    uint64_t version; /* rises with news that an alert may be waiting for */
+
+    /* Since the daemon started. */
+    uint64_t saves_durable;
+    uint64_t saves_failed;
+    uint64_t written_bytes; /* by saves that are over */
+    histogram stalls;
+    histogram times_to_durable;
+} recorder;
+
+void recorder_init(recorder *self);
+
+/* All sessions must have ended. */
+void recorder_destroy(recorder *self);
+
+/* For each new session, before its first event. */
+ckptd_code recorder_add_session(recorder *self, const session *source, ckptd_error *error);
+
+void recorder_observe(recorder *self, const session_event *event);
 
 /* A save that could not even be queued. `step` is -1 if it is not known. */
-void recorder_refusal(run *self, uint64_t sequence, int64_t step, const ckptd_error *cause);
+void recorder_refusal(recorder *self, const session *source, uint64_t sequence, int64_t step,
+                      const ckptd_error *cause);
 
-/* The trainer's own counts, which come with "save" and "report". */
-void recorder_counts(run *self, json_in *in, const cJSON *message);
+/* What only the trainer knows. */
+void recorder_report(recorder *self, const session *source, const report_request *told);
 
-/* {"op":"report"} */
-ckptd_code recorder_report(run *self, const cJSON *message, ckptd_error *error);
+/* The daemon has begun to drain. */
+void recorder_stopping(recorder *self);
+
+/* How monitors see the end of a session. */
+run_stats_ending recorder_ending_of(const session *ended);
 
 /* Raw bytes written, with those of the saves under way. */
-uint64_t recorder_run_bytes(const run_record *facts);
-uint64_t recorder_daemon_bytes(const server *owner);
+uint64_t recorder_run_bytes(const run_stats *stats);
+uint64_t recorder_daemon_bytes(const recorder *self);
 
 #endif

@@ -1,4 +1,4 @@
-/* What is known of one rank's saves into one directory. It outlasts the run by an hour, and the
+/* What is known of one rank's saves into one directory. It outlasts the session by an hour, and the
  * next job on that directory carries it on. */
 #ifndef CKPTD_DAEMON_MONITOR_RUN_STATS_H
 #define CKPTD_DAEMON_MONITOR_RUN_STATS_H
@@ -22,7 +22,7 @@ typedef enum run_stats_ending {
 /* Where a save stands among the record's. Outcomes come out of order, since the trainer reports
  * some and the daemon finds others. */
 typedef struct run_stats_position {
-    uint64_t job; /* counts the runs that have held the record, from 1 */
+    uint64_t generation; /* counts the sessions that have held the record, from 1 */
     uint64_t sequence;
 } run_stats_position;
 
@@ -43,18 +43,18 @@ typedef struct run_stats_error {
     bool from_client;
 } run_stats_error;
 
-typedef struct run_record {
+typedef struct run_stats {
     char key[MESSAGE_RUN_KEY_BYTES];
     uint32_t rank;
     unsigned twin; /* from 1; tells apart directories that have the same path */
 
-    /* Of the latest job. */
-    const struct run *live; /* NULL once it has ended */
-    uint64_t job;
+    /* Of the latest session. */
+    const struct session *live; /* NULL once it has ended */
+    uint64_t generation;
     uint32_t ranks;
     uint64_t epoch;
     pid_t pid;
-    run_stats_ending ending; /* RUN_STATS_OPEN while any job holds the record */
+    run_stats_ending ending; /* RUN_STATS_OPEN while any session holds the record */
     run_stats_ending ending_of_latest;
     uint64_t opened_ms;
     uint64_t ended_ms;
@@ -80,28 +80,28 @@ typedef struct run_record {
 
     char *label; /* the path as a Prometheus label's value */
     char path[];
-} run_record;
+} run_stats;
 
 /* The ended ones among them are in the order of their ends. Zeroed, it is empty. */
-typedef ARRAY(run_record *) record_list;
+typedef ARRAY(run_stats *) run_stats_list;
 
-/* The record of that directory and rank, for a new job; NULL if memory ran out. */
-run_record *run_stats_open(record_list *all, const char *key, const char *path, uint32_t rank,
-                           uint32_t ranks);
+/* The record of that directory and rank, for a new session; NULL if memory ran out. */
+run_stats *run_stats_open(run_stats_list *all, const char *key, const char *path, uint32_t rank,
+                          uint32_t ranks);
 
 /* It may free other records that have ended. */
-void run_stats_end(record_list *all, run_record *self, run_stats_ending how);
+void run_stats_end(run_stats_list *all, run_stats *self, run_stats_ending how);
 
-void run_stats_expire(record_list *all);
-void run_stats_free_all(record_list *all);
+void run_stats_expire(run_stats_list *all);
+void run_stats_free_all(run_stats_list *all);
 
-void run_stats_add_outcome(run_record *self, run_stats_position at,
+void run_stats_add_outcome(run_stats *self, run_stats_position at,
                            const run_stats_outcome *outcome);
 
-bool run_stats_is_failing(const run_record *self);
+bool run_stats_is_failing(const run_stats *self);
 
 /* Whether it has work that no checkpoint holds, since unsaved_since_ms. */
-bool run_stats_is_exposed(const run_record *self);
+bool run_stats_is_exposed(const run_stats *self);
 
 /* NULL for RUN_STATS_OPEN. */
 const char *run_stats_ending_name(run_stats_ending how);

@@ -4,14 +4,12 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "common/util/size.h"
 #include "daemon/os/log.h"
-#include "proto/address.h"
 
 void daemonize_close_inherited(void)
 {
@@ -26,10 +24,8 @@ void daemonize_close_inherited(void)
     }
 }
 
-ckptd_code daemonize_from_parent(const char *socket_path, ckptd_error *error)
+ckptd_code daemonize_from_parent(const char *log_path, ckptd_error *error)
 {
-    char log_path[PATH_MAX];
-    snprintf(log_path, sizeof log_path, "%s" ADDRESS_LOG_SUFFIX, socket_path);
     const int null_fd = open("/dev/null", O_RDWR | O_CLOEXEC);
     if (null_fd < 0 || chdir("/") != 0) {
         return error_errno(error, errno, "detaching");

@@ -8,7 +8,7 @@
 void daemonize_close_inherited(void);
 
 /* Forks, and has the parent exit with status 0. The child returns in a session of its own, with its
- * output going to the log beside `socket_path`. Call it before starting any thread. */
-ckptd_code daemonize_from_parent(const char *socket_path, ckptd_error *error);
+ * output going to the file at `log_path`. Call it before starting any thread. */
+ckptd_code daemonize_from_parent(const char *log_path, ckptd_error *error);
 
 #endif

@@ -2,13 +2,14 @@
 
 #include <errno.h>
 #include <stddef.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "common/util/clock.h"
+#include "common/util/size.h"
 #include "common/util/text.h"
-#include "daemon/session/session.h"
 
 /* As long as the units' TimeoutStopSec. */
 #define EXTENSION "EXTEND_TIMEOUT_USEC=120000000"
@@ -22,9 +23,9 @@ static uint64_t read_variable(const char *name)
     return rest != NULL && *rest == '\0' ? value : 0;
 }
 
-ckptd_code systemd_notify_open(notifier *self, ckptd_error *error)
+ckptd_code systemd_notify_open(systemd_notifier *self, ckptd_error *error)
 {
-    *self = (notifier){.fd = -1, .name.sun_family = AF_UNIX};
+    *self = (systemd_notifier){.fd = -1, .name.sun_family = AF_UNIX};
     const char *path = getenv("NOTIFY_SOCKET");
     if (path == NULL || path[0] == '\0') {
         return CKPTD_OK;
@@ -48,50 +49,28 @@ ckptd_code systemd_notify_open(notifier *self, ckptd_error *error)
     return self->fd >= 0 ? CKPTD_OK : error_errno(error, errno, "making a socket for systemd");
 }
 
-static bool tell(const notifier *self, const char *text)
+static bool tell(const systemd_notifier *self, const char *text)
 {
     return sendto(self->fd, text, strlen(text), MSG_NOSIGNAL, (const struct sockaddr *)&self->name,
                   self->name_bytes) >= 0;
 }
 
-static void describe(const server *owner, char *text, size_t size)
+static void describe(const server_summary *summary, char *text, size_t size)
 {
-    size_t unwritten = 0;
-    const run *each = NULL;
-    TAILQ_FOREACH (each, &owner->runs, link) {
-        unwritten += each->queued + (each->held != NULL);
-    }
     snprintf(text, size, "STATUS=%s %zu run%s, %zu save%s not yet durable; memory %s of %s",
-             owner->draining ? "Finishing" : "Serving", owner->run_count,
-             owner->run_count == 1 ? "" : "s", unwritten, unwritten == 1 ? "" : "s",
-             text_size(owner->granted_bytes + owner->spare_bytes).text,
-             text_size(owner->config->memory_bytes).text);
+             summary->stopping ? "Finishing" : "Serving", summary->run_count,
+             summary->run_count == 1 ? "" : "s", summary->unfinished_count,
+             summary->unfinished_count == 1 ? "" : "s", text_size(summary->used_bytes).text,
+             text_size(summary->budget_bytes).text);
 }
 
-/* A number that changes when any run moves on. The wait for other ranks counts, since it has a
- * timeout of its own that their progress renews. */
-static uint64_t mark_progress(const server *owner)
-{
-    static const uint64_t mixer = 1000003;
-    uint64_t mark = 0;
-    const run *each = NULL;
-    TAILQ_FOREACH (each, &owner->runs, link) {
-        mark = ((mark * mixer + each->queued) * mixer + each->activity + 1) * mixer;
-        const save *work = TAILQ_FIRST(&each->queue);
-        if (work != NULL) {
-            mark += atomic_load(&work->done_bytes) + atomic_load(&work->beats);
-        }
-    }
-    return mark;
-}
-
-void systemd_notify_review(notifier *self, const server *owner)
+void systemd_notify_update(systemd_notifier *self, const server_summary *summary)
 {
     if (self->fd < 0) {
         return;
     }
     char status[SYSTEMD_NOTIFY_STATUS_BYTES];
-    describe(owner, status, sizeof status);
+    describe(summary, status, sizeof status);
     if (strcmp(status, self->told_status) != 0 && tell(self, status)) {
         memcpy(self->told_status, status, sizeof status);
     }
@@ -101,18 +80,17 @@ void systemd_notify_review(notifier *self, const server *owner)
         tell(self, "WATCHDOG=1")) {
         self->pinged_ms = now_ms;
     }
-    if (owner->draining) {
+    if (summary->stopping) {
         self->told_stopping = self->told_stopping || tell(self, "STOPPING=1");
-        const uint64_t progress = mark_progress(owner);
-        if (progress != self->told_progress && tell(self, EXTENSION)) {
-            self->told_progress = progress;
+        if (summary->progress_mark != self->told_progress && tell(self, EXTENSION)) {
+            self->told_progress = summary->progress_mark;
         }
     }
 }
 
 void systemd_notify_failure(const char *message)
 {
-    notifier self;
+    systemd_notifier self;
     ckptd_error ignored;
     if (systemd_notify_open(&self, &ignored) == CKPTD_OK && self.fd >= 0) {
         char status[CKPTD_MESSAGE_BYTES + sizeof "STATUS="];
@@ -123,7 +101,7 @@ void systemd_notify_failure(const char *message)
     systemd_notify_close(&self);
 }
 
-void systemd_notify_close(notifier *self)
+void systemd_notify_close(systemd_notifier *self)
 {
     if (self->fd >= 0) {
         close(self->fd);

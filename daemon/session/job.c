@@ -1,166 +1,120 @@
 #include "daemon/session/job.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "common/format/side_file.h"
 #include "common/util/clock.h"
 #include "common/util/forkguard.h"
-#include "common/util/pages.h"
-#include "proto/message.h"
+#include "common/util/state_machine.h"
 
-static ckptd_code read_files(json_in *in, const cJSON *message, save *made)
-{
-    const cJSON *array =
-        json_find(message, "files") == NULL ? NULL : json_array(in, message, "files");
-    const size_t count = (size_t)cJSON_GetArraySize(array);
-    made->files = arena_alloc(&made->memory, count * sizeof *made->files);
-    if (made->files == NULL) {
-        return error_no_memory(in->error);
-    }
-    const cJSON *item = NULL;
-    cJSON_ArrayForEach (item, array) {
-        ckptd_file *next = &made->files[made->file_count++];
-        next->name = arena_strdup(&made->memory, json_text(in, item, "name"));
-        next->size_bytes = json_count(in, item, "size");
-        if (next->name == NULL) {
-            return error_no_memory(in->error);
-        }
-    }
-    TRY(in->code);
-    return side_file_check_all(made->files, made->file_count, in->error);
-}
+#define OUTCOMES (STATE_BIT(JOB_DONE) | STATE_BIT(JOB_FAILED))
 
-static void read_feed(json_in *in, const cJSON *message, save *made)
-{
-    stream_window *data = &made->data;
-    data->ring_bytes = json_count_or(in, message, "ring_bytes", 0);
-    if (data->ring_bytes == 0) {
-        data->filled_bytes = data->data_bytes = made->table_offset;
-        return;
-    }
-    data->data_bytes = json_count(in, message, "data_bytes");
-    if (data->ring_bytes % HUGE_PAGE_BYTES != 0 || data->ring_bytes < MESSAGE_MIN_RING_BYTES ||
-        data->ring_bytes > made->table_offset || made->memory_only) {
-        json_reject(in, "ring_bytes",
-                    "a multiple of 2 MiB from 8 MiB up to table_offset, and not memory_only");
-    }
-}
+static const state_row rows[] = {
+    [JOB_NEW] = {"new", STATE_BIT(JOB_HELD) | STATE_BIT(JOB_QUEUED)},
+    [JOB_HELD] = {"held",
+                  STATE_BIT(JOB_FLUSH_PENDING) | STATE_BIT(JOB_QUEUED) | STATE_BIT(JOB_SUPERSEDED)},
+    [JOB_FLUSH_PENDING] = {"flush pending", STATE_BIT(JOB_QUEUED) | STATE_BIT(JOB_SUPERSEDED)},
+    [JOB_QUEUED] = {"queued",
+                    STATE_BIT(JOB_RUNNING) | STATE_BIT(JOB_PART_STORED) | STATE_BIT(JOB_CANCELLED)},
+    [JOB_RUNNING] = {"running", STATE_BIT(JOB_PART_STORED) | OUTCOMES},
+    [JOB_PART_STORED] = {"part stored", OUTCOMES},
+    [JOB_DONE] = {"done", 0},
+    [JOB_FAILED] = {"failed", 0},
+    [JOB_SUPERSEDED] = {"superseded", 0},
+    [JOB_CANCELLED] = {"cancelled", 0},
+};
+static const state_machine life = {"job", rows, COUNT_OF(rows)};
 
-static ckptd_code check_slot(save *made, ckptd_error *error)
+static ckptd_code check_slot(slot_map_file *slot, const save_request *save, ckptd_error *error)
 {
-    if (made->slot.fd < 0) {
+    if (slot->fd < 0) {
         return error_set(error, CKPTD_ERR_PROTOCOL, "no slot's descriptor came with the message");
     }
-    TRY(slot_map_check(&made->slot, error));
-    uint64_t resident_bytes = made->table_bytes;
-    for (size_t i = 0; i < made->file_count; i++) {
-        resident_bytes += made->files[i].size_bytes;
+    TRY(slot_map_check(slot, error));
+    uint64_t resident_bytes = save->table_bytes;
+    for (size_t i = 0; i < save->file_count; i++) {
+        resident_bytes += save->files[i].size_bytes;
     }
-    if (!size_fits(made->table_offset, resident_bytes, made->slot.size_bytes) ||
-        made->slot.size_bytes == 0) {
+    if (!size_fits(save->table_offset, resident_bytes, slot->size_bytes) || slot->size_bytes == 0) {
         return error_set(error, CKPTD_ERR_PROTOCOL,
                          "the slot is too short: it has %" PRIu64 " bytes, and the %" PRIu64
                          " of the table and side files start at %" PRIu64,
-                         made->slot.size_bytes, resident_bytes, made->table_offset);
+                         slot->size_bytes, resident_bytes, save->table_offset);
     }
     return CKPTD_OK;
 }
 
-static ckptd_code read_save(const cJSON *message, save *made, ckptd_error *error)
+static void take_save(job *self, const save_request *save)
 {
-    TRY(meta_read(message, CKPTD_ERR_PROTOCOL, &made->memory, &made->meta, error));
-    json_in in = {CKPTD_ERR_PROTOCOL, error, CKPTD_OK};
-    made->codec = message_read_codec(&in, message);
-    made->doubts = json_count_or(&in, message, "doubts", 0);
-    const uint64_t slot_number = json_count(&in, message, "slot");
-    if (slot_number >= MESSAGE_MAX_SLOTS) {
-        json_reject(&in, "slot", "0, 1 or 2");
+    self->request.kind = JOB_SAVE;
+    self->request.save = *save;
+    stream_window *window = &self->progress.window;
+    if (save->ring_bytes == 0) {
+        window->filled_bytes = window->data_bytes = save->table_offset;
+    } else {
+        window->ring_bytes = save->ring_bytes;
+        window->data_bytes = save->data_bytes;
+        self->stream = JOB_STREAM_OPEN;
     }
-    made->slot_number = (unsigned)slot_number;
-    made->table_offset = json_count(&in, message, "table_offset");
-    made->table_bytes = json_count(&in, message, "table_bytes");
-    made->memory_only = json_flag(&in, message, "memory_only");
-    read_feed(&in, message, made);
-    TRY(read_files(&in, message, made));
-    if (made->meta.ranks > 1 && made->memory_only) {
-        json_reject(&in, "memory_only", "false with several ranks");
-    }
-    made->timeout_ms = json_count_or(&in, message, "timeout_ms", MESSAGE_USUAL_TIMEOUT_MS);
-    TRY(in.code);
-    return check_slot(made, error);
 }
 
-static ckptd_code read_await(const cJSON *message, save *made, ckptd_error *error)
+ckptd_code job_create(const request_message *asked, arena *memory, int slot_fd, job **created,
+                      ckptd_error *error)
 {
-    TRY(meta_read(message, CKPTD_ERR_PROTOCOL, &made->memory, &made->meta, error));
-    json_in in = {CKPTD_ERR_PROTOCOL, error, CKPTD_OK};
-    made->timeout_ms = json_count_or(&in, message, "timeout_ms", MESSAGE_USUAL_TIMEOUT_MS);
-    made->released = true;
-    if (made->meta.ranks == 1) {
-        json_reject(&in, "ranks", "above 1");
-    }
-    return in.code;
-}
-
-static ckptd_code read_removal(const cJSON *message, save *made, ckptd_error *error)
-{
-    json_in in = {CKPTD_ERR_PROTOCOL, error, CKPTD_OK};
-    removal *asked = &made->to_remove;
-    made->is_removal = true;
-    made->meta.sequence = json_count(&in, message, "sequence");
-    made->needs_from = json_count(&in, message, "needs_from");
-    asked->lineage = json_count(&in, message, "lineage");
-    asked->with_checkpoint = json_flag(&in, message, "with_checkpoint");
-    TRY(meta_read_policy(&in, message, &made->memory, &asked->policy));
-    if (json_find(message, "label") == NULL) {
-        asked->step = (int64_t)json_count(&in, message, "step");
-        return in.code;
-    }
-    asked->label = arena_strdup(&made->memory, json_text(&in, message, "label"));
-    TRY(in.code);
-    return asked->label == NULL ? error_no_memory(error) : meta_check_label(asked->label, error);
-}
-
-static ckptd_code make(const cJSON *message, int slot_fd,
-                       ckptd_code (*read)(const cJSON *, save *, ckptd_error *), save **made,
-                       ckptd_error *error)
-{
-    save *fresh = calloc(1, sizeof *fresh);
-    if (fresh == NULL) {
+    assert(asked->op == REQUEST_SAVE || slot_fd < 0);
+    job *self = calloc(1, sizeof *self);
+    if (self == NULL) {
+        arena_free(memory);
         forkguard_close(&slot_fd);
         return error_no_memory(error);
     }
-    fresh->slot.fd = slot_fd;
-    fresh->received_ms = clock_ms();
-    stream_window_init(&fresh->data);
-    if (read(message, fresh, error) != CKPTD_OK) {
-        job_free(fresh);
+    self->received_ms = clock_ms();
+    stream_window_init(&self->progress.window);
+    job_request *request = &self->request;
+    request->slot.fd = slot_fd;
+    request->memory = *memory;
+    *memory = (arena){0};
+
+    if (asked->op == REQUEST_SAVE) {
+        take_save(self, &asked->save);
+    } else if (asked->op == REQUEST_AWAIT) {
+        request->kind = JOB_AWAIT;
+        request->save =
+            (save_request){.meta = asked->await.meta, .timeout_ms = asked->await.timeout_ms};
+    } else {
+        assert(asked->op == REQUEST_REMOVE);
+        request->kind = JOB_REMOVAL;
+        request->removal = asked->remove;
+    }
+    request->sequence = job_is_save(self) ? request->save.meta.sequence : request->removal.sequence;
+    if (request->kind == JOB_SAVE &&
+        check_slot(&request->slot, &request->save, error) != CKPTD_OK) {
+        job_free(self);
         return error_code(error);
     }
-    *made = fresh;
+    *created = self;
     return CKPTD_OK;
 }
 
-ckptd_code job_from_message(const cJSON *message, int slot_fd, save **made, ckptd_error *error)
+void job_free(job *self)
 {
-    return make(message, slot_fd, read_save, made, error);
+    assert(self->state == JOB_NEW || rows[self->state].next == 0);
+    stream_window_destroy(&self->progress.window);
+    forkguard_close(&self->request.slot.fd);
+    arena_free(&self->request.memory);
+    free(self);
 }
 
-ckptd_code job_from_await(const cJSON *message, save **made, ckptd_error *error)
+void job_move(job *self, job_state to)
 {
-    return make(message, -1, read_await, made, error);
+    STATE_MOVE(&life, self->state, to);
 }
 
-ckptd_code job_from_removal(const cJSON *message, save **made, ckptd_error *error)
+void job_end_stream(job *self, const ckptd_error *cause)
 {
-    return make(message, -1, read_removal, made, error);
-}
-
-void job_free(save *old)
-{
-    stream_window_destroy(&old->data);
-    forkguard_close(&old->slot.fd);
-    arena_free(&old->memory);
-    free(old);
+    if (self->stream == JOB_STREAM_OPEN) {
+        const bool incomplete = stream_window_break(&self->progress.window, cause);
+        self->stream = incomplete ? JOB_STREAM_CUT_OFF : JOB_STREAM_ENDED;
+    }
 }

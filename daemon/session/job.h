@@ -1,6 +1,12 @@
-/* One save, or one removal, in the daemon. The loop makes it from a message, a run's thread carries
- * it out, and the loop reports the outcome; only the feed and the atomic fields are shared in
- * between. */
+/* One piece of a session's work: a save, a removal, or the wait for a save's other ranks.
+ *
+ * The loop makes a job, queues it and reports its outcome, and in between the session's thread
+ * carries it out. So a job has four parts, by who may touch them:
+ *
+ *     state and times   the loop
+ *     request           fixed once the job has started; both read it
+ *     progress          both, through atomics and the window's own lock
+ *     result            the thread, and the loop once that is done */
 #ifndef CKPTD_DAEMON_SESSION_JOB_H
 #define CKPTD_DAEMON_SESSION_JOB_H
 
@@ -8,61 +14,116 @@
 #include <sys/queue.h>
 
 #include "common/repo/commit.h"
-#include "common/repo/removal.h"
 #include "daemon/memory/slot_map.h"
 #include "daemon/pipeline/stream_window.h"
+#include "proto/requests.h"
 
-typedef struct save {
-    TAILQ_ENTRY(save) link;
+typedef enum job_kind {
+    JOB_SAVE,
+    JOB_AWAIT, /* a save of several ranks whose part an earlier daemon wrote */
+    JOB_REMOVAL
+} job_kind;
 
-    save_meta meta;
-    arena memory;
-    ckptd_codec codec;
-    uint64_t doubts; /* rises when the client may have seen a damaged pack */
-    unsigned slot_number;
-    slot_map_file slot;
-    uint64_t table_offset;
-    uint64_t table_bytes;
-    ckptd_file *files; /* they follow the table, back to back */
-    size_t file_count;
-    bool memory_only;
-    uint64_t timeout_ms; /* for the other ranks */
-    bool released;       /* the client has been told that its slot is free */
-    stream_window data;
-    bool feeder_gone; /* the connection that fills its windows has ended */
-    bool cut_off;     /* before the last of them */
+typedef enum job_state {
+    JOB_NEW,
+    JOB_HELD,          /* a memory_only save, which nobody has asked to be written */
+    JOB_FLUSH_PENDING, /* somebody has, but a later save that would supersede it is queued */
+    JOB_QUEUED,
+    JOB_RUNNING,
+    JOB_PART_STORED, /* running: its slot is free, and it awaits the other ranks */
+    JOB_DONE,
+    JOB_FAILED,
+    JOB_SUPERSEDED,
+    JOB_CANCELLED /* a removal that needed a save which failed; the thread only words the error */
+} job_state;
 
-    bool is_removal; /* then `meta` has only its sequence */
-    removal to_remove;
-    uint64_t needs_from; /* it is cancelled if a save from this sequence on has failed */
-    bool cancelled;
+/* Who fills the slot of a save in windows. */
+typedef enum job_stream {
+    JOB_STREAM_NONE, /* it is no such save */
+    JOB_STREAM_OPEN,
+    JOB_STREAM_ENDED,  /* the connection went after the last window */
+    JOB_STREAM_CUT_OFF /* it went before that */
+} job_stream;
 
+typedef struct job_request {
+    job_kind kind;
+    uint64_t sequence;
+    union {
+        save_request save; /* an await has only meta and timeout_ms */
+        remove_request removal;
+    };
+    arena memory;       /* what those point to */
+    slot_map_file slot; /* of a save; else its fd is -1 */
     /* It was received before. The client may have had that outcome and reused the slot, so the
      * slot must not be read again. */
     bool repeated;
     bool slot_outgrown; /* the client will replace it, so it must not stay mapped */
-    uint64_t received_ms;
-    uint64_t started_ms;
-    uint64_t arrival; /* its number among those of all runs */
+} job_request;
 
+typedef struct job_progress {
+    stream_window window; /* its callback wakes the loop, for part_stored too */
     _Atomic uint64_t done_bytes;
     _Atomic uint64_t total_bytes;
-    atomic_bool part_written; /* and it awaits the other ranks */
-    _Atomic uint64_t beats;   /* rises while it does, or is paced, or looks for packs to link */
-    atomic_bool is_orphan;    /* its trainer is dead */
+    _Atomic uint64_t heartbeats; /* rises while it awaits ranks, is paced, or seeks packs to link */
+    atomic_bool part_stored;     /* asks the loop for JOB_PART_STORED */
+    atomic_bool trainer_gone;    /* tells the thread */
+} job_progress;
 
-    ckptd_error failure; /* CKPTD_OK once durable */
+typedef struct job_result {
+    ckptd_error failure; /* CKPTD_OK on success */
     ckptd_error warning;
-    commit_result result;
-} save;
+    commit_result commit;
+} job_result;
 
-/* Takes ownership of slot_fd, also on failure. It never waits for a disk. */
-ckptd_code job_from_message(const cJSON *message, int slot_fd, save **made, ckptd_error *error);
+typedef struct job {
+    TAILQ_ENTRY(job) link;
+    job_state state;
+    job_stream stream;
+    uint64_t arrival; /* its number among the jobs of all sessions */
+    uint64_t received_ms;
+    uint64_t started_ms;
+    uint64_t finished_ms;
+    uint64_t polled_bytes; /* done_bytes as of the last SESSION_EVENT_PROGRESS */
 
-/* A save of several ranks whose part an earlier daemon wrote, so that only the outcome is left. */
-ckptd_code job_from_await(const cJSON *message, save **made, ckptd_error *error);
-ckptd_code job_from_removal(const cJSON *message, save **made, ckptd_error *error);
+    job_request request;
+    job_progress progress;
+    job_result result;
+} job;
 
-void job_free(save *old);
+/* From a save, await or remove request. It takes ownership of `memory`, which it leaves empty, and
+ * of slot_fd, also on failure. It never waits for a disk. */
+ckptd_code job_create(const request_message *asked, arena *memory, int slot_fd, job **created,
+                      ckptd_error *error);
+
+void job_free(job *self);
+
+void job_move(job *self, job_state to);
+
+/* No more windows will come. If some are missing, the save fails with `cause`. */
+void job_end_stream(job *self, const ckptd_error *cause);
+
+/* True of an await too. */
+static inline bool job_is_save(const job *self)
+{
+    return self->request.kind != JOB_REMOVAL;
+}
+
+/* -1 for a removal. */
+static inline int64_t job_step(const job *self)
+{
+    return job_is_save(self) ? self->request.save.meta.step : -1;
+}
+
+/* Of a job that has finished. A held save counts from its flush. */
+static inline uint64_t job_duration_ms(const job *self)
+{
+    return self->finished_ms - self->received_ms;
+}
+
+/* A number that rises whenever the job gets on. */
+static inline uint64_t job_activity(const job *self)
+{
+    return atomic_load(&self->progress.done_bytes) + atomic_load(&self->progress.heartbeats);
+}
 
 #endif

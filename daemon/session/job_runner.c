@@ -1,14 +1,26 @@
+/* A save of one rank makes a folder in its epoch, writes its part there, and commits that by
+ * renaming it into the run. With several ranks, each writes its part into a shared folder and then
+ * awaits the commit; see common/repo/rendezvous.h. Rank 0 then moves the labels, and prunes.
+ *
+ * How it fails:
+ * - A save that fails before its commit leaves nothing behind. With several ranks it fails for all.
+ * - A label that cannot be moved fails the save, though the checkpoint stays.
+ * - A checkpoint that cannot be pruned is only a warning.
+ * - If the epoch's folder is gone, a newer job has fenced this one, whatever the error was.
+ * - A save that is sent again is never written again, since its slot may hold another by now. It
+ *   succeeds if it is found in the run. */
 #include "daemon/session/job_runner.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/statvfs.h>
 
 #include "common/fs/lockfile.h"
 #include "common/repo/label.h"
 #include "common/repo/missing_ranks.h"
+#include "common/repo/removal.h"
 #include "common/repo/rendezvous.h"
 #include "common/repo/retention.h"
 #include "common/repo/trash.h"
@@ -20,17 +32,28 @@
 #include "daemon/pipeline/part_writer.h"
 
 /* How long a dead trainer's save keeps the next job out while it only awaits others. */
-enum { ORPHAN_PATIENCE_MS = 2000 };
+enum { DEAD_TRAINER_LOCK_MS = 2000 };
 
-static short_name epoch_path(const disk *self)
+void job_runner_init(job_runner *self, const open_request *opened, int run_fd, int live_fd,
+                     encode_pool *encoders)
 {
-    return name_epoch_path(self->epoch_number, false);
+    *self = (job_runner){.id = {opened->epoch, opened->writer, opened->rank, opened->ranks},
+                         .encoders = encoders,
+                         .live_fd = live_fd,
+                         .epoch.fd = -1,
+                         .highest_step = (int64_t)opened->steps_below - 1};
+    folder_adopt(run_fd, opened->path, &self->run);
 }
 
-static ckptd_code open_epoch(disk *self, ckptd_error *error)
+static short_name epoch_path(const job_runner *self)
+{
+    return name_epoch_path(self->id.epoch, false);
+}
+
+static ckptd_code open_epoch(job_runner *self, ckptd_error *error)
 {
     if (self->io == NULL) {
-        TRY(pool_create("ckptd-io", self->shared->io_threads, false, &self->io, error));
+        TRY(pool_create("ckptd-io", self->encoders->io_threads, false, &self->io, error));
     }
     if (self->epoch.fd >= 0) {
         return CKPTD_OK;
@@ -43,131 +66,133 @@ static ckptd_code open_epoch(disk *self, ckptd_error *error)
     }
     /* The client made this folder, so its mode shows the client's umask. */
     self->epoch.mode = status.st_mode & 0777;
-    if (self->ranks > 1) {
-        missing_ranks_retract(&self->epoch, self->rank);
+    if (self->id.ranks > 1) {
+        missing_ranks_retract(&self->epoch, self->id.rank);
     }
     return CKPTD_OK;
 }
 
-static bool is_same_writer(const disk *self, uint64_t epoch_number, const token *writer)
+/* Writes what `layout` lists in the mapped slot. */
+static ckptd_code write_tensors(job_runner *self, job *work, const folder *target,
+                                const table *layout, const char *slot, ckptd_error *error)
 {
-    return epoch_number == self->epoch_number && strcmp(writer->text, self->writer.text) == 0;
-}
-
-/* Answers for a save that an earlier daemon, or an earlier message, has already dealt with. */
-static ckptd_code acknowledge_again(const disk *self, save *work, ckptd_error *error)
-{
-    bool found = false;
-    TRY(commit_find(&self->run, &work->meta, &found, &work->result, error));
-    return found ? folder_sync(&self->run, error)
-                 : error_set(error, CKPTD_ERR_DAEMON,
-                             "it was sent again after it had failed or been overtaken by a later "
-                             "save, and is not in %s",
-                             self->run.path);
-}
-
-static ckptd_code write_part(disk *self, save *work, const folder *target, const table *layout,
-                             const char *slot, ckptd_error *error)
-{
-    const part_writer_input input = {.shared = self->shared,
-                                     .io = self->io,
-                                     .run = &self->run,
-                                     .save = target,
-                                     .history = &self->reusable,
-                                     .rank = self->rank,
-                                     .meta = &work->meta,
-                                     .codec = work->codec,
-                                     .reverify_generation = work->doubts,
-                                     .layout = layout,
-                                     .slot = slot,
-                                     .window = &work->data,
-                                     .files = work->files,
-                                     .file_count = work->file_count,
-                                     .done_bytes = &work->done_bytes,
-                                     .heartbeats = &work->beats,
-                                     .warning = &work->warning};
-    return part_writer_write(&input, error);
-}
-
-static ckptd_code save_table(disk *self, save *work, const folder *target, const table *layout,
-                             const char *slot, ckptd_error *error)
-{
-    const uint64_t ring_bytes = work->data.ring_bytes;
-    const uint64_t read_bytes = ring_bytes > 0 ? ring_bytes : layout->raw_bytes;
-    if (read_bytes > work->slot.filled_bytes + MESSAGE_FREE_SLOT_BYTES) {
+    const save_request *save = &work->request.save;
+    const slot_map_file *slot_file = &work->request.slot;
+    const uint64_t read_bytes = save->ring_bytes > 0 ? save->ring_bytes : layout->raw_bytes;
+    if (read_bytes > slot_file->filled_bytes + MESSAGE_FREE_SLOT_BYTES) {
         return error_set(error, CKPTD_ERR_PROTOCOL,
                          "the table lists %s, but only %s of the slot were ever written",
-                         text_size(read_bytes).text, text_size(work->slot.filled_bytes).text);
+                         text_size(read_bytes).text, text_size(slot_file->filled_bytes).text);
     }
-    atomic_store(&work->total_bytes, layout->raw_bytes);
-    const char *next_file = slot + work->table_offset + work->table_bytes;
-    for (size_t i = 0; i < work->file_count; i++) {
-        work->files[i].data = next_file;
-        next_file += work->files[i].size_bytes;
+    atomic_store(&work->progress.total_bytes, layout->raw_bytes);
+
+    ckptd_file files[CKPTD_MAX_FILES];
+    assert(save->file_count <= COUNT_OF(files));
+    const char *next_file = slot + save->table_offset + save->table_bytes;
+    for (size_t i = 0; i < save->file_count; i++) {
+        files[i] = save->files[i];
+        files[i].data = next_file;
+        next_file += files[i].size_bytes;
     }
-    if (ring_bytes == 0) {
-        return write_part(self, work, target, layout, slot, error);
+    part_writer_input input = {.shared = self->encoders,
+                               .io = self->io,
+                               .run = &self->run,
+                               .save = target,
+                               .history = &self->history,
+                               .rank = self->id.rank,
+                               .meta = &save->meta,
+                               .codec = save->codec,
+                               .reverify_generation = save->doubts,
+                               .layout = layout,
+                               .slot = slot,
+                               .window = &work->progress.window,
+                               .files = files,
+                               .file_count = save->file_count,
+                               .done_bytes = &work->progress.done_bytes,
+                               .heartbeats = &work->progress.heartbeats,
+                               .warning = &work->result.warning};
+    if (save->ring_bytes == 0) {
+        return part_writer_write(&input, error);
     }
-    char *ring = pages_map_ring(work->slot.fd, ring_bytes);
+    char *ring = pages_map_ring(slot_file->fd, save->ring_bytes);
     if (ring == NULL) {
         return error_errno(error, errno, "mapping the slot's ring");
     }
-    const ckptd_code code = write_part(self, work, target, layout, ring, error);
-    munmap(ring, 2 * ring_bytes);
+    input.slot = ring;
+    const ckptd_code code = part_writer_write(&input, error);
+    munmap(ring, 2 * save->ring_bytes);
     return code;
 }
 
-static ckptd_code save_slot(disk *self, save *work, const folder *target, ckptd_error *error)
+/* Writes this rank's part of the save into `target`. */
+static ckptd_code write_part(job_runner *self, job *work, const folder *target, ckptd_error *error)
 {
-    slot_map_view *view = &self->views[work->slot_number];
-    TRY(slot_map_view_map(view, &work->slot, error));
+    const save_request *save = &work->request.save;
+    assert(work->request.kind == JOB_SAVE && !work->request.repeated);
+    slot_map_view *view = &self->views[save->slot];
+    TRY(slot_map_view_map(view, &work->request.slot, error));
     table layout;
-    ckptd_code code = slot_table_read(view->bytes + work->table_offset, work->table_bytes,
-                                      work->data.data_bytes, work->meta.ranks, &layout, error);
+    ckptd_code code =
+        slot_table_read(view->bytes + save->table_offset, save->table_bytes,
+                        work->progress.window.data_bytes, save->meta.ranks, &layout, error);
     if (code == CKPTD_OK) {
-        code = save_table(self, work, target, &layout, view->bytes, error);
+        code = write_tensors(self, work, target, &layout, view->bytes, error);
     }
     slot_table_free(&layout);
-    if (work->slot_outgrown) {
+    if (work->request.slot_outgrown) {
         slot_map_view_drop(view);
     }
     return code;
 }
 
-static ckptd_code save_alone(disk *self, save *work, ckptd_error *error)
+/* Answers for a save that an earlier daemon, or an earlier message, has already dealt with. */
+static ckptd_code acknowledge_again(const job_runner *self, job *work, ckptd_error *error)
 {
-    catalog_head tip;
-    TRY(catalog_find_head(&self->run, &tip, error));
-    if (work->repeated ||
-        (is_same_writer(self, tip.epoch, &tip.writer) && tip.sequence >= work->meta.sequence)) {
-        return acknowledge_again(self, work, error);
+    bool found = false;
+    TRY(commit_find(&self->run, &work->request.save.meta, &found, &work->result.commit, error));
+    if (!found) {
+        return error_set(error, CKPTD_ERR_DAEMON,
+                         "it was sent again after it had failed or been overtaken by a later "
+                         "save, and is not in %s",
+                         self->run.path);
     }
-    const short_name name = meta_folder_name(&work->meta);
-    TRY(commit_discard(&self->run, epoch_path(self).text, name.text, error)); /* a dead daemon's */
-    folder pending;
-    ckptd_code code = folder_make_in(&self->epoch, name.text, &pending, NULL, error);
-    if (code == CKPTD_OK) {
-        code = save_slot(self, work, &pending, error);
-    }
-    if (code == CKPTD_OK) {
-        code = commit_save(&self->run, epoch_path(self).text, name.text, &pending, &work->result,
-                           error);
-    }
-    folder_close(&pending);
-    if (code != CKPTD_OK) {
-        ckptd_error ignored;
-        commit_discard(&self->run, epoch_path(self).text, name.text, &ignored);
-    }
-    return code;
+    return folder_sync(&self->run, error);
 }
 
-typedef struct waiting {
-    disk *storage;
-    save *work;
-    uint64_t began_ms;
-} waiting;
+static ckptd_code save_alone(job_runner *self, job *work, ckptd_error *error)
+{
+    catalog_head head;
+    TRY(catalog_find_head(&self->run, &head, error));
+    const bool head_is_own =
+        head.epoch == self->id.epoch && strcmp(head.writer.text, self->id.writer.text) == 0;
+    if (work->request.repeated || (head_is_own && head.sequence >= work->request.sequence)) {
+        return acknowledge_again(self, work, error);
+    }
+    const short_name epoch = epoch_path(self);
+    const short_name name = meta_folder_name(&work->request.save.meta);
+    TRY(commit_discard(&self->run, epoch.text, name.text, error)); /* what a dead daemon left */
 
-static void retake_lock(disk *self)
+    folder pending;
+    ckptd_error ignored;
+    if (folder_make_in(&self->epoch, name.text, &pending, NULL, error) != CKPTD_OK ||
+        write_part(self, work, &pending, error) != CKPTD_OK ||
+        commit_save(&self->run, epoch.text, name.text, &pending, &work->result.commit, error) !=
+            CKPTD_OK) {
+        folder_close(&pending);
+        commit_discard(&self->run, epoch.text, name.text, &ignored);
+        return error_code(error);
+    }
+    folder_close(&pending);
+    return CKPTD_OK;
+}
+
+typedef struct rank_wait {
+    job_runner *runner;
+    job_progress *progress;
+    uint64_t began_ms;
+} rank_wait;
+
+static void retake_lock(job_runner *self)
 {
     if (self->lock_released) {
         ckptd_error ignored; /* only opening can fail, and the file is open */
@@ -181,154 +206,186 @@ static void retake_lock(disk *self)
  * connection shares the lock, and needs it back. */
 static void on_waiting(void *context)
 {
-    const waiting *state = context;
-    atomic_fetch_add(&state->work->beats, 1);
-    if (!atomic_load(&state->work->is_orphan)) {
-        retake_lock(state->storage);
-    } else if (clock_ms() - state->began_ms >= ORPHAN_PATIENCE_MS) {
-        lockfile_release(state->storage->live_fd);
-        state->storage->lock_released = true;
+    const rank_wait *wait = context;
+    atomic_fetch_add(&wait->progress->heartbeats, 1);
+    if (!atomic_load(&wait->progress->trainer_gone)) {
+        retake_lock(wait->runner);
+    } else if (clock_ms() - wait->began_ms >= DEAD_TRAINER_LOCK_MS) {
+        lockfile_release(wait->runner->live_fd);
+        wait->runner->lock_released = true;
     }
 }
 
-static ckptd_code save_together(disk *self, save *work, ckptd_error *error)
+/* Writes the part into the ranks' shared folder, unless it is there already. */
+static ckptd_code contribute_part(job_runner *self, job *work, const rendezvous *place,
+                                  ckptd_error *error)
 {
-    const short_name path = epoch_path(self);
-    waiting state = {self, work, 0};
-    const rendezvous place = {&self->run, &self->epoch,     path.text,  &work->meta,
-                              self->rank, work->timeout_ms, on_waiting, &state};
     folder pending = FOLDER_CLOSED;
-    /* With no slot, an earlier daemon wrote the part. */
-    ckptd_code code = work->slot.fd < 0 ? CKPTD_OK : rendezvous_enter(&place, &pending, error);
-    if (code == CKPTD_OK && pending.fd >= 0) {
-        code = work->repeated ? error_set(error, CKPTD_ERR_DAEMON,
-                                          "this rank's part is gone, and cannot be written again")
-                              : save_slot(self, work, &pending, error);
+    ckptd_code code = rendezvous_enter(place, &pending, error);
+    const bool is_missing = code == CKPTD_OK && pending.fd >= 0;
+    if (is_missing && work->request.repeated) {
+        code = error_set(error, CKPTD_ERR_DAEMON,
+                         "this rank's part is gone, and cannot be written again");
+    } else if (is_missing) {
+        code = write_part(self, work, &pending, error);
     }
     folder_close(&pending);
-    if (code != CKPTD_OK) {
-        return rendezvous_fail(&place, &work->result, error);
+    return code;
+}
+
+static ckptd_code save_together(job_runner *self, job *work, ckptd_error *error)
+{
+    const save_request *save = &work->request.save;
+    const short_name path = epoch_path(self);
+    rank_wait wait = {self, &work->progress, 0};
+    const rendezvous place = {&self->run,    &self->epoch,     path.text,  &save->meta,
+                              self->id.rank, save->timeout_ms, on_waiting, &wait};
+    if (work->request.kind == JOB_SAVE && contribute_part(self, work, &place, error) != CKPTD_OK) {
+        return rendezvous_fail(&place, &work->result.commit, error);
     }
-    self->highest_step =
-        work->meta.step > self->highest_step ? work->meta.step : self->highest_step;
-    atomic_store(&work->part_written, true);
-    work->data.on_consumed(work->data.context);
-    state.began_ms = clock_ms();
-    code = rendezvous_conclude(&place, &work->result, error);
+    if (save->meta.step > self->highest_step) {
+        self->highest_step = save->meta.step;
+    }
+    atomic_store(&work->progress.part_stored, true);
+    work->progress.window.on_consumed(work->progress.window.context);
+    wait.began_ms = clock_ms();
+    const ckptd_code code = rendezvous_conclude(&place, &work->result.commit, error);
     retake_lock(self);
     return code;
 }
 
-static ckptd_code make_durable(disk *self, save *work, ckptd_error *error)
+static ckptd_code make_durable(job_runner *self, job *work, ckptd_error *error)
 {
     TRY(open_epoch(self, error));
-    TRY(self->ranks == 1 ? save_alone(self, work, error) : save_together(self, work, error));
-    return work->meta.label_count == 0 || self->rank != 0 ||
-                   label_publish(&self->run, epoch_path(self).text, error) == CKPTD_OK
-               ? CKPTD_OK
-               : error_suffix(error, " (the checkpoint itself is durable)");
+    TRY(self->id.ranks == 1 ? save_alone(self, work, error) : save_together(self, work, error));
+    if (self->id.rank == 0 && work->request.save.meta.label_count > 0 &&
+        label_publish(&self->run, epoch_path(self).text, error) != CKPTD_OK) {
+        return error_suffix(error, " (the checkpoint itself is durable)");
+    }
+    return CKPTD_OK;
 }
 
-static ckptd_code remove_asked(disk *self, const save *work, ckptd_error *error)
+static ckptd_code apply_removal(job_runner *self, const job *work, ckptd_error *error)
 {
-    if (work->cancelled) {
+    /* The loop leaves a removal's state alone until the thread is done. */
+    if (work->state == JOB_CANCELLED) {
         return error_set(error, CKPTD_ERR_INTERRUPTED, MESSAGE_CANCELLED);
     }
     /* Done again, it could take away what a later save has made since. */
-    if (work->repeated) {
+    if (work->request.repeated) {
         return CKPTD_OK;
     }
     TRY(open_epoch(self, error));
-    return removal_apply(&self->run, epoch_path(self).text, &work->to_remove, error);
+    const remove_request *asked = &work->request.removal;
+    const removal what = {.label = asked->label,
+                          .with_checkpoint = asked->with_checkpoint,
+                          .step = asked->step,
+                          .lineage = asked->lineage,
+                          .policy = asked->retention};
+    return removal_apply(&self->run, epoch_path(self).text, &what, error);
 }
 
-/* Adds what the user can act on to a failure. */
-static void explain(const disk *self, const save *work, ckptd_error *error)
+static bool is_fenced(const job_runner *self)
 {
     struct stat by_path;
     struct stat opened;
-    struct statvfs space;
-    ckptd_error probe;
-    const ckptd_code found = folder_stat(&self->run, epoch_path(self).text, &by_path, &probe);
-    const bool replaced = found == CKPTD_OK && self->epoch.fd >= 0 &&
-                          folder_stat(&self->epoch, "", &opened, &probe) == CKPTD_OK &&
-                          opened.st_ino != by_path.st_ino;
-    if (found == CKPTD_ERR_NOT_FOUND || replaced) {
+    ckptd_error ignored;
+    const ckptd_code found = folder_stat(&self->run, epoch_path(self).text, &by_path, &ignored);
+    if (found != CKPTD_OK) {
+        return found == CKPTD_ERR_NOT_FOUND;
+    }
+    return self->epoch.fd >= 0 && folder_stat(&self->epoch, "", &opened, &ignored) == CKPTD_OK &&
+           opened.st_ino != by_path.st_ino;
+}
+
+/* Adds what the user can act on to a failure. */
+static void explain(const job_runner *self, const job *work, ckptd_error *error)
+{
+    uint64_t free_bytes = 0;
+    ckptd_error ignored;
+    if (is_fenced(self)) {
         error_format(error, CKPTD_ERR_FENCED,
                      "%s/%s is gone: a newer job took the run over, or the directory was deleted. "
                      "Open the run again to go on saving",
                      self->run.path, epoch_path(self).text);
-    } else if (error->code == CKPTD_ERR_NO_SPACE && !work->is_removal &&
-               fstatvfs(self->run.fd, &space) == 0) {
+    } else if (error->code == CKPTD_ERR_NO_SPACE && job_is_save(work) &&
+               folder_free_bytes(&self->run, &free_bytes, &ignored) == CKPTD_OK) {
         error_format_suffix(error, " (needs up to %s, %s free)",
-                            text_size(atomic_load(&work->total_bytes)).text,
-                            text_size((uint64_t)space.f_bavail * space.f_frsize).text);
+                            text_size(atomic_load(&work->progress.total_bytes)).text,
+                            text_size(free_bytes).text);
     }
-    if (!work->is_removal) {
-        error_format_prefix(error, "saving step %" PRId64, work->meta.step);
-    } else if (work->to_remove.label != NULL) {
-        error_format_prefix(error, "removing '%s'", work->to_remove.label);
+    if (job_is_save(work)) {
+        error_format_prefix(error, "saving step %" PRId64, job_step(work));
+    } else if (work->request.removal.label != NULL) {
+        error_format_prefix(error, "removing '%s'", work->request.removal.label);
     } else {
-        error_format_prefix(error, "removing step %" PRId64, work->to_remove.step);
+        error_format_prefix(error, "removing step %" PRId64, work->request.removal.step);
     }
 }
 
-static ckptd_code prune(const disk *self, const save *work, ckptd_error *error)
+static ckptd_code prune(const job_runner *self, const job *work, ckptd_error *error)
 {
-    catalog doomed;
-    TRY(retention_choose(&self->run, &work->meta.retention, work->meta.lineage,
-                         work->result.item.commit, &doomed, error));
-    const ckptd_code code = trash_put(&self->run, epoch_path(self).text, &doomed, error);
-    for (size_t i = 0; code == CKPTD_OK && i < doomed.count; i++) {
+    const save_meta *meta = &work->request.save.meta;
+    catalog expired;
+    TRY(retention_choose(&self->run, &meta->retention, meta->lineage,
+                         work->result.commit.item.commit, &expired, error));
+    const ckptd_code code = trash_put(&self->run, epoch_path(self).text, &expired, error);
+    for (size_t i = 0; code == CKPTD_OK && i < expired.count; i++) {
         log_line(LOG_LEVEL_INFO, "%s/%s is pruned", self->run.path,
-                 catalog_name(doomed.items[i]).text);
+                 catalog_name(expired.items[i]).text);
     }
-    catalog_free(&doomed);
+    catalog_free(&expired);
     return code;
 }
 
-void job_runner_save(disk *self, save *work)
+void job_runner_run(job_runner *self, job *work)
 {
+    job_result *result = &work->result;
     ckptd_error error;
-    if ((work->is_removal ? remove_asked(self, work, &error) : make_durable(self, work, &error)) !=
-        CKPTD_OK) {
+    const ckptd_code code =
+        job_is_save(work) ? make_durable(self, work, &error) : apply_removal(self, work, &error);
+    if (code != CKPTD_OK) {
         explain(self, work, &error);
-        work->failure = error;
-    } else if (!work->is_removal && self->rank == 0 && prune(self, work, &error) != CKPTD_OK) {
+        result->failure = error;
+        return;
+    }
+    if (job_is_save(work) && self->id.rank == 0 && prune(self, work, &error) != CKPTD_OK) {
         error_format_prefix(&error, "an old checkpoint could not be pruned");
-        if (work->warning.code != CKPTD_OK) {
-            error_format_prefix(&error, "%s. Also", work->warning.message);
+        if (result->warning.code != CKPTD_OK) {
+            error_format_prefix(&error, "%s. Also", result->warning.message);
         }
-        work->warning = error;
+        result->warning = error;
     }
 }
 
-ckptd_code job_runner_tidy(disk *self, ckptd_error *error)
+ckptd_code job_runner_empty_trash(job_runner *self, ckptd_error *error)
 {
-    const ckptd_code code = self->epoch.fd < 0 || self->rank != 0
-                                ? CKPTD_OK
-                                : trash_empty(&self->run, &self->epoch, error);
+    if (self->epoch.fd < 0 || self->id.rank != 0) {
+        return CKPTD_OK;
+    }
+    const ckptd_code code = trash_empty(&self->run, &self->epoch, error);
     /* If the epoch is gone, whoever fenced it has tidied up. */
-    return code == CKPTD_OK || code == CKPTD_ERR_NOT_FOUND
-               ? CKPTD_OK
-               : error_prefix(error, "removing pruned checkpoints");
+    if (code == CKPTD_OK || code == CKPTD_ERR_NOT_FOUND) {
+        return CKPTD_OK;
+    }
+    return error_prefix(error, "removing pruned checkpoints");
 }
 
-void job_runner_drop_slots(disk *self)
+void job_runner_drop_slots(job_runner *self)
 {
     for (size_t i = 0; i < COUNT_OF(self->views); i++) {
         slot_map_view_drop(&self->views[i]);
     }
 }
 
-void job_runner_close(disk *self, bool for_good)
+void job_runner_close(job_runner *self, bool for_good)
 {
     ckptd_error ignored;
-    if (for_good && self->ranks > 1 && open_epoch(self, &ignored) == CKPTD_OK) {
-        missing_ranks_declare(&self->epoch, self->rank, self->highest_step);
+    if (for_good && self->id.ranks > 1 && open_epoch(self, &ignored) == CKPTD_OK) {
+        missing_ranks_declare(&self->epoch, self->id.rank, self->highest_step);
     }
     job_runner_drop_slots(self);
-    dedup_history_free(&self->reusable);
+    dedup_history_free(&self->history);
     pool_free(self->io);
     self->io = NULL;
     folder_close(&self->epoch);

@@ -3,18 +3,18 @@
 #include <stdio.h>
 #include <string.h>
 
-void lost_saves_keep(orphans *all, const char *key, const ckptd_error *failure)
+void lost_saves_keep(lost_saves *all, const char *key, const ckptd_error *failure)
 {
     snprintf(all->items[all->next].key, MESSAGE_RUN_KEY_BYTES, "%s", key);
     all->items[all->next].failure = *failure;
-    all->next = (all->next + 1) % ORPHANS_KEPT;
+    all->next = (all->next + 1) % LOST_SAVES_KEPT;
 }
 
-void lost_saves_take(orphans *all, const char *key, ckptd_error *failure)
+void lost_saves_take(lost_saves *all, const char *key, ckptd_error *failure)
 {
     failure->code = CKPTD_OK;
-    for (unsigned age = 0; key[0] != '\0' && age < ORPHANS_KEPT; age++) {
-        const unsigned at = (all->next + age) % ORPHANS_KEPT;
+    for (unsigned age = 0; key[0] != '\0' && age < LOST_SAVES_KEPT; age++) {
+        const unsigned at = (all->next + age) % LOST_SAVES_KEPT;
         if (strcmp(all->items[at].key, key) == 0) {
             all->items[at].key[0] = '\0';
             *failure = all->items[at].failure;

@@ -5,20 +5,20 @@
 #include "common/util/error.h"
 #include "proto/message.h"
 
-#define ORPHANS_KEPT 16
+#define LOST_SAVES_KEPT 16
 
 /* The newest few. Zeroed, it is empty. */
-typedef struct orphans {
+typedef struct lost_saves {
     struct {
         char key[MESSAGE_RUN_KEY_BYTES]; /* the client's name for the run's directory */
         ckptd_error failure;
-    } items[ORPHANS_KEPT];
+    } items[LOST_SAVES_KEPT];
     unsigned next;
-} orphans;
+} lost_saves;
 
-void lost_saves_keep(orphans *all, const char *key, const ckptd_error *failure);
+void lost_saves_keep(lost_saves *all, const char *key, const ckptd_error *failure);
 
 /* The run's newest, worded for the next job; CKPTD_OK if there is none. It forgets them all. */
-void lost_saves_take(orphans *all, const char *key, ckptd_error *failure);
+void lost_saves_take(lost_saves *all, const char *key, ckptd_error *failure);
 
 #endif

@@ -1,419 +1,482 @@
+/* A trainer attaches, reserves memory and sends jobs. Whenever the thread is idle, advance() gives
+ * it the next task: the clean-up after the last job, else the next job, else, once the trainer is
+ * done, closing the run. The thread wakes the loop when it has finished, and the loop tells the
+ * observer the outcome.
+ *
+ * When things go wrong:
+ * - A job that fails does not stop the later ones, except for removals that needed it.
+ * - If the trainer dies, all that it had sent is still written, the held save too. Only a save that
+ *   lacks windows fails. Failures are kept for the next job on the run, and so is the last slot.
+ * - If it had only lost its connection, it attaches again, and sends again what it has not heard
+ *   of. Once the session is releasing, that makes a new one.
+ * - If the daemon stops, the same is written, but nothing is kept, and the other ranks are not told
+ *   that this one has left. */
 #include "daemon/session/session.h"
 
 #include <assert.h>
-#include <fcntl.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/util/clock.h"
 #include "common/util/forkguard.h"
-#include "daemon/ipc/client_events.h"
-#include "daemon/memory/budget.h"
-#include "daemon/monitor/recorder.h"
-#include "daemon/os/log.h"
+#include "common/util/state_machine.h"
 
-/* On the run's thread. */
-static void do_activity(pool_task *task, unsigned worker)
+static const state_row state_rows[] = {
+    [SESSION_NEW] = {"new", STATE_BIT(SESSION_ATTACHED) | STATE_BIT(SESSION_ENDED)},
+    [SESSION_ATTACHED] = {"attached", STATE_BIT(SESSION_ATTACHED) | STATE_BIT(SESSION_FINISHING)},
+    [SESSION_FINISHING] = {"finishing", STATE_BIT(SESSION_ATTACHED) | STATE_BIT(SESSION_RELEASING)},
+    [SESSION_RELEASING] = {"releasing", STATE_BIT(SESSION_ENDED)},
+    [SESSION_ENDED] = {"ended", 0},
+};
+static const state_machine life = {"session", state_rows, COUNT_OF(state_rows)};
+
+static const state_row activity_rows[] = {
+    [SESSION_IDLE] = {"idle", STATE_BIT(SESSION_RUNNING_JOB) | STATE_BIT(SESSION_CLEANING) |
+                                  STATE_BIT(SESSION_CLOSING)},
+    [SESSION_RUNNING_JOB] = {"running a job", STATE_BIT(SESSION_IDLE)},
+    [SESSION_CLEANING] = {"cleaning", STATE_BIT(SESSION_IDLE)},
+    [SESSION_CLOSING] = {"closing", 0},
+};
+static const state_machine activities = {"session's thread", activity_rows,
+                                         COUNT_OF(activity_rows)};
+
+static const session_services *services_of(const session *self)
+{
+    return &self->table->services;
+}
+
+bool session_daemon_is_stopping(const session *self)
+{
+    return server_is_stopping(*services_of(self)->server);
+}
+
+static bool trainer_said_close(const session *self)
+{
+    return self->ending == SESSION_ENDING_CLOSED || self->ending == SESSION_ENDING_CRASHED;
+}
+
+static void emit(const session *self, session_event_kind kind, const job *about)
+{
+    const session_services *services = services_of(self);
+    services->observer(services->observer_context, &(session_event){kind, self, about, NULL});
+}
+
+/* Does nothing for CKPTD_OK. */
+static void emit_warning(const session *self, const ckptd_error *warning)
+{
+    const session_services *services = services_of(self);
+    if (warning->code != CKPTD_OK) {
+        services->observer(services->observer_context,
+                           &(session_event){SESSION_EVENT_WARNING, self, NULL, warning});
+    }
+}
+
+static void emit_room(const session *self, const job *work)
+{
+    if (work->stream == JOB_STREAM_OPEN && !work->request.repeated) {
+        emit(self, SESSION_EVENT_ROOM, work);
+    }
+}
+
+/* `superseded` may be NULL. */
+static void drop_superseded(const session *self, job *superseded)
+{
+    if (superseded != NULL) {
+        emit(self, SESSION_EVENT_SUPERSEDED, superseded);
+        job_free(superseded);
+    }
+}
+
+/* The only function here that runs on the session's thread. */
+static void run_task(pool_task *base, unsigned worker)
 {
     (void)worker;
-    run *self = CONTAINER_OF(task, run, task);
-    if (self->activity == SESSION_SAVING) {
-        job_runner_save(&self->storage, TAILQ_FIRST(&self->queue));
-    } else if (self->activity == SESSION_TIDYING) {
-        if (self->dropping) {
-            job_runner_drop_slots(&self->storage);
+    session *self = CONTAINER_OF(base, session, task.base);
+    session_task *task = &self->task;
+    if (task->activity == SESSION_RUNNING_JOB) {
+        job_runner_run(&self->runner, task->work);
+    } else if (task->activity == SESSION_CLEANING) {
+        if (task->cleanup == SESSION_CLEANUP_SLOTS) {
+            job_runner_drop_slots(&self->runner);
         }
-        self->tidy_failure.code = job_runner_tidy(&self->storage, &self->tidy_failure);
+        task->failure.code = job_runner_empty_trash(&self->runner, &task->failure);
     } else {
-        job_runner_close(&self->storage, self->ends_for_good);
+        assert(task->activity == SESSION_CLOSING);
+        job_runner_close(&self->runner, task->for_good);
     }
-    atomic_store(&self->task_finished, true);
-    uv_async_send(&self->task_done);
+    atomic_store(&task->finished, true);
+    uv_async_send(&self->wake);
 }
 
-static void advance(run *self)
+/* This comes before the epoch's lock goes, since the next job asks as soon as it has. */
+static void release_memory(session *self)
 {
-    if (self->activity != SESSION_IDLE) {
+    const session_services *services = services_of(self);
+    budget_release(services->memory, &self->reserved);
+    if (trainer_said_close(self)) {
+        snapshot_release(&self->last_saved);
+    } else {
+        snapshot_cache_put(services->cache, self->key, session_path(self), &self->last_saved,
+                           clock_ms());
+    }
+}
+
+static void advance(session *self)
+{
+    session_task *task = &self->task;
+    if (task->activity != SESSION_IDLE) {
         return;
     }
-    if (self->tidy_wanted || self->drop_wanted) {
-        self->activity = SESSION_TIDYING;
-        self->dropping = self->drop_wanted;
-        self->tidy_wanted = self->drop_wanted = false;
-    } else if (self->queued > 0) {
-        self->activity = SESSION_SAVING;
-        self->reported_bytes = self->watched_bytes = 0;
-        save *next = TAILQ_FIRST(&self->queue);
-        next->started_ms = clock_ms();
-        next->slot_outgrown = self->slots > 0 && next->slot.size_bytes != self->slot_bytes;
-        next->cancelled = next->is_removal && self->highest_failed_sequence >= next->needs_from;
-    } else if (self->finishing) {
-        self->activity = SESSION_ENDING;
-        self->ends_for_good = !self->owner->draining || self->said_goodbye;
-        budget_release(self);
-        /* Before the epoch's lock goes, since the next job asks as soon as it has. */
-        if (self->said_goodbye) {
-            snapshot_cache_release(self->owner, &self->last_written);
-        } else {
-            snapshot_cache_keep(self->owner, self->key, self->storage.run.path,
-                                &self->last_written);
-        }
+    if (self->cleanup_due != SESSION_CLEANUP_NONE) {
+        STATE_MOVE(&activities, task->activity, SESSION_CLEANING);
+        task->cleanup = self->cleanup_due;
+        self->cleanup_due = SESSION_CLEANUP_NONE;
+    } else if (self->queue.count > 0) {
+        STATE_MOVE(&activities, task->activity, SESSION_RUNNING_JOB);
+        task->work = job_queue_start(&self->queue);
+        job_request *request = &task->work->request;
+        request->slot_outgrown =
+            self->reserved.slots > 0 && request->slot.size_bytes != self->reserved.slot_bytes;
+        emit(self, SESSION_EVENT_STARTED, task->work);
+    } else if (self->state == SESSION_FINISHING) {
+        assert(self->queue.held == NULL);
+        STATE_MOVE(&life, self->state, SESSION_RELEASING);
+        STATE_MOVE(&activities, task->activity, SESSION_CLOSING);
+        task->for_good = !session_daemon_is_stopping(self) || trainer_said_close(self);
+        release_memory(self);
     } else {
         return;
     }
-    pool_submit(self->thread, &self->task);
+    pool_submit(self->thread, &task->base);
 }
 
-/* What is held in memory gives way to a later save that is held too, or that is durable. */
-static void supersede_held(run *self, uint64_t sequence)
+/* Takes the slot from a job that is over. It is kept only if it holds the whole of a durable save,
+ * and the trainer goes on using it. */
+static void keep_slot(session *self, job *ended)
 {
-    if (self->held != NULL && self->held->meta.sequence < sequence) {
-        client_events_superseded(self, self->held);
-        job_free(self->held);
-        self->held = NULL;
-        self->flush_wanted = false;
+    job_request *request = &ended->request;
+    if (request->kind != JOB_SAVE) {
+        return;
+    }
+    const snapshot_slot slot = {request->slot.fd, request->slot.size_bytes,
+                                request->save.table_offset, request->save.table_bytes,
+                                job_step(ended)};
+    request->slot.fd = -1;
+    snapshot *taken = snapshot_create(&slot, services_of(self)->encoders->workers);
+    if (ended->state == JOB_DONE && !request->repeated && ended->stream == JOB_STREAM_NONE &&
+        !request->slot_outgrown && self->cleanup_due != SESSION_CLEANUP_SLOTS) {
+        snapshot_release(&self->last_saved);
+        self->last_saved = taken;
+    } else {
+        snapshot_release(&taken);
     }
 }
 
-static void finish_save(run *self)
+static void finish_job(session *self)
 {
-    save *work = TAILQ_FIRST(&self->queue);
-    TAILQ_REMOVE(&self->queue, work, link);
-    self->queued--;
-    self->tidy_wanted = true;
-    recorder_outcome(self, work);
-    if (!work->is_removal && work->failure.code != CKPTD_OK) {
-        session_note_refusal(self, work->meta.sequence);
+    job *ended = job_queue_finish(&self->queue);
+    assert(ended == self->task.work);
+    self->task.work = NULL;
+    if (self->cleanup_due == SESSION_CLEANUP_NONE) {
+        self->cleanup_due = SESSION_CLEANUP_TRASH;
     }
-    if (!work->is_removal && work->failure.code == CKPTD_OK) {
-        supersede_held(self, work->meta.sequence);
-    } else if (!work->is_removal && self->finishing && !self->said_goodbye) {
-        lost_saves_keep(&self->owner->unheard, self->key, &work->failure);
+    emit(self, SESSION_EVENT_FINISHED, ended);
+    const bool nobody_listens =
+        self->ending == SESSION_ENDING_LOST || self->ending == SESSION_ENDING_DAEMON_STOP;
+    if (job_is_save(ended) && ended->state == JOB_DONE) {
+        drop_superseded(self, job_queue_supersede(&self->queue, ended->request.sequence));
+    } else if (job_is_save(ended) && nobody_listens) {
+        lost_saves_keep(&self->table->lost, self->key, &ended->result.failure);
     }
-    client_events_outcome(self, work);
-
-    snapshot memory = {work->slot.fd, work->slot.size_bytes, work->table_offset, work->table_bytes,
-                       work->meta.step};
-    work->slot.fd = -1;
-    if (work->failure.code == CKPTD_OK && memory.fd >= 0 && !work->repeated &&
-        work->data.ring_bytes == 0 && !work->slot_outgrown && !self->drop_wanted) {
-        const snapshot older = self->last_written;
-        self->last_written = memory;
-        memory = older;
+    emit_warning(self, &ended->result.warning);
+    emit(self, SESSION_EVENT_SETTLED, ended);
+    keep_slot(self, ended);
+    job_free(ended);
+    if (self->queue.held != NULL && self->queue.held->state == JOB_FLUSH_PENDING) {
+        job_queue_flush(&self->queue);
     }
-    snapshot_cache_release(self->owner, &memory);
-    job_free(work);
 }
 
-static void on_closed(uv_handle_t *handle)
+static void free_session(uv_handle_t *wake)
 {
-    run *self = handle->data;
-    server *owner = self->owner;
-    free(self);
-    server_review(owner);
+    free(wake->data);
 }
 
-static void destroy(run *self)
+/* The struct itself lasts until libuv has closed its handle. */
+static void end(session *self)
 {
-    if (self->client != NULL) {
-        connection_close(self->client);
-    }
+    STATE_MOVE(&life, self->state, SESSION_ENDED);
+    assert(self->queue.count == 0 && self->last_saved == NULL && self->reserved.slots == 0);
     pool_free(self->thread);
-    TAILQ_REMOVE(&self->owner->runs, self, link);
-    self->owner->run_count--;
-    recorder_ended(self);
-    self->owner->idle_since_ms = clock_ms();
-    uv_close((uv_handle_t *)&self->task_done, on_closed);
+    TAILQ_REMOVE(&self->table->all, self, link);
+    self->table->count--;
+    uv_close((uv_handle_t *)&self->wake, free_session);
 }
 
-static void on_task_done(uv_async_t *handle)
+/* The thread woke the loop in the middle of a job. */
+static void report_progress(const session *self, job *work)
 {
-    run *self = handle->data;
-    if (!atomic_exchange(&self->task_finished, false)) {
-        if (self->activity == SESSION_SAVING) {
-            client_events_room(self, TAILQ_FIRST(&self->queue));
-            client_events_released(self, TAILQ_FIRST(&self->queue));
+    emit_room(self, work);
+    if (work->state == JOB_RUNNING && atomic_load(&work->progress.part_stored)) {
+        job_move(work, JOB_PART_STORED);
+        emit(self, SESSION_EVENT_RELEASED, work);
+    }
+}
+
+static void on_wake(uv_async_t *wake)
+{
+    session *self = wake->data;
+    session_task *task = &self->task;
+    if (!atomic_exchange(&task->finished, false)) {
+        if (task->activity == SESSION_RUNNING_JOB) {
+            report_progress(self, task->work);
         }
         return;
     }
-    assert(self->activity != SESSION_IDLE);
-    if (self->activity == SESSION_ENDING) {
-        destroy(self);
+    if (task->activity == SESSION_CLOSING) {
+        end(self);
+        emit(self, SESSION_EVENT_ENDED, NULL);
         return;
     }
-    if (self->activity == SESSION_SAVING) {
-        finish_save(self);
-        if (self->flush_wanted) {
-            session_flush(self);
-        }
+    if (task->activity == SESSION_RUNNING_JOB) {
+        finish_job(self);
     } else {
-        client_events_warning(self, &self->tidy_failure);
+        emit_warning(self, &task->failure);
     }
-    self->activity = SESSION_IDLE;
+    STATE_MOVE(&activities, task->activity, SESSION_IDLE);
     advance(self);
-    monitor_review(self->owner);
 }
 
-static ckptd_code check_limits(const server *owner, pid_t pid, ckptd_error *error)
+ckptd_code session_create(session_table *sessions, const open_request *opened, int run_fd,
+                          int live_fd, session **created, ckptd_error *error)
 {
-    size_t own_count = 0;
-    const run *each = NULL;
-    TAILQ_FOREACH (each, &owner->runs, link) {
-        own_count += each->pid == pid;
-    }
-    /* Processes in other pid namespaces all look like 0. */
-    if (pid != 0 && own_count >= SERVER_MAX_RUNS / SERVER_SHARES) {
-        return error_set(error, CKPTD_ERR_LIMIT, "one process may have %d runs open",
-                         SERVER_MAX_RUNS / SERVER_SHARES);
-    }
-    if (owner->run_count == SERVER_MAX_RUNS) {
-        return error_set(error, CKPTD_ERR_LIMIT, "the daemon is at its limit of %d open runs",
-                         SERVER_MAX_RUNS);
-    }
-    return CKPTD_OK;
-}
-
-static void adopt_storage(run *self, session_identity *identity)
-{
-    disk *storage = &self->storage;
-    storage->shared = &self->owner->shared;
-    folder_adopt(identity->folder_fd, identity->path, &storage->run);
-    storage->live_fd = identity->live_fd;
-    identity->folder_fd = identity->live_fd = -1;
-    storage->epoch_number = identity->epoch;
-    storage->writer = identity->writer;
-    storage->rank = identity->rank;
-    storage->ranks = identity->ranks;
-    storage->highest_step = identity->highest_step;
-    storage->epoch.fd = -1;
-}
-
-static ckptd_code create(const connection *client, session_identity *identity, run **made,
-                         ckptd_error *error)
-{
-    server *owner = client->owner;
-    TRY(check_limits(owner, client->pid, error));
-    run *self = calloc(1, sizeof *self);
+    session *self = calloc(1, sizeof *self);
     if (self == NULL) {
-        return error_no_memory(error);
+        error_format(error, CKPTD_ERR_NO_MEMORY, "out of memory");
+        goto close_fds;
     }
-    ckptd_code code = pool_create("ckptd-run", 1, false, &self->thread, error);
-    const int status =
-        code == CKPTD_OK ? uv_async_init(&owner->loop, &self->task_done, on_task_done) : 0;
-    code = status < 0 ? error_errno(error, -status, "opening a run") : code;
-    if (code != CKPTD_OK) {
-        pool_free(self->thread);
-        free(self);
-        return code;
+    if (pool_create("ckptd-run", 1, false, &self->thread, error) != CKPTD_OK) {
+        goto free_self;
     }
-    self->owner = owner;
-    self->task.run = do_activity;
-    self->task_done.data = self;
-    self->last_written.fd = -1;
-    snprintf(self->key, sizeof self->key, "%s", identity->key);
-    TAILQ_INIT(&self->queue);
-    adopt_storage(self, identity);
-    self->facts = run_stats_open(&owner->monitoring.records, self->key, self->storage.run.path,
-                                 identity->rank, identity->ranks);
-    if (self->facts == NULL) {
-        identity->folder_fd = self->storage.run.fd;
-        identity->live_fd = self->storage.live_fd;
-        pool_free(self->thread);
-        uv_close((uv_handle_t *)&self->task_done, on_closed);
-        return error_no_memory(error);
+    const int status = uv_async_init(sessions->services.loop, &self->wake, on_wake);
+    if (status < 0) {
+        error_format_errno(error, -status, "opening a run");
+        goto free_thread;
     }
-    self->job = self->facts->job;
-    TAILQ_INSERT_TAIL(&owner->runs, self, link);
-    owner->run_count++;
-    *made = self;
+    self->wake.data = self;
+    self->table = sessions;
+    self->task.base.run = run_task;
+    snprintf(self->key, sizeof self->key, "%s", opened->directory);
+    job_queue_init(&self->queue);
+    job_runner_init(&self->runner, opened, run_fd, live_fd, sessions->services.encoders);
+    TAILQ_INSERT_TAIL(&sessions->all, self, link);
+    sessions->count++;
+    *created = self;
     return CKPTD_OK;
+
+free_thread:
+    pool_free(self->thread);
+free_self:
+    free(self);
+close_fds:
+    forkguard_close(&run_fd);
+    forkguard_close(&live_fd);
+    return error_code(error);
 }
 
-static run *find(server *owner, const session_identity *identity)
+void session_discard(session *self)
 {
-    run *each = NULL;
-    TAILQ_FOREACH (each, &owner->runs, link) {
-        const disk *storage = &each->storage;
-        if (each->activity != SESSION_ENDING && storage->epoch_number == identity->epoch &&
-            storage->rank == identity->rank &&
-            strcmp(storage->writer.text, identity->writer.text) == 0) {
-            return each;
-        }
-    }
-    return NULL;
+    assert(self->state == SESSION_NEW);
+    job_runner_close(&self->runner, false);
+    end(self);
 }
 
-static void cut_feeds(run *self)
+/* The connection that sent the queued jobs sends no more. */
+static void end_streams(session *self)
 {
     ckptd_error cause;
     error_format(&cause, CKPTD_ERR_INTERRUPTED, "%s before the last window",
-                 self->owner->draining ? "the daemon was told to stop" : "the trainer left");
-    save *each = NULL;
-    TAILQ_FOREACH (each, &self->queue, link) {
-        each->feeder_gone = true;
-        each->cut_off = stream_window_break(&each->data, &cause);
+                 session_daemon_is_stopping(self) ? "the daemon was told to stop"
+                                                  : "the trainer left");
+    job *each = NULL;
+    TAILQ_FOREACH (each, &self->queue.jobs, link) {
+        job_end_stream(each, &cause);
     }
 }
 
-static void mark_orphans(run *self, bool are_orphans)
+static void set_trainer_gone(session *self, bool gone)
 {
-    save *each = NULL;
-    TAILQ_FOREACH (each, &self->queue, link) {
-        atomic_store(&each->is_orphan, are_orphans);
+    job *each = NULL;
+    TAILQ_FOREACH (each, &self->queue.jobs, link) {
+        atomic_store(&each->progress.trainer_gone, gone);
     }
 }
 
-ckptd_code session_attach(connection *client, session_identity *identity, ckptd_error *error)
+void session_attach(session *self, pid_t pid)
 {
-    run *self = find(client->owner, identity);
-    const ckptd_code code = self != NULL ? CKPTD_OK : create(client, identity, &self, error);
-    forkguard_close(&identity->folder_fd);
-    forkguard_close(&identity->live_fd);
-    TRY(code);
-    if (self->client != NULL) {
-        cut_feeds(self);
-        self->client->run = NULL;
-        connection_close(self->client);
+    STATE_MOVE(&life, self->state, SESSION_ATTACHED);
+    if (!trainer_said_close(self)) {
+        self->ending = SESSION_ENDING_NONE;
     }
-    self->client = client;
-    self->pid = client->pid;
-    self->finishing = false;
-    mark_orphans(self, false);
-    client->run = self;
-    log_line(LOG_LEVEL_INFO, "%s: epoch %" PRIu64 " opened by pid %d", self->storage.run.path,
-             identity->epoch, client->pid);
-    recorder_opened(self);
+    self->pid = pid;
+    end_streams(self);
+    set_trainer_gone(self, false);
+    emit(self, SESSION_EVENT_ATTACHED, NULL);
     ckptd_error lost;
-    lost_saves_take(&client->owner->unheard, self->key, &lost);
-    client_events_warning(self, &lost);
-    return CKPTD_OK;
+    lost_saves_take(&self->table->lost, self->key, &lost);
+    emit_warning(self, &lost);
 }
 
-save *session_find(const run *self, uint64_t sequence)
+const snapshot_slot *session_inherit(session *self)
 {
-    save *each = NULL;
-    TAILQ_FOREACH (each, &self->queue, link) {
-        if (each->meta.sequence == sequence) {
-            return each;
-        }
+    assert(self->state == SESSION_ATTACHED);
+    const session_services *services = services_of(self);
+    snapshot *inherited = snapshot_cache_take(services->cache, self->key);
+    if (inherited == NULL) {
+        return NULL;
     }
-    return self->held != NULL && self->held->meta.sequence == sequence ? self->held : NULL;
+    budget_grant(services->memory, &self->reserved,
+                 &(reserve_request){.slot_bytes = inherited->slot.size_bytes,
+                                    .slots = 1,
+                                    .held = true,
+                                    .room_bytes = COUNT_LIMIT});
+    snapshot_release(&self->last_saved);
+    self->last_saved = inherited;
+    return &inherited->slot;
 }
 
-const save *session_current_save(const run *self)
+void session_decline_inheritance(session *self)
 {
-    const save *first = TAILQ_FIRST(&self->queue);
-    return self->activity == SESSION_SAVING && !first->is_removal ? first : NULL;
+    snapshot_cache_discard(services_of(self)->cache, self->key);
 }
 
-static ckptd_code check_save(const run *self, const save *work, ckptd_error *error)
+void session_reserve(session *self, const reserve_request *asked)
 {
-    if (!work->is_removal && (work->meta.epoch != self->storage.epoch_number ||
-                              work->meta.ranks != self->storage.ranks ||
-                              strcmp(work->meta.writer.text, self->storage.writer.text) != 0)) {
+    assert(self->state == SESSION_ATTACHED);
+    const uint64_t before_bytes = self->reserved.slot_bytes;
+    budget_grant(services_of(self)->memory, &self->reserved, asked);
+    /* The client replaces its slots, and the daemon must not keep the old ones alive. */
+    if (before_bytes != 0 && before_bytes != self->reserved.slot_bytes) {
+        snapshot_release(&self->last_saved);
+        self->cleanup_due = SESSION_CLEANUP_SLOTS;
+        advance(self);
+    }
+}
+
+static ckptd_code check_job(const session *self, const job *added, ckptd_error *error)
+{
+    const writer_identity *id = &self->runner.id;
+    const save_meta *meta = &added->request.save.meta;
+    if (job_is_save(added) && (meta->epoch != id->epoch || meta->ranks != id->ranks ||
+                               strcmp(meta->writer.text, id->writer.text) != 0)) {
         return error_set(error, CKPTD_ERR_PROTOCOL,
                          "the save's epoch, writer and ranks are not those that opened the run");
     }
-    if (work->is_removal && self->storage.rank != 0) {
+    if (!job_is_save(added) && id->rank != 0) {
         return error_set(error, CKPTD_ERR_PROTOCOL, "only rank 0 removes");
     }
-    return self->queued < MESSAGE_MAX_QUEUED
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_LIMIT, "%d saves are queued already",
-                           MESSAGE_MAX_QUEUED);
-}
-
-static void wake_loop(void *context)
-{
-    uv_async_send(context);
-}
-
-static void push(run *self, save *work)
-{
-    work->data.on_consumed = wake_loop;
-    work->data.context = &self->task_done;
-    TAILQ_INSERT_TAIL(&self->queue, work, link);
-    self->queued++;
-    client_events_room(self, work);
-    advance(self);
-}
-
-ckptd_code session_enqueue(run *self, save *work, ckptd_error *error)
-{
-    const ckptd_code code = check_save(self, work, error);
-    if (code != CKPTD_OK || session_find(self, work->meta.sequence) != NULL) {
-        job_free(work);
-        return code;
-    }
-    work->arrival = ++self->owner->monitoring.arrivals;
-    work->repeated = work->meta.sequence <= self->highest_sequence;
-    self->highest_sequence = size_max(self->highest_sequence, work->meta.sequence);
-    if (work->repeated || work->is_removal) {
-        push(self, work);
-        return CKPTD_OK;
-    }
-    recorder_staged(self, work);
-    if (work->memory_only) {
-        supersede_held(self, work->meta.sequence);
-        self->held = work;
-    } else {
-        push(self, work);
+    if (self->queue.count >= MESSAGE_MAX_QUEUED) {
+        return error_set(error, CKPTD_ERR_LIMIT, "%d saves are queued already", MESSAGE_MAX_QUEUED);
     }
     return CKPTD_OK;
 }
 
-void session_note_refusal(run *self, uint64_t sequence)
+static void wake_loop(void *wake)
 {
-    self->highest_failed_sequence = size_max(self->highest_failed_sequence, sequence);
+    uv_async_send(wake);
 }
 
-void session_flush(run *self)
+ckptd_code session_enqueue(session *self, job *added, ckptd_error *error)
 {
-    save *work = self->held;
-    self->flush_wanted = work != NULL;
-    /* Saves commit in order. If the later one succeeds, this one is not needed at all. */
-    const save *each = NULL;
-    TAILQ_FOREACH (each, &self->queue, link) {
-        if (work != NULL && !each->is_removal && each->meta.sequence > work->meta.sequence) {
-            return;
-        }
+    assert(self->state == SESSION_ATTACHED);
+    const ckptd_code code = check_job(self, added, error);
+    if (code != CKPTD_OK || job_queue_find(&self->queue, added->request.sequence) != NULL) {
+        job_free(added);
+        return code;
     }
-    if (work != NULL) {
-        self->held = NULL;
-        self->flush_wanted = false;
-        work->received_ms = clock_ms();
-        push(self, work);
+    added->arrival = ++self->table->arrivals;
+    added->progress.window.on_consumed = wake_loop;
+    added->progress.window.context = &self->wake;
+    job *superseded = job_queue_add(&self->queue, added);
+    if (job_is_save(added) && !added->request.repeated) {
+        emit(self, SESSION_EVENT_STAGED, added);
+    }
+    drop_superseded(self, superseded);
+    emit_room(self, added);
+    advance(self);
+    return CKPTD_OK;
+}
+
+void session_note_refusal(session *self, uint64_t sequence)
+{
+    job_queue_note_failure(&self->queue, sequence);
+}
+
+ckptd_code session_fill(session *self, const fill_request *filled, ckptd_error *error)
+{
+    job *work = job_queue_find(&self->queue, filled->sequence);
+    if (work == NULL) {
+        return CKPTD_OK; /* it has failed, and the news is still on its way */
+    }
+    if (filled->give_up) {
+        ckptd_error cause;
+        error_format(&cause, CKPTD_ERR_INTERRUPTED, "the trainer gave it up: %s", filled->reason);
+        stream_window_break(&work->progress.window, &cause);
+    } else if (!stream_window_fill(&work->progress.window, filled->filled_bytes)) {
+        return error_set(error, CKPTD_ERR_PROTOCOL,
+                         "\"filled_bytes\" must be between the last one and data_bytes");
+    }
+    return CKPTD_OK;
+}
+
+void session_flush(session *self)
+{
+    if (job_queue_flush(&self->queue) != NULL) {
+        advance(self);
     }
 }
 
-void session_inherit(run *self, const snapshot *memory)
+void session_note_close(session *self, bool crashed)
 {
-    snapshot_cache_release(self->owner, &self->last_written);
-    self->last_written = *memory;
-    self->last_written.fd = fcntl(memory->fd, F_DUPFD_CLOEXEC, 0);
+    assert(self->state == SESSION_ATTACHED);
+    self->ending = crashed ? SESSION_ENDING_CRASHED : SESSION_ENDING_CLOSED;
 }
 
-void session_drop_slots(run *self)
+void session_finish(session *self)
 {
-    snapshot_cache_release(self->owner, &self->last_written);
-    self->drop_wanted = true;
+    const bool stopping = session_daemon_is_stopping(self);
+    if (self->state == SESSION_ATTACHED) {
+        STATE_MOVE(&life, self->state, SESSION_FINISHING);
+    }
+    if (self->ending == SESSION_ENDING_NONE) {
+        self->ending = stopping ? SESSION_ENDING_DAEMON_STOP : SESSION_ENDING_LOST;
+    }
+    end_streams(self);
+    job_queue_flush(&self->queue);
+    set_trainer_gone(self, !stopping);
     advance(self);
 }
 
-void session_finish(run *self)
+void session_poll_progress(session *self)
 {
-    cut_feeds(self);
-    session_flush(self);
-    mark_orphans(self, !self->owner->draining);
-    self->lost_trainer = self->finishing ? self->lost_trainer : !self->owner->draining;
-    self->finishing = true;
-    advance(self);
+    job *work = self->task.work;
+    if (work == NULL) {
+        return;
+    }
+    const uint64_t done_bytes = atomic_load(&work->progress.done_bytes);
+    if (done_bytes != work->polled_bytes) {
+        work->polled_bytes = done_bytes;
+        emit(self, SESSION_EVENT_PROGRESS, work);
+    }
 }
 
-void session_detach(run *self)
+const job *session_current_job(const session *self)
 {
-    self->client->run = NULL;
-    self->client = NULL;
-    session_finish(self);
+    return self->task.work;
+}
+
+const job *session_current_save(const session *self)
+{
+    const job *work = self->task.work;
+    return work != NULL && job_is_save(work) ? work : NULL;
 }

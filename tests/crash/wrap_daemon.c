@@ -7,7 +7,7 @@
 #include "daemon/server.h"
 #include "tests/crash/inject.h"
 
-WRAP(ckptd_code, server_run, const settings *config, listener *door, ckptd_error *error)
+WRAP(ckptd_code, server_run, const daemon_config *config, listener *sockets, ckptd_error *error)
 {
     const char *path = getenv(CONTROL_VARIABLE);
     if (path == NULL) {
@@ -18,7 +18,7 @@ WRAP(ckptd_code, server_run, const settings *config, listener *door, ckptd_error
     for (size_t i = 0; i < MAX_DAEMONS; i++) {
         pid_t vacant = 0;
         if (atomic_compare_exchange_strong(&shared->daemons[i], &vacant, getpid())) {
-            return __real_server_run(config, door, error);
+            return __real_server_run(config, sockets, error);
         }
     }
     return error_set(error, CKPTD_ERR_LIMIT, "too many test daemons have not been reaped");
@@ -32,10 +32,11 @@ WRAP(int, setpriority, int which, id_t who, int priority)
 }
 
 /* The trainer may hear late, and by then later syncs could have made up for a missing one. */
-WRAP(void, client_events_outcome, const run *self, const save *work)
+WRAP(void, client_events_observe, const struct client_list *clients, const session_event *news)
 {
-    if (!work->is_removal && work->meta.step < MAX_STEPS) {
-        shared->promised.steps[work->meta.step].announced = control_now();
+    const int64_t step = news->kind == SESSION_EVENT_SETTLED ? job_step(news->about) : -1;
+    if (step >= 0 && step < MAX_STEPS) {
+        shared->promised.steps[step].announced = control_now();
     }
-    __real_client_events_outcome(self, work);
+    __real_client_events_observe(clients, news);
 }

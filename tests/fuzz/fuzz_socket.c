@@ -1,6 +1,6 @@
 /* The input is a script of what two clients send (script.h). It passes over real sockets into the
- * daemon's own connections, requests, runs and writers, and ends as checkpoints in a folder. Only
- * the listener and the timer are left out, and this thread turns the loop. */
+ * daemon's own connections, requests, sessions and writers, and ends as checkpoints in a folder.
+ * Only the listener and the timer are left out, and this thread turns the loop. */
 #include <fcntl.h>
 #include <poll.h>
 #include <string.h>
@@ -11,49 +11,34 @@
 #include "common/format/checkpoint_index.h"
 #include "common/repo/catalog.h"
 #include "common/store/posix.h"
-#include "common/util/clock.h"
 #include "common/util/forkguard.h"
-#include "daemon/session/session.h"
+#include "daemon/core.h"
 #include "tests/fuzz/example.h"
 #include "tests/fuzz/harness.h"
 #include "tests/fuzz/script.h"
 
-enum { WATCHED_FDS = 256, CLOSE_PATIENCE_MS = 20000 };
+enum { WATCHED_FDS = 256 };
 
-typedef struct client {
+typedef struct peer {
     int fd; /* -1 until it speaks */
     inbox input;
     size_t requests;
     size_t replies;
     bool line_has_text;
-} client;
+} peer;
 
-static const settings config = {.memory_bytes = GIB, .hold_ms = 3600000};
-static listener door;
-/* It counts as stopped, since it has no handles of its own to close. */
-static server node = {.config = &config, .door = &door, .max_connections = 16, .stopped = true};
+static const daemon_config config = {
+    .memory_bytes = GIB, .hold_ms = 3600000, .workers = 2, .links = true};
+static uv_loop_t loop;
+static core node; /* a new one for each script */
 
-static client clients[2];
+static peer peers[2];
 static folder run_folder = {.fd = -1};
 static int cue_fds[CUE_PIPE + 1];
 static size_t durable_count;
 static size_t most_runs;
 
-/* What "drain" calls to stop the daemon, less the listener's part. */
-void stop_node(server *self, const char *reason) __asm__("__wrap_server_drain");
-void stop_node(server *self, const char *reason)
-{
-    (void)reason;
-    self->draining = true;
-    monitor_begin_stopping(self);
-    connection *each = NULL;
-    TAILQ_FOREACH (each, &self->connections, link) {
-        connection_end_input(each);
-    }
-    server_review(self);
-}
-
-static void check_message(client *self, const char *line, size_t length)
+static void check_message(peer *self, const char *line, size_t length)
 {
     cJSON *message = NULL;
     MUST(json_parse(line, length, CKPTD_ERR_PROTOCOL, &message, &harness_error));
@@ -73,7 +58,7 @@ static void check_message(client *self, const char *line, size_t length)
     cJSON_Delete(message);
 }
 
-static void hear(client *self)
+static void hear(peer *self)
 {
     for (bool idle = false; self->fd >= 0 && !idle && !self->input.ended;) {
         MUST(inbox_receive(&self->input, self->fd, &idle, &harness_error));
@@ -87,26 +72,29 @@ static void hear(client *self)
 
 static void turn(uv_run_mode mode)
 {
-    uv_run(&node.loop, mode);
-    most_runs = size_max(most_runs, node.run_count);
-    hear(&clients[0]);
-    hear(&clients[1]);
+    uv_run(&loop, mode);
+    most_runs = size_max(most_runs, node.sessions.count);
+    hear(&peers[0]);
+    hear(&peers[1]);
 }
 
-static void hang_up(client *self)
+static void hang_up(peer *self)
 {
     forkguard_close(&self->fd);
     inbox_clear(&self->input);
-    *self = (client){.fd = -1, .input.max_line_bytes = MESSAGE_MAX_REPLY_BYTES};
+    *self = (peer){.fd = -1, .input.max_line_bytes = MESSAGE_MAX_REPLY_BYTES};
 }
 
-static void speak(client *self, const uint8_t *text, size_t size, const int *fds, size_t fd_count)
+static void speak(peer *self, const uint8_t *text, size_t size, const int *fds, size_t fd_count)
 {
+    if (node.state == SERVER_STOPPED) {
+        return;
+    }
     if (self->fd < 0) {
         int pair[2];
         REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair) == 0);
         self->fd = pair[0];
-        connection_open(&node, pair[1]);
+        core_accept(&node, pair[1], false);
     }
     const ssize_t sent = channel_send(self->fd, text, size, fds, fd_count);
     for (ssize_t i = 0; i < sent; i++) {
@@ -121,20 +109,21 @@ static void speak(client *self, const uint8_t *text, size_t size, const int *fds
     do {
         turn(UV_RUN_NOWAIT);
     } while (self->replies < self->requests && !self->input.ended &&
-             node.monitoring.drain_count == 0);
+             TAILQ_EMPTY(&node.drains.waiting));
     /* Every request has one reply, and only a last refusal comes unasked. A daemon that stops ends
      * the input, which makes a request of an unfinished line. */
-    const bool has_one_more = self->input.ended || (node.draining && self->line_has_text);
+    const bool has_one_more =
+        self->input.ended || (server_is_stopping(node.state) && self->line_has_text);
     REQUIRE(self->replies <= self->requests + has_one_more);
 }
 
 /* A save in windows may be waiting for the script, so it does not count. */
 static bool is_busy(void)
 {
-    const run *each = NULL;
-    TAILQ_FOREACH (each, &node.runs, link) {
-        if (each->activity == SESSION_SAVING ? TAILQ_FIRST(&each->queue)->data.ring_bytes == 0
-                                             : each->activity != SESSION_IDLE) {
+    const session *each = NULL;
+    TAILQ_FOREACH (each, &node.sessions.all, link) {
+        const job *work = session_current_job(each);
+        if (work != NULL ? work->stream == JOB_STREAM_NONE : each->task.activity != SESSION_IDLE) {
             return true;
         }
     }
@@ -158,7 +147,7 @@ static bool is_cue(uint8_t byte)
 
 static void play(const uint8_t *data, size_t size)
 {
-    client *speaker = &clients[0];
+    peer *speaker = &peers[0];
     int fds[CHANNEL_MAX_FDS];
     size_t fd_count = 0;
     for (size_t at = 0, end = 1; at < size; at = end++) {
@@ -169,7 +158,7 @@ static void play(const uint8_t *data, size_t size)
             speak(speaker, data + at, end - at, fds, fd_count);
             fd_count = 0;
         } else if (data[at] == CUE_OTHER_CLIENT) {
-            speaker = &clients[speaker == &clients[0]];
+            speaker = &peers[speaker == &peers[0]];
         } else if (data[at] == CUE_HANG_UP) {
             hang_up(speaker);
             turn(UV_RUN_NOWAIT);
@@ -188,25 +177,28 @@ static void play(const uint8_t *data, size_t size)
 
 static void finish(void)
 {
-    for (size_t i = 0; i < COUNT_OF(clients); i++) {
-        shutdown(clients[i].fd, SHUT_WR);
+    for (size_t i = 0; i < COUNT_OF(peers); i++) {
+        shutdown(peers[i].fd, SHUT_WR);
     }
-    while (node.connection_count > node.monitoring.watcher_count || node.run_count > 0) {
+    while (node.clients.count > node.watchers.watcher_count || node.sessions.count > 0) {
         turn(UV_RUN_ONCE);
     }
-    hang_up(&clients[0]);
-    hang_up(&clients[1]);
-    while (node.connection_count > 0 || node.run_count > 0) {
+    hang_up(&peers[0]);
+    hang_up(&peers[1]);
+    while (node.clients.count > 0 || node.sessions.count > 0) {
         turn(UV_RUN_ONCE);
     }
-    monitor_review(&node);
-    const monitor *left = &node.monitoring;
-    REQUIRE(left->watcher_count == 0 && left->drain_count == 0 && !left->stop_wanted);
-    node.draining = false;
-    while (snapshot_cache_evict(&node) > 0) {
-    }
-    monitor_stop(&node);
-    REQUIRE(node.granted_bytes == 0 && node.spare_bytes == 0 && node.spare_count == 0);
+    /* No slot may be left in the budget, and no watcher or drain: core_close asserts that. */
+    core_drain(&node, "the script is over");
+    REQUIRE(uv_run(&loop, UV_RUN_DEFAULT) == 0);
+    REQUIRE(!node.drains.stop_wanted);
+    core_close(&node);
+}
+
+static void on_state(void *context, server_state state)
+{
+    (void)context;
+    REQUIRE(server_is_stopping(state));
 }
 
 /* Whatever was said, all that is listed is whole, and what was acknowledged left something. */
@@ -251,6 +243,13 @@ bool target_run(const uint8_t *data, size_t size)
 {
     const int free_fds = count_free_fds();
     durable_count = most_runs = 0;
+    const core_options options = {.loop = &loop,
+                                  .config = &config,
+                                  .kind = DAEMON_KIND_FOREGROUND,
+                                  .socket_path = "",
+                                  .max_connections = 16,
+                                  .on_state = on_state};
+    MUST(core_open(&node, &options, &harness_error));
     harness_mark_heap();
     play(data, size);
     finish();
@@ -259,10 +258,7 @@ bool target_run(const uint8_t *data, size_t size)
     if (run_folder.fd >= 0) {
         check_run();
     }
-    /* Slots are closed on another thread. */
-    for (const uint64_t started_ms = clock_ms(); count_free_fds() < free_fds; clock_sleep_ms(1)) {
-        REQUIRE(clock_ms() - started_ms < CLOSE_PATIENCE_MS);
-    }
+    REQUIRE(count_free_fds() >= free_fds);
     return durable_count > 0;
 }
 
@@ -279,11 +275,7 @@ void target_prepare(void)
 {
     harness_counts_all_threads = true;
     forkguard_disable();
-    TAILQ_INIT(&node.connections);
-    TAILQ_INIT(&node.runs);
-    TAILQ_INIT(&node.spares);
-    REQUIRE(uv_loop_init(&node.loop) == 0);
-    MUST(encode_pool_start(&node.shared, &(encode_pool_options){.links = true}, &harness_error));
+    REQUIRE(uv_loop_init(&loop) == 0);
 
     int ends[2];
     REQUIRE(pipe(ends) == 0);
@@ -292,9 +284,9 @@ void target_prepare(void)
     cue_fds[CUE_UNSEALED] = make_slot();
     cue_fds[CUE_PIPE] = ends[0];
     REQUIRE(fcntl(cue_fds[CUE_SLOT], F_ADD_SEALS, F_SEAL_SHRINK) == 0);
-    for (size_t i = 0; i < COUNT_OF(clients); i++) {
-        clients[i].fd = -1;
-        hang_up(&clients[i]);
+    for (size_t i = 0; i < COUNT_OF(peers); i++) {
+        peers[i].fd = -1;
+        hang_up(&peers[i]);
     }
     script_seed_all();
 }

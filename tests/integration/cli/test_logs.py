@@ -100,13 +100,7 @@ def test_a_self_started_daemon_keeps_the_recent_past(manager, tmp_path, monkeypa
 
 
 def test_no_unknown_variable_stops_a_self_start(manager, tmp_path, monkeypatch):
-    strangers = {
-        "CKPTD_RANKS": "is CKPTD_LINKS meant?",
-        "CKPTD_MEMROY": "is CKPTD_MEMORY meant?",
-        "CKPTD_IDLEEXIT": "is CKPTD_IDLE_EXIT meant?",
-        "ckptd_hold": "is CKPTD_HOLD meant?",
-        "CKPTD_RUN_DIR": "see ckptd --help",
-    }
+    strangers = ["CKPTD_RANKS", "CKPTD_MEMROY", "CKPTD_IDLEEXIT", "ckptd_hold", "CKPTD_RUN_DIR"]
     monkeypatch.delenv("CKPTD_AUTOSTART")
     for name in strangers:
         monkeypatch.setenv(name, "8")
@@ -116,8 +110,8 @@ def test_no_unknown_variable_stops_a_self_start(manager, tmp_path, monkeypatch):
     log = manager.folder / "s.log"
     eventually(lambda: log.read_text().endswith("stopped\n"))
     assert manager.start("ckptd", "--check").wait(30) == 0
-    for name, hint in strangers.items():
-        line = f"warning: {name} is not a setting, and is ignored; {hint}"
+    for name in strangers:
+        line = f"warning: {name} is not a setting, and is ignored; see ckptd --help"
         assert line in log.read_text()
         assert line in manager.log.read_text()
 

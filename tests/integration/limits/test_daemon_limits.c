@@ -2,14 +2,14 @@
 #include <unistd.h>
 
 #include "common/util/machine.h"
-#include "daemon/server.h"
+#include "daemon/os/capacity.h"
 #include "proto/message.h"
 #include "tests/integration/limits/raw.h"
 #include "tests/integration/limits/watch.h"
 
 enum {
     OWN_CONNECTIONS = SERVER_MAX_CONNECTIONS / SERVER_SHARES,
-    OWN_RUNS = SERVER_MAX_RUNS / SERVER_SHARES
+    OWN_RUNS = SERVER_MAX_SESSIONS / SERVER_SHARES
 };
 
 static peer peers[SERVER_MAX_CONNECTIONS + 1];
@@ -138,7 +138,7 @@ Test(daemon_limits, open_runs)
     peer *late = add_peer();
     MUST_FAIL(raw_open(late), CKPTD_ERR_LIMIT, "limit of 256 open runs");
     MUST(peer_ask(late, RAW_STATUS, NULL, 0));
-    cr_assert_eq(cJSON_GetArraySize(json_find(late->message, "runs")), SERVER_MAX_RUNS);
+    cr_assert_eq(cJSON_GetArraySize(json_find(late->message, "runs")), SERVER_MAX_SESSIONS);
     watch_uncap(&cap);
     close_peers();
     watch_expect_recovery();

@@ -8,7 +8,7 @@
 
 #include "common/util/forkguard.h"
 #include "common/util/machine.h"
-#include "daemon/server.h"
+#include "daemon/os/capacity.h"
 #include "proto/address.h"
 #include "tests/integration/limits/raw.h"
 #include "tests/support/c/job.h"

@@ -53,10 +53,10 @@ static bool is_hidden(int folder_fd, const char *name)
                                  (uint64_t)status.st_ctim.tv_nsec / NS_PER_MS + LATE_MS;
 }
 
-WRAP(ckptd_code, server_run, const settings *config, listener *door, ckptd_error *error)
+WRAP(ckptd_code, server_run, const daemon_config *config, listener *sockets, ckptd_error *error)
 {
     socket_path = config->socket_path;
-    return __real_server_run(config, door, error);
+    return __real_server_run(config, sockets, error);
 }
 
 WRAP(int, sys_renameat, int from_fd, const char *from, int to_fd, const char *to)

@@ -1,7 +1,6 @@
 add_executable(ckptd_rigged rigged.c ${PROJECT_SOURCE_DIR}/daemon/main.c)
 target_link_libraries(ckptd_rigged PRIVATE ckptd_daemon)
-target_link_options(ckptd_rigged PRIVATE
-  LINKER:--wrap=sys_pwrite,--wrap=sys_linkat,--wrap=client_events_outcome)
+ckptd_wrap(ckptd_rigged rigged.c)
 set_target_properties(ckptd_rigged PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/testbin)
 

@@ -15,8 +15,8 @@ ssize_t __real_sys_pwrite(int fd, const void *data, size_t size, off_t offset);
 ssize_t __wrap_sys_pwrite(int fd, const void *data, size_t size, off_t offset);
 int __real_sys_linkat(int from_fd, const char *from, int to_fd, const char *to);
 int __wrap_sys_linkat(int from_fd, const char *from, int to_fd, const char *to);
-void __real_client_events_outcome(const run *self, const save *work);
-void __wrap_client_events_outcome(const run *self, const save *work);
+void __real_client_events_observe(const struct client_list *clients, const session_event *event);
+void __wrap_client_events_observe(const struct client_list *clients, const session_event *event);
 
 static inner_path path_of(const char *trap)
 {
@@ -55,10 +55,10 @@ int __wrap_sys_linkat(int from_fd, const char *from, int to_fd, const char *to)
     return number != 0 ? -1 : __real_sys_linkat(from_fd, from, to_fd, to);
 }
 
-void __wrap_client_events_outcome(const run *self, const save *work)
+void __wrap_client_events_observe(const struct client_list *clients, const session_event *event)
 {
-    if (unlink(path_of(RIG_DIE_UNHEARD).text) == 0) {
+    if (event->kind == SESSION_EVENT_SETTLED && unlink(path_of(RIG_DIE_UNHEARD).text) == 0) {
         raise(SIGKILL);
     }
-    __real_client_events_outcome(self, work);
+    __real_client_events_observe(clients, event);
 }

@@ -1,7 +1,7 @@
 /* A listening socket that systemd passed, as sd_listen_fds(3) describes. It stays systemd's, so it
  * is never unlinked or shut down. */
-#ifndef CKPTD_DAEMON_OS_SYSTEMD_SOCKET_H
-#define CKPTD_DAEMON_OS_SYSTEMD_SOCKET_H
+#ifndef CKPTD_DAEMON_IPC_SYSTEMD_SOCKET_H
+#define CKPTD_DAEMON_IPC_SYSTEMD_SOCKET_H
 
 #include "proto/address.h"
 

@@ -1,4 +1,4 @@
-#include "daemon/os/systemd_socket.h"
+#include "daemon/ipc/systemd_socket.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,7 +11,7 @@
 #include "common/util/clock.h"
 #include "common/util/text.h"
 #include "proto/channel.h"
-#include "proto/message.h"
+#include "proto/replies.h"
 
 enum {
     PASSED_FD = 3,
@@ -63,12 +63,9 @@ ckptd_code systemd_socket_take(int *fd, address *place, ckptd_error *error)
 
 static void compose_refusal(const ckptd_error *cause, buffer *text)
 {
-    ckptd_error refusal;
-    error_format(&refusal, CKPTD_ERR_DAEMON, "it cannot start: %s", cause->message);
-    json_out reply = json_begin();
-    json_add_flag(&reply, reply.root, "ok", false);
-    message_add_error(&reply, reply.root, "error", &refusal);
-    json_end(&reply, text);
+    reply_message refusal = {.op = REQUEST_NONE};
+    error_format(&refusal.error, CKPTD_ERR_DAEMON, "it cannot start: %s", cause->message);
+    reply_encode(&refusal, text);
 }
 
 void systemd_socket_refuse(const ckptd_error *cause)
