@@ -1,3 +1,9 @@
+/* Another thread borrows a handle from the list, works under that handle's lock with hooks of its
+ * own, and gives it back. Close takes the handle off the list, and waits for the borrowers. The
+ * list's lock is never held together with a handle's.
+ *
+ * If a handle that should give way cannot finish its saves, it stays open, and the new open fails.
+ * A forked child starts with an empty list. */
 #include "client/lib/api/open_handles.h"
 
 #include <libgen.h>
@@ -41,15 +47,15 @@ static void enter(void)
 void open_handles_add(ckptd *handle)
 {
     enter();
-    LIST_INSERT_HEAD(&handles, handle, registered);
+    LIST_INSERT_HEAD(&handles, handle, registration.link);
     unlock();
 }
 
 void open_handles_remove(ckptd *handle)
 {
     enter();
-    LIST_REMOVE(handle, registered);
-    while (handle->borrowers > 0) {
+    LIST_REMOVE(handle, registration.link);
+    while (handle->registration.borrowers > 0) {
         pthread_cond_wait(&returned, &mutex);
     }
     unlock();
@@ -61,15 +67,16 @@ void open_handles_remove(ckptd *handle)
 static ckptd *borrow(const char *path, uint32_t rank)
 {
     struct stat status;
-    if (stat(path, &status) != 0) {
+    ckptd_error ignored;
+    if (folder_stat_path(path, &status, &ignored) != CKPTD_OK) {
         return NULL;
     }
     ckptd *each = NULL;
     enter();
-    LIST_FOREACH (each, &handles, registered) {
-        if (each->device == status.st_dev && each->inode == status.st_ino && !each->gave_way &&
-            (rank == ANY_RANK || rank == each->rank)) {
-            each->borrowers++;
+    LIST_FOREACH (each, &handles, registration.link) {
+        if (each->run.device == status.st_dev && each->run.inode == status.st_ino &&
+            !each->registration.superseded && (rank == ANY_RANK || rank == each->config.rank)) {
+            each->registration.borrowers++;
             break;
         }
     }
@@ -77,11 +84,11 @@ static ckptd *borrow(const char *path, uint32_t rank)
     return each;
 }
 
-static void give_back(ckptd *handle, bool gave_way)
+static void give_back(ckptd *handle, bool is_superseded)
 {
     lock();
-    handle->gave_way |= gave_way;
-    handle->borrowers--;
+    handle->registration.superseded |= is_superseded;
+    handle->registration.borrowers--;
     pthread_cond_broadcast(&returned);
     unlock();
 }
@@ -93,18 +100,17 @@ ckptd_code open_handles_replace(const char *path, uint32_t rank, const ckptd_hoo
     if (older == NULL) {
         return CKPTD_OK;
     }
-    pthread_mutex_lock(&older->mutex);
-    older->replaced = true;
+    sync_lock(&older->sync);
+    older->sync.replaced = true;
     const ckptd_code code = wait_until_settled(older, hooks, error);
     if (code == CKPTD_OK) {
-        connection_say_goodbye(older, hooks);
-        older->memory = (grant){0}; /* which has its slots freed */
-        pthread_cond_broadcast(&older->changed);
+        daemon_sync_leave(&older->daemon, hooks);
+        slot_pool_drop_all(&older->pool);
     }
-    older->replaced = code == CKPTD_OK;
-    pthread_mutex_unlock(&older->mutex);
+    older->sync.replaced = code == CKPTD_OK;
+    sync_unlock(&older->sync);
     if (code == CKPTD_OK) {
-        epoch_yield(&older->run, &older->era);
+        epoch_yield(&older->run.folder, &older->run.epoch);
     }
     give_back(older, code == CKPTD_OK);
     return code;
@@ -115,13 +121,15 @@ ckptd_code open_handles_await_saves(const char *path, const ckptd_hooks *hooks, 
     char copy[PATH_MAX];
     snprintf(copy, sizeof copy, "%s", path);
     ckptd *handle = borrow(path, ANY_RANK);
-    handle = handle != NULL ? handle : borrow(dirname(copy), ANY_RANK);
+    if (handle == NULL) {
+        handle = borrow(dirname(copy), ANY_RANK);
+    }
     if (handle == NULL) {
         return CKPTD_OK;
     }
-    pthread_mutex_lock(&handle->mutex);
+    sync_lock(&handle->sync);
     const ckptd_code code = wait_until_settled(handle, hooks, error);
-    pthread_mutex_unlock(&handle->mutex);
+    sync_unlock(&handle->sync);
     give_back(handle, false);
     return code;
 }

@@ -6,7 +6,7 @@
 
 void open_handles_add(ckptd *handle);
 
-/* Returns once no other thread is using the handle through the registry. */
+/* Returns once no other thread is using the handle through this list. */
 void open_handles_remove(ckptd *handle);
 
 /* If this process has the run at `path` open as `rank`, has that handle finish its saves and give

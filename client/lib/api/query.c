@@ -1,11 +1,14 @@
-/* ckptd_query. */
+/* ckptd_query: one request, as the caller wrote it, and one reply. */
+#include <limits.h>
 #include <poll.h>
 #include <string.h>
 
 #include "client/lib/base/abi.h"
-#include "client/lib/session/handle.h"
 #include "common/util/clock.h"
 #include "common/util/forkguard.h"
+#include "proto/address.h"
+#include "proto/channel.h"
+#include "proto/message.h"
 
 typedef struct exchange {
     address place;
@@ -44,7 +47,7 @@ static ckptd_code await_line(exchange *self, const char **line, size_t *length, 
     return CKPTD_OK;
 }
 
-static ckptd_code converse(exchange *self, char **reply, ckptd_error *error)
+static ckptd_code send_and_receive(exchange *self, char **reply, ckptd_error *error)
 {
     if (self->request.failed) {
         return error_no_memory(error);
@@ -87,7 +90,7 @@ ckptd_code ckptd_query(const char *socket_path, const char *request, uint64_t ti
         }
     }
     buffer_append_text(&self.request, "\n");
-    const ckptd_code code = converse(&self, reply, error);
+    const ckptd_code code = send_and_receive(&self, reply, error);
     forkguard_close(&self.fd);
     inbox_clear(&self.input);
     buffer_free(&self.request);

@@ -1,60 +1,65 @@
-/* ckptd_remove. */
-#include <stdlib.h>
-
-#include "client/lib/api/fence.h"
+/* ckptd_remove. A removal takes a sequence as a save does, and queues behind the saves. */
 #include "client/lib/base/abi.h"
+#include "client/lib/session/handle.h"
 
 static ckptd_code check_removal(const ckptd_removal *asked, ckptd_error *error)
 {
-    const save_meta step_only = {.step = asked->step};
-    return asked->label != NULL ? meta_check_label(asked->label, error)
-                                : meta_check(&step_only, error);
-}
-
-static void compose(const ckptd *handle, const ckptd_removal *asked, pending *queued)
-{
-    const pending *oldest = TAILQ_FIRST(&handle->saves.unsettled);
-    json_out out = message_request("remove");
-    json_add_count(&out, out.root, "sequence", queued->sequence);
-    json_add_count(&out, out.root, "needs_from", (oldest != NULL ? oldest : queued)->sequence);
-    json_add_count(&out, out.root, "lineage",
-                   handle->lineage != 0 ? handle->lineage : handle->era.head.lineage);
-    meta_write_policy(&handle->retention, &out, out.root);
     if (asked->label != NULL) {
-        json_add_text(&out, out.root, "label", asked->label);
-        json_add_flag(&out, out.root, "with_checkpoint", asked->with_checkpoint != 0);
-    } else {
-        json_add_count(&out, out.root, "step", (uint64_t)asked->step);
+        return meta_check_label(asked->label, error);
     }
-    json_end(&out, &queued->message);
+    const save_meta step_only = {.step = asked->step};
+    return meta_check(&step_only, error);
 }
 
-static ckptd_code enqueue(ckptd *handle, const ckptd_removal *asked, pending *queued,
-                          ckptd_error *error)
+static void encode_request(const ckptd *handle, const ckptd_removal *asked, pending_save *removal)
 {
-    TRY(connection_ensure(handle, 0, error));
-    ledger_flush(handle, UINT64_MAX); /* what is removed may be all that the disk has */
-    waiter wait = handle_waiter(handle);
-    while (ledger_count(&handle->saves) >= MESSAGE_MAX_QUEUED - MESSAGE_MAX_SLOTS) {
-        TRY(handle_pause(handle, &wait, "earlier removals", error));
+    const pending_save *oldest = ledger_oldest(&handle->saves);
+    const uint64_t lineage = handle->history.lineage;
+    const request_message request = {
+        .op = REQUEST_REMOVE,
+        .remove = {.sequence = removal->sequence,
+                   .needs_from = oldest != NULL ? oldest->sequence : removal->sequence,
+                   .lineage = lineage != 0 ? lineage : handle->run.epoch.head.lineage,
+                   .retention = save_history_retention(&handle->history, &handle->config),
+                   .label = asked->label,
+                   .with_checkpoint = asked->with_checkpoint != 0,
+                   .step = asked->step}};
+    request_encode(&request, &removal->message);
+}
+
+/* With the lock. On success the ledger owns `removal`. */
+static ckptd_code submit(ckptd *handle, const ckptd_removal *asked, pending_save *removal,
+                         ckptd_error *error)
+{
+    ledger *saves = &handle->saves;
+    TRY(daemon_sync_ensure(&handle->daemon, 0, error));
+    /* What is removed may be all that the disk has. */
+    daemon_sync_flush(&handle->daemon, UINT64_MAX);
+    waiter wait = waiter_begin(&handle->sync);
+    while (ledger_count(saves) >= MESSAGE_MAX_QUEUED - MESSAGE_MAX_SLOTS) {
+        TRY(waiter_pause(&wait, "earlier removals", error));
     }
-    TRY(ledger_make_room(&handle->saves, error));
-    TRY(handle_check_current(handle, error));
-    queued->sequence = handle->saves.last_sequence + 1;
-    queued->is_removal = true;
-    queued->stage = PENDING_READY;
-    queued->cancelled = ledger_has_unreported_save(&handle->saves);
-    compose(handle, asked, queued);
-    return queued->message.failed ? error_no_memory(error) : CKPTD_OK;
+    TRY(ledger_make_room(saves, error));
+    TRY(sync_check_not_replaced(&handle->sync, error));
+    removal->sequence = saves->last_sequence + 1;
+    if (outcomes_has_unreported_save(&saves->settled)) {
+        pending_save_change_intent(removal, INTENT_CANCEL);
+    }
+    encode_request(handle, asked, removal);
+    if (removal->message.failed) {
+        return error_no_memory(error);
+    }
+    daemon_sync_submit(&handle->daemon, removal, false, false);
+    return CKPTD_OK;
 }
 
 ckptd_code ckptd_remove(ckptd *handle, const ckptd_removal *removal, ckptd_ticket *ticket,
                         ckptd_error *error)
 {
     ERROR_OR_SPARE(error);
-    ckptd_ticket spare_ticket = 0;
-    ticket = ticket != NULL ? ticket : &spare_ticket;
-    *ticket = 0;
+    if (ticket != NULL) {
+        *ticket = 0;
+    }
     TRY(handle_check(handle, error));
     if (removal == NULL) {
         return error_set(error, CKPTD_ERR_INVALID, "the removal is NULL");
@@ -62,25 +67,24 @@ ckptd_code ckptd_remove(ckptd *handle, const ckptd_removal *removal, ckptd_ticke
     ckptd_removal asked;
     TRY(abi_import(&asked, sizeof asked, removal, "ckptd_removal", error));
     TRY(check_removal(&asked, error));
-    pthread_mutex_lock(&handle->mutex);
-    const ckptd_code fenced = fence_deferred(handle, &handle->hooks, error);
-    handle_unlock(handle);
-    if (fenced != CKPTD_OK || handle->rank != 0) {
-        return fenced;
+    sync_lock(&handle->sync);
+    ckptd_code code = fence_deferred(&handle->fence, &handle->config.hooks, error);
+    sync_unlock_and_warn(&handle->sync);
+    if (code != CKPTD_OK || handle->config.rank != 0) {
+        return code;
     }
-    pending *queued = calloc(1, sizeof *queued);
-    if (queued == NULL) {
+
+    pending_save *pending = pending_save_create(INTENT_REMOVE);
+    if (pending == NULL) {
         return error_no_memory(error);
     }
-    pthread_mutex_lock(&handle->mutex);
-    const ckptd_code code = enqueue(handle, &asked, queued, error);
-    if (code == CKPTD_OK) {
-        *ticket = queued->sequence;
-        ledger_accept(handle, queued);
-        connection_wake(handle);
-    } else {
-        pending_free(queued);
+    sync_lock(&handle->sync);
+    code = submit(handle, &asked, pending, error);
+    if (code != CKPTD_OK) {
+        pending_save_free(pending);
+    } else if (ticket != NULL) {
+        *ticket = pending->sequence;
     }
-    handle_unlock(handle);
+    sync_unlock_and_warn(&handle->sync);
     return code;
 }

@@ -2,44 +2,27 @@
 
 #include <inttypes.h>
 
-#include "client/lib/api/fence.h"
 #include "client/lib/base/abi.h"
 
-typedef enum goal {
+typedef enum wait_goal {
     GOAL_DURABLE, /* but for the save that is to stay in memory */
     GOAL_SETTLED
-} goal;
+} wait_goal;
 
-static bool is_behind(const pending *save, goal wanted)
-{
-    if (wanted == GOAL_SETTLED || !save->was_sent || !save->memory_only || save->flush_wanted) {
-        return true;
-    }
-    /* If there is a later save, this one is about to be superseded. */
-    while ((save = TAILQ_NEXT(save, link)) != NULL && save->is_removal) {
-    }
-    return save != NULL;
-}
-
-/* Waits until nothing up to `last` is behind. */
-static ckptd_code wait_for(ckptd *handle, const ckptd_hooks *hooks, uint64_t last, goal wanted,
+/* Waits for all up to `last`. */
+static ckptd_code wait_for(ckptd *handle, const ckptd_hooks *hooks, uint64_t last, wait_goal goal,
                            ckptd_error *error)
 {
-    TRY(fence_deferred(handle, hooks, error));
-    waiter wait = handle_waiter(handle);
-    wait.hooks = hooks;
+    TRY(fence_deferred(&handle->fence, hooks, error));
+    waiter wait = waiter_begin_with(&handle->sync, hooks);
     for (;;) {
-        if (wanted == GOAL_SETTLED) {
-            ledger_flush(handle, last);
+        if (goal == GOAL_SETTLED) {
+            daemon_sync_flush(&handle->daemon, last);
         }
-        const pending *behind = TAILQ_FIRST(&handle->saves.unsettled);
-        while (behind != NULL && !is_behind(behind, wanted)) {
-            behind = TAILQ_NEXT(behind, link);
-        }
-        if (behind == NULL || behind->sequence > last) {
+        if (ledger_is_done(&handle->saves, last, goal == GOAL_DURABLE)) {
             return CKPTD_OK;
         }
-        TRY(handle_pause(handle, &wait, "saves to become durable", error));
+        TRY(waiter_pause(&wait, "saves to become durable", error));
     }
 }
 
@@ -51,39 +34,42 @@ ckptd_code wait_until_settled(ckptd *handle, const ckptd_hooks *hooks, ckptd_err
 void ckptd_flush(ckptd *handle)
 {
     ckptd_error error;
-    if (handle_check(handle, &error) == CKPTD_OK) {
-        pthread_mutex_lock(&handle->mutex);
-        if (fence_deferred(handle, &handle->hooks, &error) != CKPTD_OK) {
-            handle_warn(handle, "%s", error.message);
-        }
-        ledger_flush(handle, UINT64_MAX);
-        handle_unlock(handle);
+    if (handle_check(handle, &error) != CKPTD_OK) {
+        return;
     }
+    sync_lock(&handle->sync);
+    if (fence_deferred(&handle->fence, &handle->config.hooks, &error) != CKPTD_OK) {
+        sync_warn(&handle->sync, "%s", error.message);
+    }
+    daemon_sync_flush(&handle->daemon, UINT64_MAX);
+    sync_unlock_and_warn(&handle->sync);
 }
 
 static ckptd_code wait_and_report(ckptd *handle, ckptd_ticket ticket, ckptd_error *error)
 {
+    ledger *saves = &handle->saves;
+    const ckptd_hooks *hooks = &handle->config.hooks;
     if (ticket == CKPTD_ALL_SAVES) {
-        TRY(wait_for(handle, &handle->hooks, handle->saves.last_sequence, GOAL_DURABLE, error));
-        return ledger_report_all(&handle->saves, error);
+        TRY(wait_for(handle, hooks, saves->last_sequence, GOAL_DURABLE, error));
+        return outcomes_report_all(&saves->settled, error);
     }
-    if (ticket > handle->saves.last_sequence) {
+    if (ticket > saves->last_sequence) {
         return error_set(error, CKPTD_ERR_INVALID, "this handle gave out no ticket %" PRIu64,
                          ticket);
     }
-    const pending *save = ledger_find(&handle->saves, ticket);
-    TRY(wait_for(handle, &handle->hooks, ticket,
-                 save != NULL && save->memory_only ? GOAL_SETTLED : GOAL_DURABLE, error));
-    return ledger_report(&handle->saves, ticket, error);
+    const pending_save *save = ledger_find(saves, ticket);
+    const bool is_in_memory = save != NULL && pending_save_is_memory_only(save);
+    TRY(wait_for(handle, hooks, ticket, is_in_memory ? GOAL_SETTLED : GOAL_DURABLE, error));
+    return outcomes_report(&saves->settled, ticket, error);
 }
 
 ckptd_code ckptd_wait(ckptd *handle, ckptd_ticket ticket, ckptd_error *error)
 {
     ERROR_OR_SPARE(error);
     TRY(handle_check(handle, error));
-    pthread_mutex_lock(&handle->mutex);
+    sync_lock(&handle->sync);
     const ckptd_code code = wait_and_report(handle, ticket, error);
-    handle_unlock(handle);
+    sync_unlock_and_warn(&handle->sync);
     return code;
 }
 
@@ -93,9 +79,9 @@ ckptd_state ckptd_save_state(ckptd *handle, ckptd_ticket ticket)
     if (handle_check(handle, &ignored) != CKPTD_OK) {
         return CKPTD_UNKNOWN;
     }
-    pthread_mutex_lock(&handle->mutex);
+    sync_lock(&handle->sync);
     const ckptd_state state = ledger_state(&handle->saves, ticket);
-    pthread_mutex_unlock(&handle->mutex);
+    sync_unlock(&handle->sync);
     return state;
 }
 
@@ -104,16 +90,9 @@ void ckptd_get_stats(ckptd *handle, ckptd_stats *stats)
     ckptd_stats ours = {0};
     ckptd_error ignored;
     if (handle_check(handle, &ignored) == CKPTD_OK) {
-        pthread_mutex_lock(&handle->mutex);
-        ours = handle->stats;
-        ours.epoch = handle->era.number;
-        ours.slot_bytes = handle->memory.slot_bytes;
-        ours.slots = handle->memory.slots;
-        ours.windowed = handle->memory.slot_bytes < handle->memory.needed_bytes &&
-                        handle->memory.answers == handle->memory.requests &&
-                        handle->memory.slots > 0;
-        ours.pinned = slot_pool_count_pinned(&handle->keeper);
-        pthread_mutex_unlock(&handle->mutex);
+        sync_lock(&handle->sync);
+        ours = handle_stats(handle);
+        sync_unlock(&handle->sync);
     }
     if (stats != NULL) {
         abi_export(stats, &ours, sizeof ours);

@@ -4,7 +4,7 @@
 
 #include "client/lib/session/handle.h"
 
-/* With the mutex held: has a save that is in memory written out, and waits until every save
+/* With the lock: has a save that is in memory written out, and waits until every save
  * accepted so far is settled. It reports no failure but its own. */
 ckptd_code wait_until_settled(ckptd *handle, const ckptd_hooks *hooks, ckptd_error *error);
 

@@ -8,43 +8,44 @@
 
 static ckptd_code check_stream(int device, cuda_stream stream, ckptd_error *error)
 {
-    cuda_scope scope;
-    TRY(cuda_scope_enter(&scope, device, error));
+    cuda_device_guard guard;
+    TRY(cuda_device_guard_enter(&guard, device, error));
     unsigned capture = CUDA_CAPTURE_NONE;
-    const cuda_status status = scope.api->cudaStreamIsCapturing(stream, &capture);
-    ckptd_code code = cuda_check(scope.api, status, "cudaStreamIsCapturing", error);
+    const cuda_status status = guard.api->cudaStreamIsCapturing(stream, &capture);
+    ckptd_code code = cuda_check(guard.api, status, "cudaStreamIsCapturing", error);
     if (status == CUDA_CAPTURE_IMPLICIT || (status == CUDA_OK && capture != CUDA_CAPTURE_NONE)) {
         code = error_set(error, CKPTD_ERR_INVALID,
                          "its stream is capturing a CUDA graph; end the capture first");
     }
-    cuda_scope_leave(&scope);
+    cuda_device_guard_leave(&guard);
     return code;
 }
 
-ckptd_code cuda_users_add(cuda_users *users, const char *name, int device, void *stream,
-                          ckptd_error *error)
+ckptd_code cuda_caller_streams_add(cuda_caller_streams *callers, const char *name, int device,
+                                   void *stream, ckptd_error *error)
 {
-    for (size_t i = users->count; i-- > 0;) {
-        if (users->items[i].device == device && users->items[i].stream == stream) {
+    for (size_t i = callers->count; i-- > 0;) {
+        if (callers->items[i].device == device && callers->items[i].stream == stream) {
             return CKPTD_OK;
         }
     }
     if (check_stream(device, stream, error) != CKPTD_OK) {
         return error_prefix(error, "tensor '%s'", name);
     }
-    cuda_user *items = reallocarray(users->items, users->count + 1, sizeof *items);
+    cuda_caller_stream *items = reallocarray(callers->items, callers->count + 1, sizeof *items);
     if (items == NULL) {
         return error_no_memory(error);
     }
-    items[users->count++] = (cuda_user){.device = device, .stream = stream, .name = name};
-    users->items = items;
+    items[callers->count++] =
+        (cuda_caller_stream){.device = device, .stream = stream, .name = name};
+    callers->items = items;
     return CKPTD_OK;
 }
 
-void cuda_users_free(cuda_users *users)
+void cuda_caller_streams_free(cuda_caller_streams *callers)
 {
-    free(users->items);
-    *users = (cuda_users){0};
+    free(callers->items);
+    *callers = (cuda_caller_streams){0};
 }
 
 ckptd_code cuda_check_memory(const cuda_api *api, const char *name, int device, const void *memory,

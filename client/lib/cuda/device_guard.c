@@ -25,7 +25,7 @@ static ckptd_code primary_context(const cuda_api *api, int device, cuda_context 
     return CKPTD_OK;
 }
 
-ckptd_code cuda_scope_enter(cuda_scope *scope, int device, ckptd_error *error)
+ckptd_code cuda_device_guard_enter(cuda_device_guard *guard, int device, ckptd_error *error)
 {
     const cuda_api *api = NULL;
     cuda_context context = NULL;
@@ -34,43 +34,43 @@ ckptd_code cuda_scope_enter(cuda_scope *scope, int device, ckptd_error *error)
     TRY(CUDA_CALL(api, error, cuCtxPushCurrent_v2, context));
 
     /* Only now: on a thread with no context, this call would create one on device 0. */
-    *scope = (cuda_scope){.api = api, .capture_mode = CUDA_CAPTURE_MODE_RELAXED};
+    *guard = (cuda_device_guard){.api = api, .capture_mode = CUDA_CAPTURE_MODE_RELAXED};
     const ckptd_code code =
-        CUDA_CALL(api, error, cudaThreadExchangeStreamCaptureMode, &scope->capture_mode);
+        CUDA_CALL(api, error, cudaThreadExchangeStreamCaptureMode, &guard->capture_mode);
     if (code != CKPTD_OK) {
         (void)api->cuCtxPopCurrent_v2(&context);
     }
     return code;
 }
 
-void cuda_scope_leave(cuda_scope *scope)
+void cuda_device_guard_leave(cuda_device_guard *guard)
 {
-    const cuda_api *api = scope->api;
+    const cuda_api *api = guard->api;
     cuda_context context = NULL;
-    cuda_forget(api, api->cudaThreadExchangeStreamCaptureMode(&scope->capture_mode));
+    cuda_forget(api, api->cudaThreadExchangeStreamCaptureMode(&guard->capture_mode));
     (void)api->cuCtxPopCurrent_v2(&context);
 }
 
-bool cuda_scope_try(cuda_scope *scope, int device)
+bool cuda_device_guard_try(cuda_device_guard *guard, int device)
 {
     ckptd_error ignored;
-    return cuda_scope_enter(scope, device, &ignored) == CKPTD_OK;
+    return cuda_device_guard_enter(guard, device, &ignored) == CKPTD_OK;
 }
 
 void cuda_release_event(int device, cuda_event event)
 {
-    cuda_scope scope;
-    if (event != NULL && cuda_scope_try(&scope, device)) {
-        cuda_forget(scope.api, scope.api->cudaEventDestroy(event));
-        cuda_scope_leave(&scope);
+    cuda_device_guard guard;
+    if (event != NULL && cuda_device_guard_try(&guard, device)) {
+        cuda_forget(guard.api, guard.api->cudaEventDestroy(event));
+        cuda_device_guard_leave(&guard);
     }
 }
 
 void cuda_release_stream(int device, cuda_stream stream)
 {
-    cuda_scope scope;
-    if (stream != NULL && cuda_scope_try(&scope, device)) {
-        cuda_forget(scope.api, scope.api->cudaStreamDestroy(stream));
-        cuda_scope_leave(&scope);
+    cuda_device_guard guard;
+    if (stream != NULL && cuda_device_guard_try(&guard, device)) {
+        cuda_forget(guard.api, guard.api->cudaStreamDestroy(stream));
+        cuda_device_guard_leave(&guard);
     }
 }

@@ -21,12 +21,12 @@ static bool report_progress(const cuda_pins *pins)
 
 static ckptd_code pin_windows(cuda_pins *pins, uint64_t size_bytes, ckptd_error *error)
 {
-    cuda_scope scope;
-    TRY(cuda_scope_enter(&scope, pins->device, error));
+    cuda_device_guard guard;
+    TRY(cuda_device_guard_enter(&guard, pins->device, error));
     ckptd_code code = CKPTD_OK;
     while (code == CKPTD_OK && pins->pinned_bytes < size_bytes) {
         const uint64_t window_bytes = size_min(size_bytes - pins->pinned_bytes, CUDA_WINDOW_BYTES);
-        code = CUDA_CALL(scope.api, error, cudaHostRegister, pins->base + pins->pinned_bytes,
+        code = CUDA_CALL(guard.api, error, cudaHostRegister, pins->base + pins->pinned_bytes,
                          window_bytes, CUDA_REGISTER_PORTABLE);
         if (code != CKPTD_OK) {
             break;
@@ -36,7 +36,7 @@ static ckptd_code pin_windows(cuda_pins *pins, uint64_t size_bytes, ckptd_error 
             code = error_set(error, CKPTD_ERR_CLOSED, "the run was closed");
         }
     }
-    cuda_scope_leave(&scope);
+    cuda_device_guard_leave(&guard);
     return code;
 }
 
@@ -66,13 +66,13 @@ ckptd_code cuda_pin_reporting(void *base, uint64_t size_bytes, int device, cuda_
 
 void cuda_unpin(cuda_pins *pins)
 {
-    cuda_scope scope;
-    if (pins != NULL && pins->pinned_bytes > 0 && cuda_scope_try(&scope, pins->device)) {
+    cuda_device_guard guard;
+    if (pins != NULL && pins->pinned_bytes > 0 && cuda_device_guard_try(&guard, pins->device)) {
         for (uint64_t offset = 0; offset < pins->pinned_bytes; offset += CUDA_WINDOW_BYTES) {
-            cuda_forget(scope.api, scope.api->cudaHostUnregister(pins->base + offset));
+            cuda_forget(guard.api, guard.api->cudaHostUnregister(pins->base + offset));
             (void)report_progress(pins);
         }
-        cuda_scope_leave(&scope);
+        cuda_device_guard_leave(&guard);
     }
     free(pins);
 }

@@ -3,24 +3,28 @@
  *   caller's streams   ... work ... record(ready)                      wait(done) ... work ...
  *   side stream                     wait(ready)  copies  record(done)
  *   library's thread                                                   synchronize(done)
- */
+ *
+ * When something fails:
+ * - Queueing fails part of the way. Earlier copies may be running, so there is a batch all the
+ *   same. If its event could not be recorded, finishing waits for the whole side stream.
+ * - One device fails. The others still write to the slot, so finishing waits for every one, and
+ *   returns the first failure. */
 #include "client/lib/cuda/staging.h"
 
 #include <stdlib.h>
 
 #include "client/lib/cuda/caller_streams.h"
 #include "client/lib/cuda/device_guard.h"
-#include "client/lib/cuda/pins.h"
 #include "common/util/error.h"
 
-typedef struct side {
+typedef struct side_stream {
     cuda_stream stream;
     cuda_event ready; /* reusable at once: a wait takes the recording that it finds */
-} side;
+} side_stream;
 
 struct cuda_stager {
     const cuda_api *api;
-    side sides[CUDA_MAX_DEVICES];
+    side_stream sides[CUDA_MAX_DEVICES];
 };
 
 /* Unless starting failed, it owns all that finishing needs, so the stager may be in use or freed
@@ -31,14 +35,14 @@ struct cuda_batch {
     cuda_stream unmarked[CUDA_MAX_DEVICES];
 };
 
-/* What one call works from. Without users, no stream is waited for or held. */
-typedef struct plan {
+/* What one call works from. Without caller streams, no stream is waited for or held. */
+typedef struct stage_work {
     const cuda_api *api;
     const cuda_pins *pins;
     const cuda_copy *copies;
     size_t count;
-    cuda_users users;
-} plan;
+    cuda_caller_streams callers;
+} stage_work;
 
 ckptd_code cuda_stager_create(cuda_stager **stager, ckptd_error *error)
 {
@@ -62,11 +66,12 @@ void cuda_stager_free(cuda_stager *stager)
     free(stager);
 }
 
-static ckptd_code find_users(const cuda_copy *copies, size_t count, cuda_users *users,
-                             ckptd_error *error)
+static ckptd_code find_caller_streams(const cuda_copy *copies, size_t count,
+                                      cuda_caller_streams *callers, ckptd_error *error)
 {
     for (size_t i = 0; i < count; i++) {
-        TRY(cuda_users_add(users, copies[i].name, copies[i].device, copies[i].stream, error));
+        TRY(cuda_caller_streams_add(callers, copies[i].name, copies[i].device, copies[i].stream,
+                                    error));
     }
     return CKPTD_OK;
 }
@@ -74,9 +79,9 @@ static ckptd_code find_users(const cuda_copy *copies, size_t count, cuda_users *
 ckptd_code cuda_stage_check(cuda_stager *stager, const cuda_copy *copies, size_t count,
                             ckptd_error *error)
 {
-    cuda_users users = {0};
-    ckptd_code code = find_users(copies, count, &users, error);
-    cuda_users_free(&users);
+    cuda_caller_streams callers = {0};
+    ckptd_code code = find_caller_streams(copies, count, &callers, error);
+    cuda_caller_streams_free(&callers);
     for (size_t i = 0; i < count && code == CKPTD_OK; i++) {
         if (copies[i].size_bytes > 0 && copies[i].source != NULL) {
             code = cuda_check_memory(stager->api, copies[i].name, copies[i].device,
@@ -86,7 +91,7 @@ ckptd_code cuda_stage_check(cuda_stager *stager, const cuda_copy *copies, size_t
     return code;
 }
 
-static ckptd_code side_open(const cuda_api *api, side *own, ckptd_error *error)
+static ckptd_code side_open(const cuda_api *api, side_stream *own, ckptd_error *error)
 {
     if (own->stream == NULL) {
         cuda_stream stream = NULL;
@@ -101,21 +106,22 @@ static ckptd_code side_open(const cuda_api *api, side *own, ckptd_error *error)
     return CKPTD_OK;
 }
 
-static ckptd_code follow_users(const plan *work, int device, const side *own, ckptd_error *error)
+static ckptd_code follow_callers(const stage_work *work, int device, const side_stream *own,
+                                 ckptd_error *error)
 {
     const cuda_api *api = work->api;
-    for (size_t i = 0; i < work->users.count; i++) {
-        const cuda_user *user = &work->users.items[i];
-        if (user->device == device &&
-            (CUDA_CALL(api, error, cudaEventRecord, own->ready, user->stream) != CKPTD_OK ||
+    for (size_t i = 0; i < work->callers.count; i++) {
+        const cuda_caller_stream *caller = &work->callers.items[i];
+        if (caller->device == device &&
+            (CUDA_CALL(api, error, cudaEventRecord, own->ready, caller->stream) != CKPTD_OK ||
              CUDA_CALL(api, error, cudaStreamWaitEvent, own->stream, own->ready, 0) != CKPTD_OK)) {
-            return error_prefix(error, "tensor '%s'", user->name);
+            return error_prefix(error, "tensor '%s'", caller->name);
         }
     }
     return CKPTD_OK;
 }
 
-static ckptd_code queue_copy(const plan *work, const cuda_copy *copy, cuda_stream stream,
+static ckptd_code queue_copy(const stage_work *work, const cuda_copy *copy, cuda_stream stream,
                              ckptd_error *error)
 {
     for (uint64_t offset = 0; offset < copy->size_bytes;) {
@@ -131,18 +137,20 @@ static ckptd_code queue_copy(const plan *work, const cuda_copy *copy, cuda_strea
     return CKPTD_OK;
 }
 
-static ckptd_code hold_users(const plan *work, int device, cuda_event done, ckptd_error *error)
+static ckptd_code hold_callers(const stage_work *work, int device, cuda_event done,
+                               ckptd_error *error)
 {
-    for (size_t i = 0; i < work->users.count; i++) {
-        const cuda_user *user = &work->users.items[i];
-        if (user->device == device) {
-            TRY(CUDA_CALL(work->api, error, cudaStreamWaitEvent, user->stream, done, 0));
+    for (size_t i = 0; i < work->callers.count; i++) {
+        const cuda_caller_stream *caller = &work->callers.items[i];
+        if (caller->device == device) {
+            TRY(CUDA_CALL(work->api, error, cudaStreamWaitEvent, caller->stream, done, 0));
         }
     }
     return CKPTD_OK;
 }
 
-static ckptd_code queue_copies(const plan *work, int device, cuda_stream stream, ckptd_error *error)
+static ckptd_code queue_copies(const stage_work *work, int device, cuda_stream stream,
+                               ckptd_error *error)
 {
     for (size_t i = 0; i < work->count; i++) {
         if (work->copies[i].device == device) {
@@ -152,12 +160,12 @@ static ckptd_code queue_copies(const plan *work, int device, cuda_stream stream,
     return CKPTD_OK;
 }
 
-/* With no batch, it only has the side stream follow the users. */
-static ckptd_code queue_device(const plan *work, int device, side *own, cuda_batch *batch,
-                               ckptd_error *error)
+/* With no batch, it only has the side stream follow the caller's. */
+static ckptd_code queue_device(const stage_work *work, int device, side_stream *own,
+                               cuda_batch *batch, ckptd_error *error)
 {
     TRY(side_open(work->api, own, error));
-    TRY(follow_users(work, device, own, error));
+    TRY(follow_callers(work, device, own, error));
     if (batch == NULL) {
         return CKPTD_OK;
     }
@@ -169,22 +177,25 @@ static ckptd_code queue_device(const plan *work, int device, side *own, cuda_bat
     TRY(queue_copies(work, device, own->stream, error));
     TRY(CUDA_CALL(work->api, error, cudaEventRecord, done, own->stream));
     batch->unmarked[device] = NULL;
-    return hold_users(work, device, done, error);
+    return hold_callers(work, device, done, error);
 }
 
-static ckptd_code start_device(const plan *work, int device, side *own, cuda_batch *batch,
-                               ckptd_error *error)
+static ckptd_code start_device(const stage_work *work, int device, side_stream *own,
+                               cuda_batch *batch, ckptd_error *error)
 {
-    cuda_scope scope;
-    ckptd_code code = cuda_scope_enter(&scope, device, error);
+    cuda_device_guard guard;
+    ckptd_code code = cuda_device_guard_enter(&guard, device, error);
     if (code == CKPTD_OK) {
         code = queue_device(work, device, own, batch, error);
-        cuda_scope_leave(&scope);
+        cuda_device_guard_leave(&guard);
     }
-    return code == CKPTD_OK ? code : error_prefix(error, "copying from CUDA device %d", device);
+    if (code != CKPTD_OK) {
+        return error_prefix(error, "copying from CUDA device %d", device);
+    }
+    return CKPTD_OK;
 }
 
-static ckptd_code start_devices(cuda_stager *stager, const plan *work, cuda_batch *batch,
+static ckptd_code start_devices(cuda_stager *stager, const stage_work *work, cuda_batch *batch,
                                 ckptd_error *error)
 {
     bool started[CUDA_MAX_DEVICES] = {false};
@@ -202,31 +213,38 @@ ckptd_code cuda_stage_start(cuda_stager *stager, const cuda_pins *pins, const cu
                             size_t count, cuda_batch **batch, ckptd_error *error)
 {
     *batch = NULL;
-    plan work = {.api = stager->api, .pins = pins, .copies = copies, .count = count};
-    ckptd_code code = find_users(copies, count, &work.users, error);
-    if (code == CKPTD_OK) {
-        *batch = calloc(1, sizeof **batch);
-        code =
-            *batch == NULL ? error_no_memory(error) : start_devices(stager, &work, *batch, error);
+    stage_work work = {.api = stager->api, .pins = pins, .copies = copies, .count = count};
+    ckptd_code code = find_caller_streams(copies, count, &work.callers, error);
+    if (code != CKPTD_OK) {
+        goto free_callers;
     }
-    cuda_users_free(&work.users);
+    *batch = calloc(1, sizeof **batch);
+    if (*batch == NULL) {
+        code = error_no_memory(error);
+        goto free_callers;
+    }
+    code = start_devices(stager, &work, *batch, error);
+free_callers:
+    cuda_caller_streams_free(&work.callers);
     return code;
 }
 
 ckptd_code cuda_stage_follow(cuda_stager *stager, const cuda_copy *copies, size_t count,
                              ckptd_error *error)
 {
-    plan work = {.api = stager->api, .copies = copies, .count = count};
-    ckptd_code code = find_users(copies, count, &work.users, error);
-    code = code == CKPTD_OK ? start_devices(stager, &work, NULL, error) : code;
-    cuda_users_free(&work.users);
+    stage_work work = {.api = stager->api, .copies = copies, .count = count};
+    ckptd_code code = find_caller_streams(copies, count, &work.callers, error);
+    if (code == CKPTD_OK) {
+        code = start_devices(stager, &work, NULL, error);
+    }
+    cuda_caller_streams_free(&work.callers);
     return code;
 }
 
 ckptd_code cuda_stage_run(cuda_stager *stager, const cuda_pins *pins, const cuda_copy *copies,
                           size_t count, ckptd_error *error)
 {
-    const plan work = {.api = stager->api, .pins = pins, .copies = copies, .count = count};
+    const stage_work work = {.api = stager->api, .pins = pins, .copies = copies, .count = count};
     cuda_batch *batch = calloc(1, sizeof *batch);
     if (batch == NULL) {
         return error_no_memory(error);
@@ -243,19 +261,18 @@ static ckptd_code finish_device(const cuda_batch *batch, int device, ckptd_error
 {
     cuda_event done = batch->done[device];
     cuda_stream unmarked = batch->unmarked[device];
-    cuda_scope scope;
-    TRY(cuda_scope_enter(&scope, device, error));
+    cuda_device_guard guard;
+    TRY(cuda_device_guard_enter(&guard, device, error));
     const ckptd_code code = unmarked != NULL
-                                ? CUDA_CALL(scope.api, error, cudaStreamSynchronize, unmarked)
-                                : CUDA_CALL(scope.api, error, cudaEventSynchronize, done);
-    cuda_forget(scope.api, scope.api->cudaEventDestroy(done));
-    cuda_scope_leave(&scope);
+                                ? CUDA_CALL(guard.api, error, cudaStreamSynchronize, unmarked)
+                                : CUDA_CALL(guard.api, error, cudaEventSynchronize, done);
+    cuda_forget(guard.api, guard.api->cudaEventDestroy(done));
+    cuda_device_guard_leave(&guard);
     return code;
 }
 
 ckptd_code cuda_stage_finish(cuda_batch *batch, ckptd_error *error)
 {
-    /* After one device has failed, the others still write to the slot. */
     ckptd_code code = CKPTD_OK;
     for (int device = 0; device < CUDA_MAX_DEVICES; device++) {
         ckptd_error cause;

@@ -5,28 +5,7 @@
 #ifndef CKPTD_LIB_CUDA_STAGING_H
 #define CKPTD_LIB_CUDA_STAGING_H
 
-#include <stdbool.h>
-
-#include "ckptd.h"
-
-/* One slot's registration with the runtime. */
-typedef struct cuda_pins cuda_pins;
-
-/* Pins [base, base + size_bytes), which is page-aligned and faulted in. On failure nothing stays
- * pinned, and the slot still works unpinned. Any thread may call it. */
-ckptd_code cuda_pin(void *base, uint64_t size_bytes, int device, cuda_pins **pins,
-                    ckptd_error *error);
-
-/* Called after each window that is pinned or unpinned. Pinning ends with CKPTD_ERR_CLOSED if it
- * returns false. */
-typedef bool cuda_progress(void *user);
-
-/* cuda_pin for memory so large that others must see it advance. `user` outlives the pins. */
-ckptd_code cuda_pin_reporting(void *base, uint64_t size_bytes, int device, cuda_progress *progress,
-                              void *user, cuda_pins **pins, ckptd_error *error);
-
-/* Must come before the memory is unmapped, from any thread. NULL is fine. */
-void cuda_unpin(cuda_pins *pins);
+#include "client/lib/cuda/pins.h"
 
 /* A handle's side streams, one per device, made on first use. */
 typedef struct cuda_stager cuda_stager;

@@ -1,5 +1,10 @@
 /* A lane fills one buffer while the device reads its other one. Small requests share a buffer, so
- * a state of many small tensors does not wait for the device once per tensor. */
+ * a state of many small tensors does not wait for the device once per tensor.
+ *
+ * When something fails:
+ * - A buffer cannot be pinned. It is used unpinned.
+ * - A caller's stream is stuck. The wait for it times out before anything is written.
+ * - A copy fails or is stuck. The device may still read the buffers, so they are never freed. */
 #include "client/lib/cuda/upload.h"
 
 #include <assert.h>
@@ -40,7 +45,8 @@ struct cuda_upload {
 
 static _Thread_local int latest_device = -1;
 
-/* It polls, since CUDA has no wait with a time limit. Call it within the event's scope. */
+/* It polls, since CUDA has no wait with a time limit. Call it under a guard for the event's
+ * device. */
 static ckptd_code await(cuda_upload *upload, const cuda_api *api, cuda_event event,
                         const char *awaited, ckptd_error *error)
 {
@@ -80,26 +86,26 @@ static ckptd_code record(const cuda_api *api, cuda_event *event, cuda_stream str
 static ckptd_code await_stream(cuda_upload *upload, int device, cuda_stream stream,
                                const char *awaited, ckptd_error *error)
 {
-    cuda_scope scope;
-    TRY(cuda_scope_enter(&scope, device, error));
+    cuda_device_guard guard;
+    TRY(cuda_device_guard_enter(&guard, device, error));
     cuda_event event = NULL;
-    ckptd_code code = record(scope.api, &event, stream, error);
+    ckptd_code code = record(guard.api, &event, stream, error);
     if (code == CKPTD_OK) {
-        code = await(upload, scope.api, event, awaited, error);
+        code = await(upload, guard.api, event, awaited, error);
     }
-    cuda_scope_leave(&scope);
+    cuda_device_guard_leave(&guard);
     cuda_release_event(device, event);
     return code;
 }
 
 static ckptd_code open_stream(cuda_upload *upload, int device, ckptd_error *error)
 {
-    cuda_scope scope;
-    TRY(cuda_scope_enter(&scope, device, error));
+    cuda_device_guard guard;
+    TRY(cuda_device_guard_enter(&guard, device, error));
     cuda_stream stream = NULL;
     const ckptd_code code =
-        CUDA_CALL(scope.api, error, cudaStreamCreateWithFlags, &stream, CUDA_STREAM_NON_BLOCKING);
-    cuda_scope_leave(&scope);
+        CUDA_CALL(guard.api, error, cudaStreamCreateWithFlags, &stream, CUDA_STREAM_NON_BLOCKING);
+    cuda_device_guard_leave(&guard);
     upload->streams[device] = code == CKPTD_OK ? stream : NULL;
     upload->pin_device = device;
     return code;
@@ -107,18 +113,21 @@ static ckptd_code open_stream(cuda_upload *upload, int device, ckptd_error *erro
 
 /* The host waits for the caller's work, where our stream could have. So a stream that is stuck
  * fails the restore with nothing written, and leaves no copy queued to land at some later time. */
-static ckptd_code follow_user(cuda_upload *upload, const cuda_user *user, ckptd_error *error)
+static ckptd_code follow_caller(cuda_upload *upload, const cuda_caller_stream *caller,
+                                ckptd_error *error)
 {
-    if (await_stream(upload, user->device, user->stream, "the work queued on its stream", error) !=
-        CKPTD_OK) {
-        return error_prefix(error, "tensor '%s'", user->name);
+    if (await_stream(upload, caller->device, caller->stream, "the work queued on its stream",
+                     error) != CKPTD_OK) {
+        return error_prefix(error, "tensor '%s'", caller->name);
     }
-    return upload->streams[user->device] != NULL ? CKPTD_OK
-                                                 : open_stream(upload, user->device, error);
+    if (upload->streams[caller->device] != NULL) {
+        return CKPTD_OK;
+    }
+    return open_stream(upload, caller->device, error);
 }
 
-static ckptd_code find_users(const ckptd_tensor *tensors, size_t count, cuda_users *users,
-                             ckptd_error *error)
+static ckptd_code find_caller_streams(const ckptd_tensor *tensors, size_t count,
+                                      cuda_caller_streams *callers, ckptd_error *error)
 {
     const cuda_api *api = NULL;
     for (size_t i = 0; i < count; i++) {
@@ -129,7 +138,7 @@ static ckptd_code find_users(const ckptd_tensor *tensors, size_t count, cuda_use
         if (api == NULL) {
             TRY(cuda_runtime_get(&api, error));
         }
-        TRY(cuda_users_add(users, tensor->name, tensor->device, tensor->stream, error));
+        TRY(cuda_caller_streams_add(callers, tensor->name, tensor->device, tensor->stream, error));
         if (tensor->size_bytes > 0) {
             TRY(cuda_check_memory(api, tensor->name, tensor->device, tensor->data, error));
         }
@@ -178,12 +187,13 @@ ckptd_code cuda_upload_begin(const ckptd_tensor *tensors, size_t count, unsigned
     made->lane_count = lanes;
     made->pin_device = -1;
 
-    cuda_users users = {0};
-    ckptd_code code = find_users(tensors, count, &users, error);
-    for (size_t i = 0; code == CKPTD_OK && i < users.count; i++) {
-        code = on_device(follow_user(made, &users.items[i], error), users.items[i].device, error);
+    cuda_caller_streams callers = {0};
+    ckptd_code code = find_caller_streams(tensors, count, &callers, error);
+    for (size_t i = 0; code == CKPTD_OK && i < callers.count; i++) {
+        code = on_device(follow_caller(made, &callers.items[i], error), callers.items[i].device,
+                         error);
     }
-    cuda_users_free(&users);
+    cuda_caller_streams_free(&callers);
     if (code != CKPTD_OK) {
         upload_free(made, false);
         return code;
@@ -220,10 +230,10 @@ static ckptd_code buffer_await(cuda_upload *upload, const upload_buffer *buffer,
 {
     for (int device = 0; device < CUDA_MAX_DEVICES; device++) {
         if (buffer->sent[device] != NULL) {
-            cuda_scope scope;
-            TRY(on_device(cuda_scope_enter(&scope, device, error), device, error));
-            const ckptd_code code = await(upload, scope.api, buffer->sent[device], "a copy", error);
-            cuda_scope_leave(&scope);
+            cuda_device_guard guard;
+            TRY(on_device(cuda_device_guard_enter(&guard, device, error), device, error));
+            const ckptd_code code = await(upload, guard.api, buffer->sent[device], "a copy", error);
+            cuda_device_guard_leave(&guard);
             TRY(on_device(code, device, error));
         }
     }
@@ -255,22 +265,22 @@ ckptd_code cuda_upload_send(cuda_upload *upload, unsigned lane, int device, void
 {
     assert(lane < upload->lane_count);
     upload_buffer *buffer = &upload->lanes[lane].buffers[upload->lanes[lane].current];
-    cuda_scope scope;
-    TRY(on_device(cuda_scope_enter(&scope, device, error), device, error));
+    cuda_device_guard guard;
+    TRY(on_device(cuda_device_guard_enter(&guard, device, error), device, error));
     cuda_stream stream = upload->streams[device];
     assert(stream != NULL);
     ckptd_code code = CKPTD_OK;
     for (size_t offset = 0; code == CKPTD_OK && offset < size_bytes;) {
         const char *from = (const char *)source + offset;
         const size_t piece_bytes = cuda_pins_span(buffer->pins, from, size_bytes - offset);
-        code = CUDA_CALL(scope.api, error, cudaMemcpyAsync, (char *)target + offset, from,
+        code = CUDA_CALL(guard.api, error, cudaMemcpyAsync, (char *)target + offset, from,
                          piece_bytes, CUDA_COPY_TO_DEVICE, stream);
         offset += piece_bytes;
     }
     if (code == CKPTD_OK) {
-        code = record(scope.api, &buffer->sent[device], stream, error);
+        code = record(guard.api, &buffer->sent[device], stream, error);
     }
-    cuda_scope_leave(&scope);
+    cuda_device_guard_leave(&guard);
     return on_device(code, device, error);
 }
 
@@ -286,10 +296,11 @@ ckptd_code cuda_upload_end(cuda_upload *upload, ckptd_error *error)
 {
     ckptd_code code = CKPTD_OK;
     for (int device = 0; device < CUDA_MAX_DEVICES; device++) {
-        ckptd_error later;
-        if (upload->streams[device] != NULL) {
-            const ckptd_code drained = drain(upload, device, code == CKPTD_OK ? error : &later);
-            code = code == CKPTD_OK ? drained : code;
+        ckptd_error cause;
+        if (upload->streams[device] != NULL && drain(upload, device, &cause) != CKPTD_OK &&
+            code == CKPTD_OK) {
+            *error = cause;
+            code = error_code(error);
         }
     }
     upload_free(upload, code != CKPTD_OK);

@@ -1,244 +1,207 @@
+/* A save enters at the end of the list, goes to the daemon once all before it have, and leaves with
+ * its outcome. Outcomes need not come in order, since a save in memory stays while others pass.
+ *
+ * When something fails:
+ * - The daemon goes. The list is rewound, and sent again from its start.
+ * - A save fails. It is kept among the outcomes until a call reports it, and the removals behind it
+ *   are cancelled, since they might take the last good checkpoint.
+ * - Memory runs out. Room for the outcome is made before a save is accepted, so none is lost. */
 #include "client/lib/ledger/ledger.h"
 
-#include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include <assert.h>
 
-#include "client/lib/session/handle.h"
+#include "common/util/size.h"
 
-/* A disk that stays full fails every save of a long run, and only the newest keep their text. */
-enum { KEPT_MESSAGES = 64 };
+void ledger_init(ledger *self)
+{
+    *self = (ledger){0};
+    TAILQ_INIT(&self->unsettled);
+}
 
-size_t ledger_count(const ledger *saves)
+void ledger_free(ledger *self)
+{
+    for (pending_save *save = ledger_oldest(self); save != NULL;) {
+        pending_save *next = TAILQ_NEXT(save, link);
+        pending_save_free(save);
+        save = next;
+    }
+    outcomes_free(&self->settled);
+}
+
+ckptd_code ledger_make_room(ledger *self, ckptd_error *error)
+{
+    return outcomes_make_room(&self->settled, ledger_count(self), error);
+}
+
+void ledger_accept(ledger *self, pending_save *save, bool is_on_device, bool awaits_fence)
+{
+    assert(save->sequence == self->last_sequence + 1);
+    pending_save_accept(save, is_on_device, awaits_fence);
+    TAILQ_INSERT_TAIL(&self->unsettled, save, link);
+    self->last_sequence = save->sequence;
+    if (!pending_save_is_removal(save)) {
+        self->saves_accepted++;
+        self->steps_below = size_max(self->steps_below, (uint64_t)save->step + 1);
+    }
+}
+
+/* Removals do not count. */
+static pending_save *newest_save(const ledger *self)
+{
+    pending_save *newest = NULL;
+    pending_save *each = NULL;
+    TAILQ_FOREACH (each, &self->unsettled, link) {
+        if (!pending_save_is_removal(each)) {
+            newest = each;
+        }
+    }
+    return newest;
+}
+
+bool ledger_flush(ledger *self, uint64_t last)
+{
+    pending_save *newest = newest_save(self);
+    if (newest == NULL || newest->intent != INTENT_KEEP || newest->sequence > last) {
+        return false;
+    }
+    pending_save_change_intent(newest, INTENT_FLUSH);
+    return true;
+}
+
+void ledger_rewind(ledger *self)
+{
+    pending_save *each = NULL;
+    TAILQ_FOREACH (each, &self->unsettled, link) {
+        pending_save_rewind(each);
+    }
+}
+
+static struct slot *settle(ledger *self, pending_save *save)
+{
+    struct slot *used = pending_save_settle(save);
+    TAILQ_REMOVE(&self->unsettled, save, link);
+    pending_save_free(save);
+    return used;
+}
+
+struct slot *ledger_succeed(ledger *self, pending_save *save)
+{
+    assert(pending_save_is_with_daemon(save));
+    self->saves_durable += !pending_save_is_removal(save);
+    return settle(self, save);
+}
+
+struct slot *ledger_supersede(ledger *self, pending_save *save)
+{
+    assert(pending_save_is_with_daemon(save) && pending_save_is_memory_only(save));
+    outcomes_add_superseded(&self->settled, save->sequence);
+    self->saves_superseded++;
+    return settle(self, save);
+}
+
+struct slot *ledger_fail(ledger *self, pending_save *save, const ckptd_error *cause,
+                         bool was_cancelled)
+{
+    const failed_save failed = {
+        .sequence = save->sequence,
+        .step = save->step,
+        .is_removal = pending_save_is_removal(save),
+        /* The call that aborted a window has returned the failure already. */
+        .reported = was_cancelled || stream_window_is_aborted(&save->window)};
+    outcomes_add_failure(&self->settled, failed, cause);
+    if (!failed.is_removal) {
+        self->saves_failed++;
+        for (pending_save *later = save; (later = TAILQ_NEXT(later, link)) != NULL;) {
+            if (later->intent == INTENT_REMOVE) {
+                pending_save_change_intent(later, INTENT_CANCEL);
+            }
+        }
+    }
+    return settle(self, save);
+}
+
+size_t ledger_count(const ledger *self)
 {
     size_t count = 0;
-    const pending *each = NULL;
-    TAILQ_FOREACH (each, &saves->unsettled, link) {
+    const pending_save *each = NULL;
+    TAILQ_FOREACH (each, &self->unsettled, link) {
         count++;
     }
     return count;
 }
 
-ckptd_code ledger_make_room(ledger *saves, ckptd_error *error)
+ckptd_state ledger_state(const ledger *self, uint64_t sequence)
 {
-    const size_t count = ledger_count(saves);
-    return array_make_room(&saves->failures.items, saves->failures.count + count,
-                           &saves->failures.capacity, sizeof(failed_save)) &&
-                   array_make_room(&saves->superseded.items, saves->superseded.count + count,
-                                   &saves->superseded.capacity, sizeof(sequence_range))
-               ? CKPTD_OK
-               : error_no_memory(error);
-}
-
-void ledger_accept(ckptd *handle, pending *save)
-{
-    TAILQ_INSERT_TAIL(&handle->saves.unsettled, save, link);
-    handle->saves.last_sequence = save->sequence;
-    handle->stats.saves_accepted += !save->is_removal;
-    handle_advanced(handle);
-}
-
-pending *ledger_find(const ledger *saves, uint64_t sequence)
-{
-    pending *each = NULL;
-    TAILQ_FOREACH (each, &saves->unsettled, link) {
-        if (each->sequence == sequence) {
-            return each;
-        }
-    }
-    return NULL;
-}
-
-pending *ledger_find_on_device(const ledger *saves)
-{
-    pending *each = NULL;
-    TAILQ_FOREACH (each, &saves->unsettled, link) {
-        if (pending_is_on_device(each)) {
-            return each;
-        }
-    }
-    return NULL;
-}
-
-void ledger_flush(ckptd *handle, uint64_t last)
-{
-    pending *newest = NULL;
-    pending *each = NULL;
-    TAILQ_FOREACH (each, &handle->saves.unsettled, link) {
-        newest = each->is_removal ? newest : each;
-    }
-    if (newest != NULL && newest->memory_only && !newest->flush_wanted &&
-        newest->sequence <= last) {
-        newest->flush_wanted = true;
-        connection_wake(handle);
-    }
-}
-
-static void record_failure(ledger *saves, const pending *save, const ckptd_error *cause)
-{
-    /* The failure that cancelled a removal is the news, not the removal's own. */
-    const bool reported = save->reported || save->cancelled;
-    saves->failures.items[saves->failures.count++] =
-        (failed_save){save->sequence,         save->step, save->is_removal, cause->code,
-                      strdup(cause->message), reported};
-    saves->unreported += !reported;
-    if (saves->failures.count > KEPT_MESSAGES) {
-        failed_save *old = &saves->failures.items[saves->failures.count - KEPT_MESSAGES - 1];
-        free(old->message);
-        old->message = NULL;
-    }
-}
-
-void ledger_release(ckptd *handle, pending *save)
-{
-    slot_pool_give_back(handle, save->place);
-    save->place = NULL;
-    save->ring = (window){0};
-    buffer_free(&save->message);
-    save->message = save->await_message;
-    save->await_message = (buffer){0};
-}
-
-static void forget(ckptd *handle, pending *save)
-{
-    TAILQ_REMOVE(&handle->saves.unsettled, save, link);
-    if (save->place != NULL) {
-        slot_pool_give_back(handle, save->place);
-    }
-    pending_free(save);
-    handle_advanced(handle);
-}
-
-void ledger_settle(ckptd *handle, pending *save, const ckptd_error *cause)
-{
-    if (cause != NULL) {
-        record_failure(&handle->saves, save, cause);
-    }
-    if (!save->is_removal && cause == NULL) {
-        handle->stats.saves_durable++;
-    } else if (!save->is_removal) {
-        handle->stats.saves_failed++;
-        for (pending *later = save; (later = TAILQ_NEXT(later, link)) != NULL;) {
-            later->cancelled = later->is_removal;
-        }
-    }
-    forget(handle, save);
-}
-
-void ledger_supersede(ckptd *handle, pending *save)
-{
-    ledger *saves = &handle->saves;
-    const size_t count = saves->superseded.count;
-    if (count > 0 && saves->superseded.items[count - 1].last + 1 == save->sequence) {
-        saves->superseded.items[count - 1].last++;
-    } else {
-        saves->superseded.items[saves->superseded.count++] =
-            (sequence_range){save->sequence, save->sequence};
-    }
-    handle->stats.saves_superseded++;
-    forget(handle, save);
-}
-
-static failed_save *find_failure(const ledger *saves, uint64_t sequence)
-{
-    for (size_t i = saves->failures.count; i-- > 0;) {
-        if (saves->failures.items[i].sequence == sequence) {
-            return &saves->failures.items[i];
-        }
-    }
-    return NULL;
-}
-
-ckptd_state ledger_state(const ledger *saves, uint64_t sequence)
-{
-    if (sequence == 0 || sequence > saves->last_sequence) {
+    if (sequence == 0 || sequence > self->last_sequence) {
         return CKPTD_UNKNOWN;
     }
-    const pending *save = ledger_find(saves, sequence);
-    if (save != NULL) {
-        return save->was_sent ? CKPTD_STAGED : CKPTD_ACCEPTED;
+    const pending_save *save = ledger_find(self, sequence);
+    if (save == NULL) {
+        return outcomes_state(&self->settled, sequence);
     }
-    for (size_t i = saves->superseded.count; i-- > 0;) {
-        if (sequence >= saves->superseded.items[i].first &&
-            sequence <= saves->superseded.items[i].last) {
-            return CKPTD_SUPERSEDED;
-        }
-    }
-    return find_failure(saves, sequence) != NULL ? CKPTD_FAILED : CKPTD_DURABLE;
+    return pending_save_was_sent(save) ? CKPTD_STAGED : CKPTD_ACCEPTED;
 }
 
-bool ledger_has_unreported_save(const ledger *saves)
+pending_save *ledger_oldest(const ledger *self)
 {
-    for (size_t i = 0; saves->unreported > 0 && i < saves->failures.count; i++) {
-        if (!saves->failures.items[i].reported && !saves->failures.items[i].is_removal) {
+    return TAILQ_FIRST(&self->unsettled);
+}
+
+pending_save *ledger_find(const ledger *self, uint64_t sequence)
+{
+    pending_save *each = ledger_oldest(self);
+    while (each != NULL && each->sequence != sequence) {
+        each = TAILQ_NEXT(each, link);
+    }
+    return each;
+}
+
+pending_save *ledger_find_if(const ledger *self, bool (*test)(const pending_save *save))
+{
+    pending_save *each = ledger_oldest(self);
+    while (each != NULL && !test(each)) {
+        each = TAILQ_NEXT(each, link);
+    }
+    return each;
+}
+
+static bool has_news(const pending_save *save)
+{
+    if (!pending_save_is_with_daemon(save)) {
+        return !pending_save_is_unsendable(save);
+    }
+    return save->intent == INTENT_FLUSH || stream_window_has_news(&save->window);
+}
+
+pending_save *ledger_next_to_send(const ledger *self)
+{
+    pending_save *next = ledger_find_if(self, has_news);
+    return next == NULL || pending_save_is_copying(next) ? NULL : next;
+}
+
+bool ledger_has_overtaken_save(const ledger *self)
+{
+    bool has_kept_save = false;
+    const pending_save *each = NULL;
+    TAILQ_FOREACH (each, &self->unsettled, link) {
+        if (has_kept_save && pending_save_is_memory_only(each)) {
             return true;
         }
+        has_kept_save |= each->intent == INTENT_KEEP;
     }
     return false;
 }
 
-static short_name describe(const failed_save *failed)
+bool ledger_is_done(const ledger *self, uint64_t last, bool may_stay_in_memory)
 {
-    short_name name = {"a removal"};
-    if (!failed->is_removal) {
-        snprintf(name.text, sizeof name.text, "step %" PRId64, failed->step);
-    }
-    return name;
-}
-
-static ckptd_code report(ledger *saves, failed_save *failed, ckptd_error *error)
-{
-    saves->unreported -= !failed->reported;
-    failed->reported = true;
-    return failed->message != NULL
-               ? error_set(error, failed->code, "%s", failed->message)
-               : error_set(error, failed->code, "%s failed: %s", describe(failed).text,
-                           ckptd_code_name(failed->code));
-}
-
-ckptd_code ledger_report(ledger *saves, uint64_t sequence, ckptd_error *error)
-{
-    failed_save *failed = find_failure(saves, sequence);
-    return failed == NULL ? CKPTD_OK : report(saves, failed, error);
-}
-
-ckptd_code ledger_report_all(ledger *saves, ckptd_error *error)
-{
-    ckptd_code code = CKPTD_OK;
-    for (size_t i = 0; saves->unreported > 0; i++) {
-        failed_save *failed = &saves->failures.items[i];
-        ckptd_error later;
-        if (!failed->reported && code == CKPTD_OK) {
-            code = report(saves, failed, error);
-        } else if (!failed->reported && report(saves, failed, &later) != CKPTD_OK) {
-            error_format_suffix(error, "; %s failed too (%s)", describe(failed).text,
-                                ckptd_code_name(later.code));
+    const pending_save *each = NULL;
+    TAILQ_FOREACH (each, &self->unsettled, link) {
+        /* One in memory that is not the newest is about to be superseded. */
+        const bool stays = may_stay_in_memory && each->intent == INTENT_KEEP &&
+                           pending_save_was_sent(each) && each == newest_save(self);
+        if (!stays) {
+            return each->sequence > last;
         }
     }
-    return code;
-}
-
-void pending_free(pending *save)
-{
-    if (save != NULL) {
-        buffer_free(&save->message);
-        buffer_free(&save->await_message);
-        cuda_pacer_free(save->pacer);
-        free(save);
-    }
-}
-
-void ledger_free(ledger *saves)
-{
-    for (pending *save = TAILQ_FIRST(&saves->unsettled); save != NULL;) {
-        pending *next = TAILQ_NEXT(save, link);
-        pending_free(save);
-        save = next;
-    }
-    for (size_t i = 0; i < saves->failures.count; i++) {
-        free(saves->failures.items[i].message);
-    }
-    free(saves->failures.items);
-    free(saves->superseded.items);
+    return true;
 }

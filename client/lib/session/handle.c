@@ -1,16 +1,98 @@
 #include "client/lib/session/handle.h"
 
-#include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
+#include <assert.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/util/clock.h"
-#include "common/util/hooks.h"
-#include "common/util/thread.h"
+enum { STUCK_DEVICE_MS = 2000 };
 
-enum { MAX_QUEUED_WARNINGS = 32 };
+static void explain_timeout(void *context, ckptd_error *error)
+{
+    const ckptd *handle = context;
+    daemon_sync_explain(&handle->daemon, error);
+}
+
+static void on_memory_request(void *context)
+{
+    ckptd *handle = context;
+    daemon_sync_wake(&handle->daemon);
+}
+
+static void on_device_done(void *context, uint64_t sequence, const ckptd_error *result)
+{
+    ckptd *handle = context;
+    pending_save *save = ledger_find(&handle->saves, sequence);
+    assert(save != NULL); /* a save that is copying is never settled */
+    if (result->code != CKPTD_OK) {
+        pending_save_set_fault(save, result);
+    }
+    pending_save_leave_device(save);
+    daemon_sync_advance(&handle->daemon, save);
+}
+
+ckptd *handle_create(void)
+{
+    ckptd *handle = calloc(1, sizeof *handle);
+    if (handle == NULL) {
+        return NULL;
+    }
+    handle_sync *sync = &handle->sync;
+    handle->pid = getpid();
+    open_run_init(&handle->run);
+    handle->config.run_path = handle->run.folder.path;
+    sync_init(sync, &handle->config, explain_timeout, handle);
+    ledger_init(&handle->saves);
+    slot_pool_init(&handle->pool, sync, on_memory_request, handle);
+    daemon_sync_init(&handle->daemon, sync, &handle->run, &handle->saves, &handle->pool,
+                     &handle->report);
+    device_waiter_init(&handle->devices, sync, on_device_done, handle);
+    fence_init(&handle->fence, sync, &handle->saves, &handle->report, &handle->daemon,
+               &handle->devices);
+    return handle;
+}
+
+ckptd_code handle_start(ckptd *handle, ckptd_error *error)
+{
+    TRY(slot_pool_start(&handle->pool, error));
+    return daemon_sync_start(&handle->daemon, error);
+}
+
+/* These two threads call CUDA, and may never come back from a stuck device. */
+static bool join_device_users(ckptd *handle, bool suspects_device)
+{
+    if (handle->devices.stager == NULL) {
+        library_thread_join(&handle->pool.thread);
+        return true;
+    }
+    const uint64_t patience_ms =
+        suspects_device ? STUCK_DEVICE_MS : size_min(handle->config.timeout_ms, UINT32_MAX);
+    const bool pool_ended = library_thread_join_within(&handle->pool.thread, patience_ms);
+    const bool waiter_ended = library_thread_join_within(&handle->devices.thread, patience_ms);
+    return pool_ended && waiter_ended;
+}
+
+void handle_destroy(ckptd *handle)
+{
+    sync_lock(&handle->sync);
+    handle->sync.stopping = true;
+    const bool finished = ledger_oldest(&handle->saves) == NULL;
+    const bool suspects_device = !finished || device_waiter_has_abandoned_copies(&handle->devices);
+    sync_notify(&handle->sync);
+    sync_unlock_and_warn(&handle->sync);
+
+    fence_free(&handle->fence);
+    daemon_sync_stop(&handle->daemon);
+    open_run_close(&handle->run, finished && !handle->registration.superseded);
+    if (!join_device_users(handle, suspects_device)) {
+        return; /* the device may yet write to the slots, so they and the handle are left to it */
+    }
+    slot_pool_free(&handle->pool);
+    device_waiter_free(&handle->devices);
+    ledger_free(&handle->saves);
+    sync_free(&handle->sync);
+    save_history_free(&handle->history);
+    free(handle);
+}
 
 ckptd_code handle_check(const ckptd *handle, ckptd_error *error)
 {
@@ -20,106 +102,27 @@ ckptd_code handle_check(const ckptd *handle, ckptd_error *error)
     if (handle->pid != getpid()) {
         return error_set(error, CKPTD_ERR_CLOSED,
                          "%s was opened by process %d, and this is a forked child of it",
-                         handle->run.path, handle->pid);
+                         handle->config.run_path, handle->pid);
     }
     return CKPTD_OK;
 }
 
-ckptd_code handle_check_current(const ckptd *handle, ckptd_error *error)
+ckptd_stats handle_stats(const ckptd *handle)
 {
-    return !handle->replaced
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_CLOSED,
-                           "%s was opened again by this process, which closed this handle",
-                           handle->run.path);
-}
-
-void handle_advanced(ckptd *handle)
-{
-    handle->progress_ms = clock_ms();
-    pthread_cond_broadcast(&handle->changed);
-}
-
-void handle_warn(ckptd *handle, const char *format, ...)
-{
-    char *message = NULL;
-    va_list arguments;
-    va_start(arguments, format);
-    const bool printed = vasprintf(&message, format, arguments) >= 0;
-    va_end(arguments);
-    if (printed && (handle->warnings.count == MAX_QUEUED_WARNINGS ||
-                    !array_push(&handle->warnings, message))) {
-        free(message);
-    }
-}
-
-void handle_unlock(ckptd *handle)
-{
-    char *messages[MAX_QUEUED_WARNINGS];
-    const size_t count = handle->warnings.count;
-    for (size_t i = 0; i < count; i++) {
-        messages[i] = handle->warnings.items[i];
-    }
-    handle->warnings.count = 0;
-    pthread_mutex_unlock(&handle->mutex);
-    for (size_t i = 0; i < count; i++) {
-        hooks_warn(&handle->hooks, "%s", messages[i]);
-        free(messages[i]);
-    }
-}
-
-waiter handle_waiter(const ckptd *handle)
-{
-    const uint64_t now_ms = clock_ms();
-    return (waiter){&handle->hooks, now_ms, now_ms};
-}
-
-static ckptd_code time_out(const ckptd *handle, const char *awaited, ckptd_error *error)
-{
-    error_format(error, CKPTD_ERR_TIMEOUT, "%s: no progress for %g s while waiting for %s",
-                 handle->run.path, (double)handle->timeout_ms / 1000, awaited);
-    const pending *copying = ledger_find_on_device(&handle->saves);
-    if (copying != NULL) {
-        return error_suffix(error, "; the device has not finished copying step %" PRId64,
-                            copying->step);
-    }
-    const pending *oldest = TAILQ_FIRST(&handle->saves.unsettled);
-    if (oldest != NULL && !oldest->is_removal) {
-        error_format_suffix(error, "; step %" PRId64 " is not durable yet", oldest->step);
-    }
-    connection_explain(handle, error);
-    return error_code(error);
-}
-
-ckptd_code handle_pause(ckptd *handle, waiter *wait, const char *awaited, ckptd_error *error)
-{
-    const uint64_t now_ms = clock_ms();
-    if (now_ms - wait->polled_ms < HOOKS_POLL_MS) {
-        thread_cond_wait_ms(&handle->changed, &handle->mutex, HOOKS_POLL_MS);
-        return CKPTD_OK;
-    }
-    /* A long gap means that this process was suspended, and its threads have yet to catch up. */
-    if (now_ms - wait->polled_ms > 20 * HOOKS_POLL_MS) {
-        wait->began_ms = now_ms;
-    }
-    if (now_ms - size_max(wait->began_ms, handle->progress_ms) >= handle->timeout_ms) {
-        return time_out(handle, awaited, error);
-    }
-    return handle_poll(handle, wait, awaited, error);
-}
-
-ckptd_code handle_poll(ckptd *handle, waiter *wait, const char *awaited, ckptd_error *error)
-{
-    if (clock_ms() - wait->polled_ms < HOOKS_POLL_MS) {
-        return CKPTD_OK;
-    }
-    if (wait->hooks == &handle->hooks) {
-        handle_unlock(handle);
-    } else {
-        pthread_mutex_unlock(&handle->mutex);
-    }
-    const ckptd_code code = hooks_check(wait->hooks, error);
-    wait->polled_ms = clock_ms();
-    pthread_mutex_lock(&handle->mutex);
-    return code == CKPTD_OK ? CKPTD_OK : error_suffix(error, " while waiting for %s", awaited);
+    const stall_totals *totals = &handle->report.totals;
+    ckptd_stats stats = {.epoch = handle->run.epoch.number,
+                         .saves_accepted = handle->saves.saves_accepted,
+                         .saves_durable = handle->saves.saves_durable,
+                         .saves_failed = handle->saves.saves_failed,
+                         .saves_superseded = handle->saves.saves_superseded,
+                         .saves_skipped = totals->saves_skipped,
+                         .saves_windowed = totals->saves_windowed,
+                         .busy_waits = totals->busy_waits,
+                         .busy_wait_ns = totals->busy_wait_ns,
+                         .last_stall_ns = totals->last_stall_ns,
+                         .total_stall_ns = totals->total_stall_ns,
+                         .restored_from_memory_bytes = handle->restored_from_memory_bytes};
+    slot_pool_fill_stats(&handle->pool, &stats);
+    daemon_sync_fill_stats(&handle->daemon, &stats);
+    return stats;
 }

@@ -1,8 +1,7 @@
 #include "client/lib/slots/reservation.h"
 
-#include "client/lib/session/handle.h"
 #include "common/util/pages.h"
-#include "common/util/text.h"
+#include "proto/message.h"
 
 /* With room to grow, so that a state that gains a little with each step keeps its slots. */
 static uint64_t slot_size_for(uint64_t size_bytes)
@@ -11,84 +10,48 @@ static uint64_t slot_size_for(uint64_t size_bytes)
     return size_round_up(size_bytes + spare_bytes, HUGE_PAGE_BYTES);
 }
 
-static bool is_awaited(const grant *own)
+bool reservation_is_worth_asking(const reservation *self, const slot_request *wanted)
 {
-    return own->answers < own->requests;
+    if (reservation_is_awaited(self)) {
+        return false;
+    }
+    if (!reservation_fits(self, wanted)) {
+        return wanted->size_bytes > self->asked.size_bytes;
+    }
+    return wanted->slots > self->asked.slots || self->lacks_second;
 }
 
-static void ask(ckptd *handle, const need *wanted)
+void reservation_ask(reservation *self, const slot_request *wanted)
 {
-    grant *own = &handle->memory;
-    const bool fits = wanted->size_bytes <= own->slot_bytes;
-    own->needed_bytes = wanted->size_bytes;
-    own->asked = *wanted;
-    own->asked.size_bytes = fits ? own->slot_bytes : slot_size_for(wanted->size_bytes);
-    if (own->asked.size_bytes <= MESSAGE_FREE_SLOT_BYTES) {
-        own->slot_bytes = own->asked.size_bytes;
-        own->slots = wanted->slots;
-        pthread_cond_broadcast(&handle->changed);
+    self->needed_bytes = wanted->size_bytes;
+    self->asked = *wanted;
+    self->asked.size_bytes =
+        reservation_fits(self, wanted) ? self->slot_bytes : slot_size_for(wanted->size_bytes);
+    if (self->asked.size_bytes <= MESSAGE_FREE_SLOT_BYTES) {
+        self->slot_bytes = self->asked.size_bytes;
+        self->slots = wanted->slots;
     } else {
-        own->requests++;
-    }
-    connection_wake(handle);
-}
-
-void reservation_expect(ckptd *handle, const need *wanted)
-{
-    const grant *own = &handle->memory;
-    if (!is_awaited(own) &&
-        (wanted->size_bytes > size_max(own->slot_bytes, own->asked.size_bytes) ||
-         (wanted->size_bytes <= own->slot_bytes &&
-          (wanted->slots > own->asked.slots || own->lacks_second)))) {
-        ask(handle, wanted);
+        self->requests++;
     }
 }
 
-static ckptd_code await_answer(ckptd *handle, waiter *wait, ckptd_error *error)
+void reservation_grant(reservation *self, uint64_t request, uint64_t slot_bytes, unsigned slots)
 {
-    while (is_awaited(&handle->memory)) {
-        TRY(handle_pause(handle, wait, "the daemon to grant memory", error));
-    }
-    return CKPTD_OK;
+    self->lacks_second = slots == 1 && slot_bytes >= self->needed_bytes;
+    self->slot_bytes = slot_bytes;
+    self->slots = slots;
+    self->answers = request;
+    self->refusal.code = CKPTD_OK;
 }
 
-ckptd_code reservation_obtain(ckptd *handle, const need *wanted, waiter *wait, ckptd_error *error)
+void reservation_refuse(reservation *self, const ckptd_error *cause)
 {
-    const grant *own = &handle->memory;
-    /* An answer that is on its way can change the size of slot, unless it only adds slots. */
-    if (wanted->size_bytes > own->slot_bytes || own->asked.size_bytes != own->slot_bytes) {
-        TRY(await_answer(handle, wait, error));
-    }
-    if (wanted->size_bytes <= own->slot_bytes) {
-        reservation_expect(handle, wanted);
-        /* Whether a save can stay in memory turns on a second slot. */
-        return wanted->slots > MESSAGE_USUAL_SLOTS && own->slots < MESSAGE_USUAL_SLOTS
-                   ? await_answer(handle, wait, error)
-                   : CKPTD_OK;
-    }
-    /* A job that saves in windows asks again each time, since memory may have come free. */
-    ask(handle, wanted);
-    TRY(await_answer(handle, wait, error));
-    if (wanted->size_bytes > own->slot_bytes && own->refusal.code != CKPTD_OK) {
-        *error = own->refusal;
-        return error_code(error);
-    }
-    return CKPTD_OK;
+    self->answers = self->requests;
+    self->refusal = *cause;
 }
 
-void reservation_receive(ckptd *handle, uint64_t request, uint64_t slot_bytes, unsigned slots)
+bool reservation_is_for_windows(const reservation *self)
 {
-    grant *own = &handle->memory;
-    const bool lacks_second = slots == 1 && slot_bytes >= own->needed_bytes;
-    if (lacks_second && !own->lacks_second) {
-        handle_warn(handle,
-                    "%s: there is memory for only one slot of %s, so a save waits until the one "
-                    "before it is durable",
-                    handle->run.path, text_size(slot_bytes).text);
-    }
-    own->lacks_second = lacks_second;
-    own->slot_bytes = slot_bytes;
-    own->slots = slots;
-    own->answers = request;
-    own->refusal.code = CKPTD_OK;
+    return self->slots > 0 && self->slot_bytes < self->needed_bytes &&
+           self->answers == self->requests;
 }

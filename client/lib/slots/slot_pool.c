@@ -1,385 +1,443 @@
+/* A save reserves memory, takes a slot that is ready, and releases it with the outcome. Meanwhile
+ * the pool's thread compares the slots with what is reserved and wanted, and does one task at a
+ * time, without the lock: it frees a slot that is spent or of the wrong size, maps an inherited
+ * one, pins one, or makes one.
+ *
+ * When something fails:
+ * - A slot cannot be made. If there is another, the job goes on with fewer, and is warned.
+ *   Otherwise whoever waits gets the error, and the next save tries again.
+ * - A slot cannot be pinned. It is used unpinned, and the job is warned.
+ * - No daemon grants memory. Only a save that outgrew its slots fails. */
 #include "client/lib/slots/slot_pool.h"
 
-#include <inttypes.h>
+#include <assert.h>
 #include <stdatomic.h>
 
-#include "client/lib/session/handle.h"
-#include "common/util/clock.h"
 #include "common/util/forkguard.h"
 #include "common/util/machine.h"
+#include "common/util/text.h"
 #include "common/util/thread.h"
 
 #define WARM_PIECE_BYTES (32 * MIB)
-#define DAEMON_PATIENCE_MS 100
 
-static unsigned count_in(const slot_pool_state *keeper, slot_state state)
+/* What a slot needs next, from the least urgent to the most. */
+typedef enum slot_task { TASK_NONE, TASK_MAKE, TASK_PIN, TASK_POPULATE, TASK_DESTROY } slot_task;
+
+static unsigned count_in(const slot_pool *pool, slot_state state)
 {
     unsigned count = 0;
     for (size_t i = 0; i < MESSAGE_MAX_SLOTS; i++) {
-        count += keeper->slots[i].state == state;
+        count += pool->slots[i].state == state;
     }
     return count;
 }
 
-static unsigned count_existing(const slot_pool_state *keeper)
+static unsigned count_existing(const slot_pool *pool)
 {
-    return MESSAGE_MAX_SLOTS - count_in(keeper, SLOT_ABSENT);
+    return MESSAGE_MAX_SLOTS - count_in(pool, SLOT_ABSENT);
 }
 
-static bool is_unfit(const ckptd *handle, const slot *place)
+static unsigned count_busy(const slot_pool *pool)
 {
-    return place->state == SLOT_FREE &&
-           (place->tainted || place->size_bytes != handle->memory.slot_bytes);
+    return count_in(pool, SLOT_BUSY) + count_in(pool, SLOT_TAINTED);
 }
 
-/* An inherited slot is left alone until it is wanted, so as not to slow the restore from it. */
-static bool lacks_pages(const ckptd *handle, const slot *place)
+static slot_task task_for(const slot_pool *pool, const slot *each)
 {
-    return place->state == SLOT_FREE && !place->populated && handle->keeper.warm_target > 0;
+    switch (each->state) {
+    case SLOT_ABSENT:
+        if (count_existing(pool) < size_min(pool->wanted_slots, pool->memory.slots)) {
+            return TASK_MAKE;
+        }
+        break;
+    case SLOT_INHERITED:
+        if (each->size_bytes != pool->memory.slot_bytes) {
+            return TASK_DESTROY;
+        }
+        /* It is left alone until it is wanted, so as not to slow the restore from it. */
+        if (pool->wanted_slots > 0) {
+            return TASK_POPULATE;
+        }
+        break;
+    case SLOT_FREE:
+        if (each->size_bytes != pool->memory.slot_bytes) {
+            return TASK_DESTROY;
+        }
+        if (pool->pin_device != SLOT_POOL_NO_DEVICE && !each->pin_tried) {
+            return TASK_PIN;
+        }
+        break;
+    case SLOT_SPENT:
+        return TASK_DESTROY;
+    case SLOT_PREPARING:
+    case SLOT_BUSY:
+    case SLOT_TAINTED:
+        break;
+    }
+    return TASK_NONE;
 }
 
-static bool lacks_pins(const ckptd *handle, const slot *place)
-{
-    return place->state == SLOT_FREE && handle->keeper.pin_device != SLOT_POOL_NO_DEVICE &&
-           !place->pin_tried;
-}
-
-static bool is_wanted(const ckptd *handle, const slot *place)
-{
-    return place->state == SLOT_ABSENT &&
-           count_existing(&handle->keeper) <
-               size_min(handle->keeper.warm_target, handle->memory.slots);
-}
-
-static bool is_ready(const ckptd *handle, const slot *place)
-{
-    return place->state == SLOT_FREE && !is_unfit(handle, place) && !lacks_pages(handle, place) &&
-           !lacks_pins(handle, place);
-}
-
-/* Of those that pass, the one with the oldest save. */
-static slot *find(ckptd *handle, bool (*test)(const ckptd *, const slot *))
+/* Of the slots that need `task`, the one with the oldest save; or NULL. */
+static slot *find_needing(slot_pool *pool, slot_task task)
 {
     slot *found = NULL;
-    for (size_t i = 0; i < MESSAGE_MAX_SLOTS; i++) {
-        slot *place = &handle->keeper.slots[i];
-        if (test(handle, place) &&
-            (found == NULL || (place->state == SLOT_FREE && place->held.age < found->held.age))) {
-            found = place;
+    for (slot *each = pool->slots; each < pool->slots + MESSAGE_MAX_SLOTS; each++) {
+        if (task_for(pool, each) != task || (task == TASK_NONE && each->state != SLOT_FREE)) {
+            continue;
+        }
+        if (found == NULL || (task != TASK_MAKE && each->contents.age < found->contents.age)) {
+            found = each;
         }
     }
     return found;
 }
 
-/* ---- The keeper's thread ---- */
+static slot_task most_urgent_task(const slot_pool *pool)
+{
+    slot_task most = TASK_NONE;
+    for (size_t i = 0; i < MESSAGE_MAX_SLOTS; i++) {
+        most = (slot_task)size_max(most, task_for(pool, &pool->slots[i]));
+    }
+    return most;
+}
 
-/* Without the mutex: keeps waits from timing out. False once the handle is being closed. */
+/* ---- The pool's thread ---- */
+
+/* Without the lock: keeps waits from timing out. False once the handle is being closed. */
 static bool note_progress(void *argument)
 {
-    ckptd *handle = argument;
-    pthread_mutex_lock(&handle->mutex);
-    handle->progress_ms = clock_ms();
-    const bool goes_on = !handle->stopping;
-    pthread_mutex_unlock(&handle->mutex);
+    handle_sync *sync = argument;
+    sync_lock(sync);
+    sync_note_progress(sync);
+    const bool goes_on = !sync->stopping;
+    sync_unlock(sync);
     return goes_on;
 }
 
-typedef struct warming {
-    ckptd *handle;
-    const slot *place;
-    void (*touch)(const slot *place, uint64_t offset, uint64_t size_bytes);
-    _Atomic uint64_t next_offset;
-} warming;
+typedef void page_toucher(const slot *target, uint64_t offset, uint64_t size_bytes);
 
-static void warm_pieces(void *argument, unsigned member)
+typedef struct touch_work {
+    handle_sync *sync;
+    const slot *target;
+    page_toucher *touch;
+    _Atomic uint64_t next_offset;
+} touch_work;
+
+static void touch_pieces(void *argument, unsigned member)
 {
     (void)member;
-    warming *work = argument;
+    touch_work *work = argument;
+    const uint64_t size_bytes = work->target->size_bytes;
     do {
         const uint64_t offset = atomic_fetch_add(&work->next_offset, WARM_PIECE_BYTES);
-        if (offset >= work->place->size_bytes) {
+        if (offset >= size_bytes) {
             return;
         }
-        work->touch(work->place, offset,
-                    size_min(WARM_PIECE_BYTES, work->place->size_bytes - offset));
-    } while (note_progress(work->handle));
+        work->touch(work->target, offset, size_min(WARM_PIECE_BYTES, size_bytes - offset));
+    } while (note_progress(work->sync));
 }
 
-static void warm(ckptd *handle, slot *place, void (*touch)(const slot *, uint64_t, uint64_t))
+/* Without the lock. */
+static void touch_all(handle_sync *sync, const slot *target, page_toucher *touch)
 {
-    warming work = {handle, place, touch, 0};
-    thread_team(
-        (unsigned)size_min(handle->threads, size_div_up(place->size_bytes, WARM_PIECE_BYTES)),
-        warm_pieces, &work);
-    place->populated = true;
+    touch_work work = {sync, target, touch, 0};
+    const uint64_t pieces = size_div_up(target->size_bytes, WARM_PIECE_BYTES);
+    thread_team((unsigned)size_min(sync->config->copy_threads, pieces), touch_pieces, &work);
 }
 
-static void populate(ckptd *handle, slot *place)
+static void make(slot_pool *pool, slot *target)
 {
-    pthread_mutex_unlock(&handle->mutex);
-    warm(handle, place, slot_populate);
-    pthread_mutex_lock(&handle->mutex);
-    place->state = SLOT_FREE;
-}
-
-static void make(ckptd *handle, slot *place)
-{
-    slot_pool_state *keeper = &handle->keeper;
-    const uint64_t size_bytes = handle->memory.slot_bytes;
-    pthread_mutex_unlock(&handle->mutex);
+    const uint64_t size_bytes = pool->memory.slot_bytes;
+    sync_unlock(pool->sync);
     ckptd_error error;
-    const ckptd_code code = slot_create(place, size_bytes, &error);
+    const ckptd_code code = slot_create(target, size_bytes, &error);
     if (code == CKPTD_OK) {
-        warm(handle, place, slot_warm);
+        touch_all(pool->sync, target, slot_warm);
     }
-    pthread_mutex_lock(&handle->mutex);
+    sync_lock(pool->sync);
+    if (code == CKPTD_OK) {
+        slot_move(target, SLOT_FREE);
+        return;
+    }
 
-    place->state = code == CKPTD_OK ? SLOT_FREE : SLOT_ABSENT;
-    if (code != CKPTD_OK && count_existing(keeper) > 0) {
-        handle->memory.slots = count_existing(keeper);
-        handle_warn(handle, "%s; going on with %u", error.message, handle->memory.slots);
-    } else if (code != CKPTD_OK) {
-        keeper->failure = error;
-        keeper->warm_target = 0;
+    slot_move(target, SLOT_ABSENT);
+    if (count_existing(pool) > 0) {
+        pool->memory.slots = count_existing(pool);
+        sync_warn(pool->sync, "%s; going on with %u", error.message, pool->memory.slots);
+    } else {
+        pool->failure = error;
+        pool->wanted_slots = 0;
     }
 }
 
-static void pin(ckptd *handle, slot *place)
+static void pin(slot_pool *pool, slot *target)
 {
-    const int device = handle->keeper.pin_device;
-    pthread_mutex_unlock(&handle->mutex);
+    const int device = pool->pin_device;
+    sync_unlock(pool->sync);
     ckptd_error error;
-    const ckptd_code code = cuda_pin_reporting(place->bytes, place->size_bytes, device,
-                                               note_progress, handle, &place->pins, &error);
-    pthread_mutex_lock(&handle->mutex);
-    if (code != CKPTD_OK && !handle->stopping) {
-        handle_warn(handle,
-                    "%s; going on unpinned, so device copies are slower and block the caller",
-                    error.message);
+    const ckptd_code code = cuda_pin_reporting(target->bytes, target->size_bytes, device,
+                                               note_progress, pool->sync, &target->pins, &error);
+    sync_lock(pool->sync);
+    if (code != CKPTD_OK && !pool->sync->stopping) {
+        sync_warn(pool->sync,
+                  "%s; going on unpinned, so device copies are slower and block the caller",
+                  error.message);
     }
-    place->pin_tried = true;
-    place->state = SLOT_FREE;
+    target->pin_tried = true;
+    slot_move(target, SLOT_FREE);
 }
 
-static void destroy(ckptd *handle, slot *place)
+static void populate(slot_pool *pool, slot *target)
 {
-    pthread_mutex_unlock(&handle->mutex);
-    slot_destroy(place);
-    pthread_mutex_lock(&handle->mutex);
-    place->state = SLOT_ABSENT;
+    sync_unlock(pool->sync);
+    touch_all(pool->sync, target, slot_populate);
+    sync_lock(pool->sync);
+    slot_move(target, SLOT_FREE);
 }
 
-static const struct {
-    bool (*test)(const ckptd *, const slot *);
-    void (*act)(ckptd *, slot *);
-} duties[] = {{is_unfit, destroy}, {lacks_pages, populate}, {lacks_pins, pin}, {is_wanted, make}};
-
-static void *run_keeper(void *argument)
+static void destroy(slot_pool *pool, slot *target)
 {
-    ckptd *handle = argument;
-    pthread_mutex_lock(&handle->mutex);
-    for (size_t duty = 0; !handle->stopping;) {
-        slot *place = find(handle, duties[duty].test);
-        if (place != NULL) {
-            place->state = SLOT_KEEPERS;
-            duties[duty].act(handle, place);
-            handle_advanced(handle);
-            duty = 0;
-        } else if (++duty == COUNT_OF(duties)) {
-            pthread_cond_wait(&handle->changed, &handle->mutex);
-            duty = 0;
+    sync_unlock(pool->sync);
+    slot_destroy(target);
+    sync_lock(pool->sync);
+    slot_move(target, SLOT_ABSENT);
+}
+
+static void *run_tasks(void *argument)
+{
+    static void (*const actions[])(slot_pool *, slot *) = {
+        [TASK_MAKE] = make, [TASK_PIN] = pin, [TASK_POPULATE] = populate, [TASK_DESTROY] = destroy};
+    slot_pool *pool = argument;
+    sync_lock(pool->sync);
+    while (!pool->sync->stopping) {
+        const slot_task task = most_urgent_task(pool);
+        if (task == TASK_NONE) {
+            sync_sleep(pool->sync);
+            continue;
         }
+        slot *target = find_needing(pool, task);
+        assert(target != NULL);
+        slot_move(target, SLOT_PREPARING);
+        actions[task](pool, target);
+        sync_notify_progress(pool->sync);
     }
-    pthread_mutex_unlock(&handle->mutex);
+    sync_unlock(pool->sync);
     return NULL;
 }
 
-ckptd_code slot_pool_start(ckptd *handle, ckptd_error *error)
+void slot_pool_init(slot_pool *pool, handle_sync *sync, void (*on_request)(void *context),
+                    void *context)
 {
-    handle->keeper.pin_device = SLOT_POOL_NO_DEVICE;
-    TRY(thread_start(&handle->keeper.thread, "ckptd-keeper", run_keeper, handle, error));
-    handle->keeper.started = true;
-    return CKPTD_OK;
+    *pool = (slot_pool){.sync = sync,
+                        .on_request = on_request,
+                        .context = context,
+                        .pin_device = SLOT_POOL_NO_DEVICE};
 }
 
-void slot_pool_finish(ckptd *handle)
+ckptd_code slot_pool_start(slot_pool *pool, ckptd_error *error)
 {
+    return library_thread_start(&pool->thread, "ckptd-keeper", run_tasks, pool, error);
+}
+
+void slot_pool_free(slot_pool *pool)
+{
+    assert(!pool->thread.started);
     for (size_t i = 0; i < MESSAGE_MAX_SLOTS; i++) {
-        if (handle->keeper.slots[i].state != SLOT_ABSENT) {
-            slot_destroy(&handle->keeper.slots[i]);
+        if (pool->slots[i].state != SLOT_ABSENT) {
+            slot_destroy(&pool->slots[i]);
         }
     }
 }
 
 /* ---- The caller's thread ---- */
 
-static void aim_for(ckptd *handle, unsigned count, int device)
+static void ask(slot_pool *pool, const slot_request *wanted)
 {
-    slot_pool_state *keeper = &handle->keeper;
-    keeper->warm_target = (unsigned)size_max(keeper->warm_target, count);
-    keeper->failure.code = CKPTD_OK;
-    if (keeper->pin_device == SLOT_POOL_NO_DEVICE) {
-        keeper->pin_device = device;
-    }
-    pthread_cond_broadcast(&handle->changed);
+    reservation_ask(&pool->memory, wanted);
+    pool->on_request(pool->context);
 }
 
-static ckptd_code await_keeper(ckptd *handle, waiter *wait, ckptd_error *error)
+static ckptd_code await_answer(slot_pool *pool, waiter *wait, ckptd_error *error)
 {
-    if (handle->keeper.failure.code != CKPTD_OK) {
-        *error = handle->keeper.failure;
+    while (reservation_is_awaited(&pool->memory)) {
+        TRY(waiter_pause(wait, "the daemon to grant memory", error));
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code obtain_memory(slot_pool *pool, const slot_request *wanted, waiter *wait,
+                                ckptd_error *error)
+{
+    const reservation *memory = &pool->memory;
+    /* An answer that is on its way can change the size of slot, unless it only adds slots. */
+    if (!reservation_fits(memory, wanted) || memory->asked.size_bytes != memory->slot_bytes) {
+        TRY(await_answer(pool, wait, error));
+    }
+    if (reservation_fits(memory, wanted)) {
+        if (reservation_is_worth_asking(memory, wanted)) {
+            ask(pool, wanted);
+        }
+        /* Whether a save can stay in memory turns on a second slot. */
+        if (wanted->slots > MESSAGE_USUAL_SLOTS && memory->slots < MESSAGE_USUAL_SLOTS) {
+            return await_answer(pool, wait, error);
+        }
+        return CKPTD_OK;
+    }
+    /* A job that saves in windows asks again each time, since memory may have come free. */
+    ask(pool, wanted);
+    TRY(await_answer(pool, wait, error));
+    if (!reservation_fits(memory, wanted) && memory->refusal.code != CKPTD_OK) {
+        *error = memory->refusal;
         return error_code(error);
     }
-    return handle_pause(handle, wait, "a slot to be made ready", error);
-}
-
-static bool all_busy(const ckptd *handle)
-{
-    return count_in(&handle->keeper, SLOT_BUSY) >= handle->memory.slots;
-}
-
-/* Counts the back-pressure, and warns of it. */
-static void note_busy(ckptd *handle, uint64_t *count, const char *consequence)
-{
-    if (handle_is_worth_warning(++*count)) {
-        handle_warn(handle,
-                    "%s: every slot is busy, so %s (%" PRIu64 " of %" PRIu64
-                    " saves so far). Save less often, or to a faster disk",
-                    handle->run.path, consequence, *count,
-                    handle->stats.saves_accepted + handle->stats.saves_skipped +
-                        (handle->on_busy == CKPTD_BUSY_WAIT));
-    }
-}
-
-/* A memory_only save that another has overtaken frees its slot as soon as the daemon hears of that.
- */
-static bool awaits_daemon_only(const ckptd *handle)
-{
-    bool overtakable = false;
-    const pending *each = NULL;
-    TAILQ_FOREACH (each, &handle->saves.unsettled, link) {
-        if (overtakable && each->memory_only) {
-            return true;
-        }
-        overtakable |= each->memory_only && !each->flush_wanted;
-    }
-    return false;
-}
-
-static ckptd_code await_disk(ckptd *handle, waiter *wait, ckptd_error *error)
-{
-    note_busy(handle, &handle->stats.busy_waits, "training waits for the disk");
-    const uint64_t began_ns = clock_ns();
-    ckptd_code code = CKPTD_OK;
-    while (code == CKPTD_OK && all_busy(handle)) {
-        code = handle_check_current(handle, error);
-        code = code == CKPTD_OK ? handle_pause(handle, wait, "a free slot", error) : code;
-    }
-    handle->stats.busy_wait_ns += clock_ns() - began_ns;
-    return code;
-}
-
-ckptd_code slot_pool_take(ckptd *handle, const need *wanted, int device, slot **taken,
-                          ckptd_error *error)
-{
-    waiter wait = handle_waiter(handle);
-    TRY(reservation_obtain(handle, wanted, &wait, error));
-    aim_for(handle, count_in(&handle->keeper, SLOT_BUSY) + 1, device);
-    while ((*taken = find(handle, is_ready)) == NULL) {
-        if (handle->memory.slots == 1) {
-            ledger_flush(handle, UINT64_MAX); /* or it would hold the only slot for ever */
-        }
-        TRY(handle_check_current(handle, error));
-        if (!all_busy(handle)) {
-            TRY(await_keeper(handle, &wait, error));
-        } else if (awaits_daemon_only(handle) && clock_ms() - wait.began_ms < DAEMON_PATIENCE_MS) {
-            TRY(handle_pause(handle, &wait, "a free slot", error));
-        } else if (handle->on_busy == CKPTD_BUSY_SKIP) {
-            note_busy(handle, &handle->stats.saves_skipped, "this save is skipped");
-            return CKPTD_OK;
-        } else {
-            TRY(await_disk(handle, &wait, error));
-        }
-    }
-    (*taken)->state = SLOT_BUSY;
-    (*taken)->users = 1;
-    (*taken)->held = (slot_contents){0};
     return CKPTD_OK;
 }
 
-void slot_pool_give_back(ckptd *handle, slot *taken)
+static void want_slots(slot_pool *pool, unsigned count, int device)
 {
-    if (--taken->users == 0) {
-        taken->state = SLOT_FREE;
-        pthread_cond_broadcast(&handle->changed);
+    pool->wanted_slots = (unsigned)size_max(pool->wanted_slots, count);
+    pool->failure.code = CKPTD_OK;
+    if (pool->pin_device == SLOT_POOL_NO_DEVICE) {
+        pool->pin_device = device;
     }
+    sync_notify(pool->sync);
 }
 
-void slot_pool_expect(ckptd *handle, const need *wanted, int device)
+void slot_pool_expect(slot_pool *pool, const slot_request *wanted, int device)
 {
-    reservation_expect(handle, wanted);
-    aim_for(handle, wanted->slots, device);
-}
-
-static bool is_at_work(ckptd *handle)
-{
-    for (size_t i = 0; i < COUNT_OF(duties); i++) {
-        if (find(handle, duties[i].test) != NULL) {
-            return true;
-        }
+    if (reservation_is_worth_asking(&pool->memory, wanted)) {
+        ask(pool, wanted);
     }
-    return count_in(&handle->keeper, SLOT_KEEPERS) > 0 ||
-           handle->memory.answers < handle->memory.requests;
+    want_slots(pool, wanted->slots, device);
 }
 
-ckptd_code slot_pool_prepare(ckptd *handle, const need *wanted, int device, ckptd_error *error)
+ckptd_code slot_pool_prepare(slot_pool *pool, const slot_request *wanted, int device,
+                             ckptd_error *error)
 {
-    waiter wait = handle_waiter(handle);
-    TRY(reservation_obtain(handle, wanted, &wait, error));
-    aim_for(handle, wanted->slots, device);
-    while (handle->keeper.failure.code != CKPTD_OK || is_at_work(handle)) {
-        TRY(await_keeper(handle, &wait, error));
+    waiter wait = waiter_begin(pool->sync);
+    TRY(obtain_memory(pool, wanted, &wait, error));
+    want_slots(pool, wanted->slots, device);
+    while (pool->failure.code != CKPTD_OK || most_urgent_task(pool) != TASK_NONE ||
+           count_in(pool, SLOT_PREPARING) > 0 || reservation_is_awaited(&pool->memory)) {
+        TRY(slot_pool_pause(pool, &wait, error));
     }
     return CKPTD_OK;
 }
 
-void slot_pool_inherit(ckptd *handle, int fd, const slot_contents *held)
+ckptd_code slot_pool_reserve(slot_pool *pool, const slot_request *wanted, int device, waiter *wait,
+                             ckptd_error *error)
 {
-    grant *memory = &handle->memory;
-    slot *place = &handle->keeper.slots[0];
-    ckptd_error ignored;
-    if (memory->slot_bytes != 0 || memory->requests != 0 || handle->replaced) {
-        forkguard_close(&fd);
-    } else if (slot_adopt(place, fd, &ignored) == CKPTD_OK) {
-        place->state = SLOT_FREE;
-        place->held = *held;
-        place->held.age = ++handle->keeper.newest_age;
-        memory->asked = (need){.size_bytes = place->size_bytes, .slots = 1};
-        memory->slot_bytes = place->size_bytes;
-        memory->slots = 1;
+    TRY(obtain_memory(pool, wanted, wait, error));
+    want_slots(pool, count_busy(pool) + 1, device);
+    return CKPTD_OK;
+}
+
+slot *slot_pool_take(slot_pool *pool)
+{
+    slot *taken = find_needing(pool, TASK_NONE);
+    if (taken != NULL) {
+        slot_move(taken, SLOT_BUSY);
+        taken->users = 1;
+        taken->contents = (slot_contents){0};
     }
+    return taken;
 }
 
-const slot *slot_pool_find_inherited(const slot_pool_state *keeper, int64_t step)
+bool slot_pool_is_exhausted(const slot_pool *pool)
 {
-    const slot *place = &keeper->slots[0];
-    return place->state == SLOT_FREE && place->held.table_bytes > 0 && place->held.step == step
-               ? place
-               : NULL;
+    return count_busy(pool) >= pool->memory.slots;
 }
 
-unsigned slot_pool_count_pinned(const slot_pool_state *keeper)
+ckptd_code slot_pool_pause(slot_pool *pool, waiter *wait, ckptd_error *error)
 {
-    unsigned count = 0;
+    if (pool->failure.code != CKPTD_OK) {
+        *error = pool->failure;
+        return error_code(error);
+    }
+    return waiter_pause(wait, "a slot to be made ready", error);
+}
+
+void slot_pool_mark_newest(slot_pool *pool, slot *filled)
+{
+    assert(filled->users > 0);
+    filled->contents = (slot_contents){.age = ++pool->newest_age};
+}
+
+unsigned slot_pool_index(const slot_pool *pool, const slot *member)
+{
+    assert(member >= pool->slots && member < pool->slots + MESSAGE_MAX_SLOTS);
+    return (unsigned)(member - pool->slots);
+}
+
+const slot *slot_pool_find_inherited(const slot_pool *pool, int64_t step)
+{
+    const slot *first = &pool->slots[0];
+    if (first->state != SLOT_INHERITED && first->state != SLOT_FREE) {
+        return NULL;
+    }
+    return first->contents.table_bytes > 0 && first->contents.step == step ? first : NULL;
+}
+
+void slot_pool_drop_all(slot_pool *pool)
+{
+    pool->memory = (reservation){0};
+    sync_notify(pool->sync);
+}
+
+void slot_pool_fill_stats(const slot_pool *pool, ckptd_stats *stats)
+{
+    stats->slot_bytes = pool->memory.slot_bytes;
+    stats->slots = pool->memory.slots;
+    stats->windowed = reservation_is_for_windows(&pool->memory);
+    stats->pinned = 0;
     for (size_t i = 0; i < MESSAGE_MAX_SLOTS; i++) {
-        const slot *place = &keeper->slots[i];
-        count += (place->state == SLOT_FREE || place->state == SLOT_BUSY) && place->pins != NULL;
+        const slot *each = &pool->slots[i];
+        if (each->state != SLOT_ABSENT && each->state != SLOT_PREPARING && each->pins != NULL) {
+            stats->pinned++;
+        }
     }
-    return count;
 }
 
-uint64_t slot_pool_room_bytes(const ckptd *handle)
+/* ---- The connection's thread ---- */
+
+void slot_pool_grant(slot_pool *pool, uint64_t request, uint64_t slot_bytes, unsigned slots)
 {
-    return machine_available_bytes() / 4 * 3 +
-           count_existing(&handle->keeper) * handle->memory.slot_bytes;
+    const bool lacked_second = pool->memory.lacks_second;
+    reservation_grant(&pool->memory, request, slot_bytes, slots);
+    if (pool->memory.lacks_second && !lacked_second) {
+        sync_warn(pool->sync,
+                  "%s: there is memory for only one slot of %s, so a save waits until the one "
+                  "before it is durable",
+                  pool->sync->config->run_path, text_size(slot_bytes).text);
+    }
+}
+
+void slot_pool_refuse(slot_pool *pool, const ckptd_error *cause)
+{
+    reservation_refuse(&pool->memory, cause);
+}
+
+void slot_pool_inherit(slot_pool *pool, int fd, const slot_contents *contents)
+{
+    reservation *memory = &pool->memory;
+    if (memory->slot_bytes != 0 || memory->requests != 0 || pool->sync->replaced) {
+        forkguard_close(&fd);
+        return;
+    }
+    slot *first = &pool->slots[0];
+    ckptd_error ignored;
+    if (slot_adopt(first, fd, &ignored) != CKPTD_OK) {
+        return;
+    }
+    slot_move(first, SLOT_INHERITED);
+    first->contents = *contents;
+    first->contents.age = ++pool->newest_age;
+    memory->asked = (slot_request){.size_bytes = first->size_bytes, .slots = 1};
+    memory->slot_bytes = first->size_bytes;
+    memory->slots = 1;
+}
+
+uint64_t slot_pool_room_bytes(const slot_pool *pool)
+{
+    return machine_available_bytes() / 4 * 3 + count_existing(pool) * pool->memory.slot_bytes;
 }

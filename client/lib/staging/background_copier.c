@@ -6,24 +6,24 @@
 #include "common/util/thread.h"
 
 /* About 50 microseconds, which is how long a thread of the trainer's waits for its core. */
-#define POLITE_PIECE_BYTES (MIB / 2)
+#define BACKGROUND_PIECE_BYTES (MIB / 2)
 #define HURRIED_PIECE_BYTES (2 * MIB)
 
-void background_copier_init(copier *self)
+void background_copier_init(background_copier *self)
 {
-    *self = (copier){0};
+    *self = (background_copier){0};
     pthread_mutex_init(&self->mutex, NULL);
     pthread_cond_init(&self->has_work, NULL);
     pthread_cond_init(&self->is_idle, NULL);
 }
 
-static uint64_t left_bytes(const copier *self)
+static uint64_t left_bytes(const background_copier *self)
 {
     return self->rest.to - self->rest.from;
 }
 
 /* With the mutex held, which it releases meanwhile. */
-static void copy_piece(copier *self, uint64_t piece_bytes)
+static void copy_piece(background_copier *self, uint64_t piece_bytes)
 {
     const copy_range piece = copy_list_next_piece(&self->list, &self->rest, piece_bytes);
     self->rest.target += piece.to - self->rest.from;
@@ -37,9 +37,9 @@ static void copy_piece(copier *self, uint64_t piece_bytes)
     }
 }
 
-static void *run_politely(void *argument)
+static void *run_in_background(void *argument)
 {
-    copier *self = argument;
+    background_copier *self = argument;
     /* Such a thread preempts nobody when it wakes. A policy that is gentler already is kept. */
     const struct sched_param none = {0};
     if (sched_getscheduler(0) != SCHED_IDLE) {
@@ -51,7 +51,7 @@ static void *run_politely(void *argument)
             pthread_cond_wait(&self->has_work, &self->mutex);
             continue;
         }
-        copy_piece(self, POLITE_PIECE_BYTES);
+        copy_piece(self, BACKGROUND_PIECE_BYTES);
         pthread_mutex_unlock(&self->mutex);
         sched_yield();
         pthread_mutex_lock(&self->mutex);
@@ -60,7 +60,7 @@ static void *run_politely(void *argument)
     return NULL;
 }
 
-void background_copier_start(copier *self, copy_list *list, const copy_range *range,
+void background_copier_start(background_copier *self, copy_list *list, const copy_range *range,
                              unsigned threads)
 {
     if (list->all.count == 0) {
@@ -77,7 +77,7 @@ void background_copier_start(copier *self, copy_list *list, const copy_range *ra
     /* Without a thread, the fence does all the work. */
     ckptd_error ignored;
     while (self->started < wanted && thread_start(&self->threads[self->started], "ckptd-copier",
-                                                  run_politely, self, &ignored) == CKPTD_OK) {
+                                                  run_in_background, self, &ignored) == CKPTD_OK) {
         self->started++;
     }
     pthread_mutex_unlock(&self->mutex);
@@ -87,7 +87,7 @@ void background_copier_start(copier *self, copy_list *list, const copy_range *ra
 static void hurry(void *argument, unsigned member)
 {
     (void)member;
-    copier *self = argument;
+    background_copier *self = argument;
     pthread_mutex_lock(&self->mutex);
     while (left_bytes(self) > 0) {
         copy_piece(self, HURRIED_PIECE_BYTES);
@@ -98,7 +98,7 @@ static void hurry(void *argument, unsigned member)
     pthread_mutex_unlock(&self->mutex);
 }
 
-void background_copier_finish(copier *self, unsigned threads)
+void background_copier_finish(background_copier *self, unsigned threads)
 {
     pthread_mutex_lock(&self->mutex);
     const uint64_t size_bytes = size_min(left_bytes(self), self->list.size_bytes);
@@ -106,7 +106,7 @@ void background_copier_finish(copier *self, unsigned threads)
     thread_team(copy_list_team_size(size_bytes, threads), hurry, self);
 }
 
-void background_copier_cancel(copier *self)
+void background_copier_cancel(background_copier *self)
 {
     pthread_mutex_lock(&self->mutex);
     self->rest.to = self->rest.from;
@@ -114,7 +114,7 @@ void background_copier_cancel(copier *self)
     hurry(self, 0);
 }
 
-void background_copier_free(copier *self)
+void background_copier_free(background_copier *self)
 {
     pthread_mutex_lock(&self->mutex);
     self->stopping = true;

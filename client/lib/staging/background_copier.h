@@ -14,7 +14,7 @@
 
 #define BACKGROUND_COPIER_MAX_THREADS 4
 
-typedef struct copier {
+typedef struct background_copier {
     pthread_mutex_t mutex;
     pthread_cond_t has_work;
     pthread_cond_t is_idle;
@@ -24,19 +24,19 @@ typedef struct copier {
     bool stopping;
     unsigned started;
     pthread_t threads[BACKGROUND_COPIER_MAX_THREADS];
-} copier;
+} background_copier;
 
-void background_copier_init(copier *self);
-void background_copier_free(copier *self);
+void background_copier_init(background_copier *self);
+void background_copier_free(background_copier *self);
 
 /* Takes the list, and starts on it with half of `threads`. The list before it must have been
  * finished or cancelled. */
-void background_copier_start(copier *self, copy_list *list, const copy_range *range,
+void background_copier_start(background_copier *self, copy_list *list, const copy_range *range,
                              unsigned threads);
 
 /* Both return once no source is read any more. The first copies what is left, on the calling thread
  * and up to `threads` in all. */
-void background_copier_finish(copier *self, unsigned threads);
-void background_copier_cancel(copier *self);
+void background_copier_finish(background_copier *self, unsigned threads);
+void background_copier_cancel(background_copier *self);
 
 #endif

@@ -114,16 +114,16 @@ copy_range copy_list_next_piece(const copy_list *list, const copy_range *range,
                         range->target + (from - range->from)};
 }
 
-typedef struct copying {
+typedef struct copy_work {
     const copy_list *list;
     const copy_range *range;
     _Atomic uint64_t next_offset;
-} copying;
+} copy_work;
 
 static void copy_pieces(void *argument, unsigned member)
 {
     (void)member;
-    copying *work = argument;
+    copy_work *work = argument;
     const copy_list *list = work->list;
     const copy_range *range = work->range;
     for (uint64_t from = 0;
@@ -144,7 +144,7 @@ unsigned copy_list_team_size(uint64_t size_bytes, unsigned threads)
 
 void copy_list_run(const copy_list *list, const copy_range *range, unsigned threads)
 {
-    copying work = {list, range, range->from};
+    copy_work work = {list, range, range->from};
     const uint64_t size_bytes = size_min(list->size_bytes, range->to - range->from);
     if (size_bytes > 0) {
         thread_team(copy_list_team_size(size_bytes, threads), copy_pieces, &work);

@@ -1,156 +1,208 @@
+/* The thread takes one job at a time, the saves first and in order. It waits for the job's batch,
+ * makes its paced copies, releases the slot, and tells the owner.
+ *
+ * When something fails:
+ * - A copy fails. The slot is tainted, since nothing says that the device has stopped writing it.
+ * - A device is stuck. So is this thread, but the callers' waits time out, and close leaves the
+ *   thread behind with the slots.
+ * - The handle is closed. Paced copies stop, and those that are queued are still awaited. */
 #include "client/lib/staging/device_waiter.h"
 
 #include <assert.h>
-#include <inttypes.h>
 #include <stdlib.h>
 
-#include "common/util/clock.h"
-#include "common/util/thread.h"
-
-void device_waiter_pass_on(ckptd *handle, pending *save)
+static device_job *add_job(device_waiter *self, uint64_t sequence, device_copies copies,
+                           slot *target)
 {
-    if (save->awaits_fence || pending_is_on_device(save)) {
-        handle_advanced(handle);
-        return;
-    }
-    if (save->fault.code == CKPTD_OK) {
-        save->stage = PENDING_READY;
-        handle_advanced(handle);
-    } else {
-        ckptd_error error = save->fault;
-        error_format_prefix(&error, "saving step %" PRId64, save->step);
-        save->place->held = (slot_contents){0}; /* so that it is the next to be overwritten */
-        trainer_report_failure(handle, save->sequence, save->step, &error);
-        ledger_settle(handle, save, &error);
-    }
-    connection_wake(handle);
-}
-
-static void note_outcome(pending *save, ckptd_code code, const ckptd_error *error)
-{
-    save->place->tainted |= code != CKPTD_OK;
-    if (code != CKPTD_OK && save->fault.code == CKPTD_OK) {
-        save->fault = *error;
-    }
-}
-
-static void pace(ckptd *handle, pending *save)
-{
-    ckptd_error error;
-    while (save->fault.code == CKPTD_OK && !cuda_pacer_is_done(save->pacer)) {
-        if (handle->stopping) {
-            error_format(&save->fault, CKPTD_ERR_CLOSED, "the run was closed");
-            break;
-        }
-        const bool is_hurried = save->is_hurried;
-        pthread_mutex_unlock(&handle->mutex);
-        const ckptd_code code = cuda_pacer_step(save->pacer, is_hurried, &error);
-        pthread_mutex_lock(&handle->mutex);
-        note_outcome(save, code, &error);
-        handle->progress_ms = clock_ms();
-    }
-    cuda_pacer_free(save->pacer);
-    save->pacer = NULL;
-}
-
-/* No other thread settles a save that is on a device, so it stays put while the mutex is released.
- */
-static void hand_over(ckptd *handle, pending *save)
-{
-    if (save->copies != NULL) {
-        pthread_mutex_unlock(&handle->mutex);
-        ckptd_error error;
-        const ckptd_code code = cuda_stage_finish(save->copies, &error);
-        pthread_mutex_lock(&handle->mutex);
-        save->copies = NULL;
-        note_outcome(save, code, &error);
-    }
-    if (save->pacer != NULL) {
-        pace(handle, save);
-    }
-    device_waiter_pass_on(handle, save);
-}
-
-/* The index of a slot with awaited copies, or MESSAGE_MAX_SLOTS. */
-static size_t next_awaited(const ckptd *handle)
-{
-    size_t index = 0;
-    while (index < MESSAGE_MAX_SLOTS && handle->awaited[index].copies == NULL) {
-        index++;
-    }
-    return index;
-}
-
-static void finish_awaited(ckptd *handle, size_t index)
-{
-    awaited_copies *awaited = &handle->awaited[index];
-    slot *place = &handle->keeper.slots[index];
-    cuda_batch *copies = awaited->copies;
-    pthread_mutex_unlock(&handle->mutex);
-    ckptd_error error = {CKPTD_OK, ""};
-    error.code = cuda_stage_finish(copies, &error);
-    pthread_mutex_lock(&handle->mutex);
-    *awaited = (awaited_copies){NULL, error};
-    place->tainted |= error.code != CKPTD_OK;
-    slot_pool_give_back(handle, place);
-    handle_advanced(handle);
-}
-
-static void *run_handover(void *argument)
-{
-    ckptd *handle = argument;
-    pthread_mutex_lock(&handle->mutex);
-    for (pending *save = NULL; (save = ledger_find_on_device(&handle->saves)) != NULL ||
-                               device_waiter_has_strays(handle) || !handle->stopping;) {
-        if (save != NULL) {
-            hand_over(handle, save);
-        } else if (device_waiter_has_strays(handle)) {
-            finish_awaited(handle, next_awaited(handle));
-        } else {
-            pthread_cond_wait(&handle->changed, &handle->mutex);
+    assert(self->thread.started && device_copies_exist(&copies));
+    device_job *unused = NULL;
+    for (device_job *each = self->jobs; each < self->jobs + COUNT_OF(self->jobs); each++) {
+        assert(each->target != target);
+        if (each->target == NULL) {
+            unused = each;
         }
     }
-    pthread_mutex_unlock(&handle->mutex);
+    assert(unused != NULL);
+    slot_retain(target);
+    *unused = (device_job){.target = target, .sequence = sequence, .copies = copies};
+    sync_notify(self->sync);
+    return unused;
+}
+
+static device_job *find_job(device_waiter *self, uint64_t sequence)
+{
+    for (device_job *each = self->jobs; each < self->jobs + COUNT_OF(self->jobs); each++) {
+        if (each->target != NULL && each->sequence == sequence) {
+            return each;
+        }
+    }
     return NULL;
 }
 
-static ckptd_code await_batch(ckptd *handle, ckptd_code started, cuda_batch *copies, slot *place,
-                              waiter *wait, const char *what, ckptd_error *error)
+/* ---- The waiter's thread ---- */
+
+static device_job *next_job(device_waiter *self)
 {
-    if (copies == NULL) {
-        return started;
-    }
-    awaited_copies *awaited = &handle->awaited[place - handle->keeper.slots];
-    assert(awaited->copies == NULL);
-    awaited->copies = copies;
-    place->users++;
-    pthread_cond_broadcast(&handle->changed);
-    ckptd_error ended;
-    while (awaited->copies != NULL) {
-        if (handle_pause(handle, wait, what, &ended) != CKPTD_OK) {
-            if (started != CKPTD_OK) {
-                error_format_prefix(&ended, "%s; then", error->message);
-            }
-            *error = ended;
-            return error_code(error);
+    device_job *oldest = NULL;
+    for (device_job *each = self->jobs; each < self->jobs + COUNT_OF(self->jobs); each++) {
+        if (each->target != NULL && each->sequence != 0 &&
+            (oldest == NULL || each->sequence < oldest->sequence)) {
+            oldest = each;
         }
     }
-    if (started == CKPTD_OK && awaited->result.code != CKPTD_OK) {
-        *error = awaited->result;
+    return oldest != NULL ? oldest : find_job(self, 0);
+}
+
+static void note_result(device_job *job, ckptd_code code, const ckptd_error *error)
+{
+    if (code != CKPTD_OK) {
+        slot_taint(job->target);
+        job->result = *error;
+    }
+}
+
+static void finish_batch(device_waiter *self, device_job *job)
+{
+    sync_unlock(self->sync);
+    ckptd_error error;
+    const ckptd_code code = cuda_stage_finish(job->copies.batch, &error);
+    sync_lock(self->sync);
+    note_result(job, code, &error);
+}
+
+static void pace(device_waiter *self, device_job *job)
+{
+    cuda_paced_copy *paced = job->copies.paced;
+    while (job->result.code == CKPTD_OK && !job->is_cancelled && !cuda_paced_copy_is_done(paced)) {
+        if (self->sync->stopping) {
+            error_format(&job->result, CKPTD_ERR_CLOSED, "the run was closed");
+            break;
+        }
+        const bool is_hurried = job->is_hurried;
+        sync_unlock(self->sync);
+        ckptd_error error;
+        const ckptd_code code = cuda_paced_copy_step(paced, is_hurried, &error);
+        sync_lock(self->sync);
+        note_result(job, code, &error);
+        sync_note_progress(self->sync);
+    }
+    cuda_paced_copy_free(paced);
+}
+
+static void run_job(device_waiter *self, device_job *job)
+{
+    if (job->copies.batch != NULL) {
+        finish_batch(self, job);
+    }
+    if (job->copies.paced != NULL) {
+        pace(self, job);
+    }
+    slot_release(job->target);
+    job->target = NULL;
+    if (job->sequence != 0) {
+        self->on_done(self->context, job->sequence, &job->result);
+    }
+    sync_notify_progress(self->sync);
+}
+
+static void *run_jobs(void *argument)
+{
+    device_waiter *self = argument;
+    sync_lock(self->sync);
+    for (;;) {
+        device_job *job = next_job(self);
+        if (job != NULL) {
+            run_job(self, job);
+        } else if (self->sync->stopping) {
+            break;
+        } else {
+            sync_sleep(self->sync);
+        }
+    }
+    sync_unlock(self->sync);
+    return NULL;
+}
+
+/* ---- The caller's thread ---- */
+
+void device_waiter_init(device_waiter *self, handle_sync *sync, device_waiter_done *on_done,
+                        void *context)
+{
+    *self = (device_waiter){.sync = sync, .on_done = on_done, .context = context};
+}
+
+ckptd_code device_waiter_start(device_waiter *self, ckptd_error *error)
+{
+    if (self->stager == NULL) {
+        TRY(cuda_stager_create(&self->stager, error));
+    }
+    return library_thread_start(&self->thread, "ckptd-handover", run_jobs, self, error);
+}
+
+void device_waiter_free(device_waiter *self)
+{
+    assert(!self->thread.started && next_job(self) == NULL);
+    cuda_stager_free(self->stager);
+}
+
+void device_waiter_submit(device_waiter *self, uint64_t sequence, device_copies copies,
+                          slot *target)
+{
+    assert(sequence != 0);
+    add_job(self, sequence, copies, target);
+}
+
+void device_waiter_hurry(device_waiter *self, uint64_t sequence)
+{
+    device_job *job = find_job(self, sequence);
+    if (job != NULL) {
+        job->is_hurried = true;
+    }
+}
+
+void device_waiter_cancel(device_waiter *self, uint64_t sequence)
+{
+    device_job *job = find_job(self, sequence);
+    if (job != NULL) {
+        job->is_cancelled = true;
+    }
+}
+
+static ckptd_code await_batch(device_waiter *self, ckptd_code started, cuda_batch *batch,
+                              slot *target, waiter *wait, const char *awaited, ckptd_error *error)
+{
+    if (batch == NULL) {
+        return started;
+    }
+    /* Only this thread adds jobs, so the result stays in its place. */
+    const device_job *job = add_job(self, 0, (device_copies){.batch = batch}, target);
+    while (job->target != NULL) {
+        ckptd_error ended;
+        if (waiter_pause(wait, awaited, &ended) == CKPTD_OK) {
+            continue;
+        }
+        if (started != CKPTD_OK) {
+            error_format_prefix(&ended, "%s; then", error->message);
+        }
+        *error = ended;
+        return error_code(error);
+    }
+    if (started == CKPTD_OK && job->result.code != CKPTD_OK) {
+        *error = job->result;
         return error_code(error);
     }
     return started;
 }
 
-ckptd_code device_waiter_await(ckptd *handle, ckptd_code started, cuda_batch *copies, slot *place,
-                               waiter *wait, ckptd_error *error)
+ckptd_code device_waiter_await(device_waiter *self, ckptd_code started, cuda_batch *batch,
+                               slot *target, waiter *wait, ckptd_error *error)
 {
-    const char *what =
+    const char *awaited =
         started == CKPTD_OK ? "the device to copy a window" : "the device's earlier copies";
-    return await_batch(handle, started, copies, place, wait, what, error);
+    return await_batch(self, started, batch, target, wait, awaited, error);
 }
 
-ckptd_code device_waiter_await_streams(ckptd *handle, const copy_list *list, slot *place,
+ckptd_code device_waiter_await_streams(device_waiter *self, const copy_list *list, slot *target,
                                        ckptd_error *error)
 {
     const size_t count = list->all.count;
@@ -166,38 +218,31 @@ ckptd_code device_waiter_await_streams(ckptd *handle, const copy_list *list, slo
         empty[i] = list->all.items[i].copy;
         empty[i].size_bytes = 0;
     }
-    pthread_mutex_unlock(&handle->mutex);
+    sync_unlock(self->sync);
     cuda_batch *batch = NULL;
-    const ckptd_code started = cuda_stage_start(handle->stager, NULL, empty, count, &batch, error);
+    const ckptd_code started = cuda_stage_start(self->stager, NULL, empty, count, &batch, error);
     free(empty);
-    pthread_mutex_lock(&handle->mutex);
-    waiter wait = handle_waiter(handle);
-    return await_batch(handle, started, batch, place, &wait,
+    sync_lock(self->sync);
+    waiter wait = waiter_begin(self->sync);
+    return await_batch(self, started, batch, target, &wait,
                        "the work queued on the tensors' streams", error);
 }
 
-bool device_waiter_has_strays(const ckptd *handle)
+bool device_waiter_has_abandoned_copies(const device_waiter *self)
 {
-    return next_awaited(handle) < MESSAGE_MAX_SLOTS;
+    for (size_t i = 0; i < COUNT_OF(self->jobs); i++) {
+        if (self->jobs[i].target != NULL && self->jobs[i].sequence == 0) {
+            return true;
+        }
+    }
+    return false;
 }
 
-ckptd_code device_waiter_await_strays(ckptd *handle, ckptd_error *error)
+ckptd_code device_waiter_await_abandoned_copies(device_waiter *self, ckptd_error *error)
 {
-    waiter wait = handle_waiter(handle);
-    while (device_waiter_has_strays(handle)) {
-        TRY(handle_pause(handle, &wait, "the device's copies for a save that failed", error));
-    }
-    return CKPTD_OK;
-}
-
-ckptd_code device_waiter_start(ckptd *handle, ckptd_error *error)
-{
-    if (handle->stager == NULL) {
-        TRY(cuda_stager_create(&handle->stager, error));
-    }
-    if (!handle->handover_started) {
-        TRY(thread_start(&handle->handover_thread, "ckptd-handover", run_handover, handle, error));
-        handle->handover_started = true;
+    waiter wait = waiter_begin(self->sync);
+    while (device_waiter_has_abandoned_copies(self)) {
+        TRY(waiter_pause(&wait, "the device's copies for a save that failed", error));
     }
     return CKPTD_OK;
 }

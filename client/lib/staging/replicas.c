@@ -7,13 +7,13 @@
 enum { MAX_GROUPS = 256 };
 
 /* The first tensor of each. */
-typedef struct groups {
+typedef struct replica_groups {
     const ckptd_tensor *items[MAX_GROUPS];
     size_t count;
-} groups;
+} replica_groups;
 
-static ckptd_code check_replica(groups *all, const ckptd_tensor *tensor, uint32_t world_size,
-                                ckptd_error *error)
+static ckptd_code check_replica(replica_groups *all, const ckptd_tensor *tensor,
+                                uint32_t world_size, ckptd_error *error)
 {
     if (tensor->replica >= tensor->replicas || tensor->replicas > world_size) {
         return error_set(error, CKPTD_ERR_INVALID, "it cannot be replica %u of %u in a world of %u",
@@ -43,7 +43,7 @@ static ckptd_code check_replica(groups *all, const ckptd_tensor *tensor, uint32_
 ckptd_code replicas_check(const ckptd_tensor *tensors, size_t count, uint32_t world_size,
                           ckptd_error *error)
 {
-    groups all = {.count = 0};
+    replica_groups all = {.count = 0};
     for (size_t i = 0; i < count; i++) {
         if (tensors[i].alias_of == NULL && tensor_is_replica(&tensors[i]) &&
             check_replica(&all, &tensors[i], world_size, error) != CKPTD_OK) {

@@ -1,77 +1,148 @@
-/* The connection to the daemon. Its thread connects whenever there is something to send, so a lost
- * daemon is replaced and given every unsettled save again. All but start and finish need the
- * handle's mutex. */
+/* The connection to the daemon. It carries lines and descriptors, and knows nothing of saves. Its
+ * thread connects whenever the owner has something to send, so a lost daemon is replaced.
+ *
+ *     DOWN -> CONNECTING -> OPENING -------> OPEN
+ *      ^        ^    |         |               |
+ *      |        |    v         v               v
+ *      +------ BACKOFF    UNANSWERED ---> HALF_CLOSED
+ *
+ * The four states on the right have a socket, and return to DOWN when the daemon hangs up. All but
+ * init, start and stop need the lock. */
 #ifndef CKPTD_LIB_TRANSPORT_CONNECTION_H
 #define CKPTD_LIB_TRANSPORT_CONNECTION_H
 
-#include <pthread.h>
-
-#include "client/lib/slots/reservation.h"
+#include "client/lib/base/library_thread.h"
+#include "client/lib/base/sync.h"
 #include "client/lib/transport/launcher.h"
 #include "proto/channel.h"
 
-/* What lasts for one connection. */
-typedef struct conversation {
-    int fd; /* -1 while there is none */
-    inbox input;
-    buffer output; /* what is left of one message */
-    int output_fds[2];
-    size_t output_fd_count;
-    uint64_t output_sequence; /* of the save that it is, or 0 */
-    bool mute;                /* no more can be sent, though the daemon may have more to say */
-    bool open_sent;
-    bool open_answered;
-    bool self_started;
-    bool close_sent;
-    bool takes_reports;
-    bool report_unanswered;
-    uint64_t request;    /* the number of the grant's request that awaits its answer, or 0 */
-    need asked;          /* what that was */
-    need told;           /* the slots that the daemon counts for us */
-    bool is_limited;     /* the daemon turned this job away, for having lower limits than it */
-    bool is_draining;    /* and is making way for one that this job starts */
-    ckptd_error refusal; /* why the daemon will not go on */
-} conversation;
-
-typedef struct connection_state {
-    pthread_t thread;
-    bool started;
-    int wake_fd;
-    launcher daemon;
-    conversation talk;
-
-    bool connect_wanted;
-    bool goodbye_wanted;
-    bool ever_answered;
-    uint64_t failures; /* attempts that came to nothing, ever */
-    unsigned failures_in_a_row;
-    unsigned limited_in_a_row;
-    uint64_t retry_at_ms;
-    ckptd_error problem; /* of the last attempt, if it failed */
+typedef enum connection_state {
+    CONNECTION_DOWN,
+    CONNECTION_BACKOFF,    /* an attempt failed, and the next must wait */
+    CONNECTION_CONNECTING, /* without the lock, and perhaps starting a daemon */
+    CONNECTION_OPENING,    /* the daemon has not accepted this job yet */
+    CONNECTION_OPEN,
+    /* In these two no more can be sent, though the daemon may have more to say. */
+    CONNECTION_UNANSWERED, /* came from OPENING */
+    CONNECTION_HALF_CLOSED
 } connection_state;
 
-/* The launcher must be set up. */
-ckptd_code connection_start(ckptd *handle, ckptd_error *error);
-/* Closes all, once the thread has ended. */
-void connection_finish(ckptd *handle);
+/* What the caller's thread wants of it. */
+typedef enum connection_goal {
+    CONNECTION_ON_DEMAND, /* connect when there is something to send */
+    CONNECTION_GREET,     /* connect in any case, until a daemon accepts or it gives up */
+    CONNECTION_LEAVE      /* send the rest, half-close, and never connect again */
+} connection_goal;
 
-/* There may be something new to send, or the handle is stopping. */
-void connection_wake(ckptd *handle);
+/* How a daemon with lower resource limits than this process's turned it away. */
+typedef enum limit_refusal {
+    LIMIT_REFUSAL_NONE,
+    LIMIT_REFUSAL_STAYING,
+    LIMIT_REFUSAL_DRAINING /* it makes way for one that this job starts */
+} limit_refusal;
 
-/* Whether it would start another daemon in place of one with lower limits than this process's. */
-bool connection_minds_limits(const ckptd *handle);
+/* What is left to send of one message. */
+typedef struct outgoing {
+    buffer bytes;
+    int fds[2]; /* borrowed until they are sent, or the connection is lost */
+    size_t fd_count;
+} outgoing;
+
+/* The owner's side. All are called on the connection's thread, with the lock held. */
+typedef struct connection_callbacks {
+    /* Before each turn of the thread. Returns whether anything needs a daemon. */
+    bool (*review)(void *context);
+    /* Puts the next message, if there is one, in the empty `message`. */
+    void (*compose)(void *context, outgoing *message);
+    /* The socket has taken all of that message. */
+    void (*sent)(void *context);
+    /* A failure ends the connection, and counts as a failed attempt. */
+    ckptd_code (*received)(void *context, const char *line, size_t length, ckptd_error *error);
+    /* The connection is ending, and all that was sent on it is void. It still has its old state. */
+    void (*lost)(void *context);
+    /* No daemon can be had, for now. It tries again if `review` still asks for one. */
+    void (*gave_up)(void *context, const ckptd_error *cause);
+} connection_callbacks;
+
+/* What lasts for one socket. */
+typedef struct connection_peer {
+    int fd; /* owned; -1 while there is none */
+    inbox input;
+    outgoing output;
+    int64_t pid; /* 0 until it has accepted */
+    bool is_self_started;
+    limit_refusal limited;
+} connection_peer;
+
+typedef struct connection {
+    handle_sync *sync;
+    const connection_callbacks *callbacks;
+    void *context;
+    library_thread thread;
+    int wake_fd;
+    launcher launcher;
+
+    connection_state state;
+    connection_goal goal;
+    connection_peer peer;
+
+    /* Of all attempts so far. */
+    uint64_t accepted;
+    uint64_t failures;
+    unsigned failures_in_a_row;
+    unsigned limited_in_a_row;
+    uint64_t retry_at_ms; /* in BACKOFF */
+    ckptd_error problem;  /* of the last attempt, if it failed */
+} connection;
+
+/* Whatever follows, connection_stop must too. */
+void connection_init(connection *self, handle_sync *sync, const connection_callbacks *callbacks,
+                     void *context);
+
+/* Notes where the daemon is, as launcher_init does. It must come before the start. */
+ckptd_code connection_locate(connection *self, const char *socket_path, const char *daemon_path,
+                             ckptd_error *error);
+ckptd_code connection_start(connection *self, ckptd_error *error);
+
+/* Once the handle is stopping: ends the thread, and closes all. Waking it stays harmless. */
+void connection_stop(connection *self);
+
+/* There may be something new to send. It cuts a back-off short. */
+void connection_wake(connection *self);
+
+/* ---- For the caller's thread ---- */
 
 /* Fails if this handle has never had a daemon and cannot get one now. It does not need the daemon
  * to answer, but gives it up to patience_ms to refuse. */
-ckptd_code connection_ensure(ckptd *handle, uint64_t patience_ms, ckptd_error *error);
+ckptd_code connection_ensure(connection *self, uint64_t patience_ms, ckptd_error *error);
 
-/* Lets the daemon tidy up and release the run, waiting a bounded time. */
-void connection_say_goodbye(ckptd *handle, const ckptd_hooks *hooks);
+/* Lets the daemon tidy up and hang up, waiting a bounded time. */
+void connection_leave(connection *self, const ckptd_hooks *hooks);
+
+/* ---- For the callbacks ---- */
+
+/* The daemon's answer to the first message. After a refusal, `received` must fail. */
+void connection_note_accepted(connection *self, int64_t pid, bool is_self_started);
+void connection_note_limited(connection *self, bool is_draining);
+
+/* The oldest descriptor that has arrived, which the caller then owns; or -1. */
+int connection_take_fd(connection *self);
+
+/* ---- Questions ---- */
+
+/* Whether there is a daemon, and it has accepted this job. */
+bool connection_is_accepted(const connection *self);
+bool connection_is_half_closed(const connection *self);
+
+/* Whether it would start another daemon in place of one with lower limits than this process's. */
+bool connection_minds_limits(const connection *self);
+
+const char *connection_socket_path(const connection *self);
 
 /* Appends where the daemon's log is, if that is known. */
-void connection_point_to_log(const ckptd *handle, ckptd_error *error);
+void connection_point_to_log(const connection *self, ckptd_error *error);
 
 /* Appends what is known of the daemon to an error. */
-void connection_explain(const ckptd *handle, ckptd_error *error);
+void connection_explain(const connection *self, ckptd_error *error);
 
 #endif

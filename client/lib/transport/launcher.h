@@ -5,8 +5,8 @@
 #include "common/util/buffer.h"
 #include "proto/address.h"
 
-/* All that it needs from the environment is copied when a run is opened: the link's thread must not
- * read variables that the trainer may be changing. */
+/* All that it needs from the environment is copied when a run is opened: the connection's thread
+ * must not read variables that the trainer may be changing. */
 typedef struct launcher {
     address place;
     address_hint log;   /* of the service, or of a daemon that is started here */
