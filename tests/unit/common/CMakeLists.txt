@@ -1,4 +1,5 @@
 ckptd_sources(sources .)
-ckptd_add_test(common_unit_tests SOURCES ${sources} LIBRARIES ckptd_test_support)
+ckptd_add_test(common_unit_tests SOURCES ${sources} LIBRARIES ckptd_test_support ckptd_encoder
+               LABELS threads)
 
 add_subdirectory(codec)
