@@ -1,7 +1,7 @@
 /* Every system call that the library and the daemon make on a run, a checkpoint or an export, with
  * libc's conventions. Nothing else is in sys.c, so that the fault tests can wrap each one when they
- * link. tests/crash/check_seam.cmake keeps other files from making such calls, and lists the few
- * that reach sockets, logs, slots and /proc by themselves. Use folder.h and file.h instead. */
+ * link. tests/crash/guards/check_seam.cmake keeps other files from making such calls, and lists the
+ * few that reach sockets, logs, slots and /proc by themselves. Use folder.h and file.h instead. */
 #ifndef CKPTD_FS_SYS_H
 #define CKPTD_FS_SYS_H
 

@@ -1,8 +1,11 @@
 # The crash tests of docs/internals/durability.md. Faults get in through the linker, so the released programs
 # have no switch for them.
 
-add_library(faults_layer OBJECT control.c inject.c wrap_storage.c)
+add_library(faults_layer OBJECT control.c inject.c wrap_storage.c wrapper.c)
 target_link_libraries(faults_layer PUBLIC ckptd_fs)
+# So that wrapper.c hears of each wrapper that runs.
+set_source_files_properties(inject.c wrap_client.c wrap_daemon.c wrap_storage.c PROPERTIES
+  COMPILE_OPTIONS -finstrument-functions)
 
 foreach(daemon faults_daemon faults_small_daemon)
   add_executable(${daemon} wrap_daemon.c ${PROJECT_SOURCE_DIR}/daemon/main.c)
@@ -38,3 +41,5 @@ foreach(test failing_calls failing_memory kills power_loss lost_syncs damage wit
   add_test(NAME faults_${test} COMMAND faults ${test} ${effort})
   set_tests_properties(faults_${test} PROPERTIES LABELS faults TIMEOUT 600)
 endforeach()
+
+add_subdirectory(guards)

@@ -14,7 +14,7 @@
 
 enum { MAX_STEPS = 2048, MAX_EVENTS = 2048, MAX_NODES = 512, MAX_DAEMONS = 256, NO_NODE = -1 };
 
-typedef enum side { SIDE_NONE, SIDE_DAEMON, SIDE_CLIENT } side;
+typedef enum side { SIDE_NONE, SIDE_DAEMON, SIDE_CLIENT, SIDE_COUNT } side;
 
 /* The classes of call that a fault can aim at. */
 enum {
@@ -95,6 +95,13 @@ typedef struct record {
     promise steps[MAX_STEPS];
 } record;
 
+enum { MAX_WRAPPERS = 64 };
+
+typedef struct wrapper_record {
+    char name[64]; /* of the function that it replaces; empty past the last */
+    atomic_bool has_fired;
+} wrapper_record;
+
 typedef struct control {
     pthread_mutex_t mutex; /* puts traced calls in one order */
     fault planned;
@@ -111,6 +118,7 @@ typedef struct control {
     uint64_t saves_in_memory;
     uint64_t saves_windowed;
     char complaint[4096];
+    wrapper_record wrappers[SIDE_COUNT][MAX_WRAPPERS];
     record promised;
     trace log;
 } control;

@@ -2,14 +2,7 @@
 #ifndef CKPTD_TESTS_CRASH_INJECT_H
 #define CKPTD_TESTS_CRASH_INJECT_H
 
-#include "tests/crash/control.h"
-
-/* Declares the function that the linker's --wrap hides, and begins its replacement.
- * ckptd_wrap in tests/CMakeLists.txt finds it by this macro at the start of a line. */
-#define WRAP(type, name, ...)        \
-    type __real_##name(__VA_ARGS__); \
-    type __wrap_##name(__VA_ARGS__); \
-    type __wrap_##name(__VA_ARGS__)
+#include "tests/crash/wrapper.h"
 
 /* True, with errno set, if this call on `fd` is to fail. It may also hang, or never return. */
 bool inject(unsigned call, int fd);

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "common/util/clock.h"
+#include "tests/crash/wrapper.h"
 
 enum { TRAINER_LIMIT_S = 120 };
 
@@ -64,6 +65,7 @@ bool sandbox_open(const char *daemon_path, bool on_real_disk)
     setenv("CKPTD_AUTOSTART", "1", 1);
     unsetenv("CKPTD_MEMORY");
     control_map("control");
+    wrapper_publish_all();
     pthread_mutexattr_t attributes;
     pthread_mutexattr_init(&attributes);
     pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);

@@ -10,6 +10,7 @@
 #include "tests/crash/sandbox.h"
 #include "tests/crash/tests.h"
 #include "tests/crash/workload.h"
+#include "tests/crash/wrapper.h"
 
 #define CALL_SPACE (CALL_GROWS | CALL_SYNC)
 
@@ -108,6 +109,18 @@ static bool sweep_windows(const sweep *each)
     return sweep_daemon(each, "daemon, in windows", workload_train_in_windows);
 }
 
+/* Only a save that takes its time sends heartbeats. */
+static bool sweep_slowly(const sweep *each)
+{
+    PASS(sandbox_reap_daemons(SIGTERM));
+    setenv("CKPTD_WRITE_RATE", "64K", 1);
+    PASS(sweep_daemon(each, "daemon, at a capped rate", workload_train));
+    PASS(sandbox_reap_daemons(SIGTERM));
+    unsetenv("CKPTD_WRITE_RATE");
+    return true;
+}
+
+/* Its sweeps reach every wrapper of the crash tests, so it also checks that each has fired. */
 bool test_failing_calls(void)
 {
     static const sweep all[] = {
@@ -120,7 +133,8 @@ bool test_failing_calls(void)
         {{"EDQUOT for good", CALL_SPACE, EFFECT_FAIL, EDQUOT, true, 0}, 7, 3},
     };
     static const sweep windows = {{"EIO once", CALL_SPACE, EFFECT_FAIL, EIO, false, 0}, 5, 0};
-    return run_sweeps(all, COUNT_OF(all)) && sweep_windows(&windows);
+    return run_sweeps(all, COUNT_OF(all)) && sweep_slowly(&all[0]) && sweep_windows(&windows) &&
+           wrapper_check_all_fired();
 }
 
 bool test_failing_memory(void)

@@ -15,7 +15,7 @@ enum { ROUNDS_PER_RUN = 20, STEPS_PER_LIFE = 80, MAX_SAVES = 12, MAX_DELAY_US = 
 typedef enum target { TARGET_TRAINER, TARGET_DAEMON, TARGET_BOTH, TARGET_COUNT } target;
 
 static uint64_t seed;
-static target doomed;
+static target victim;
 
 static bool take_step(ckptd *handle, int64_t step)
 {
@@ -30,7 +30,7 @@ static bool take_step(ckptd *handle, int64_t step)
                ckptd_fence(handle, &error) == CKPTD_OK,
            "%s", error.message);
     /* Either the daemon lives and has it, or the trainer lives and holds it for the next. */
-    if (doomed != TARGET_BOTH) {
+    if (victim != TARGET_BOTH) {
         shared->promised.steps[step].staged = control_now();
     }
     if (flags != JOB_MEMORY_ONLY && random_next(&seed) % 2 == 0) {
@@ -81,10 +81,10 @@ static bool run_round(void)
     const uint64_t saves = shared->saves + random_next(&seed) % MAX_SAVES;
     PASS(sandbox_start_trainer(train));
     await_moment(saves);
-    if (doomed != TARGET_DAEMON) {
+    if (victim != TARGET_DAEMON) {
         kill(shared->trainer, SIGKILL);
     }
-    const bool died_well = doomed == TARGET_TRAINER || sandbox_reap_daemons(SIGKILL);
+    const bool died_well = victim == TARGET_TRAINER || sandbox_reap_daemons(SIGKILL);
     shared->stop_asked = true;
     return sandbox_await_trainer() && died_well && checker_run_beside_daemon(SANDBOX_RUN);
 }
@@ -99,11 +99,11 @@ bool test_soak(void)
     for (uint64_t round = 0; round < asked.rounds; round++) {
         /* The checker also starts the daemon that the next round may kill. */
         PASS(round % ROUNDS_PER_RUN != 0 || (sandbox_reset() && checker_run(SANDBOX_RUN)));
-        doomed = (target)(random_next(&seed) % TARGET_COUNT);
-        kills[doomed]++;
+        victim = (target)(random_next(&seed) % TARGET_COUNT);
+        kills[victim]++;
         if (!run_round()) {
             printf("in round %" PRIu64 " of seed %" PRIu64 ", killing %d\n", round, asked.seed,
-                   doomed);
+                   victim);
             return false;
         }
     }

@@ -15,6 +15,7 @@ WRAP(ckptd_code, server_run, const daemon_config *config, listener *sockets, ckp
     }
     own_side = SIDE_DAEMON;
     control_map(path);
+    wrapper_publish_all();
     for (size_t i = 0; i < MAX_DAEMONS; i++) {
         pid_t vacant = 0;
         if (atomic_compare_exchange_strong(&shared->daemons[i], &vacant, getpid())) {

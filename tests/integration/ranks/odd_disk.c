@@ -15,7 +15,12 @@
 
 #include "common/util/clock.h"
 #include "daemon/server.h"
-#include "tests/crash/inject.h"
+
+/* As in tests/crash/wrapper.h, without the record of what has fired. */
+#define WRAP(type, name, ...)        \
+    type __real_##name(__VA_ARGS__); \
+    type __wrap_##name(__VA_ARGS__); \
+    type __wrap_##name(__VA_ARGS__)
 
 enum { LATE_MS = 400, MAX_RENAMED = 256 };
 
