@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/tensor/tensor.h"
+#include "common/tensor/tensor_set.h"
 #include "common/util/text.h"
 
 #define WORD sizeof(uint64_t)
@@ -185,7 +186,7 @@ ckptd_code slot_table_read(const void *source, uint64_t size_bytes, uint64_t dat
     }
     memcpy(parsed->copy, source, size_bytes);
     TRY(read_entries(parsed, size_bytes, error));
-    TRY(tensor_check_save(parsed->tensors, parsed->count, ranks, &parsed->further_shards, error));
+    TRY(tensor_set_check(parsed->tensors, parsed->count, ranks, &parsed->further_shards, error));
     return check_ranges(parsed, data_bytes, error);
 }
 

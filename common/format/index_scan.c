@@ -1,3 +1,8 @@
+/* An index is read once, in order: its bytes are hashed and cut into lines, and each line goes to
+ * the visitor before the checksum at the end is known to be right.
+ *
+ * So a visitor's failure is only kept, and the scan goes on. A wrong checksum is then reported in
+ * its place, as the likelier cause. Only a failed read or an endless line ends the scan early. */
 #include "common/format/index.h"
 
 #include <string.h>

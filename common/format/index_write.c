@@ -141,7 +141,10 @@ static ckptd_code write_text(index_writer *writer, ckptd_error *error)
 
 ckptd_code index_flush(index_writer *writer, ckptd_error *error)
 {
-    return writer->text.size < FLUSH_BYTES ? CKPTD_OK : write_text(writer, error);
+    if (writer->text.size < FLUSH_BYTES) {
+        return CKPTD_OK;
+    }
+    return write_text(writer, error);
 }
 
 ckptd_code index_finish(index_writer *writer, ckptd_error *error)

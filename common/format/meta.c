@@ -21,19 +21,22 @@ static ckptd_code check_key(const char *key, const char *kind, ckptd_error *erro
     for (size_t i = 0; i < length; i++) {
         printable = printable && (unsigned char)key[i] >= 0x20;
     }
-    return printable ? CKPTD_OK
-                     : error_set(error, CKPTD_ERR_INVALID,
-                                 "the name of the %s '%s' is not printable UTF-8", kind, key);
+    if (!printable) {
+        return error_set(error, CKPTD_ERR_INVALID, "the name of the %s '%s' is not printable UTF-8",
+                         kind, key);
+    }
+    return CKPTD_OK;
 }
 
 ckptd_code meta_check_file_name(const char *name, const char *kind, ckptd_error *error)
 {
     TRY(check_key(name, kind, error));
-    return name[0] != '.' && strchr(name, '/') == NULL
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_INVALID,
-                           "the name of the %s '%s' holds a \"/\" or starts with a \".\"", kind,
-                           name);
+    if (name[0] == '.' || strchr(name, '/') != NULL) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "the name of the %s '%s' holds a \"/\" or starts with a \".\"", kind,
+                         name);
+    }
+    return CKPTD_OK;
 }
 
 ckptd_code meta_check_label(const char *name, ckptd_error *error)
@@ -41,10 +44,11 @@ ckptd_code meta_check_label(const char *name, ckptd_error *error)
     TRY(meta_check_file_name(name, "label", error));
     uint64_t commit = 0;
     int64_t step = 0;
-    return !name_parse_checkpoint(name, &commit, &step)
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_INVALID,
-                           "the label '%s' looks like a checkpoint's name", name);
+    if (name_parse_checkpoint(name, &commit, &step)) {
+        return error_set(error, CKPTD_ERR_INVALID, "the label '%s' looks like a checkpoint's name",
+                         name);
+    }
+    return CKPTD_OK;
 }
 
 ckptd_code meta_check_count(const void *items, size_t count, size_t limit, const char *kinds,
@@ -54,9 +58,10 @@ ckptd_code meta_check_count(const void *items, size_t count, size_t limit, const
         return error_set(error, CKPTD_ERR_LIMIT, "there are %zu %s, and the limit is %zu", count,
                          kinds, limit);
     }
-    return count == 0 || items != NULL
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_INVALID, "the %zu %s are NULL", count, kinds);
+    if (count != 0 && items == NULL) {
+        return error_set(error, CKPTD_ERR_INVALID, "the %zu %s are NULL", count, kinds);
+    }
+    return CKPTD_OK;
 }
 
 ckptd_code meta_check_policy(const retention_policy *policy, ckptd_error *error)
@@ -76,8 +81,10 @@ ckptd_code meta_check_policy(const retention_policy *policy, ckptd_error *error)
     if (policy->keep_best == 0 && policy->best_metric != NULL) {
         return error_set(error, CKPTD_ERR_INVALID, "best_metric is given, but keep_best is 0");
     }
-    return policy->keep_best == 0 ? CKPTD_OK
-                                  : check_key(policy->best_metric, "metric for keep_best", error);
+    if (policy->keep_best == 0) {
+        return CKPTD_OK;
+    }
+    return check_key(policy->best_metric, "metric for keep_best", error);
 }
 
 const ckptd_metric *meta_find_metric(const ckptd_metric *metrics, size_t count, const char *name)

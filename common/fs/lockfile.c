@@ -98,8 +98,10 @@ ckptd_code lockfile_probe(const folder *parent, const char *name, lock_state *st
     int fd = open_guarded(parent, name, 0);
     if (fd < 0) {
         *state = LOCK_ABSENT;
-        return errno == ENOENT ? CKPTD_OK
-                               : error_errno(error, errno, "opening %s/%s", parent->path, name);
+        if (errno != ENOENT) {
+            return error_errno(error, errno, "opening %s/%s", parent->path, name);
+        }
+        return CKPTD_OK;
     }
     *owner = read_signature(fd);
     *state = try_lock(fd);

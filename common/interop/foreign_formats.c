@@ -185,10 +185,12 @@ static const kind *identify(const char *path)
 ckptd_code foreign_formats_refuse(const char *path, ckptd_error *error)
 {
     const kind *found = identify(path);
-    return found == NULL ? CKPTD_OK
-                         : error_set(error, CKPTD_ERR_UNSUPPORTED,
-                                     "%s is %s, and not a ckptd run or checkpoint: %s", path,
-                                     found->what, found->remedy);
+    if (found != NULL) {
+        return error_set(error, CKPTD_ERR_UNSUPPORTED,
+                         "%s is %s, and not a ckptd run or checkpoint: %s", path, found->what,
+                         found->remedy);
+    }
+    return CKPTD_OK;
 }
 
 ckptd_code foreign_formats_refuse_import(const char *path, ckptd_error *error)
@@ -204,12 +206,13 @@ ckptd_code foreign_formats_refuse_import(const char *path, ckptd_error *error)
         return error_set(error, CKPTD_ERR_UNSUPPORTED, "%s is %s, and not safetensors: %s", path,
                          found->what, found->remedy);
     }
-    return scan_folder(path).is_ours
-               ? error_set(error, CKPTD_ERR_UNSUPPORTED,
-                           "%s is a ckptd run or checkpoint already, and holds no safetensors; "
-                           "to go the other way, use `ckptctl export`",
-                           path)
-               : CKPTD_OK;
+    if (scan_folder(path).is_ours) {
+        return error_set(error, CKPTD_ERR_UNSUPPORTED,
+                         "%s is a ckptd run or checkpoint already, and holds no safetensors; "
+                         "to go the other way, use `ckptctl export`",
+                         path);
+    }
+    return CKPTD_OK;
 }
 
 bool foreign_formats_mention(const char *path, ckptd_error *error)

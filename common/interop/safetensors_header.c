@@ -83,12 +83,13 @@ static ckptd_code read_place(const cJSON *offsets, safetensors_item *item, ckptd
     const ckptd_tensor described = {.dtype = item->dtype, .ndim = item->ndim, .shape = item->shape};
     bool whole = false;
     TRY(tensor_measure(&described, &item->size_bytes, &whole, error));
-    return item->size_bytes == end - item->offset
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_DAMAGED,
-                           "%s takes %" PRIu64 " bytes, but its offsets span %" PRIu64,
-                           tensor_describe(item->dtype, item->ndim, item->shape).text,
-                           item->size_bytes, end - item->offset);
+    if (item->size_bytes != end - item->offset) {
+        return error_set(error, CKPTD_ERR_DAMAGED,
+                         "%s takes %" PRIu64 " bytes, but its offsets span %" PRIu64,
+                         tensor_describe(item->dtype, item->ndim, item->shape).text,
+                         item->size_bytes, end - item->offset);
+    }
+    return CKPTD_OK;
 }
 
 static ckptd_code read_tensor(const cJSON *node, safetensors_header *parsed, ckptd_error *error)
@@ -105,8 +106,10 @@ static ckptd_code read_tensor(const cJSON *node, safetensors_header *parsed, ckp
     TRY(read_shape(shape, &parsed->memory, &item, error));
     TRY(read_place(offsets, &item, error));
     item.name = arena_strdup(&parsed->memory, node->string);
-    return item.name != NULL && array_push(&parsed->tensors, item) ? CKPTD_OK
-                                                                   : error_no_memory(error);
+    if (item.name == NULL || !array_push(&parsed->tensors, item)) {
+        return error_no_memory(error);
+    }
+    return CKPTD_OK;
 }
 
 static ckptd_code read_metadata(const cJSON *node, safetensors_header *parsed, ckptd_error *error)
@@ -174,10 +177,11 @@ static ckptd_code check_cover(safetensors_header *parsed, uint64_t data_bytes, c
                          "it is cut short: its tensors take %" PRIu64 " bytes, and it has %" PRIu64,
                          end, data_bytes);
     }
-    return end == data_bytes
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_DAMAGED,
-                           "its last %" PRIu64 " bytes belong to no tensor", data_bytes - end);
+    if (end != data_bytes) {
+        return error_set(error, CKPTD_ERR_DAMAGED, "its last %" PRIu64 " bytes belong to no tensor",
+                         data_bytes - end);
+    }
+    return CKPTD_OK;
 }
 
 ckptd_code safetensors_parse_header(const char *text, size_t length, uint64_t data_bytes,

@@ -1,3 +1,9 @@
+/* A label is drafted as a link in the epoch before its checkpoint is committed, and renamed into
+ * the run afterwards, over the old one. So it always points at a whole checkpoint.
+ *
+ * A crash in between leaves the draft, and recovery publishes it. A draft whose commit failed is
+ * deleted. If a draft cannot be published, the others still are, and the last failure is returned.
+ */
 #include "common/repo/label.h"
 
 #include <stdio.h>

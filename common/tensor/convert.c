@@ -61,7 +61,10 @@ static double from_byte(uint8_t bits, int fraction_bits, int bias, bool is_nan)
     const double size =
         exponent == 0 ? ldexp(fraction, 1 - bias - fraction_bits)
                       : ldexp(fraction + (1 << fraction_bits), exponent - bias - fraction_bits);
-    return is_nan ? (double)NAN : (bits & 0x80) != 0 ? -size : size;
+    if (is_nan) {
+        return (double)NAN;
+    }
+    return (bits & 0x80) != 0 ? -size : size;
 }
 
 static double from_float8(ckptd_dtype dtype, uint8_t bits)
@@ -168,10 +171,16 @@ static void narrow(const double *from, size_t count, ckptd_dtype dtype, void *to
 
 static double largest(ckptd_dtype dtype)
 {
-    return dtype == CKPTD_FLOAT16    ? 0x1.ffcp15
-           : dtype == CKPTD_BFLOAT16 ? 0x1.fep127
-           : dtype == CKPTD_FLOAT32  ? (double)FLT_MAX
-                                     : DBL_MAX;
+    switch (dtype) {
+    case CKPTD_FLOAT16:
+        return 0x1.ffcp15;
+    case CKPTD_BFLOAT16:
+        return 0x1.fep127;
+    case CKPTD_FLOAT32:
+        return (double)FLT_MAX;
+    default:
+        return DBL_MAX;
+    }
 }
 
 /* For a finite value above the largest of `to_dtype`, which may still round down to that. */

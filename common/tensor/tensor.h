@@ -33,11 +33,6 @@ ckptd_code tensor_measure(const ckptd_tensor *tensor, uint64_t *size_bytes, bool
 /* Checks all of one description but the fields that say where its bytes are. */
 ckptd_code tensor_check(const ckptd_tensor *tensor, ckptd_error *error);
 
-/* Checks the tensors of one rank's save: each alone, that only the shards of one tensor share a
- * name, and that aliases resolve. *further_shards is how many have the name of an earlier one. */
-ckptd_code tensor_check_save(const ckptd_tensor *tensors, size_t count, uint32_t ranks,
-                             size_t *further_shards, ckptd_error *error);
-
 typedef struct shape_text {
     char text[160];
 } shape_text;

@@ -1,5 +1,5 @@
-/* The input is an index, with its seal made right, beside a real pack and side file. It is read as
- * a restore reads it, and as a commit does. */
+/* The input is an index, with its checksum made right, beside a real pack and side file. It is read
+ * as a restore reads it, and as a commit does. */
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -123,10 +123,10 @@ static bool gather(const file_record *record)
 
 bool target_run(const uint8_t *data, size_t size)
 {
-    char *sealed = harness_reseal(data, size);
-    const file_record record = {size, hash_bytes(sealed, size)};
-    harness_write(name_index(0).text, sealed, size);
-    free(sealed);
+    char *fixed = harness_fix_checksum(data, size);
+    const file_record record = {size, hash_bytes(fixed, size)};
+    harness_write(name_index(0).text, fixed, size);
+    free(fixed);
     reading = true;
     const bool loaded = load(&record);
     const bool gathered = gather(&record);

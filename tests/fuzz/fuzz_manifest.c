@@ -1,4 +1,4 @@
-/* The input is a manifest. It is read as it is, and again with its seal made right. */
+/* The input is a manifest. It is read as it is, and again with its checksum made right. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -30,12 +30,12 @@ static bool parse(const char *text, size_t size)
 
 bool target_run(const uint8_t *data, size_t size)
 {
-    char *sealed = harness_reseal(data, size);
-    const bool accepted = parse(sealed, size);
-    if (memcmp(sealed, data, size) != 0) {
+    char *fixed = harness_fix_checksum(data, size);
+    const bool accepted = parse(fixed, size);
+    if (memcmp(fixed, data, size) != 0) {
         REQUIRE(!parse((const char *)data, size));
     }
-    free(sealed);
+    free(fixed);
     return accepted;
 }
 

@@ -72,7 +72,7 @@ uint64_t harness_heap_peak_bytes(void)
     return (uint64_t)peak_bytes;
 }
 
-char *harness_reseal(const uint8_t *data, size_t size)
+char *harness_fix_checksum(const uint8_t *data, size_t size)
 {
     static const char start[] = ",\"checksum\":\"";
     char *copy = malloc(size);

@@ -41,8 +41,9 @@ static inline uint64_t harness_json_allowance(size_t size)
     return 48 * size + 16 * KIB;
 }
 
-/* A copy in an allocation of exactly that size. If it ends like a seal, the seal is made right. */
-char *harness_reseal(const uint8_t *data, size_t size);
+/* A copy in an allocation of exactly that size. If it ends like a checksum, the checksum is made
+ * right. */
+char *harness_fix_checksum(const uint8_t *data, size_t size);
 
 /* Files in harness_folder. */
 buffer harness_read(const char *name);

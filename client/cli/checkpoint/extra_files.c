@@ -6,9 +6,10 @@
 #include <unistd.h>
 
 #include "client/cli/ui/output.h"
-#include "client/lib/export/model_files.h"
 #include "common/format/names.h"
+#include "common/fs/folder.h"
 #include "common/interop/key_path.h"
+#include "common/interop/model_folder.h"
 #include "common/util/size.h"
 
 #define ADAPTER_CONFIG "adapter_config.json"
@@ -103,7 +104,8 @@ static bool is_companion(bundle *source, const char *name)
         return !exists(source, ADAPTER_CONFIG);
     }
     const char *known = NULL;
-    for (size_t i = 0; (known = model_files_name(i)) != NULL && strcmp(known, name) != 0; i++) {
+    for (size_t i = 0; (known = model_folder_side_file(i)) != NULL && strcmp(known, name) != 0;
+         i++) {
     }
     return known != NULL;
 }
@@ -217,7 +219,7 @@ ckptd_code extra_files_gather(bundle *source, extras *found, ckptd_error *error)
         return CKPTD_OK;
     }
     const char *name = NULL;
-    for (size_t i = 0; (name = model_files_name(i)) != NULL; i++) {
+    for (size_t i = 0; (name = model_folder_side_file(i)) != NULL; i++) {
         if (exists(source, name) && is_companion(source, name)) {
             TRY(add_companion(source, found, name, error));
         }

@@ -11,7 +11,7 @@
 #include "client/cli/ui/output.h"
 #include "client/cli/ui/progress.h"
 #include "client/lib/api/save.h"
-#include "client/lib/export/attachments.h"
+#include "common/interop/model_folder.h"
 
 typedef struct import_job {
     bundle source;
@@ -62,8 +62,8 @@ static ckptd_code describe(import_job *job, const char *key, ckptd_error *error)
     job->total_bytes = job->raw_bytes;
     for (size_t i = 0; i < attached; i++) {
         const attachment *each = &job->beside.attachments.items[i];
-        add_opaque(job, output_allocated(attachments_entry_name(&source->memory, each->path)), NULL,
-                   each->source.size_bytes);
+        add_opaque(job, output_allocated(model_folder_attachment_name(&source->memory, each->path)),
+                   NULL, each->source.size_bytes);
         job->total_bytes += each->source.size_bytes;
     }
     for (size_t i = 0; i < source->ties.count; i++) {

@@ -52,8 +52,11 @@ static ckptd_code add(ckptd_listing *listing, const source *from, catalog_item i
     listed *next = &listing->items[listing->count];
     folder opened;
     const ckptd_code code = source_open_item(from, item, &opened, &next->root, error);
-    if (code == CKPTD_ERR_NOT_FOUND || code == CKPTD_ERR_NO_MEMORY) {
-        return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
+    if (code == CKPTD_ERR_NOT_FOUND) {
+        return CKPTD_OK;
+    }
+    if (code == CKPTD_ERR_NO_MEMORY) {
+        return code;
     }
     listing->count++;
     if (code == CKPTD_OK) {
@@ -66,7 +69,10 @@ static ckptd_code add(ckptd_listing *listing, const source *from, catalog_item i
                               .step = item.step,
                               .status = code,
                               .problem = arena_strdup(&listing->memory, error->message)};
-    return next->info.problem != NULL ? CKPTD_OK : error_no_memory(error);
+    if (next->info.problem == NULL) {
+        return error_no_memory(error);
+    }
+    return CKPTD_OK;
 }
 
 static ckptd_code fill(ckptd_listing *listing, const source *from, const catalog *items,

@@ -1,4 +1,8 @@
-/* ckptd_prune. */
+/* ckptd_prune finds the lineage's newest checkpoint, has retention choose what has expired,
+ * verifies that newest one in full, renames the expired into a trash folder, and empties it.
+ *
+ * Nothing is removed after a failure up to the renames. A crash after them leaves the trash, which
+ * the next prune that removes something empties. */
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -29,10 +33,10 @@ static ckptd_code find_newest(const source *from, uint64_t lineage, catalog_item
         return error_set(error, CKPTD_ERR_NOT_FOUND, "%s has no checkpoint of lineage %" PRIu64,
                          from->top.path, lineage);
     }
-    return from->list.count == 0
-               ? error_set(error, CKPTD_ERR_EMPTY, "nothing was saved in %s yet", from->top.path)
-               : error_set(error, CKPTD_ERR_DAMAGED, "no checkpoint in %s can be read",
-                           from->top.path);
+    if (from->list.count == 0) {
+        return error_set(error, CKPTD_ERR_EMPTY, "nothing was saved in %s yet", from->top.path);
+    }
+    return error_set(error, CKPTD_ERR_DAMAGED, "no checkpoint in %s can be read", from->top.path);
 }
 
 /* A daemon that prunes has just written the newest checkpoint. Here it may have rotted since. */
@@ -46,9 +50,11 @@ static ckptd_code verify(const source *from, catalog_item item, ckptd_error *err
         code = ckptd_reader_verify(reader, error);
     }
     ckptd_reader_close(reader);
-    return code == CKPTD_OK ? CKPTD_OK
-                            : error_prefix(error, "nothing was pruned, since the newest checkpoint "
-                                                  "does not verify");
+    if (code != CKPTD_OK) {
+        return error_prefix(error, "nothing was pruned, since the newest checkpoint "
+                                   "does not verify");
+    }
+    return CKPTD_OK;
 }
 
 /* A misspelt metric would make no checkpoint the best, and prune the one that is. */
@@ -64,13 +70,15 @@ static ckptd_code require_metric(const source *from, uint64_t lineage, const cha
                 meta_find_metric(info->metrics, info->metric_count, name) != NULL;
     }
     ckptd_listing_free(listing);
-    return found ? CKPTD_OK
-                 : error_set(error, CKPTD_ERR_INVALID,
-                             "no checkpoint of lineage %" PRIu64 " in %s has the metric '%s'",
-                             lineage, from->top.path, name);
+    if (!found) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "no checkpoint of lineage %" PRIu64 " in %s has the metric '%s'", lineage,
+                         from->top.path, name);
+    }
+    return CKPTD_OK;
 }
 
-static ckptd_code choose(const source *from, const ckptd_prune_options *options, catalog *doomed,
+static ckptd_code choose(const source *from, const ckptd_prune_options *options, catalog *expired,
                          ckptd_error *error)
 {
     if ((unsigned)options->best_mode > CKPTD_MAX) {
@@ -93,15 +101,18 @@ static ckptd_code choose(const source *from, const ckptd_prune_options *options,
     given.damaged_from = parsed.meta.retention.damaged_from;
     given.damaged_to = parsed.meta.retention.damaged_to;
     const retention_policy *policy = meta_policy_prunes(&given) ? &given : &parsed.meta.retention;
-    ckptd_code code = retention_choose(&from->top, policy, lineage, newest.commit, doomed, error);
+    ckptd_code code = retention_choose(&from->top, policy, lineage, newest.commit, expired, error);
     manifest_free(&parsed);
     if (code == CKPTD_OK && given.keep_best > 0) {
         code = require_metric(from, lineage, given.best_metric, error);
     }
-    return code != CKPTD_OK || doomed->count == 0 ? code : verify(from, newest, error);
+    if (code != CKPTD_OK || expired->count == 0) {
+        return code;
+    }
+    return verify(from, newest, error);
 }
 
-static ckptd_code remove_doomed(const folder *run, const catalog *doomed, ckptd_error *error)
+static ckptd_code remove_expired(const folder *run, const catalog *expired, ckptd_error *error)
 {
     folder pending;
     folder trash = FOLDER_CLOSED;
@@ -111,7 +122,7 @@ static ckptd_code remove_doomed(const folder *run, const catalog *doomed, ckptd_
         code = folder_make_in(&pending, NAME_PRUNED, &trash, NULL, error);
     }
     if (code == CKPTD_OK) {
-        code = trash_put(run, PRUNED_PATH, doomed, error);
+        code = trash_put(run, PRUNED_PATH, expired, error);
         ckptd_error emptying;
         if (trash_empty(run, &trash, &emptying) != CKPTD_OK && code == CKPTD_OK) {
             *error = emptying;
@@ -123,6 +134,22 @@ static ckptd_code remove_doomed(const folder *run, const catalog *doomed, ckptd_
     return code;
 }
 
+/* Whatever the result, the caller frees *listing. */
+static ckptd_code prune(const source *from, const ckptd_prune_options *options,
+                        ckptd_listing **listing, ckptd_error *error)
+{
+    catalog expired = {0};
+    ckptd_code code = choose(from, options, &expired, error);
+    if (code == CKPTD_OK) {
+        code = list_make(from, &expired, listing, error);
+    }
+    if (code == CKPTD_OK && options->dry_run == 0 && expired.count > 0) {
+        code = remove_expired(&from->top, &expired, error);
+    }
+    catalog_free(&expired);
+    return code;
+}
+
 ckptd_code ckptd_prune(const char *path, const ckptd_prune_options *options,
                        ckptd_listing **removed, ckptd_error *error)
 {
@@ -130,25 +157,18 @@ ckptd_code ckptd_prune(const char *path, const ckptd_prune_options *options,
     ckptd_prune_options chosen;
     TRY(abi_import(&chosen, sizeof chosen, options, "ckptd_prune_options", error));
     source from;
-    catalog doomed = {0};
     ckptd_listing *listing = NULL;
     ckptd_code code = source_open(path, &from, error);
     if (code == CKPTD_OK) {
-        code = choose(&from, &chosen, &doomed, error);
+        code = prune(&from, &chosen, &listing, error);
     }
-    if (code == CKPTD_OK) {
-        code = list_make(&from, &doomed, &listing, error);
-    }
-    if (code == CKPTD_OK && chosen.dry_run == 0 && doomed.count > 0) {
-        code = remove_doomed(&from.top, &doomed, error);
-    }
-    if (removed != NULL) {
-        *removed = code == CKPTD_OK ? listing : NULL;
-    }
+    source_close(&from);
     if (removed == NULL || code != CKPTD_OK) {
         ckptd_listing_free(listing);
+        listing = NULL;
     }
-    catalog_free(&doomed);
-    source_close(&from);
+    if (removed != NULL) {
+        *removed = listing;
+    }
     return code;
 }

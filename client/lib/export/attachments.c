@@ -1,46 +1,9 @@
 #include "client/lib/export/attachments.h"
 
-#include <ctype.h>
-#include <stdlib.h>
 #include <string.h>
 
+#include "common/interop/model_folder.h"
 #include "common/reader/reader.h"
-#include "common/util/text.h"
-
-#define PREFIX "%files/"
-
-char *attachments_entry_name(arena *memory, const char *path)
-{
-    const bool is_utf8 = text_is_utf8(path, strlen(path));
-    buffer name = {0};
-    buffer_append_text(&name, PREFIX);
-    for (const char *at = path; *at != '\0'; at++) {
-        const unsigned char byte = (unsigned char)*at;
-        if (byte < 0x20 || byte == 0x7f || byte == '%' || (byte >= 0x80 && !is_utf8)) {
-            buffer_printf(&name, "%%%02X", byte);
-        } else {
-            buffer_append(&name, at, 1);
-        }
-    }
-    char *kept = name.failed ? NULL : arena_strdup(memory, name.data);
-    buffer_free(&name);
-    return kept;
-}
-
-static void unescape(char *path)
-{
-    char *end = path;
-    for (; *path != '\0'; path++) {
-        if (path[0] == '%' && isxdigit((unsigned char)path[1]) &&
-            isxdigit((unsigned char)path[2])) {
-            *end++ = (char)strtol((const char[]){path[1], path[2], '\0'}, NULL, 16);
-            path += 2;
-        } else {
-            *end++ = *path;
-        }
-    }
-    *end = '\0';
-}
 
 static bool stays_inside(const char *path)
 {
@@ -57,16 +20,16 @@ static bool stays_inside(const char *path)
 ckptd_code attachments_announce(const ckptd_reader *reader, weights *found, output *out,
                                 ckptd_error *error)
 {
+    static const char prefix[] = MODEL_FOLDER_ATTACHMENT_PREFIX;
     for (size_t i = 0; i < reader_count(reader); i++) {
         const ckptd_entry *entry = reader_entry(reader, i);
-        if (entry->dtype != CKPTD_BYTES || strncmp(entry->name, PREFIX, strlen(PREFIX)) != 0) {
+        if (entry->dtype != CKPTD_BYTES || strncmp(entry->name, prefix, strlen(prefix)) != 0) {
             continue;
         }
-        char *path = arena_strdup(&found->names, entry->name + strlen(PREFIX));
+        char *path = model_folder_attachment_path(&found->names, entry->name);
         if (path == NULL) {
             return error_no_memory(error);
         }
-        unescape(path);
         if (!stays_inside(path)) {
             return error_set(error, CKPTD_ERR_DAMAGED,
                              "'%.500s' is not the name of a file inside the export", entry->name);
@@ -102,8 +65,10 @@ ckptd_code attachments_write(const weights *found, tensor_writer *writer, const 
         folder parent;
         const char *name = NULL;
         TRY(output_make_parents(&out->draft, item->name, &parent, &name, error));
-        const ckptd_code code =
-            name[0] == '\0' ? CKPTD_OK : write_file(item, &parent, name, writer, error);
+        ckptd_code code = CKPTD_OK;
+        if (name[0] != '\0') {
+            code = write_file(item, &parent, name, writer, error);
+        }
         folder_close(&parent);
         TRY(code);
     }

@@ -1,15 +1,10 @@
-/* The further files of an imported folder, which an export writes out again. Each is an opaque
- * entry called "%files/PATH", since side files are few, small, and have no folders. In PATH, "%",
- * control characters and broken UTF-8 are spelled %XX, and a final "/" stands for an empty folder.
- */
+/* The further files of an imported folder, which an export writes out again.
+ * common/interop/model_folder.h says how a checkpoint holds them. */
 #ifndef CKPTD_LIB_EXPORT_ATTACHMENTS_H
 #define CKPTD_LIB_EXPORT_ATTACHMENTS_H
 
 #include "client/lib/export/output.h"
 #include "client/lib/export/tensor_writer.h"
-
-/* The entry's name for a path below the folder. NULL if memory ran out. */
-char *attachments_entry_name(arena *memory, const char *path);
 
 /* Lists them under their paths in `found`, and tells the output, which is not open yet. A path that
  * would lead out of the folder is damage. */

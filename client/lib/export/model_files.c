@@ -5,36 +5,9 @@
 #include <string.h>
 
 #include "common/interop/key_path.h"
+#include "common/interop/model_folder.h"
 #include "common/reader/reader.h"
 #include "common/util/size.h"
-
-#define CONFIG "config.json"
-#define ADAPTER_CONFIG "adapter_config.json"
-
-static const char *const known_names[] = {
-    CONFIG,
-    "generation_config.json",
-    ADAPTER_CONFIG,
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "merges.txt",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "sentencepiece.bpe.model",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-};
-
-const char *model_files_name(size_t index)
-{
-    return index < COUNT_OF(known_names) ? known_names[index] : NULL;
-}
 
 /* The model's own "config@<key>.json" outranks a plain "config.json", which may be anything. */
 static const ckptd_file *find(const ckptd_reader *reader, const choice *chosen, const char *name)
@@ -58,13 +31,15 @@ static const ckptd_file *find(const ckptd_reader *reader, const choice *chosen, 
 ckptd_code model_files_announce(const ckptd_reader *reader, const choice *chosen, output *out,
                                 ckptd_error *error)
 {
-    const ckptd_file *config = find(reader, chosen, CONFIG);
-    const bool has_own_config = config != NULL && strcmp(config->name, CONFIG) != 0;
-    out->is_adapter = json_find(chosen->record, "adapter") != NULL ||
-                      (!has_own_config && find(reader, chosen, ADAPTER_CONFIG) != NULL);
-    for (size_t i = 0; i < COUNT_OF(known_names); i++) {
-        const char *name = known_names[i];
-        const bool fits = strcmp(name, out->is_adapter ? CONFIG : ADAPTER_CONFIG) != 0;
+    const ckptd_file *config = find(reader, chosen, MODEL_FOLDER_CONFIG);
+    const bool has_own_config = config != NULL && strcmp(config->name, MODEL_FOLDER_CONFIG) != 0;
+    out->is_adapter =
+        json_find(chosen->record, "adapter") != NULL ||
+        (!has_own_config && find(reader, chosen, MODEL_FOLDER_ADAPTER_CONFIG) != NULL);
+    const char *name = NULL;
+    for (size_t i = 0; (name = model_folder_side_file(i)) != NULL; i++) {
+        const bool fits =
+            strcmp(name, out->is_adapter ? MODEL_FOLDER_CONFIG : MODEL_FOLDER_ADAPTER_CONFIG) != 0;
         /* NOLINTNEXTLINE(bugprone-multi-level-implicit-pointer-conversion) */
         if (fits && find(reader, chosen, name) != NULL && !array_push(&out->expected, name)) {
             return error_no_memory(error);
@@ -113,12 +88,14 @@ static ckptd_code copy(ckptd_reader *reader, const ckptd_file *side, const char 
     }
     buffer text = {0};
     ckptd_code code = reader_read_file(reader, side->name, data, error);
-    if (dtype != 0 && strcmp(name, CONFIG) == 0) {
+    if (dtype != 0 && strcmp(name, MODEL_FOLDER_CONFIG) == 0) {
         append_retyped(&text, data, dtype);
     } else {
         buffer_append(&text, data, side->size_bytes);
     }
-    code = code == CKPTD_OK ? output_write(out, name, &text, error) : code;
+    if (code == CKPTD_OK) {
+        code = output_write(out, name, &text, error);
+    }
     buffer_free(&text);
     free(data);
     return code;

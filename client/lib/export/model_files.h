@@ -5,9 +5,6 @@
 #include "client/lib/export/models.h"
 #include "client/lib/export/output.h"
 
-/* The names of such files, configurations first; NULL past the last. */
-const char *model_files_name(size_t index);
-
 /* Tells the output, which is not open yet, which files will come, and whether it is an adapter. */
 ckptd_code model_files_announce(const ckptd_reader *reader, const choice *chosen, output *out,
                                 ckptd_error *error);

@@ -155,7 +155,10 @@ ckptd_code models_find(ckptd_reader *reader, models *found, ckptd_error *error)
 {
     TRY(add_recorded(reader, found, error));
     TRY(add_guessed(reader, guess_by_convention, found, error));
-    return found->list.count > 0 ? CKPTD_OK : add_guessed(reader, guess_by_top_level, found, error);
+    if (found->list.count > 0) {
+        return CKPTD_OK;
+    }
+    return add_guessed(reader, guess_by_top_level, found, error);
 }
 
 void models_free(models *found)

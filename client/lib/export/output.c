@@ -1,3 +1,11 @@
+/* Opening locks the folder, checks that no file is in the way, and makes the draft. Publishing
+ * checks again, and then goes in this order, with a sync after each step:
+ *
+ *     remove the old entry points -> remove the other old files -> move the new files up
+ *     -> move the new entry point up
+ *
+ * A failure or a crash before the first step changes nothing but the draft, which closing or the
+ * next export removes. One between the steps leaves no entry point, so nothing loads a mixture. */
 #include "client/lib/export/output.h"
 
 #include <errno.h>
@@ -131,7 +139,9 @@ ckptd_code output_write(const output *out, const char *name, const buffer *text,
     file created;
     TRY(file_create(&out->draft, name, false, &created, error));
     ckptd_code code = file_write(&created, text->data, text->size, 0, error);
-    code = code == CKPTD_OK ? file_finish(&created, error) : code;
+    if (code == CKPTD_OK) {
+        code = file_finish(&created, error);
+    }
     file_close(&created);
     return code;
 }
@@ -139,8 +149,7 @@ ckptd_code output_write(const output *out, const char *name, const buffer *text,
 ckptd_code output_make_parents(const folder *root, const char *path, folder *parent,
                                const char **name, ckptd_error *error)
 {
-    TRY(folder_open_in(root, ".", parent, error));
-    snprintf(parent->path, sizeof parent->path, "%s", root->path);
+    TRY(folder_reopen(root, parent, error));
     for (const char *end = NULL; (end = strchr(path, '/')) != NULL; path = end + 1) {
         char level[NAME_MAX + 1];
         snprintf(level, sizeof level, "%.*s", (int)(end - path), path);
@@ -185,7 +194,10 @@ static ckptd_code move_nested(const output *out, const char *path, ckptd_error *
     folder parent;
     const char *name = NULL;
     TRY(output_make_parents(&out->top, path, &parent, &name, error));
-    ckptd_code code = name[0] != '\0' ? move_file(out, path, error) : CKPTD_OK;
+    ckptd_code code = CKPTD_OK;
+    if (name[0] != '\0') {
+        code = move_file(out, path, error);
+    }
     if (code == CKPTD_OK) {
         code = folder_sync(&parent, error);
     }
@@ -222,11 +234,13 @@ static ckptd_code replace(const output *out, const folder_items *present,
 
 ckptd_code output_publish(const output *out, ckptd_error *error)
 {
-    folder_items present = {0};
-    folder_items written = {0};
-    ckptd_code code = folder_list(&out->top, &present, error);
-    code = code == CKPTD_OK ? folder_list(&out->draft, &written, error) : code;
-    code = code == CKPTD_OK ? replace(out, &present, &written, error) : code;
+    folder_items present;
+    folder_items written;
+    TRY(folder_list(&out->top, &present, error));
+    ckptd_code code = folder_list(&out->draft, &written, error);
+    if (code == CKPTD_OK) {
+        code = replace(out, &present, &written, error);
+    }
     folder_items_free(&written);
     folder_items_free(&present);
     return code;

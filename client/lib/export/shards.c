@@ -67,11 +67,12 @@ static ckptd_code make_header(const weight *items, size_t count, buffer *header,
     }
     length = header->size - sizeof length;
     memcpy(header->data, &length, sizeof length);
-    return length <= MAX_HEADER_BYTES
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_LIMIT,
-                           "the names of %zu tensors do not fit one file: choose smaller shards",
-                           count);
+    if (length > MAX_HEADER_BYTES) {
+        return error_set(error, CKPTD_ERR_LIMIT,
+                         "the names of %zu tensors do not fit one file: choose smaller shards",
+                         count);
+    }
+    return CKPTD_OK;
 }
 
 static ckptd_code write_shard(weight *items, size_t count, const char *name, tensor_writer *writer,
@@ -81,12 +82,17 @@ static ckptd_code write_shard(weight *items, size_t count, const char *name, ten
     buffer header = {0};
     file created = FILE_CLOSED;
     ckptd_code code = make_header(items, count, &header, error);
-    code = code == CKPTD_OK ? file_create(&out->draft, name, false, &created, error) : code;
-    code = code == CKPTD_OK ? file_write(&created, header.data, header.size, 0, error) : code;
-    if (code == CKPTD_OK) {
-        code = tensor_writer_write(writer, items, count, &created, header.size, error);
+    if (code != CKPTD_OK) {
+        goto done;
     }
-    code = code == CKPTD_OK ? file_finish(&created, error) : code;
+    if (file_create(&out->draft, name, false, &created, error) != CKPTD_OK ||
+        file_write(&created, header.data, header.size, 0, error) != CKPTD_OK ||
+        tensor_writer_write(writer, items, count, &created, header.size, error) != CKPTD_OK) {
+        code = error_code(error);
+        goto done;
+    }
+    code = file_finish(&created, error);
+done:
     file_close(&created);
     buffer_free(&header);
     return code;

@@ -168,9 +168,10 @@ static ckptd_code settle_type(const ckptd_reader *reader, const choice *chosen, 
     item->size_bytes =
         item->entry->size_bytes / ckptd_dtype_size(stored) * ckptd_dtype_size(item->dtype);
     gathered->size_bytes += item->size_bytes;
-    return item->dtype != stored && chosen->whole != NULL
-               ? prefer_master(reader, chosen->whole, &gathered->names, item, error)
-               : CKPTD_OK;
+    if (item->dtype != stored && chosen->whole != NULL) {
+        return prefer_master(reader, chosen->whole, &gathered->names, item, error);
+    }
+    return CKPTD_OK;
 }
 
 /* A module's own tensors are one level below it. Deeper ones are pieces of something else. */

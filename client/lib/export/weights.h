@@ -3,20 +3,7 @@
 #define CKPTD_LIB_EXPORT_WEIGHTS_H
 
 #include "client/lib/export/models.h"
-
-typedef struct weight {
-    const char *name; /* in the export */
-    const ckptd_entry *entry;
-    ckptd_dtype dtype;
-    uint64_t size_bytes;
-} weight;
-
-/* Zeroed, it is empty. Free it whatever the result of a call. */
-typedef struct weights {
-    ARRAY(weight) list;
-    uint64_t size_bytes;
-    arena names;
-} weights;
+#include "client/lib/export/weight_list.h"
 
 ckptd_code weights_gather(const ckptd_reader *reader, const choice *chosen,
                           const ckptd_export_options *options, weights *gathered,

@@ -4,7 +4,7 @@
 #ifndef CKPTD_LIB_EXPORT_WRAPPERS_H
 #define CKPTD_LIB_EXPORT_WRAPPERS_H
 
-#include "client/lib/export/weights.h"
+#include "client/lib/export/weight_list.h"
 
 /* Takes those levels out of the names. A wrapper has no other child, so a level stays if anything
  * lies beside it. */

@@ -8,6 +8,7 @@
 #include "common/format/side_file.h"
 #include "common/tensor/strided.h"
 #include "common/tensor/tensor.h"
+#include "common/tensor/tensor_set.h"
 #include "common/util/text.h"
 
 /* More than any machine has, and too little to overflow. */
@@ -66,7 +67,7 @@ ckptd_code layout_make(const ckptd_tensor *tensors, size_t count, bool needs_dat
     table *listed = &layout->table;
     TRY(abi_import_tensors(tensors, count, needs_data, &listed->tensors, error));
     listed->count = count;
-    TRY(tensor_check_save(listed->tensors, count, ranks, &listed->further_shards, error));
+    TRY(tensor_set_check(listed->tensors, count, ranks, &listed->further_shards, error));
     TRY(replicas_check(listed->tensors, count, ranks, error));
     listed->offsets = calloc(count + 1, sizeof *listed->offsets);
     if (listed->offsets == NULL) {

@@ -1,4 +1,4 @@
-/* A bad manifest or index per rule. Each is sealed properly, so its checksum cannot catch it. */
+/* A bad manifest or index per rule. Each has a correct checksum, so that cannot catch it. */
 #include "common/format/checkpoint_index.h"
 #include "common/format/manifest.h"
 #include "common/store/posix.h"

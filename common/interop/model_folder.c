@@ -1,0 +1,78 @@
+#include "common/interop/model_folder.h"
+
+#include <assert.h>
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/util/size.h"
+#include "common/util/text.h"
+
+static const char *const known_names[] = {
+    MODEL_FOLDER_CONFIG,
+    "generation_config.json",
+    MODEL_FOLDER_ADAPTER_CONFIG,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+};
+
+const char *model_folder_side_file(size_t index)
+{
+    return index < COUNT_OF(known_names) ? known_names[index] : NULL;
+}
+
+char *model_folder_attachment_name(arena *memory, const char *path)
+{
+    const bool is_utf8 = text_is_utf8(path, strlen(path));
+    buffer name = {0};
+    buffer_append_text(&name, MODEL_FOLDER_ATTACHMENT_PREFIX);
+    for (const char *at = path; *at != '\0'; at++) {
+        const unsigned char byte = (unsigned char)*at;
+        if (byte < 0x20 || byte == 0x7f || byte == '%' || (byte >= 0x80 && !is_utf8)) {
+            buffer_printf(&name, "%%%02X", byte);
+        } else {
+            buffer_append(&name, at, 1);
+        }
+    }
+    char *kept = name.failed ? NULL : arena_strdup(memory, name.data);
+    buffer_free(&name);
+    return kept;
+}
+
+static void unescape(char *path)
+{
+    char *end = path;
+    for (; *path != '\0'; path++) {
+        if (path[0] == '%' && isxdigit((unsigned char)path[1]) &&
+            isxdigit((unsigned char)path[2])) {
+            *end++ = (char)strtol((const char[]){path[1], path[2], '\0'}, NULL, 16);
+            path += 2;
+        } else {
+            *end++ = *path;
+        }
+    }
+    *end = '\0';
+}
+
+char *model_folder_attachment_path(arena *memory, const char *entry_name)
+{
+    const size_t skipped = strlen(MODEL_FOLDER_ATTACHMENT_PREFIX);
+    assert(strncmp(entry_name, MODEL_FOLDER_ATTACHMENT_PREFIX, skipped) == 0);
+    char *path = arena_strdup(memory, entry_name + skipped);
+    if (path != NULL) {
+        unescape(path);
+    }
+    return path;
+}
