@@ -1,6 +1,10 @@
-ckptd_sources(sources . checkpoint commands doctor node top ui)
-add_executable(ckptctl ${sources})
-target_link_libraries(ckptctl PRIVATE ckptd_static ckptd_proto ckptd_encoder PkgConfig::cjson)
+# All but main.c is a library, which the unit tests link too.
+ckptd_sources(sources args checkpoint commands doctor node top ui)
+add_library(ckptd_cli STATIC ${sources})
+target_link_libraries(ckptd_cli PUBLIC ckptd_static ckptd_proto ckptd_encoder)
+
+add_executable(ckptctl main.c)
+target_link_libraries(ckptctl PRIVATE ckptd_cli)
 install(TARGETS ckptctl)
 
 if(NOT SKBUILD)

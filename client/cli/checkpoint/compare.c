@@ -1,5 +1,6 @@
 #include "client/cli/checkpoint/compare.h"
 
+#include <assert.h>
 #include <math.h>
 #include <string.h>
 
@@ -13,10 +14,16 @@ enum { BLOCK_ELEMENTS = 1024 };
 /* The type of a complex number's parts; any other stays. */
 static ckptd_dtype scalar_of(ckptd_dtype dtype)
 {
-    return dtype == CKPTD_COMPLEX32    ? CKPTD_FLOAT16
-           : dtype == CKPTD_COMPLEX64  ? CKPTD_FLOAT32
-           : dtype == CKPTD_COMPLEX128 ? CKPTD_FLOAT64
-                                       : dtype;
+    switch (dtype) {
+    case CKPTD_COMPLEX32:
+        return CKPTD_FLOAT16;
+    case CKPTD_COMPLEX64:
+        return CKPTD_FLOAT32;
+    case CKPTD_COMPLEX128:
+        return CKPTD_FLOAT64;
+    default:
+        return dtype;
+    }
 }
 
 static bool is_complex(ckptd_dtype dtype)
@@ -57,6 +64,7 @@ static double distance_of(double a, double b)
 static void compare_numbers(ckptd_dtype a_dtype, const char *a, ckptd_dtype b_dtype, const char *b,
                             size_t count, difference *found)
 {
+    assert(count <= BLOCK_ELEMENTS);
     double left[2 * BLOCK_ELEMENTS];
     double right[2 * BLOCK_ELEMENTS];
     const size_t parts = is_complex(a_dtype) ? 2 : 1;
@@ -103,7 +111,7 @@ static void compare_block(ckptd_dtype a_dtype, const char *a, ckptd_dtype b_dtyp
     }
 }
 
-static ckptd_code read_piece(const compared *side, uint64_t start, uint64_t count,
+static ckptd_code read_piece(const compare_side *side, uint64_t start, uint64_t count,
                              ckptd_error *error)
 {
     ckptd_tensor part = CKPTD_TENSOR_INIT;
@@ -119,9 +127,10 @@ static ckptd_code read_piece(const compared *side, uint64_t start, uint64_t coun
     return ckptd_reader_read(side->reader, &part, 1, error);
 }
 
-ckptd_code compare_values(const compared *a, const compared *b, difference *found,
+ckptd_code compare_values(const compare_side *a, const compare_side *b, difference *found,
                           ckptd_error *error)
 {
+    assert(compare_is_possible(a->entry, b->entry));
     const size_t a_bytes = ckptd_dtype_size(a->entry->dtype);
     const size_t b_bytes = ckptd_dtype_size(b->entry->dtype);
     *found = (difference){.elements = a->entry->size_bytes / a_bytes,

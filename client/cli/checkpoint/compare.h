@@ -16,11 +16,11 @@ typedef struct difference {
 } difference;
 
 /* One side: a checkpoint, and the entry at hand. */
-typedef struct compared {
+typedef struct compare_side {
     ckptd_reader *reader;
     const ckptd_entry *entry;
     char *piece; /* COMPARE_PIECE_BYTES */
-} compared;
+} compare_side;
 
 #define COMPARE_PIECE_BYTES ((size_t)32 << 20)
 
@@ -29,7 +29,7 @@ bool compare_same_shape(const ckptd_entry *a, const ckptd_entry *b);
 /* Whether the shapes are the same, and the dtypes either the same or of one kind of number. */
 bool compare_is_possible(const ckptd_entry *a, const ckptd_entry *b);
 
-ckptd_code compare_values(const compared *a, const compared *b, difference *found,
+ckptd_code compare_values(const compare_side *a, const compare_side *b, difference *found,
                           ckptd_error *error);
 
 #endif

@@ -1,10 +1,11 @@
 #include "client/cli/checkpoint/extra_files.h"
 
+#include <assert.h>
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
+#include "client/cli/ui/alloc.h"
 #include "client/cli/ui/output.h"
 #include "common/format/names.h"
 #include "common/fs/folder.h"
@@ -25,7 +26,7 @@ enum { MAX_PATH_BYTES = CKPTD_MAX_NAME_BYTES / 4 };
 static const struct {
     const char *pattern;
     const char *reason;
-} unwanted[] = {
+} skipped[] = {
     {"adapter_model.*", OTHER_ADAPTER},
     {ADAPTER_CONFIG, OTHER_ADAPTER},
     {"model.safetensors.index.json", OTHER_WEIGHTS},
@@ -39,63 +40,61 @@ static const struct {
     {".ckptd-export-*", NO_PART},
 };
 
-static bool is_adapter(const bundle *source)
+static bool is_adapter(const safetensors_model *source)
 {
     return fnmatch("*" ADAPTER_WEIGHTS, source->path, 0) == 0;
 }
 
-static bool exists(bundle *source, const char *path)
+static bool exists(safetensors_model *source, const char *path)
 {
-    struct stat status;
-    return lstat(safetensors_model_path(source, path), &status) == 0;
+    return input_file_exists(safetensors_model_path(source, path));
 }
 
-static const char *join(bundle *source, const char *parent, const char *name)
+static const char *join(safetensors_model *source, const char *parent, const char *name)
 {
-    return output_allocated(key_join(&source->memory, parent, name));
+    return alloc_check(key_join(&source->memory, parent, name));
 }
 
-static void leave_out(bundle *source, const char *path, const char *reason)
+static void leave_out(safetensors_model *source, const char *path, const char *reason)
 {
-    output_complain_of("%s is left out: %s", safetensors_model_path(source, path), reason);
-}
-
-static ckptd_code push(extras *found, attachment next, ckptd_error *error)
-{
-    return array_push(&found->attachments, next) ? CKPTD_OK : error_no_memory(error);
+    output_diagnostic("%s is left out: %s", safetensors_model_path(source, path), reason);
 }
 
 /* The weights are of use without it, so a file that cannot be opened does not end the import. */
-static ckptd_code attach(bundle *source, extras *found, const char *path, ckptd_error *error)
+static void attach(safetensors_model *source, extra_files *extras, const char *path)
 {
+    ckptd_error error;
     attachment next = {.path = path};
-    if (input_file_open(safetensors_model_path(source, path), &next.source, error) != CKPTD_OK) {
-        output_complain_of("%s; it is left out", error->message);
-        return CKPTD_OK;
+    if (input_file_open(safetensors_model_path(source, path), &next.source, &error) != CKPTD_OK) {
+        output_diagnostic("%s; it is left out", error.message);
+        return;
     }
     input_file_close(&next.source);
-    return push(found, next, error);
+    alloc_push(&extras->attachments, next);
 }
 
-static ckptd_code add_companion(bundle *source, extras *found, const char *name, ckptd_error *error)
+static ckptd_code add_side_file(safetensors_model *source, extra_files *extras, const char *name,
+                                ckptd_error *error)
 {
     const char *data = NULL;
     uint64_t size_bytes = 0;
     const ckptd_code code = input_file_load(safetensors_model_path(source, name),
-                                            CKPTD_MAX_FILE_BYTES - found->file_bytes,
+                                            CKPTD_MAX_FILE_BYTES - extras->file_bytes,
                                             &source->memory, &data, &size_bytes, error);
     if (code == CKPTD_ERR_LIMIT) {
-        return attach(source, found, name, error);
+        attach(source, extras, name);
+        return CKPTD_OK;
     }
     TRY(code);
-    found->files[found->file_count++] = (ckptd_file){name, data, size_bytes};
-    found->file_bytes += size_bytes;
+    assert(extras->file_count < CKPTD_MAX_FILES);
+    extras->files[extras->file_count++] = (ckptd_file){name, data, size_bytes};
+    extras->file_bytes += size_bytes;
     return CKPTD_OK;
 }
 
 /* An adapter may lie beside its base. With the adapter's config, the base would be exported as an
  * adapter. And an adapter is exported without a side file called config.json. */
-static bool is_companion(bundle *source, const char *name)
+static bool is_side_file(safetensors_model *source, const char *name)
 {
     if (strcmp(name, ADAPTER_CONFIG) == 0) {
         return is_adapter(source);
@@ -110,7 +109,7 @@ static bool is_companion(bundle *source, const char *name)
     return known != NULL;
 }
 
-static bool is_weights(const bundle *source, const char *path)
+static bool is_weights(const safetensors_model *source, const char *path)
 {
     bool is_found = strcmp(safetensors_model_last_part(source->path), path) == 0;
     for (size_t i = 0; i < source->files.count; i++) {
@@ -121,11 +120,12 @@ static bool is_weights(const bundle *source, const char *path)
 }
 
 /* NULL if it is to be taken. */
-static const char *reason_against(bundle *source, const char *path, const folder_item *item)
+static const char *reason_to_skip(safetensors_model *source, const char *path,
+                                  const folder_item *item)
 {
-    for (size_t i = 0; i < COUNT_OF(unwanted); i++) {
-        if (fnmatch(unwanted[i].pattern, path, FNM_PATHNAME) == 0) {
-            return unwanted[i].reason;
+    for (size_t i = 0; i < COUNT_OF(skipped); i++) {
+        if (fnmatch(skipped[i].pattern, path, FNM_PATHNAME) == 0) {
+            return skipped[i].reason;
         }
     }
     if (strlen(path) > MAX_PATH_BYTES) {
@@ -159,36 +159,36 @@ static ckptd_code list_sorted(const char *path, folder_items *list, ckptd_error 
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): no deeper than MAX_PATH_BYTES allows */
-static ckptd_code walk(bundle *source, extras *found, const char *below, ckptd_error *error)
+static void walk(safetensors_model *source, extra_files *extras, const char *below)
 {
+    ckptd_error error;
     folder_items list;
-    if (list_sorted(safetensors_model_path(source, below), &list, error) != CKPTD_OK) {
-        output_complain_of("%s; it is left out", error->message);
-        return CKPTD_OK;
+    if (list_sorted(safetensors_model_path(source, below), &list, &error) != CKPTD_OK) {
+        output_diagnostic("%s; it is left out", error.message);
+        return;
     }
-    ckptd_code code = CKPTD_OK;
     if (list.count == 0) {
-        code = push(found, (attachment){join(source, below, ""), {.fd = -1}}, error);
+        const attachment empty_folder = {join(source, below, ""), {.fd = -1}};
+        alloc_push(&extras->attachments, empty_folder);
     }
-    for (size_t i = 0; code == CKPTD_OK && i < list.count; i++) {
+    for (size_t i = 0; i < list.count; i++) {
         const char *path = join(source, below, list.items[i].name);
-        if (is_weights(source, path) || is_companion(source, path)) {
+        if (is_weights(source, path) || is_side_file(source, path)) {
             continue;
         }
-        const char *reason = reason_against(source, path, &list.items[i]);
+        const char *reason = reason_to_skip(source, path, &list.items[i]);
         if (reason != NULL) {
             leave_out(source, path, reason);
         } else if (list.items[i].is_folder) {
-            code = walk(source, found, path, error);
+            walk(source, extras, path);
         } else {
-            code = attach(source, found, path, error);
+            attach(source, extras, path);
         }
     }
     folder_items_free(&list);
-    return code;
 }
 
-static void mention_neighbours(bundle *source)
+static void warn_of_files_left_behind(safetensors_model *source)
 {
     if (exists(source, ADAPTER_CONFIG) && !is_adapter(source)) {
         leave_out(source, ADAPTER_CONFIG, OTHER_ADAPTER);
@@ -203,61 +203,63 @@ static void mention_neighbours(bundle *source)
     size_t count = 0;
     for (size_t i = 0; i < list.count; i++) {
         const char *name = list.items[i].name;
-        if (!is_weights(source, name) && !is_companion(source, name)) {
+        if (!is_weights(source, name) && !is_side_file(source, name)) {
             error_format_suffix(&note, "%s %s", count++ > 0 ? "," : "", name);
         }
     }
     folder_items_free(&list);
     if (count > 0) {
-        output_complain(note.message);
+        output_diagnostic("%s", note.message);
     }
 }
 
-ckptd_code extra_files_gather(bundle *source, extras *found, ckptd_error *error)
+ckptd_code extra_files_gather(safetensors_model *source, extra_files *extras, ckptd_error *error)
 {
     if (source->folder == NULL) {
         return CKPTD_OK;
     }
     const char *name = NULL;
     for (size_t i = 0; (name = model_folder_side_file(i)) != NULL; i++) {
-        if (exists(source, name) && is_companion(source, name)) {
-            TRY(add_companion(source, found, name, error));
+        if (exists(source, name) && is_side_file(source, name)) {
+            TRY(add_side_file(source, extras, name, error));
         }
     }
     if (!source->is_folder) {
-        mention_neighbours(source);
+        warn_of_files_left_behind(source);
         return CKPTD_OK;
     }
     const bool keeps_name = is_weights(source, "model.safetensors") ||
                             is_weights(source, "model.safetensors.index.json") ||
                             (is_weights(source, ADAPTER_WEIGHTS) && exists(source, ADAPTER_CONFIG));
     if (!keeps_name) {
-        output_complain_of("an export will have the weights of %s as model.safetensors",
-                           source->path);
+        output_diagnostic("an export will have the weights of %s as model.safetensors",
+                          source->path);
     }
-    return walk(source, found, "", error);
+    walk(source, extras, "");
+    return CKPTD_OK;
 }
 
-ckptd_code extra_files_read(extras *found, size_t index, uint64_t offset, void *target,
+ckptd_code extra_files_read(extra_files *extras, size_t index, uint64_t offset, void *target,
                             uint64_t size_bytes, ckptd_error *error)
 {
-    attachment *wanted = &found->attachments.items[index];
-    if (found->reading != wanted) {
-        if (found->reading != NULL) {
-            input_file_close(&found->reading->source);
+    assert(index < extras->attachments.count);
+    attachment *wanted = &extras->attachments.items[index];
+    if (extras->reading != wanted) {
+        if (extras->reading != NULL) {
+            input_file_close(&extras->reading->source);
         }
-        input again;
+        input_file again;
         TRY(input_file_open(wanted->source.path, &again, error));
         wanted->source.fd = again.fd; /* and it must still be as it was when it was listed */
-        found->reading = wanted;
+        extras->reading = wanted;
     }
     return input_file_read(&wanted->source, target, size_bytes, offset, error);
 }
 
-void extra_files_free(extras *found)
+void extra_files_free(extra_files *extras)
 {
-    if (found->reading != NULL) {
-        input_file_close(&found->reading->source);
+    if (extras->reading != NULL) {
+        input_file_close(&extras->reading->source);
     }
-    free(found->attachments.items);
+    free(extras->attachments.items);
 }

@@ -7,7 +7,7 @@
 #include "common/tensor/name_map.h"
 
 typedef struct safetensors_model_file {
-    input source;
+    input_file source;
     uint64_t data_offset;
     safetensors_header header;
 } safetensors_model_file;
@@ -24,7 +24,7 @@ typedef struct safetensors_model_tie {
     size_t target;
 } safetensors_model_tie;
 
-typedef struct bundle {
+typedef struct safetensors_model {
     const char *path;   /* of the sole file, or of the index */
     const char *folder; /* where its configs lie; NULL for a file that is no model's */
     bool is_folder;     /* the user named that folder, and not a file in it */
@@ -33,22 +33,22 @@ typedef struct bundle {
     ARRAY(safetensors_model_tie) ties;
     name_map names; /* of the tensors */
     arena memory;
-} bundle;
+} safetensors_model;
 
 /* `path` is a file, an index or a folder. Every header is checked, and no tensor is read. Whatever
  * the result, safetensors_model_close must follow. */
-ckptd_code safetensors_model_open(const char *path, bundle *opened, ckptd_error *error);
+ckptd_code safetensors_model_open(const char *path, safetensors_model *model, ckptd_error *error);
 
 /* Reads a part of tensor number `index`. */
-ckptd_code safetensors_model_read(const bundle *opened, size_t index, uint64_t offset, void *target,
-                                  uint64_t size_bytes, ckptd_error *error);
+ckptd_code safetensors_model_read(const safetensors_model *model, size_t index, uint64_t offset,
+                                  void *target, uint64_t size_bytes, ckptd_error *error);
 
 /* "<folder>/<name>", which lasts until safetensors_model_close. */
-const char *safetensors_model_path(bundle *opened, const char *name);
+const char *safetensors_model_path(safetensors_model *model, const char *name);
 
 /* What follows the last "/". */
 const char *safetensors_model_last_part(const char *path);
 
-void safetensors_model_close(bundle *opened);
+void safetensors_model_close(safetensors_model *model);
 
 #endif

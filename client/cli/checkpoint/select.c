@@ -8,27 +8,27 @@
 #include "common/interop/foreign_formats.h"
 #include "common/util/error.h"
 
-ckptd_code select_checkpoints(const arguments *given, selection *chosen, ckptd_error *error)
+ckptd_code select_checkpoints(const arguments *args, selection *chosen, ckptd_error *error)
 {
     *chosen = (selection){0};
-    TRY(ckptd_list(given->path, &chosen->listing, error));
+    TRY(ckptd_list(args->path, &chosen->listing, error));
     chosen->end = ckptd_listing_count(chosen->listing);
-    error_format(error, CKPTD_ERR_EMPTY, "%s has no ckptd checkpoint", given->path);
-    if (chosen->end == 0 && foreign_formats_mention(given->path, error)) {
-        output_complain(error->message);
+    error_format(error, CKPTD_ERR_EMPTY, "%s has no ckptd checkpoint", args->path);
+    if (chosen->end == 0 && foreign_formats_mention(args->path, error)) {
+        output_diagnostic("%s", error->message);
     }
-    if (!given->has_step) {
+    if (!args->has_step) {
         return CKPTD_OK;
     }
     for (; chosen->end > 0; chosen->end--) {
         chosen->first = chosen->end - 1;
-        if (ckptd_listing_get(chosen->listing, chosen->first)->step == given->step) {
+        if (ckptd_listing_get(chosen->listing, chosen->first)->step == args->step) {
             return CKPTD_OK;
         }
     }
     ckptd_listing_free(chosen->listing);
     return error_set(error, CKPTD_ERR_NOT_FOUND, "%s has no checkpoint of step %" PRId64,
-                     given->path, given->step);
+                     args->path, args->step);
 }
 
 const char *checkpoint_name(const ckptd_info *info)

@@ -2,10 +2,10 @@
 #ifndef CKPTD_CLI_CHECKPOINT_SELECT_H
 #define CKPTD_CLI_CHECKPOINT_SELECT_H
 
-#include <cJSON.h>
+#include <cjson/cJSON.h>
 
 #include "ckptd.h"
-#include "client/cli/command.h"
+#include "client/cli/args/command.h"
 #include "common/util/text.h"
 
 /* The listing's checkpoints from `first` up to, but not including, `end`. */
@@ -16,7 +16,7 @@ typedef struct selection {
 } selection;
 
 /* After success, the caller frees the listing. An absent step is CKPTD_ERR_NOT_FOUND. */
-ckptd_code select_checkpoints(const arguments *given, selection *chosen, ckptd_error *error);
+ckptd_code select_checkpoints(const arguments *args, selection *chosen, ckptd_error *error);
 
 /* The last part of the folder's path. */
 const char *checkpoint_name(const ckptd_info *info);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/cli/ui/output.h"
+#include "client/cli/ui/alloc.h"
 #include "common/util/json.h"
 #include "common/util/text.h"
 
@@ -36,83 +36,84 @@ static void append_level(buffer *name, const char *key, size_t position)
 }
 
 /* In a key path, a number stands for an int key. */
-static void descend(tree *made, const char *level)
+static void descend(state_tree *tree, const char *level)
 {
     uint64_t number = 0;
     const char *rest = text_parse_count(level, &number);
-    buffer_append_text(&made->structure, "[\"dict\",[");
+    buffer_append_text(&tree->structure, "[\"dict\",[");
     if (rest != NULL && *rest == '\0' && (level[0] != '0' || level[1] == '\0')) {
-        buffer_append_text(&made->structure, level);
-        buffer_append_text(&made->prefix, level);
+        buffer_append_text(&tree->structure, level);
+        buffer_append_text(&tree->prefix, level);
     } else {
-        json_quote(&made->structure, level);
-        append_level(&made->prefix, level, 0);
+        json_quote(&tree->structure, level);
+        append_level(&tree->prefix, level, 0);
     }
-    buffer_append_text(&made->structure, "],[");
-    buffer_append_text(&made->prefix, "/");
-    made->depth++;
+    buffer_append_text(&tree->structure, "],[");
+    buffer_append_text(&tree->prefix, "/");
+    tree->depth++;
 }
 
-ckptd_code state_tree_begin(tree *made, const char *key, ckptd_error *error)
+ckptd_code state_tree_begin(state_tree *tree, const char *key, ckptd_error *error)
 {
-    *made = (tree){0};
-    buffer_append_text(&made->structure, "{\"version\":1,\"root\":");
-    char *rest = *key != '\0' ? output_allocated(arena_strdup(&made->names, key)) : NULL;
+    *tree = (state_tree){0};
+    buffer_append_text(&tree->structure, "{\"version\":1,\"root\":");
+    char *rest = *key != '\0' ? alloc_check(arena_strdup(&tree->names, key)) : NULL;
     while (rest != NULL) {
         const char *level = strsep(&rest, "/");
-        if (*level == '\0' || made->depth == MAX_DEPTH) {
+        if (*level == '\0' || tree->depth == MAX_DEPTH) {
             return error_set(error, CKPTD_ERR_INVALID,
                              "the key '%.200s' has an empty level, or over %d levels", key,
                              MAX_DEPTH);
         }
-        descend(made, level);
+        descend(tree, level);
     }
-    buffer_append_text(&made->structure, "[\"dict\",[");
+    buffer_append_text(&tree->structure, "[\"dict\",[");
     return CKPTD_OK;
 }
 
-const char *state_tree_add(tree *made, const char *key)
+const char *state_tree_add(state_tree *tree, const char *key)
 {
     buffer text = {0};
-    buffer_append_text(&text, made->prefix.data != NULL ? made->prefix.data : "");
-    append_level(&text, key, made->count);
-    const char *name = output_allocated(text.failed ? NULL : arena_strdup(&made->names, text.data));
+    buffer_append_text(&text, tree->prefix.data != NULL ? tree->prefix.data : "");
+    append_level(&text, key, tree->count);
+    const char *name = alloc_check(arena_strdup(&tree->names, alloc_text(&text)));
     buffer_free(&text);
 
-    const char *comma = made->count++ > 0 ? "," : "";
-    buffer_append_text(&made->structure, comma);
-    json_quote(&made->structure, key);
-    buffer_printf(&made->values, "%s[\"tensor\",", comma);
-    json_quote(&made->values, name);
-    buffer_append_text(&made->values, "]");
+    const char *comma = tree->count++ > 0 ? "," : "";
+    buffer_append_text(&tree->structure, comma);
+    json_quote(&tree->structure, key);
+    buffer_printf(&tree->values, "%s[\"tensor\",", comma);
+    json_quote(&tree->values, name);
+    buffer_append_text(&tree->values, "]");
     return name;
 }
 
-ckptd_code state_tree_finish(tree *made, ckptd_error *error)
+ckptd_code state_tree_finish(state_tree *tree, ckptd_error *error)
 {
-    buffer_printf(&made->structure, "],[%s]]", made->values.data != NULL ? made->values.data : "");
-    for (size_t i = 0; i < made->depth; i++) {
-        buffer_append_text(&made->structure, "]]");
+    buffer_printf(&tree->structure, "],[%s]]", tree->values.data != NULL ? tree->values.data : "");
+    for (size_t i = 0; i < tree->depth; i++) {
+        buffer_append_text(&tree->structure, "]]");
     }
-    buffer_append_text(&made->structure, "}");
+    buffer_append_text(&tree->structure, "}");
 
-    if (made->prefix.size > 0) {
-        made->prefix.data[--made->prefix.size] = '\0';
+    if (tree->prefix.size > 0) {
+        tree->prefix.data[--tree->prefix.size] = '\0';
     }
-    buffer_append_text(&made->records, "{\"models\":[{\"key\":");
-    json_quote(&made->records, made->prefix.size > 0 ? made->prefix.data : "");
-    buffer_append_text(&made->records, "}]}");
-    return made->structure.failed || made->records.failed || made->prefix.failed ||
-                   made->values.failed
-               ? error_no_memory(error)
-               : CKPTD_OK;
+    buffer_append_text(&tree->records, "{\"models\":[{\"key\":");
+    json_quote(&tree->records, tree->prefix.size > 0 ? tree->prefix.data : "");
+    buffer_append_text(&tree->records, "}]}");
+    if (tree->structure.failed || tree->records.failed || tree->prefix.failed ||
+        tree->values.failed) {
+        return error_no_memory(error);
+    }
+    return CKPTD_OK;
 }
 
-void state_tree_free(tree *made)
+void state_tree_free(state_tree *tree)
 {
-    buffer_free(&made->structure);
-    buffer_free(&made->records);
-    buffer_free(&made->prefix);
-    buffer_free(&made->values);
-    arena_free(&made->names);
+    buffer_free(&tree->structure);
+    buffer_free(&tree->records);
+    buffer_free(&tree->prefix);
+    buffer_free(&tree->values);
+    arena_free(&tree->names);
 }

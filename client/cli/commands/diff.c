@@ -4,6 +4,9 @@
 
 #include "client/cli/checkpoint/compare.h"
 #include "client/cli/checkpoint/select.h"
+#include "client/cli/commands/commands.h"
+#include "client/cli/ui/alloc.h"
+#include "client/cli/ui/escape.h"
 #include "client/cli/ui/output.h"
 #include "client/cli/ui/progress.h"
 #include "client/cli/ui/table.h"
@@ -18,8 +21,8 @@ typedef struct change {
 } change;
 
 typedef struct comparison {
-    compared a;
-    compared b;
+    compare_side a;
+    compare_side b;
     ARRAY(change) changes;
     size_t added;
     size_t removed;
@@ -32,28 +35,29 @@ typedef struct comparison {
 
 static void note_warning(void *user, const char *message)
 {
-    output_complain(message);
+    output_diagnostic("%s", message);
     ((comparison *)user)->fell_back = true;
 }
 
-static ckptd_code open_side(comparison *all, compared *side, const arguments *given,
+static ckptd_code open_side(comparison *all, compare_side *side, const arguments *args,
                             ckptd_error *error)
 {
     const bool is_first = side == &all->a;
     ckptd_read_options options = CKPTD_READ_OPTIONS_INIT;
     options.hooks = (ckptd_hooks){.warn = note_warning, .user = all};
-    options.step = is_first ? given->step : given->second_step;
-    options.has_step = is_first ? given->has_step : given->has_second_step;
-    options.rank = given->rank;
-    side->piece = output_allocated(malloc(COMPARE_PIECE_BYTES));
-    TRY(ckptd_reader_open(is_first ? given->path : given->second_path, &options, &side->reader,
+    options.step = is_first ? args->step : args->second_step;
+    options.has_step = is_first ? args->has_step : args->has_second_step;
+    options.rank = args->rank;
+    side->piece = alloc_check(malloc(COMPARE_PIECE_BYTES));
+    TRY(ckptd_reader_open(is_first ? args->path : args->second_path, &options, &side->reader,
                           error));
     const ckptd_info *info = ckptd_reader_info(side->reader);
-    return given->rank < info->ranks
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_NOT_FOUND,
-                           "%s has no rank %" PRIu64 ": it was saved by %" PRIu32, info->path,
-                           given->rank, info->ranks);
+    if (args->rank >= info->ranks) {
+        return error_set(error, CKPTD_ERR_NOT_FOUND,
+                         "%s has no rank %" PRIu64 ": it was saved by %" PRIu32, info->path,
+                         args->rank, info->ranks);
+    }
+    return CKPTD_OK;
 }
 
 static const ckptd_entry *as_tensor(const ckptd_entry *entry)
@@ -67,8 +71,8 @@ static const difference *largest(const comparison *all)
 }
 
 /* Either entry may be NULL. */
-static ckptd_code examine(comparison *all, const ckptd_entry *a, const ckptd_entry *b,
-                          ckptd_error *error)
+static ckptd_code compare_entry(comparison *all, const ckptd_entry *a, const ckptd_entry *b,
+                                ckptd_error *error)
 {
     change found = {as_tensor(a), as_tensor(b), a && b && compare_is_possible(a, b), {0}};
     if (found.has_values) {
@@ -81,12 +85,17 @@ static ckptd_code examine(comparison *all, const ckptd_entry *a, const ckptd_ent
     if (found.a == NULL && found.b == NULL) {
         return CKPTD_OK;
     }
-    ++*(is_same           ? &all->same
-        : found.a == NULL ? &all->added
-        : found.b == NULL ? &all->removed
-                          : &all->changed);
-    if (!is_same && !array_push(&all->changes, found)) {
-        return error_no_memory(error);
+    if (is_same) {
+        all->same++;
+        return CKPTD_OK;
+    }
+    alloc_push(&all->changes, found);
+    if (found.a == NULL) {
+        all->added++;
+    } else if (found.b == NULL) {
+        all->removed++;
+    } else {
+        all->changed++;
     }
     if (found.values.largest > (largest(all) != NULL ? largest(all)->largest : 0)) {
         all->largest_at = all->changes.count;
@@ -105,19 +114,19 @@ static uint64_t comparable_bytes(const comparison *all)
     return total_bytes;
 }
 
-static ckptd_code compare_all(comparison *all, const arguments *given, ckptd_error *error)
+static ckptd_code compare_all(comparison *all, const arguments *args, ckptd_error *error)
 {
-    TRY(open_side(all, &all->a, given, error));
-    TRY(open_side(all, &all->b, given, error));
+    TRY(open_side(all, &all->a, args, error));
+    TRY(open_side(all, &all->b, args, error));
     progress_begin(comparable_bytes(all), "comparing");
     for (size_t i = 0; i < ckptd_reader_count(all->a.reader); i++) {
         const ckptd_entry *entry = ckptd_reader_entry(all->a.reader, i);
-        TRY(examine(all, entry, ckptd_reader_find(all->b.reader, entry->name), error));
+        TRY(compare_entry(all, entry, ckptd_reader_find(all->b.reader, entry->name), error));
     }
     for (size_t i = 0; i < ckptd_reader_count(all->b.reader); i++) {
         const ckptd_entry *entry = ckptd_reader_entry(all->b.reader, i);
         if (ckptd_reader_find(all->a.reader, entry->name) == NULL) {
-            TRY(examine(all, NULL, entry, error));
+            TRY(compare_entry(all, NULL, entry, error));
         }
     }
     return CKPTD_OK;
@@ -125,7 +134,10 @@ static ckptd_code compare_all(comparison *all, const arguments *given, ckptd_err
 
 static const char *verb_of(const change *one)
 {
-    return one->a == NULL ? "added" : one->b == NULL ? "removed" : "changed";
+    if (one->a == NULL) {
+        return "added";
+    }
+    return one->b == NULL ? "removed" : "changed";
 }
 
 static const ckptd_entry *either(const change *one)
@@ -148,7 +160,7 @@ static void add_values(buffer *text, const difference *values)
     }
 }
 
-static void add_row(grid *rows, const change *one)
+static void add_row(table *rows, const change *one)
 {
     const ckptd_entry *first = either(one);
     buffer text = {0};
@@ -163,7 +175,7 @@ static void add_row(grid *rows, const change *one)
     }
     table_add(rows, "%s", verb_of(one));
     table_add(rows, "%s", first->name);
-    table_add(rows, "%s", (char *)output_allocated(text.failed ? NULL : text.data));
+    table_add(rows, "%s", alloc_text(&text));
     buffer_free(&text);
 }
 
@@ -172,20 +184,20 @@ static void print_text(const comparison *all)
     const ckptd_info *a = ckptd_reader_info(all->a.reader);
     const ckptd_info *b = ckptd_reader_info(all->b.reader);
     fputs("A: ", stdout);
-    output_text(stdout, a->path);
+    escape_print(stdout, a->path);
     fputs("\nB: ", stdout);
-    output_text(stdout, b->path);
+    escape_print(stdout, b->path);
     putchar('\n');
-    grid rows = {.alignment = "lll"};
+    table rows = {.alignment = "lll"};
     for (size_t i = 0; i < all->changes.count; i++) {
         add_row(&rows, &all->changes.items[i]);
     }
-    table_print(&rows);
+    table_print(&rows, stdout);
     printf("%zu added, %zu removed, %zu changed, %zu the same\n", all->added, all->removed,
            all->changed, all->same);
     if (largest(all) != NULL) {
         printf("largest difference: %g in ", largest(all)->largest);
-        output_text(stdout, either(&all->changes.items[all->largest_at - 1])->name);
+        escape_print(stdout, either(&all->changes.items[all->largest_at - 1])->name);
         putchar('\n');
     }
     if (all->changes.count == 0 && all->rest_differs) {
@@ -237,18 +249,18 @@ static void print_json(const comparison *all)
     output_json(reply);
 }
 
-static exit_status run_diff(const arguments *given)
+static exit_status run_diff(const arguments *args)
 {
     comparison all = {0};
     ckptd_error error;
     exit_status status = EXIT_FAILED;
-    const ckptd_code code = compare_all(&all, given, &error);
+    const ckptd_code code = compare_all(&all, args, &error);
     progress_end();
     if (code != CKPTD_OK) {
-        output_failure(given, &error);
+        output_failure(args->json, &error);
     } else {
-        (given->json ? print_json : print_text)(&all);
-        status = all.changes.count == 0 && !all.fell_back ? EXIT_FINE : EXIT_FAILED;
+        (args->json ? print_json : print_text)(&all);
+        status = all.changes.count == 0 && !all.fell_back ? EXIT_OK : EXIT_FAILED;
     }
     free(all.changes.items);
     free(all.a.piece);

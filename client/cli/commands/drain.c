@@ -1,41 +1,46 @@
-/* ckptctl drain. */
+/* ckptctl drain.
+ *
+ * It sends a status and a drain together. The status is answered at once, which tells a daemon that
+ * is busy writing from one that hangs. The drain is answered when the saves are durable, and with
+ * --stop the daemon then hangs up.
+ *
+ * With no daemon there is nothing to drain, unless its socket shows that it was killed. After a
+ * timeout the daemon goes on draining. */
+#include "client/cli/commands/commands.h"
 #include "client/cli/node/health.h"
 #include "client/cli/node/reply_fields.h"
 #include "client/cli/ui/output.h"
 #include "common/util/clock.h"
+#include "proto/replies.h"
 
 enum { REMINDER_MS = 10000 };
-
-/* The answer to status tells a daemon that is busy writing from one that hangs. */
-#define STATUS "{\"op\":\"status\"}\n"
-#define DRAIN STATUS "{\"op\":\"drain\"}\n"
-#define DRAIN_AND_STOP STATUS "{\"op\":\"drain\",\"stop\":true}\n"
 
 static void warn_of_failures(const cJSON *status, const char *list)
 {
     for (const cJSON *run = field_first(status, list); run != NULL; run = run->next) {
         if (field_flag(run, "failing")) {
-            output_complain_of("before the drain, %s%s had failed: %s", field_text(run, "path"),
-                               field_rank(run).text,
-                               field_text(field(run, "last_error"), "message"));
+            output_diagnostic("before the drain, %s%s had failed: %s", field_text(run, "path"),
+                              field_rank(run).text,
+                              field_text(field(run, "last_error"), "message"));
         }
     }
 }
 
 /* Waits for the reply or, with no place for one, for the daemon to hang up. */
-static ckptd_code await(dialogue *talk, uint64_t began_ms, uint64_t limit_ms, cJSON **reply,
+static ckptd_code await(client *connection, uint64_t began_ms, uint64_t limit_ms, cJSON **reply,
                         ckptd_error *error)
 {
     const char *what = reply != NULL ? "finish its saves" : "stop";
-    const char *path = talk->place.socket.sun_path;
+    const char *path = connection->place.socket.sun_path;
     for (;;) {
         const uint64_t left_ms = limit_ms - size_min(limit_ms, clock_ms() - began_ms);
         const uint64_t slice_ms = size_min(left_ms, REMINDER_MS);
         cJSON *unasked = NULL;
-        const ckptd_code code = reply != NULL ? client_reply(talk, slice_ms, reply, error)
-                                              : client_next(talk, slice_ms, &unasked, error);
+        const ckptd_code code = reply != NULL
+                                    ? client_read_reply(connection, slice_ms, reply, error)
+                                    : client_read_line(connection, slice_ms, &unasked, error);
         cJSON_Delete(unasked);
-        if (code != CKPTD_ERR_TIMEOUT || talk->input.ended) {
+        if (code != CKPTD_ERR_TIMEOUT || connection->input.ended) {
             return code;
         }
         if (left_ms <= REMINDER_MS) {
@@ -43,81 +48,110 @@ static ckptd_code await(dialogue *talk, uint64_t began_ms, uint64_t limit_ms, cJ
                              "the daemon on %s did not %s within %s; it goes on trying", path, what,
                              text_duration(limit_ms).text);
         }
-        output_complain_of("waiting for the daemon on %s to %s (%s so far): see `ckptctl status`",
-                           path, what, text_duration(clock_ms() - began_ms).text);
+        output_diagnostic("waiting for the daemon on %s to %s (%s so far): see `ckptctl status`",
+                          path, what, text_duration(clock_ms() - began_ms).text);
     }
 }
 
-static ckptd_code drain(dialogue *talk, const arguments *given, cJSON **reply, ckptd_error *error)
+static ckptd_code drain(client *connection, const arguments *args, cJSON **reply,
+                        ckptd_error *error)
 {
     const uint64_t began_ms = clock_ms();
-    const uint64_t limit_ms = given->timeout_ms != 0 ? given->timeout_ms : CLIENT_NO_LIMIT;
+    const uint64_t limit_ms = args->timeout_ms != 0 ? args->timeout_ms : CLIENT_NO_LIMIT;
+    client_send(connection, &(request_message){.op = REQUEST_STATUS});
+    client_send(connection, &(request_message){.op = REQUEST_DRAIN, .drain.stop = args->stop});
     cJSON *status = NULL;
-    TRY(client_reply(talk, given->timeout_ms != 0 ? limit_ms : CLIENT_USUAL_TIMEOUT_MS, &status,
-                     error));
+    TRY(client_read_reply(connection, args->timeout_ms != 0 ? limit_ms : CLIENT_DEFAULT_TIMEOUT_MS,
+                          &status, error));
     warn_of_failures(status, "runs");
     warn_of_failures(status, "ended");
     cJSON_Delete(status);
-    TRY(await(talk, began_ms, limit_ms, reply, error));
-    return given->stop ? await(talk, began_ms, limit_ms, NULL, error) : CKPTD_OK;
+    TRY(await(connection, began_ms, limit_ms, reply, error));
+    return args->stop ? await(connection, began_ms, limit_ms, NULL, error) : CKPTD_OK;
 }
 
-/* It deletes the reply. */
-static exit_status report(cJSON *reply, const arguments *given)
+static exit_status report(const cJSON *json, const drain_reply *reply, const arguments *args)
 {
-    const uint64_t durable = field_count(reply, "saves_durable");
-    const uint64_t failed = field_count(reply, "saves_failed");
-    for (const cJSON *save = field_first(reply, "failed"); save != NULL; save = save->next) {
-        output_complain_of("step %s of %s%s failed: %s", field_digits(save, "step").text,
-                           field_text(save, "path"), field_rank(save).text,
-                           field_text(field(save, "error"), "message"));
+    for (size_t i = 0; i < reply->failed_count; i++) {
+        const drain_failure *save = &reply->failed[i];
+        short_text rank = {""};
+        if (save->rank > 0) {
+            snprintf(rank.text, sizeof rank.text, " rank %" PRIu32, save->rank);
+        }
+        output_diagnostic("step %" PRId64 " of %s%s failed: %s", save->step, save->path, rank.text,
+                          save->error.message);
     }
-    if (given->json) {
-        cJSON_ReplaceItemInObjectCaseSensitive(reply, "ok", cJSON_CreateBool(failed == 0));
-        output_json(reply);
+    const bool is_ok = reply->saves_failed == 0;
+    if (args->json) {
+        cJSON *shown = cJSON_Duplicate(json, true);
+        cJSON_ReplaceItemInObjectCaseSensitive(shown, "ok", cJSON_CreateBool(is_ok));
+        output_json(shown);
     } else {
-        printf("%" PRIu64 " save%s made durable, %" PRIu64 " failed%s\n", durable,
-               output_plural(durable), failed, given->stop ? "; the daemon has stopped" : "");
-        cJSON_Delete(reply);
+        printf("%" PRIu64 " save%s made durable, %" PRIu64 " failed%s\n", reply->saves_durable,
+               output_plural(reply->saves_durable), reply->saves_failed,
+               args->stop ? "; the daemon has stopped" : "");
     }
-    return failed == 0 ? EXIT_FINE : EXIT_FAILED;
+    return is_ok ? EXIT_OK : EXIT_FAILED;
+}
+
+static exit_status decode_and_report(const cJSON *json, const arguments *args)
+{
+    arena memory = {0};
+    reply_message reply;
+    ckptd_error error;
+    exit_status status = EXIT_FAILED;
+    if (reply_decode(json, &memory, &reply, &error) != CKPTD_OK) {
+        error_format_prefix(&error, "the reply to the drain");
+        output_failure(args->json, &error);
+    } else if (reply.op != REQUEST_DRAIN) {
+        error_format(&error, CKPTD_ERR_PROTOCOL, "the daemon's reply is not one to a drain");
+        output_failure(args->json, &error);
+    } else {
+        status = report(json, &reply.drain, args);
+    }
+    arena_free(&memory);
+    return status;
 }
 
 /* A daemon that ended in order had written everything. One that was killed may not have. */
-static exit_status report_absence(const address *place, const arguments *given, ckptd_error *error)
+static exit_status report_absence(const address *place, const arguments *args, ckptd_error *error)
 {
-    if (health_of_daemon(&(answer){.place = *place, .error = *error}) == DAEMON_STALE) {
+    if (health_of_daemon(&(daemon_answer){.place = *place, .error = *error}) == DAEMON_STALE) {
         error_format_suffix(error, ": it was killed, and may have lost saves");
-        return discovery_failure(given, error);
+        return discovery_failure(args, error);
     }
-    if (given->json) {
+    if (args->json) {
         puts("{\"ok\":true,\"saves_durable\":0,\"saves_failed\":0,\"failed\":[],\"stopping\":"
              "false}");
     }
-    output_complain_of("nothing to drain: %s", error->message);
-    return EXIT_FINE;
+    output_diagnostic("nothing to drain: %s", error->message);
+    return EXIT_OK;
 }
 
-static exit_status run_drain(const arguments *given)
+static exit_status run_drain(const arguments *args)
 {
     address place;
     ckptd_error error;
-    if (address_resolve(given->socket_path, &place, &error) != CKPTD_OK) {
-        return output_failure(given, &error);
+    if (address_resolve(args->socket_path, &place, &error) != CKPTD_OK) {
+        return output_failure(args->json, &error);
     }
-    dialogue talk;
+    client connection;
     cJSON *reply = NULL;
-    ckptd_code code = client_begin(&talk, &place, given->stop ? DRAIN_AND_STOP : DRAIN, &error);
+    ckptd_code code = client_open(&connection, &place, &error);
     if (code == CKPTD_OK) {
-        code = drain(&talk, given, &reply, &error);
+        code = drain(&connection, args, &reply, &error);
     }
-    client_end(&talk);
+    client_close(&connection);
+    exit_status status = EXIT_FAILED;
     if (code == CKPTD_OK) {
-        return report(reply, given);
+        status = decode_and_report(reply, args);
+    } else if (code == CKPTD_ERR_NOT_FOUND) {
+        status = report_absence(&place, args, &error);
+    } else {
+        output_failure(args->json, &error);
     }
     cJSON_Delete(reply);
-    return code == CKPTD_ERR_NOT_FOUND ? report_absence(&place, given, &error)
-                                       : output_failure(given, &error);
+    return status;
 }
 
 const command command_drain = {

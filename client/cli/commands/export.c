@@ -1,4 +1,6 @@
 /* ckptctl export */
+#include "client/cli/commands/commands.h"
+#include "client/cli/ui/escape.h"
 #include "client/cli/ui/output.h"
 #include "client/cli/ui/progress.h"
 #include "client/cli/ui/signals.h"
@@ -10,46 +12,46 @@ static void note_progress(void *written_bytes, uint64_t done_bytes, uint64_t tot
     *(uint64_t *)written_bytes = done_bytes;
 }
 
-static void print_result(const arguments *given, uint64_t written_bytes)
+static void print_result(const arguments *args, uint64_t written_bytes)
 {
-    if (given->json) {
+    if (args->json) {
         cJSON *reply = cJSON_CreateObject();
         cJSON_AddTrueToObject(reply, "ok");
-        cJSON_AddStringToObject(reply, "path", given->second_path);
+        cJSON_AddStringToObject(reply, "path", args->second_path);
         output_add_count(reply, "raw_bytes", written_bytes);
         output_json(reply);
     } else {
         printf("exported %s to ", text_size(written_bytes).text);
-        output_text(stdout, given->second_path);
+        escape_print(stdout, args->second_path);
         putchar('\n');
     }
 }
 
-static exit_status run_export(const arguments *given)
+static exit_status run_export(const arguments *args)
 {
     uint64_t written_bytes = 0;
     ckptd_export_options options = CKPTD_EXPORT_OPTIONS_INIT;
     options.hooks =
         (ckptd_hooks){output_warning, signals_interrupted, note_progress, &written_bytes};
-    options.step = given->step;
-    options.has_step = given->has_step;
-    options.key = given->key;
-    options.dtype = given->dtype;
-    options.max_shard_bytes = given->max_shard_bytes;
-    options.force = given->force;
+    options.step = args->step;
+    options.has_step = args->has_step;
+    options.key = args->key;
+    options.dtype = args->dtype;
+    options.max_shard_bytes = args->max_shard_bytes;
+    options.force = args->force;
     signals_defer(); /* so that the drafts are removed first */
     progress_begin(0, "exporting");
     ckptd_error error;
-    const ckptd_code code = ckptd_export(given->path, given->second_path, &options, &error);
+    const ckptd_code code = ckptd_export(args->path, args->second_path, &options, &error);
     progress_end();
     if (code == CKPTD_ERR_INTERRUPTED) {
         signals_deliver();
     }
     if (code != CKPTD_OK) {
-        return output_failure(given, &error);
+        return output_failure(args->json, &error);
     }
-    print_result(given, written_bytes);
-    return EXIT_FINE;
+    print_result(args, written_bytes);
+    return EXIT_OK;
 }
 
 const command command_export = {

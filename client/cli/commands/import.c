@@ -1,4 +1,10 @@
-/* ckptctl import */
+/* ckptctl import.
+ *
+ * It checks every header of the model, lists the other files of its folder, and describes them all
+ * as one save. The library then calls read_tensor for their bytes, which go straight into the slot.
+ *
+ * A source that is damaged, or a run that is in use, is refused before the run is opened. A file
+ * that changes while it is read fails the save, and nothing is committed. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,18 +14,23 @@
 #include "client/cli/checkpoint/safetensors_model.h"
 #include "client/cli/checkpoint/select.h"
 #include "client/cli/checkpoint/state_tree.h"
+#include "client/cli/commands/commands.h"
+#include "client/cli/node/client.h"
+#include "client/cli/node/reply_fields.h"
+#include "client/cli/ui/alloc.h"
+#include "client/cli/ui/escape.h"
 #include "client/cli/ui/output.h"
 #include "client/cli/ui/progress.h"
-#include "client/lib/api/save.h"
+#include "client/lib/internal/internal.h"
 #include "common/interop/model_folder.h"
 
 typedef struct import_job {
-    bundle source;
-    tree state;
+    safetensors_model source;
+    state_tree state;
     ckptd_tensor *tensors; /* the model's, the attachments, tied names, and two opaque entries */
     size_t count;
     uint64_t raw_bytes;
-    extras beside;
+    extra_files extras;
     uint64_t total_bytes; /* with the attachments */
     const char *socket_path;
     uint64_t read_bytes;
@@ -43,12 +54,12 @@ static void add_opaque(import_job *job, const char *name, void *data, uint64_t s
     entry->size_bytes = size_bytes;
 }
 
-static ckptd_code describe(import_job *job, const char *key, ckptd_error *error)
+static ckptd_code list_tensors(import_job *job, const char *key, ckptd_error *error)
 {
-    bundle *source = &job->source;
-    const size_t attached = job->beside.attachments.count;
+    safetensors_model *source = &job->source;
+    const size_t attached = job->extras.attachments.count;
     TRY(state_tree_begin(&job->state, key, error));
-    job->tensors = output_allocated(
+    job->tensors = alloc_check(
         calloc(source->tensors.count + attached + source->ties.count + 2, sizeof *job->tensors));
     for (size_t i = 0; i < source->tensors.count; i++) {
         const safetensors_item *item = source->tensors.items[i].item;
@@ -61,8 +72,8 @@ static ckptd_code describe(import_job *job, const char *key, ckptd_error *error)
     }
     job->total_bytes = job->raw_bytes;
     for (size_t i = 0; i < attached; i++) {
-        const attachment *each = &job->beside.attachments.items[i];
-        add_opaque(job, output_allocated(model_folder_attachment_name(&source->memory, each->path)),
+        const attachment *each = &job->extras.attachments.items[i];
+        add_opaque(job, alloc_check(model_folder_attachment_name(&source->memory, each->path)),
                    NULL, each->source.size_bytes);
         job->total_bytes += each->source.size_bytes;
     }
@@ -78,12 +89,12 @@ static ckptd_code describe(import_job *job, const char *key, ckptd_error *error)
     return CKPTD_OK;
 }
 
-static ckptd_code supply(void *user, size_t index, uint64_t offset, void *target,
-                         uint64_t size_bytes, ckptd_error *error)
+static ckptd_code read_tensor(void *user, size_t index, uint64_t offset, void *target,
+                              uint64_t size_bytes, ckptd_error *error)
 {
     import_job *job = user;
     const size_t weight_count = job->source.tensors.count;
-    if (index >= weight_count + job->beside.attachments.count) {
+    if (index >= weight_count + job->extras.attachments.count) {
         memcpy(target, (const char *)job->tensors[index].data + offset, size_bytes);
         return CKPTD_OK;
     }
@@ -95,31 +106,28 @@ static ckptd_code supply(void *user, size_t index, uint64_t offset, void *target
     if (size_bytes == 0) {
         return CKPTD_OK;
     }
-    return extra_files_read(&job->beside, index - weight_count, offset, target, size_bytes, error);
+    return extra_files_read(&job->extras, index - weight_count, offset, target, size_bytes, error);
 }
 
 /* The library polls this while it waits. Only the daemon knows how far the writing is. */
 static int show_writing(void *user)
 {
-    enum { PATIENCE_MS = 200 };
+    enum { TIMEOUT_MS = 200 };
     const import_job *job = user;
-    char *reply = NULL;
+    cJSON *status = NULL;
+    ckptd_error ignored;
     if (!job->is_staged || !progress_is_due() ||
-        ckptd_query(job->socket_path, "{\"op\":\"status\"}", PATIENCE_MS, &reply, NULL) !=
-            CKPTD_OK) {
+        client_query_status(job->socket_path, TIMEOUT_MS, &status, &ignored) != CKPTD_OK) {
         return 0;
     }
-    cJSON *status = cJSON_Parse(reply);
-    const cJSON *runs = cJSON_GetObjectItem(status, "runs");
-    for (const cJSON *run = runs != NULL ? runs->child : NULL; run != NULL; run = run->next) {
-        const cJSON *done = cJSON_GetObjectItem(cJSON_GetObjectItem(run, "writing"), "done_bytes");
-        if (cJSON_GetNumberValue(cJSON_GetObjectItem(run, "pid")) == getpid() &&
-            cJSON_GetNumberValue(done) >= 0) {
-            progress_update((uint64_t)cJSON_GetNumberValue(done), job->total_bytes);
+    for (const cJSON *run = field_first(status, "runs"); run != NULL; run = run->next) {
+        const cJSON *writing = field(run, "writing");
+        if (field_count(run, "pid") == (uint64_t)getpid() &&
+            field_is_number(writing, "done_bytes")) {
+            progress_update(field_count(writing, "done_bytes"), job->total_bytes);
         }
     }
     cJSON_Delete(status);
-    free(reply);
     return 0;
 }
 
@@ -139,19 +147,19 @@ static ckptd_code check_unused(const char *run, ckptd_error *error)
     return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
 }
 
-static ckptd_code save(import_job *job, const arguments *given, ckptd_error *error)
+static ckptd_code save(import_job *job, const arguments *args, ckptd_error *error)
 {
     ckptd_options options = CKPTD_OPTIONS_INIT;
     options.hooks = (ckptd_hooks){.warn = output_warning, .interrupted = show_writing, .user = job};
-    options.socket_path = job->socket_path = given->socket_path;
+    options.socket_path = job->socket_path = args->socket_path;
     ckptd *handle = NULL;
-    TRY(ckptd_open(given->second_path, &options, &handle, error));
+    TRY(ckptd_open(args->second_path, &options, &handle, error));
     ckptd_save_options saving = CKPTD_SAVE_OPTIONS_INIT;
-    saving.files = job->beside.files;
-    saving.file_count = job->beside.file_count;
-    const save_supplier supplier = {supply, job};
+    saving.files = job->extras.files;
+    saving.file_count = job->extras.file_count;
+    const save_supplier supplier = {read_tensor, job};
     progress_begin(job->total_bytes, "reading");
-    const ckptd_code code = save_supplied(handle, given->step, job->tensors, job->count, &saving,
+    const ckptd_code code = save_supplied(handle, args->step, job->tensors, job->count, &saving,
                                           &supplier, NULL, error);
     job->is_staged = true;
     progress_begin(job->total_bytes, "writing");
@@ -160,67 +168,67 @@ static ckptd_code save(import_job *job, const arguments *given, ckptd_error *err
     return code != CKPTD_OK ? code : closed;
 }
 
-static ckptd_code perform(import_job *job, const arguments *given, ckptd_error *error)
+static ckptd_code import_model(import_job *job, const arguments *args, ckptd_error *error)
 {
-    TRY(safetensors_model_open(given->path, &job->source, error));
-    TRY(extra_files_gather(&job->source, &job->beside, error));
-    TRY(describe(job, given->key != NULL ? given->key : "model", error));
-    if (!given->force) {
-        TRY(check_unused(given->second_path, error));
+    TRY(safetensors_model_open(args->path, &job->source, error));
+    TRY(extra_files_gather(&job->source, &job->extras, error));
+    TRY(list_tensors(job, args->key != NULL ? args->key : "model", error));
+    if (!args->force) {
+        TRY(check_unused(args->second_path, error));
     }
-    return save(job, given, error);
+    return save(job, args, error);
 }
 
-static void print_text(const import_job *job, const arguments *given)
+static void print_text(const import_job *job, const arguments *args)
 {
     const size_t count = job->state.count;
     printf("imported %zu tensor%s, %s, from ", count, output_plural(count),
            text_size(job->raw_bytes).text);
-    output_text(stdout, job->source.path);
-    printf(" as step %" PRId64 " of ", given->step);
-    output_text(stdout, given->second_path);
-    for (size_t i = 0; i < job->beside.file_count; i++) {
-        printf("%s%s", i == 0 ? "\nside files: " : ", ", job->beside.files[i].name);
+    escape_print(stdout, job->source.path);
+    printf(" as step %" PRId64 " of ", args->step);
+    escape_print(stdout, args->second_path);
+    for (size_t i = 0; i < job->extras.file_count; i++) {
+        printf("%s%s", i == 0 ? "\nside files: " : ", ", job->extras.files[i].name);
     }
-    for (size_t i = 0; i < job->beside.attachments.count; i++) {
+    for (size_t i = 0; i < job->extras.attachments.count; i++) {
         fputs(i == 0 ? "\nkept for an export: " : ", ", stdout);
-        output_text(stdout, job->beside.attachments.items[i].path);
+        escape_print(stdout, job->extras.attachments.items[i].path);
     }
     putchar('\n');
 }
 
-static void print_json(const import_job *job, const arguments *given)
+static void print_json(const import_job *job, const arguments *args)
 {
     cJSON *reply = cJSON_CreateObject();
     cJSON_AddTrueToObject(reply, "ok");
     cJSON_AddStringToObject(reply, "source", job->source.path);
-    output_add_count(reply, "step", (uint64_t)given->step);
+    output_add_count(reply, "step", (uint64_t)args->step);
     output_add_count(reply, "tensor_count", job->state.count);
     output_add_count(reply, "raw_bytes", job->raw_bytes);
     cJSON *files = cJSON_AddArrayToObject(reply, "files");
-    for (size_t i = 0; i < job->beside.file_count; i++) {
-        cJSON_AddItemToArray(files, cJSON_CreateString(job->beside.files[i].name));
+    for (size_t i = 0; i < job->extras.file_count; i++) {
+        cJSON_AddItemToArray(files, cJSON_CreateString(job->extras.files[i].name));
     }
     cJSON *attached = cJSON_AddArrayToObject(reply, "attachments");
-    for (size_t i = 0; i < job->beside.attachments.count; i++) {
-        cJSON_AddItemToArray(attached, cJSON_CreateString(job->beside.attachments.items[i].path));
+    for (size_t i = 0; i < job->extras.attachments.count; i++) {
+        cJSON_AddItemToArray(attached, cJSON_CreateString(job->extras.attachments.items[i].path));
     }
     output_json(reply);
 }
 
-static exit_status run_import(const arguments *given)
+static exit_status run_import(const arguments *args)
 {
     import_job job = {0};
     ckptd_error error;
-    const ckptd_code code = perform(&job, given, &error);
+    const ckptd_code code = import_model(&job, args, &error);
     if (code == CKPTD_OK) {
-        (given->json ? print_json : print_text)(&job, given);
+        (args->json ? print_json : print_text)(&job, args);
     }
     free(job.tensors);
     state_tree_free(&job.state);
-    extra_files_free(&job.beside);
+    extra_files_free(&job.extras);
     safetensors_model_close(&job.source);
-    return code == CKPTD_OK ? EXIT_FINE : output_failure(given, &error);
+    return code == CKPTD_OK ? EXIT_OK : output_failure(args->json, &error);
 }
 
 const command command_import = {

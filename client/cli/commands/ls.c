@@ -1,49 +1,46 @@
 /* ckptctl ls */
 #include <inttypes.h>
-#include <stdlib.h>
 
 #include "client/cli/checkpoint/select.h"
+#include "client/cli/commands/commands.h"
+#include "client/cli/ui/alloc.h"
+#include "client/cli/ui/escape.h"
 #include "client/cli/ui/output.h"
 #include "client/cli/ui/table.h"
 
-static void add_metrics(grid *rows, const ckptd_info *info)
+static void add_metrics(table *rows, const ckptd_info *info)
 {
-    char *text = NULL;
-    size_t length = 0;
-    FILE *stream = output_allocated(open_memstream(&text, &length));
+    buffer text = {0};
     for (size_t i = 0; i < info->metric_count; i++) {
-        fprintf(stream, "%s%s=%g", i > 0 ? " " : "", info->metrics[i].name, info->metrics[i].value);
+        buffer_printf(&text, "%s%s=%g", i > 0 ? " " : "", info->metrics[i].name,
+                      info->metrics[i].value);
     }
-    fclose(stream);
-    table_add(rows, "%s", (char *)output_allocated(text));
-    free(text);
+    table_add(rows, "%s", alloc_text(&text));
+    buffer_free(&text);
 }
 
-static void add_labels(grid *rows, const ckptd_info *info)
+static void add_labels(table *rows, const ckptd_info *info)
 {
-    char *text = NULL;
-    size_t length = 0;
-    FILE *stream = output_allocated(open_memstream(&text, &length));
+    buffer text = {0};
     for (size_t i = 0; i < info->label_count; i++) {
-        fprintf(stream, "%s%s", i > 0 ? "," : "", info->labels[i]);
+        buffer_printf(&text, "%s%s", i > 0 ? "," : "", info->labels[i]);
     }
-    fclose(stream);
-    table_add(rows, "%s", length > 0 ? (char *)output_allocated(text) : "-");
-    free(text);
+    table_add(rows, "%s", info->label_count > 0 ? alloc_text(&text) : "-");
+    buffer_free(&text);
 }
 
 /* Columns that are left out where they would say nothing. */
-typedef struct extras {
+typedef struct optional_columns {
     bool ranks;
     bool links;
     bool lineage;
     bool nan;
     bool labels;
-} extras;
+} optional_columns;
 
-static extras choose_extras(const ckptd_listing *listing)
+static optional_columns choose_columns(const ckptd_listing *listing)
 {
-    extras shown = {0};
+    optional_columns shown = {0};
     uint64_t lineage = 0;
     for (size_t i = 0; i < ckptd_listing_count(listing); i++) {
         const ckptd_info *info = ckptd_listing_get(listing, i);
@@ -59,7 +56,7 @@ static extras choose_extras(const ckptd_listing *listing)
     return shown;
 }
 
-static void add_row(grid *rows, const ckptd_info *info, extras shown)
+static void add_row(table *rows, const ckptd_info *info, optional_columns shown)
 {
     table_add(rows, "%s", checkpoint_name(info));
     table_add(rows, "%" PRId64, info->step);
@@ -99,11 +96,11 @@ static void print_text(const char *path, const selection *chosen)
 {
     if (chosen->first == chosen->end) {
         fputs("no checkpoints in ", stdout);
-        output_text(stdout, path);
+        escape_print(stdout, path);
         putchar('\n');
         return;
     }
-    const extras shown = choose_extras(chosen->listing);
+    const optional_columns shown = choose_columns(chosen->listing);
     char alignment[TABLE_MAX_COLUMNS];
     char header[128];
     snprintf(alignment, sizeof alignment, "lrl%s%srrrr%s%s%sl", shown.ranks ? "r" : "",
@@ -113,12 +110,12 @@ static void print_text(const char *path, const selection *chosen)
         header, sizeof header, "CHECKPOINT STEP SAVED %sTENSORS RAW STORED %sRATIO %s%s%sMETRICS",
         shown.ranks ? "RANKS " : "", shown.links ? "NEW " : "", shown.lineage ? "LINEAGE " : "",
         shown.nan ? "FLAGS " : "", shown.labels ? "LABELS " : "");
-    grid rows = {.alignment = alignment};
+    table rows = {.alignment = alignment};
     table_add_words(&rows, header);
     for (size_t i = chosen->first; i < chosen->end; i++) {
         add_row(&rows, ckptd_listing_get(chosen->listing, i), shown);
     }
-    table_print(&rows);
+    table_print(&rows, stdout);
 }
 
 static void print_json(const selection *chosen, bool all_read)
@@ -133,24 +130,24 @@ static void print_json(const selection *chosen, bool all_read)
     output_json(reply);
 }
 
-static exit_status run_ls(const arguments *given)
+static exit_status run_ls(const arguments *args)
 {
     selection chosen;
     ckptd_error error;
-    if (select_checkpoints(given, &chosen, &error) != CKPTD_OK) {
-        return output_failure(given, &error);
+    if (select_checkpoints(args, &chosen, &error) != CKPTD_OK) {
+        return output_failure(args->json, &error);
     }
     bool all_read = true;
     for (size_t i = chosen.first; i < chosen.end; i++) {
         all_read &= ckptd_listing_get(chosen.listing, i)->status == CKPTD_OK;
     }
-    if (given->json) {
+    if (args->json) {
         print_json(&chosen, all_read);
     } else {
-        print_text(given->path, &chosen);
+        print_text(args->path, &chosen);
     }
     ckptd_listing_free(chosen.listing);
-    return all_read ? EXIT_FINE : EXIT_FAILED;
+    return all_read ? EXIT_OK : EXIT_FAILED;
 }
 
 const command command_ls = {

@@ -1,61 +1,60 @@
 /* ckptctl metrics. */
+#include <stdlib.h>
+
+#include "client/cli/commands/commands.h"
 #include "client/cli/node/health.h"
-#include "client/cli/node/prometheus_merge.h"
+#include "client/cli/node/metrics_merge.h"
 #include "client/cli/node/reply_fields.h"
+#include "client/cli/ui/alloc.h"
 #include "client/cli/ui/output.h"
 
-#define UP_HEADING                                                       \
-    "# HELP ckptd_up Whether the daemon on a socket gave its metrics.\n" \
-    "# TYPE ckptd_up gauge\n"
-
-static bool add_daemon(exposition *merged, const answer *daemon)
+static bool add_daemon(metrics_merge *merged, const daemon_answer *daemon)
 {
     if (daemon->reply == NULL) {
-        output_complain(daemon->error.message);
+        output_diagnostic("%s", daemon->error.message);
         return false;
     }
     ckptd_error error;
-    if (prometheus_merge_add(merged, field_text(daemon->reply, "text"), &error) != CKPTD_OK) {
-        output_complain_of("the reply on %s: %s", daemon->place.socket.sun_path, error.message);
+    if (metrics_merge_add(merged, field_text(daemon->reply, "text"), &error) != CKPTD_OK) {
+        output_diagnostic("the reply on %s: %s", daemon->place.socket.sun_path, error.message);
         return false;
     }
     return true;
 }
 
-static exit_status print_metrics(const survey *source)
+static exit_status print_metrics(const discovery *source)
 {
-    exposition merged = {0};
-    buffer up = {0};
-    buffer_append_text(&up, UP_HEADING);
-    exit_status status = EXIT_FINE;
+    metrics_merge merged;
+    metrics_merge_init(&merged);
+    ARRAY(socket_health) sockets = {0};
+    exit_status status = EXIT_OK;
     for (size_t i = 0; i < source->answers.count; i++) {
-        const answer *daemon = &source->answers.items[i];
+        const daemon_answer *daemon = &source->answers.items[i];
         const daemon_state state = health_of_daemon(daemon);
         if (source->all && (state == DAEMON_IDLE || state == DAEMON_ABSENT)) {
             continue;
         }
         const bool is_up = add_daemon(&merged, daemon);
-        status = is_up || (source->all && state == DAEMON_STALE) ? status : EXIT_FAILED;
-        buffer_append_text(&up, "ckptd_up{socket=\"");
-        prometheus_merge_quote(&up, daemon->place.socket.sun_path);
-        buffer_printf(&up, "\"} %d\n", is_up);
+        if (!is_up && !(source->all && state == DAEMON_STALE)) {
+            status = EXIT_FAILED;
+        }
+        const socket_health each = {daemon->place.socket.sun_path, is_up};
+        alloc_push(&sockets, each);
     }
-    ckptd_error error;
-    if (source->all && prometheus_merge_add(&merged, output_allocated(up.failed ? NULL : up.data),
-                                            &error) != CKPTD_OK) {
-        output_complain(error.message);
-        status = EXIT_FAILED;
+    if (source->all) {
+        metrics_merge_add_up(&merged, sockets.items, sockets.count);
     }
-    buffer_free(&up);
-    prometheus_merge_print(&merged);
+    free(sockets.items);
+    metrics_merge_print(&merged, stdout);
+    metrics_merge_free(&merged);
     return status;
 }
 
-static exit_status run_metrics(const arguments *given)
+static exit_status run_metrics(const arguments *args)
 {
-    survey source;
-    exit_status status = discovery_open(&source, given, "{\"op\":\"metrics\"}\n");
-    if (status == EXIT_FINE) {
+    discovery source;
+    exit_status status = discovery_open(&source, args, (request_message){.op = REQUEST_METRICS});
+    if (status == EXIT_OK) {
         discovery_complete(&source);
         status = print_metrics(&source);
         discovery_close(&source);

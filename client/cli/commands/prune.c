@@ -1,5 +1,6 @@
 /* ckptctl prune */
 #include "client/cli/checkpoint/select.h"
+#include "client/cli/commands/commands.h"
 #include "client/cli/ui/output.h"
 
 static void print_text(const ckptd_listing *removed, bool dry_run)
@@ -32,16 +33,16 @@ static void print_json(const ckptd_listing *removed, bool dry_run)
     output_json(reply);
 }
 
-static exit_status run_prune(const arguments *given)
+static exit_status run_prune(const arguments *args)
 {
     ckptd_listing *removed = NULL;
     ckptd_error error;
-    if (ckptd_prune(given->path, &given->pruning, &removed, &error) != CKPTD_OK) {
-        return output_failure(given, &error);
+    if (ckptd_prune(args->path, &args->pruning, &removed, &error) != CKPTD_OK) {
+        return output_failure(args->json, &error);
     }
-    (given->json ? print_json : print_text)(removed, given->pruning.dry_run != 0);
+    (args->json ? print_json : print_text)(removed, args->pruning.dry_run != 0);
     ckptd_listing_free(removed);
-    return EXIT_FINE;
+    return EXIT_OK;
 }
 
 const command command_prune = {

@@ -4,10 +4,11 @@
 #include <limits.h>
 
 #include "client/cli/checkpoint/select.h"
+#include "client/cli/commands/commands.h"
 #include "client/cli/ui/output.h"
 #include "client/cli/ui/table.h"
 
-static void add_attachments(grid *rows, const ckptd_reader *reader, const ckptd_info *info)
+static void add_labels_and_files(table *rows, const ckptd_reader *reader, const ckptd_info *info)
 {
     for (size_t i = 0; i < info->label_count; i++) {
         table_add(rows, "%s", i == 0 ? "labels" : "");
@@ -22,7 +23,7 @@ static void add_attachments(grid *rows, const ckptd_reader *reader, const ckptd_
 
 static void print_summary(const ckptd_reader *reader, const ckptd_info *info)
 {
-    grid rows = {.alignment = "ll"};
+    table rows = {.alignment = "ll"};
     table_add(&rows, "checkpoint");
     table_add(&rows, "%s", info->path);
     table_add(&rows, "step");
@@ -48,11 +49,11 @@ static void print_summary(const ckptd_reader *reader, const ckptd_info *info)
         table_add(&rows, "%s = %s", info->metrics[i].name,
                   text_double(info->metrics[i].value).text);
     }
-    add_attachments(&rows, reader, info);
-    table_print(&rows);
+    add_labels_and_files(&rows, reader, info);
+    table_print(&rows, stdout);
 }
 
-static void add_shape(grid *rows, const ckptd_entry *entry)
+static void add_shape(table *rows, const ckptd_entry *entry)
 {
     char text[CKPTD_MAX_DIMS * sizeof ", 18446744073709551615"] = "";
     size_t length = 0;
@@ -65,9 +66,14 @@ static void add_shape(grid *rows, const ckptd_entry *entry)
 
 static const char *sharing_name(const ckptd_entry *entry)
 {
-    return entry->sharing == CKPTD_SHARDED      ? "sharded"
-           : entry->sharing == CKPTD_REPLICATED ? "replicated"
-                                                : "per-rank";
+    switch (entry->sharing) {
+    case CKPTD_SHARDED:
+        return "sharded";
+    case CKPTD_REPLICATED:
+        return "replicated";
+    default:
+        return "per-rank";
+    }
 }
 
 static void print_text(const ckptd_reader *reader, const ckptd_info *info)
@@ -75,7 +81,7 @@ static void print_text(const ckptd_reader *reader, const ckptd_info *info)
     print_summary(reader, info);
     putchar('\n');
     const bool of_many = info->ranks > 1;
-    grid rows = {.alignment = of_many ? "llllrrl" : "lllrrl"};
+    table rows = {.alignment = of_many ? "llllrrl" : "lllrrl"};
     table_add_words(&rows, of_many ? "NAME DTYPE SHAPE SHARING RAW STORED RATIO"
                                    : "NAME DTYPE SHAPE RAW STORED RATIO");
     for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
@@ -97,7 +103,7 @@ static void print_text(const ckptd_reader *reader, const ckptd_info *info)
                       flag);
         }
     }
-    table_print(&rows);
+    table_print(&rows, stdout);
 }
 
 static cJSON *entry_json(const ckptd_entry *entry)
@@ -156,25 +162,25 @@ static ckptd_listing *find_labels(ckptd_info *info)
 /* A reader warns when it passes over a newer checkpoint. */
 static void note_warning(void *status, const char *message)
 {
-    output_complain(message);
+    output_diagnostic("%s", message);
     *(exit_status *)status = EXIT_FAILED;
 }
 
-static exit_status run_show(const arguments *given)
+static exit_status run_show(const arguments *args)
 {
-    exit_status status = EXIT_FINE;
+    exit_status status = EXIT_OK;
     ckptd_read_options options = CKPTD_READ_OPTIONS_INIT;
     options.hooks = (ckptd_hooks){.warn = note_warning, .user = &status};
-    options.step = given->step;
-    options.has_step = given->has_step;
+    options.step = args->step;
+    options.has_step = args->has_step;
     ckptd_reader *reader = NULL;
     ckptd_error error;
-    if (ckptd_reader_open(given->path, &options, &reader, &error) != CKPTD_OK) {
-        return output_failure(given, &error);
+    if (ckptd_reader_open(args->path, &options, &reader, &error) != CKPTD_OK) {
+        return output_failure(args->json, &error);
     }
     ckptd_info info = *ckptd_reader_info(reader);
     ckptd_listing *listing = find_labels(&info);
-    (given->json ? print_json : print_text)(reader, &info);
+    (args->json ? print_json : print_text)(reader, &info);
     ckptd_listing_free(listing);
     ckptd_reader_close(reader);
     return status;

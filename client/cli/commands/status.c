@@ -1,78 +1,78 @@
 /* ckptctl status. */
+#include "client/cli/commands/commands.h"
 #include "client/cli/node/reply_fields.h"
 #include "client/cli/node/run_table.h"
-#include "client/cli/top/view.h"
 #include "client/cli/ui/output.h"
 
 enum { LABEL_WIDTH = 8 };
 
-static void draw_label(canvas *page, const char *label)
+static void draw_label(line_buffer *out, const char *label)
 {
-    line_buffer_cell(page, TINT_BOLD, 'l', LABEL_WIDTH, label);
+    line_buffer_cell(out, STYLE_BOLD, 'l', LABEL_WIDTH, label);
 }
 
-static void draw_daemon(canvas *page, const answer *daemon)
+static void draw_daemon(line_buffer *out, const daemon_answer *daemon)
 {
     const cJSON *status = daemon->reply;
     const cJSON *memory = field(status, "memory");
-    draw_label(page, "daemon");
-    line_buffer_put(page, TINT_PLAIN, "ckptd %s, pid %s, %s, user %s, up %s",
+    draw_label(out, "daemon");
+    line_buffer_put(out, STYLE_PLAIN, "ckptd %s, pid %s, %s, user %s, up %s",
                     field_text(status, "version"), field_digits(status, "pid").text,
                     field_text(status, "kind"), daemon->user.text,
                     field_duration(status, "uptime_ms").text);
-    line_buffer_put(page, TINT_WARNING, "%s", field_flag(status, "draining") ? ", draining" : "");
-    line_buffer_end_line(page);
-    draw_label(page, "socket");
-    line_buffer_put(page, TINT_PLAIN, "%s", daemon->place.socket.sun_path);
-    line_buffer_end_line(page);
-    draw_label(page, "memory");
-    line_buffer_put(page, TINT_PLAIN, "%s granted of %s", field_size(memory, "granted_bytes").text,
+    line_buffer_put(out, STYLE_WARNING, "%s", field_flag(status, "draining") ? ", draining" : "");
+    line_buffer_end_line(out);
+    draw_label(out, "socket");
+    line_buffer_put(out, STYLE_PLAIN, "%s", daemon->place.socket.sun_path);
+    line_buffer_end_line(out);
+    draw_label(out, "memory");
+    line_buffer_put(out, STYLE_PLAIN, "%s granted of %s", field_size(memory, "granted_bytes").text,
                     field_size(memory, "budget_bytes").text);
-    line_buffer_end_line(page);
+    line_buffer_end_line(out);
     for (const cJSON *held = field_first(status, "held"); held != NULL; held = held->next) {
-        draw_label(page, "held");
-        line_buffer_put(page, TINT_PLAIN, "step %s of %s, %s, for %s more",
+        draw_label(out, "held");
+        line_buffer_put(out, STYLE_PLAIN, "step %s of %s, %s, for %s more",
                         field_digits(held, "step").text, field_text(held, "path"),
                         field_size(held, "size_bytes").text,
                         field_duration(held, "expires_in_ms").text);
-        line_buffer_end_line(page);
+        line_buffer_end_line(out);
     }
 }
 
-static void draw_verdict(canvas *page, const health *judged)
+static void draw_verdict(line_buffer *out, const health_report *report)
 {
-    line_buffer_put(page, judged->colour, "%s", judged->verdict.data);
-    line_buffer_end_line(page);
+    line_buffer_put(out, report->style, "%s", report->verdict.data);
+    line_buffer_end_line(out);
 }
 
 /* Only the table is fitted to a terminal: paths and errors elsewhere are given in full. */
-static void draw_all(canvas *page, const health *judged)
+static void draw_all(line_buffer *out, const health_report *report)
 {
-    draw_verdict(page, judged);
-    if (judged->members.count > 0) {
-        line_buffer_end_line(page);
+    draw_verdict(out, report);
+    if (report->rows.count > 0) {
+        line_buffer_end_line(out);
         if (terminal_is_live(stdout)) {
-            page->columns = terminal_columns(stdout);
+            out->columns = terminal_columns(stdout);
         }
-        run_table_draw(page, judged, false);
-        page->columns = LINE_BUFFER_UNBOUNDED;
-        run_table_draw_errors(page, judged);
+        run_table_draw(out, report, false);
+        out->columns = LINE_BUFFER_UNBOUNDED;
+        run_table_draw_errors(out, report);
     }
-    const survey *source = judged->source;
+    const discovery *source = report->source;
     for (size_t i = 0; i < source->answers.count; i++) {
-        const answer *daemon = &source->answers.items[i];
+        const daemon_answer *daemon = &source->answers.items[i];
         if (i == 0 || daemon->reply != NULL || daemon[-1].reply != NULL) {
-            line_buffer_end_line(page);
+            line_buffer_end_line(out);
         }
         if (daemon->reply != NULL) {
-            draw_daemon(page, daemon);
+            draw_daemon(out, daemon);
         } else {
-            view_draw_silence(page, daemon);
+            run_table_draw_unanswered(out, daemon);
         }
     }
 }
 
-static void add_daemon(cJSON *list, const answer *daemon)
+static void add_daemon(cJSON *list, const daemon_answer *daemon)
 {
     static const char *const names[] = {
         [DAEMON_ANSWERED] = "running", [DAEMON_AWAITED] = "hung",  [DAEMON_IDLE] = "idle",
@@ -92,52 +92,52 @@ static void add_daemon(cJSON *list, const answer *daemon)
     }
 }
 
-static void print_json(const health *judged)
+static void print_json(const health_report *report)
 {
     cJSON *root = cJSON_CreateObject();
-    cJSON_AddBoolToObject(root, "ok", judged->is_safe);
-    cJSON_AddStringToObject(root, "verdict", judged->verdict.data);
+    cJSON_AddBoolToObject(root, "ok", report->is_safe);
+    cJSON_AddStringToObject(root, "verdict", report->verdict.data);
     cJSON *list = cJSON_AddArrayToObject(root, "daemons");
-    for (size_t i = 0; i < judged->source->answers.count; i++) {
-        add_daemon(list, &judged->source->answers.items[i]);
+    for (size_t i = 0; i < report->source->answers.count; i++) {
+        add_daemon(list, &report->source->answers.items[i]);
     }
     output_json(root);
 }
 
-static exit_status report(const survey *source, const arguments *given)
+static exit_status print_status(const discovery *source, const arguments *args)
 {
-    if (!given->all && !given->check) {
-        const answer *only = &source->answers.items[0];
+    if (!args->all && !args->check) {
+        const daemon_answer *only = &source->answers.items[0];
         if (only->reply == NULL) {
-            return discovery_failure(given, &only->error);
+            return discovery_failure(args, &only->error);
         }
-        if (given->json) {
+        if (args->json) {
             output_json(cJSON_Duplicate(only->reply, true));
-            return EXIT_FINE;
+            return EXIT_OK;
         }
     }
-    health judged = health_judge(source, given->max_age_ms);
-    canvas page = {.columns = LINE_BUFFER_UNBOUNDED};
-    if (given->json) {
-        print_json(&judged);
-    } else if (given->check) {
-        draw_verdict(&page, &judged);
+    health_report report = health_evaluate(source, args->max_age_ms);
+    line_buffer out = {.columns = LINE_BUFFER_UNBOUNDED};
+    if (args->json) {
+        print_json(&report);
+    } else if (args->check) {
+        draw_verdict(&out, &report);
     } else {
-        draw_all(&page, &judged);
+        draw_all(&out, &report);
     }
-    line_buffer_print(&page);
-    const bool has_failed = given->check && !judged.is_safe;
-    health_free(&judged);
-    return has_failed ? EXIT_FAILED : EXIT_FINE;
+    line_buffer_print(&out);
+    const bool has_failed = args->check && !report.is_safe;
+    health_free(&report);
+    return has_failed ? EXIT_FAILED : EXIT_OK;
 }
 
-static exit_status run_status(const arguments *given)
+static exit_status run_status(const arguments *args)
 {
-    survey source;
-    exit_status status = discovery_open(&source, given, "{\"op\":\"status\"}\n");
-    if (status == EXIT_FINE) {
+    discovery source;
+    exit_status status = discovery_open(&source, args, (request_message){.op = REQUEST_STATUS});
+    if (status == EXIT_OK) {
         discovery_complete(&source);
-        status = report(&source, given);
+        status = print_status(&source, args);
         discovery_close(&source);
     }
     return status;

@@ -1,18 +1,17 @@
 /* ckptctl verify */
-#include <errno.h>
-#include <unistd.h>
-
 #include "client/cli/checkpoint/select.h"
+#include "client/cli/commands/commands.h"
+#include "client/cli/ui/escape.h"
 #include "client/cli/ui/output.h"
 #include "client/cli/ui/progress.h"
 #include "client/cli/ui/terminal.h"
-#include "common/util/error.h"
+#include "common/fs/folder.h"
 
-typedef struct tally {
-    size_t sound;
+typedef struct verify_totals {
+    size_t passed;
     size_t failed;
     cJSON *results; /* NULL unless JSON was asked for */
-} tally;
+} verify_totals;
 
 static ckptd_code check(const ckptd_info *info, ckptd_error *error)
 {
@@ -30,48 +29,55 @@ static ckptd_code check(const ckptd_info *info, ckptd_error *error)
 
 static void print_result(const ckptd_info *info, ckptd_code code, const ckptd_error *error)
 {
-    output_text(stdout, checkpoint_name(info));
+    escape_print(stdout, checkpoint_name(info));
     fputs(": ", stdout);
     if (code == CKPTD_OK) {
-        terminal_print(stdout, TINT_GOOD, "ok");
+        terminal_print(stdout, STYLE_GOOD, "ok");
         printf(", %s\n", text_size(info->stored_bytes).text);
     } else {
-        terminal_print(stdout, TINT_BAD, checkpoint_verdict(code));
+        terminal_print(stdout, STYLE_BAD, checkpoint_verdict(code));
         fputs(": ", stdout);
-        output_text(stdout, error->message);
+        escape_print(stdout, error->message);
         putchar('\n');
     }
     fflush(stdout);
 }
 
-static void verify_one(const ckptd_info *info, tally *so_far)
+static bool is_gone(const char *path)
+{
+    struct stat status;
+    ckptd_error error;
+    return folder_stat_path(path, &status, &error) == CKPTD_ERR_NOT_FOUND;
+}
+
+static void verify_one(const ckptd_info *info, verify_totals *totals)
 {
     ckptd_error error = {0};
     const ckptd_code code = check(info, &error);
     progress_end();
-    if (code != CKPTD_OK && access(info->path, F_OK) != 0 && errno == ENOENT) {
+    if (code != CKPTD_OK && is_gone(info->path)) {
         /* Retention does this to a run that is being written. */
         error_format(&error, code, "%s was removed meanwhile", info->path);
-        output_complain(error.message);
+        output_diagnostic("%s", error.message);
         return;
     }
-    so_far->sound += code == CKPTD_OK;
-    so_far->failed += code != CKPTD_OK;
-    if (so_far->results != NULL) {
-        cJSON_AddItemToArray(so_far->results, checkpoint_json(info, code, error.message));
+    totals->passed += code == CKPTD_OK;
+    totals->failed += code != CKPTD_OK;
+    if (totals->results != NULL) {
+        cJSON_AddItemToArray(totals->results, checkpoint_json(info, code, error.message));
     } else {
         print_result(info, code, &error);
     }
 }
 
-static exit_status run_verify(const arguments *given)
+static exit_status run_verify(const arguments *args)
 {
     selection chosen;
     ckptd_error error;
-    if (select_checkpoints(given, &chosen, &error) != CKPTD_OK) {
-        return output_failure(given, &error);
+    if (select_checkpoints(args, &chosen, &error) != CKPTD_OK) {
+        return output_failure(args->json, &error);
     }
-    tally all = {.results = given->json ? cJSON_CreateArray() : NULL};
+    verify_totals all = {.results = args->json ? cJSON_CreateArray() : NULL};
     for (size_t i = chosen.first; i < chosen.end; i++) {
         const ckptd_info *info = ckptd_listing_get(chosen.listing, i);
         progress_begin(info->raw_bytes, "verifying %zu/%zu", i - chosen.first + 1,
@@ -80,22 +86,22 @@ static exit_status run_verify(const arguments *given)
     }
     ckptd_listing_free(chosen.listing);
 
-    const size_t checked = all.sound + all.failed;
+    const size_t checked = all.passed + all.failed;
     if (checked == 0) {
         cJSON_Delete(all.results);
-        error_format(&error, CKPTD_ERR_EMPTY, "no checkpoints to verify in %s", given->path);
-        return output_failure(given, &error);
+        error_format(&error, CKPTD_ERR_EMPTY, "no checkpoints to verify in %s", args->path);
+        return output_failure(args->json, &error);
     }
-    if (given->json) {
+    if (args->json) {
         cJSON *reply = cJSON_CreateObject();
         cJSON_AddBoolToObject(reply, "ok", all.failed == 0);
         cJSON_AddItemToObject(reply, "checkpoints", all.results);
         output_json(reply);
     } else {
-        printf("%zu checkpoint%s: %zu ok, %zu failed\n", checked, output_plural(checked), all.sound,
-               all.failed);
+        printf("%zu checkpoint%s: %zu ok, %zu failed\n", checked, output_plural(checked),
+               all.passed, all.failed);
     }
-    return all.failed == 0 ? EXIT_FINE : EXIT_FAILED;
+    return all.failed == 0 ? EXIT_OK : EXIT_FAILED;
 }
 
 const command command_verify = {

@@ -2,6 +2,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "client/cli/commands/commands.h"
 #include "client/cli/node/discovery.h"
 #include "client/cli/node/reply_fields.h"
 #include "client/cli/ui/line_buffer.h"
@@ -12,7 +13,7 @@ static bool is_event(const cJSON *event, const char *name)
     return strcmp(field_text(event, "event"), name) == 0;
 }
 
-static void draw_time(canvas *page, const cJSON *event)
+static void draw_time(line_buffer *out, const cJSON *event)
 {
     const time_t seconds = (time_t)(field_count(event, "time_ms") / 1000);
     short_text clock = {""};
@@ -20,78 +21,79 @@ static void draw_time(canvas *page, const cJSON *event)
     if (localtime_r(&seconds, &parts) != NULL) {
         strftime(clock.text, sizeof clock.text, "%Y-%m-%d %H:%M:%S", &parts);
     }
-    line_buffer_put(page, TINT_DIM, "%s  ", clock.text);
+    line_buffer_put(out, STYLE_DIM, "%s  ", clock.text);
 }
 
-static void draw_details(canvas *page, const cJSON *event)
+static void draw_details(line_buffer *out, const cJSON *event)
 {
     if (field_is_number(event, "step")) {
-        line_buffer_put(page, TINT_PLAIN, "  step %s", field_digits(event, "step").text);
+        line_buffer_put(out, STYLE_PLAIN, "  step %s", field_digits(event, "step").text);
     }
     if (is_event(event, "opened")) {
-        line_buffer_put(page, TINT_PLAIN, "  by pid %s", field_digits(event, "pid").text);
+        line_buffer_put(out, STYLE_PLAIN, "  by pid %s", field_digits(event, "pid").text);
     } else if (is_event(event, "durable")) {
         const uint64_t nan_tensors = field_count(event, "nan_tensors");
         line_buffer_put(
-            page, TINT_PLAIN, ", %s in %s, %s stored", field_size(event, "raw_bytes").text,
+            out, STYLE_PLAIN, ", %s in %s, %s stored", field_size(event, "raw_bytes").text,
             field_duration(event, "duration_ms").text, field_size(event, "stored_bytes").text);
         if (nan_tensors > 0) {
-            line_buffer_put(page, TINT_WARNING, ", NaN in %" PRIu64 " tensor%s", nan_tensors,
+            line_buffer_put(out, STYLE_WARNING, ", NaN in %" PRIu64 " tensor%s", nan_tensors,
                             output_plural(nan_tensors));
         }
     } else if (is_event(event, "failed")) {
         const cJSON *error = field(event, "error");
-        line_buffer_put(page, TINT_PLAIN, ": %s (%s)", field_text(error, "message"),
+        line_buffer_put(out, STYLE_PLAIN, ": %s (%s)", field_text(error, "message"),
                         field_text(error, "code"));
     } else if (field_flag(event, "memory_only")) {
-        line_buffer_put(page, TINT_PLAIN, ", in memory only");
+        line_buffer_put(out, STYLE_PLAIN, ", in memory only");
     }
     static const char *const texts[] = {"label", "message", "how"};
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
         if (cJSON_IsString(field(event, texts[i]))) {
-            line_buffer_put(page, TINT_PLAIN, "  %s", field_text(event, texts[i]));
+            line_buffer_put(out, STYLE_PLAIN, "  %s", field_text(event, texts[i]));
         }
     }
 }
 
-static tint tint_of(const cJSON *event)
+static text_style style_of(const cJSON *event)
 {
     if (is_event(event, "warning") || strcmp(field_text(event, "how"), "died") == 0) {
-        return TINT_WARNING;
+        return STYLE_WARNING;
     }
-    return is_event(event, "failed")    ? TINT_BAD
-           : is_event(event, "durable") ? TINT_GOOD
-                                        : TINT_PLAIN;
+    if (is_event(event, "failed")) {
+        return STYLE_BAD;
+    }
+    return is_event(event, "durable") ? STYLE_GOOD : STYLE_PLAIN;
 }
 
 static void print_event(const cJSON *event)
 {
-    canvas page = {.columns = LINE_BUFFER_UNBOUNDED};
-    draw_time(&page, event);
-    line_buffer_cell(&page, tint_of(event), 'l', sizeof "superseded", field_text(event, "event"));
+    line_buffer out = {.columns = LINE_BUFFER_UNBOUNDED};
+    draw_time(&out, event);
+    line_buffer_cell(&out, style_of(event), 'l', sizeof "superseded", field_text(event, "event"));
     if (cJSON_IsString(field(event, "path"))) {
-        line_buffer_put(&page, TINT_PLAIN, "%s%s", field_text(event, "path"),
+        line_buffer_put(&out, STYLE_PLAIN, "%s%s", field_text(event, "path"),
                         field_rank(event).text);
     }
-    draw_details(&page, event);
-    line_buffer_end_line(&page);
-    line_buffer_print(&page);
+    draw_details(&out, event);
+    line_buffer_end_line(&out);
+    line_buffer_print(&out);
 }
 
-static ckptd_code follow(dialogue *talk, const arguments *given, ckptd_error *error)
+static ckptd_code follow(client *connection, const arguments *args, ckptd_error *error)
 {
     for (bool has_stopped = false; !has_stopped && fflush(stdout) == 0 && !ferror(stdout);) {
         cJSON *event = NULL;
-        const ckptd_code code = client_next(talk, CLIENT_NO_LIMIT, &event, error);
-        if (event == NULL && talk->input.ended) {
+        const ckptd_code code = client_read_line(connection, CLIENT_NO_LIMIT, &event, error);
+        if (event == NULL && connection->input.ended) {
             return error_set(error, CKPTD_ERR_DAEMON,
                              "the events from %s broke off: the daemon was killed, or it dropped "
                              "this reader for being slow",
-                             talk->place.socket.sun_path);
+                             connection->place.socket.sun_path);
         }
         TRY(code);
         has_stopped = is_event(event, "stopped");
-        if (given->json) {
+        if (args->json) {
             output_json(event);
             continue;
         }
@@ -103,26 +105,27 @@ static ckptd_code follow(dialogue *talk, const arguments *given, ckptd_error *er
     return CKPTD_OK;
 }
 
-static exit_status run_watch(const arguments *given)
+static exit_status run_watch(const arguments *args)
 {
     address place;
     ckptd_error error;
-    if (address_resolve(given->socket_path, &place, &error) != CKPTD_OK) {
-        return output_failure(given, &error);
+    if (address_resolve(args->socket_path, &place, &error) != CKPTD_OK) {
+        return output_failure(args->json, &error);
     }
-    dialogue talk;
+    client connection;
     cJSON *reply = NULL;
-    ckptd_code code = client_begin(&talk, &place, "{\"op\":\"watch\"}\n", &error);
+    ckptd_code code = client_open(&connection, &place, &error);
     if (code == CKPTD_OK) {
-        code = client_reply(&talk, CLIENT_USUAL_TIMEOUT_MS, &reply, &error);
+        client_send(&connection, &(request_message){.op = REQUEST_WATCH});
+        code = client_read_reply(&connection, CLIENT_DEFAULT_TIMEOUT_MS, &reply, &error);
     }
     if (code == CKPTD_OK) {
         cJSON_Delete(reply);
-        output_complain_of("watching the daemon on %s", place.socket.sun_path);
-        code = follow(&talk, given, &error);
+        output_diagnostic("watching the daemon on %s", place.socket.sun_path);
+        code = follow(&connection, args, &error);
     }
-    client_end(&talk);
-    return code == CKPTD_OK ? EXIT_FINE : discovery_failure(given, &error);
+    client_close(&connection);
+    return code == CKPTD_OK ? EXIT_OK : discovery_failure(args, &error);
 }
 
 const command command_watch = {

@@ -1,3 +1,8 @@
+/* The parent forks a worker for the group, and reads its steps and findings from a pipe. The pipe
+ * ends once the worker, and the process that removes its files, have both exited.
+ *
+ * If nothing comes for a timeout, the worker is killed, and its last step is reported as a fault.
+ * So is a crash. A worker that is stuck in the kernel cannot be killed, and is not waited for. */
 #include "client/cli/doctor/check_runner.h"
 
 #include <errno.h>
@@ -19,18 +24,18 @@
 #include "common/util/text.h"
 
 /* After this, the clean-up goes on by itself. */
-enum { CLEAN_UP_PATIENCE_MS = 2000 };
+enum { CLEAN_UP_TIMEOUT_MS = 2000 };
 
 _Static_assert(sizeof(finding) <= PIPE_BUF, "a finding must pass through the pipe in one piece");
 
-static void send_finding(const exam *self, finding *found)
+static void send_finding(const check_context *self, finding *found)
 {
     memcpy(found->check, self->check, sizeof found->check);
     while (write(self->fd, found, sizeof *found) < 0 && errno == EINTR) {
     }
 }
 
-void check_runner_step(exam *self, const char *check, const char *doing)
+void check_runner_step(check_context *self, const char *check, const char *doing)
 {
     finding step = {.is_step = true};
     snprintf(self->check, sizeof self->check, "%s", check);
@@ -38,9 +43,10 @@ void check_runner_step(exam *self, const char *check, const char *doing)
     send_finding(self, &step);
 }
 
-void check_runner_report(const exam *self, grade verdict, const char *fix, const char *format, ...)
+void check_runner_report(const check_context *self, grade severity, const char *fix,
+                         const char *format, ...)
 {
-    finding found = {.verdict = verdict};
+    finding found = {.severity = severity};
     va_list values;
     va_start(values, format);
     vsnprintf(found.text, sizeof found.text, format, values);
@@ -50,7 +56,7 @@ void check_runner_report(const exam *self, grade verdict, const char *fix, const
 }
 
 /* It lets go of the standard streams, or one that is stuck would keep a pipeline waiting. */
-static _Noreturn void work(exam *self, const check_runner_group *group)
+static _Noreturn void run_worker(check_context *self, const check_group *group)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     signal(SIGXFSZ, SIG_IGN);
@@ -64,87 +70,91 @@ static _Noreturn void work(exam *self, const check_runner_group *group)
     _exit(0);
 }
 
-typedef struct session {
+typedef struct supervisor {
     int fd;
     finding step; /* the last one */
-    void (*take)(void *context, const finding *found);
+    void (*on_finding)(void *context, const finding *found);
     void *context;
-} session;
+} supervisor;
 
-/* Returns whether every writer has gone. With `heeds_signals`, a signal ends the wait. */
-static bool listen_for(session *talk, uint64_t timeout_ms, bool heeds_signals)
+/* Returns whether every writer has gone. With `stops_on_signal`, a signal ends the wait. */
+static bool read_findings(supervisor *parent, uint64_t timeout_ms, bool stops_on_signal)
 {
-    for (uint64_t heard_ms = clock_ms(); clock_ms() - heard_ms < timeout_ms;) {
-        if (heeds_signals && signals_interrupted(NULL)) {
+    for (uint64_t last_read_ms = clock_ms(); clock_ms() - last_read_ms < timeout_ms;) {
+        if (stops_on_signal && signals_interrupted(NULL)) {
             return false;
         }
-        struct pollfd readable = {talk->fd, POLLIN, 0};
+        struct pollfd readable = {parent->fd, POLLIN, 0};
         finding found;
         if (poll(&readable, 1, HOOKS_POLL_MS) <= 0) {
             continue;
         }
-        if (read(talk->fd, &found, sizeof found) != (ssize_t)sizeof found) {
+        if (read(parent->fd, &found, sizeof found) != (ssize_t)sizeof found) {
             return true;
         }
-        heard_ms = clock_ms();
+        last_read_ms = clock_ms();
         if (found.is_step) {
-            talk->step = found;
+            parent->step = found;
         }
-        talk->take(talk->context, &found);
+        parent->on_finding(parent->context, &found);
     }
     return false;
 }
 
-static void blame_step(const session *talk, const char *what, const char *detail, const char *fix)
+static void report_failed_step(const supervisor *parent, const char *what, const char *detail,
+                               const char *fix)
 {
-    finding found = {.verdict = GRADE_FAULT};
-    memcpy(found.check, talk->step.check, sizeof found.check);
-    snprintf(found.text, sizeof found.text, "%s %s while %.200s", what, detail, talk->step.text);
+    finding found = {.severity = GRADE_FAULT};
+    memcpy(found.check, parent->step.check, sizeof found.check);
+    snprintf(found.text, sizeof found.text, "%s %s while %.200s", what, detail, parent->step.text);
     snprintf(found.fix, sizeof found.fix, "%s", fix);
-    talk->take(talk->context, &found);
+    parent->on_finding(parent->context, &found);
 }
 
-static void supervise(session *talk, pid_t worker, const check_runner_group *group,
+static void supervise(supervisor *parent, pid_t worker, const check_group *group,
                       uint64_t timeout_ms)
 {
     int status = 0;
-    if (listen_for(talk, timeout_ms, true)) {
+    if (read_findings(parent, timeout_ms, true)) {
         if (waitpid(worker, &status, 0) == worker && status != 0 && !signals_interrupted(NULL)) {
-            blame_step(talk, "the check ended:",
-                       WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "Failed",
-                       "look in the kernel's log for the OOM killer or a driver's fault");
+            report_failed_step(parent, "the check ended:",
+                               WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "Failed",
+                               "look in the kernel's log for the OOM killer or a driver's fault");
         }
         return;
     }
     kill(worker, SIGKILL);
     if (!signals_interrupted(NULL)) {
-        blame_step(talk, "no answer for", text_duration(timeout_ms).text, group->fix_for_hang);
+        report_failed_step(parent, "no answer for", text_duration(timeout_ms).text,
+                           group->fix_for_hang);
     }
-    listen_for(talk, size_min(timeout_ms + HOOKS_POLL_MS, CLEAN_UP_PATIENCE_MS), false);
+    read_findings(parent, size_min(timeout_ms + HOOKS_POLL_MS, CLEAN_UP_TIMEOUT_MS), false);
     waitpid(worker, &status, WNOHANG);
 }
 
-void check_runner_run(exam *self, const check_runner_group *group,
-                      void (*take)(void *context, const finding *found), void *context)
+void check_runner_run(check_context *self, const check_group *group,
+                      void (*on_finding)(void *context, const finding *found), void *context)
 {
-    session talk = {.step.text = "starting the check", .take = take, .context = context};
-    snprintf(talk.step.check, sizeof talk.step.check, "%s", group->name);
+    supervisor parent = {
+        .step.text = "starting the check", .on_finding = on_finding, .context = context};
+    snprintf(parent.step.check, sizeof parent.step.check, "%s", group->name);
     signal(SIGCHLD, SIG_DFL); /* if it is ignored, exit statuses are lost */
     int ends[2] = {-1, -1};
     const pid_t worker = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
     if (worker == 0) {
         close(ends[0]);
         self->fd = ends[1];
-        work(self, group);
+        run_worker(self, group);
     }
     if (worker < 0) {
-        blame_step(&talk, "failed:", strerror(errno), "raise `ulimit -u` and `ulimit -n`");
+        report_failed_step(&parent, "failed:", strerror(errno),
+                           "raise `ulimit -u` and `ulimit -n`");
     }
     if (ends[0] >= 0) {
         close(ends[1]);
-        talk.fd = ends[0];
+        parent.fd = ends[0];
         if (worker > 0) {
-            supervise(&talk, worker, group, self->timeout_ms);
+            supervise(&parent, worker, group, self->timeout_ms);
         }
         close(ends[0]);
     }

@@ -3,10 +3,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "client/cli/doctor/check_runner.h"
+#include "client/cli/doctor/check_groups.h"
 #include "client/cli/ui/output.h"
-#include "client/lib/cuda/runtime.h"
-#include "client/lib/slots/slot.h"
+#include "client/lib/internal/internal.h"
 #include "common/util/text.h"
 #include "proto/message.h"
 
@@ -17,7 +16,7 @@ static bool is_gpu_offered(void)
     return !is_hidden && access("/dev/nvidiactl", F_OK) == 0;
 }
 
-static void explain_absence(const exam *self, const ckptd_error *error)
+static void explain_absence(const check_context *self, const ckptd_error *error)
 {
     const char *named = getenv("CKPTD_CUDART");
     const bool was_loaded = strstr(error->message, "(CUDA error ") != NULL;
@@ -41,51 +40,50 @@ static void explain_absence(const exam *self, const ckptd_error *error)
     }
 }
 
-static void check_pinning(const exam *self)
+static void check_pinning(const check_context *self)
 {
     /* Pinning needs a context, whose memory the job may be about to ask for. */
-    if (self->known->open_runs > 0) {
+    if (self->facts->open_runs > 0) {
         check_runner_report(self, GRADE_NOTE, NULL,
                             "not tried, so as to take no GPU memory from a live job");
         return;
     }
-    slot place = {0};
+    probe_slot *made = NULL;
     ckptd_error error;
-    if (slot_create(&place, MESSAGE_MIN_RING_BYTES, &error) != CKPTD_OK) {
+    if (probe_make_slot(MESSAGE_MIN_RING_BYTES, &made, &error) != CKPTD_OK) {
         check_runner_report(self, GRADE_NOTE, NULL, "not tried, since there is no slot to pin");
         return;
     }
-    slot_warm(&place, 0, place.size_bytes);
-    if (cuda_pin(place.bytes, place.size_bytes, 0, &place.pins, &error) == CKPTD_OK) {
+    if (probe_pin_slot(made, 0, &error) == CKPTD_OK) {
         check_runner_report(self, GRADE_OK, NULL, "a slot of %s was pinned for device 0",
-                            text_size(place.size_bytes).text);
+                            text_size(MESSAGE_MIN_RING_BYTES).text);
     } else {
         check_runner_report(
             self, GRADE_WARNING,
             "try again with the GPU idle; a sandbox or virtual GPU must allow cudaHostRegister",
             "%s; unpinned slots work, but saves stall for longer", error.message);
     }
-    slot_destroy(&place);
+    probe_free_slot(made);
 }
 
-static void check_cuda(exam *self)
+static void check_cuda(check_context *self)
 {
     check_runner_step(self, "cuda", "loading CUDA");
-    const cuda_api *api = NULL;
+    probe_cuda cuda;
     ckptd_error error = {0};
-    if (cuda_runtime_get(&api, &error) != CKPTD_OK) {
+    if (probe_load_cuda(&cuda, &error) != CKPTD_OK) {
         explain_absence(self, &error);
-    } else if (api->device_count == 0) {
+    } else if (cuda.device_count == 0) {
         check_runner_report(self, GRADE_NOTE, NULL,
                             "the runtime sees no GPU; tensors in host memory need none");
     } else {
-        check_runner_report(self, GRADE_OK, NULL, "%s sees %d device%s", api->name,
-                            api->device_count, output_plural((uint64_t)api->device_count));
+        check_runner_report(self, GRADE_OK, NULL, "%s sees %d device%s", cuda.runtime_name,
+                            cuda.device_count, output_plural((uint64_t)cuda.device_count));
         check_runner_step(self, "pinning", "pinning a slot");
         check_pinning(self);
     }
 }
 
-const check_runner_group exam_cuda = {
+const check_group cuda_checks = {
     "cuda", check_cuda,
     "check that `nvidia-smi` answers; with many GPUs, turn persistence mode on"};

@@ -1,5 +1,5 @@
 /* Is there a daemon, or will there be one at the first save? None is started to find out. */
-#include <cJSON.h>
+#include <cjson/cJSON.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -14,21 +14,21 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "client/cli/doctor/check_runner.h"
+#include "client/cli/doctor/check_groups.h"
 #include "client/cli/node/client.h"
 #include "client/cli/node/reply_fields.h"
-#include "client/lib/transport/launcher.h"
+#include "client/lib/internal/internal.h"
 #include "common/util/forkguard.h"
 #include "proto/message.h"
 
 #define CHOOSE_SOCKET "set CKPTD_SOCKET to a short path in a local directory of this user's"
 #define INSTALL_DAEMON "install the ckptd of this release, or set CKPTD_DAEMON to its path"
 
-static void judge_status(const exam *self, const cJSON *status, const char *path)
+static void check_status(const check_context *self, const cJSON *status, const char *path)
 {
-    self->known->budget_bytes = field_count(field(status, "memory"), "budget_bytes");
-    self->known->workers = field_count(status, "workers");
-    self->known->open_runs = (uint64_t)cJSON_GetArraySize(field(status, "runs"));
+    self->facts->budget_bytes = field_count(field(status, "memory"), "budget_bytes");
+    self->facts->workers = field_count(status, "workers");
+    self->facts->open_runs = (uint64_t)cJSON_GetArraySize(field(status, "runs"));
     const char *version = field_text(status, "version");
     char who[512];
     snprintf(who, sizeof who, "ckptd %.40s (%.40s, pid %" PRIu64 ") on %s", version,
@@ -48,34 +48,32 @@ static void judge_status(const exam *self, const cJSON *status, const char *path
     }
 }
 
-static void check_running(const exam *self, int fd, const char *path)
+static void check_running(const check_context *self, int fd, const char *path)
 {
     struct ucred peer = {0};
     socklen_t size = sizeof peer;
     getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
     forkguard_close(&fd);
-    char *reply = NULL;
+    cJSON *status = NULL;
     ckptd_error error;
     if (peer.uid != geteuid() && peer.uid != 0) {
         check_runner_report(self, GRADE_FAULT, CHOOSE_SOCKET,
                             "the daemon on %s belongs to another user (uid %u)", path, peer.uid);
-    } else if (ckptd_query(self->given->socket_path, "{\"op\":\"status\"}", 2 * self->timeout_ms,
-                           &reply, &error) != CKPTD_OK) {
+    } else if (client_query_status(self->args->socket_path, 2 * self->timeout_ms, &status,
+                                   &error) != CKPTD_OK) {
         check_runner_report(self, GRADE_FAULT,
                             "check that CKPTD_SOCKET names this user's ckptd, and read its log",
                             "%s", error.message);
     } else {
-        cJSON *status = cJSON_Parse(reply);
-        judge_status(self, status, path);
+        check_status(self, status, path);
         cJSON_Delete(status);
-        free(reply);
     }
 }
 
-static void check_service(const exam *self, const address *place)
+static void check_service(const check_context *self, const address *place)
 {
     const char *path = place->socket.sun_path;
-    const int number = client_connect(place);
+    const int number = client_probe_socket(place);
     if (number == EPROTOTYPE) {
         check_runner_report(self, GRADE_OK, NULL,
                             "the service listens on %s, and starts for the first job", path);
@@ -100,18 +98,19 @@ static ckptd_code check_socket_place(const address *place, ckptd_error *error)
     } else {
         directory = dirname(directory);
     }
-    return faccessat(AT_FDCWD, directory, W_OK | X_OK, AT_EACCESS) == 0
-               ? CKPTD_OK
-               : error_errno(error, errno, "no socket can be made in %s", directory);
+    if (faccessat(AT_FDCWD, directory, W_OK | X_OK, AT_EACCESS) != 0) {
+        return error_errno(error, errno, "no socket can be made in %s", directory);
+    }
+    return CKPTD_OK;
 }
 
 /* Keeps the first line that it prints, and returns its wait status. */
-static int run_program(char *const *words, char *said, size_t room)
+static int run_program(char *const *words, char *output, size_t room)
 {
     int ends[2];
     const pid_t child = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
     if (child < 0) {
-        snprintf(said, room, "%s", strerror(errno));
+        snprintf(output, room, "%s", strerror(errno));
         return -1;
     }
     if (child == 0) {
@@ -124,30 +123,30 @@ static int run_program(char *const *words, char *said, size_t room)
     }
     close(ends[1]);
     size_t used = 0;
-    for (ssize_t size = 0; (size = read(ends[0], said + used, room - 1 - used)) > 0;) {
+    for (ssize_t size = 0; (size = read(ends[0], output + used, room - 1 - used)) > 0;) {
         used += (size_t)size;
     }
     close(ends[0]);
-    said[used] = '\0';
-    said[strcspn(said, "\n")] = '\0';
+    output[used] = '\0';
+    output[strcspn(output, "\n")] = '\0';
     int status = -1;
     waitpid(child, &status, 0);
     return status;
 }
 
-static void check_program(exam *self, char *program, const char *path)
+static void check_program(check_context *self, char *program, const char *path)
 {
     check_runner_step(self, "daemon", "trying the ckptd program");
-    char said[1024];
-    if (run_program((char *[]){program, "--version", NULL}, said, sizeof said) != 0) {
+    char output[1024];
+    if (run_program((char *[]){program, "--version", NULL}, output, sizeof output) != 0) {
         check_runner_report(self, GRADE_FAULT, INSTALL_DAEMON, "%s does not start: %s", program,
-                            said[0] != '\0' ? said : "it gives no reason");
-    } else if (strcmp(said, "ckptd " CKPTD_VERSION) != 0) {
+                            output[0] != '\0' ? output : "it gives no reason");
+    } else if (strcmp(output, "ckptd " CKPTD_VERSION) != 0) {
         check_runner_report(self, GRADE_WARNING, INSTALL_DAEMON,
-                            "%s calls itself '%s', not ckptd " CKPTD_VERSION, program, said);
-    } else if (run_program((char *[]){program, "--check", "--socket", (char *)path, NULL}, said,
-                           sizeof said) != 0) {
-        check_runner_report(self, GRADE_FAULT, "correct that variable, or unset it", "%s", said);
+                            "%s calls itself '%s', not ckptd " CKPTD_VERSION, program, output);
+    } else if (run_program((char *[]){program, "--check", "--socket", (char *)path, NULL}, output,
+                           sizeof output) != 0) {
+        check_runner_report(self, GRADE_FAULT, "correct that variable, or unset it", "%s", output);
     } else {
         check_runner_report(self, GRADE_OK, NULL,
                             "none runs; the first job starts %s (" CKPTD_VERSION ") on %s", program,
@@ -155,45 +154,46 @@ static void check_program(exam *self, char *program, const char *path)
     }
 }
 
-static void check_startable(exam *self, const launcher *starter)
+static void check_startable(check_context *self, probe_daemon *found)
 {
-    const char *path = starter->place.socket.sun_path;
+    const char *path = found->place.socket.sun_path;
     ckptd_error error;
-    if (!starter->may_start) {
+    if (!found->may_start) {
         check_runner_report(self, GRADE_FAULT, "start ckptd, or unset CKPTD_AUTOSTART",
                             "no daemon listens on %s, and CKPTD_AUTOSTART forbids starting one",
                             path);
-    } else if (starter->program == NULL) {
+    } else if (found->program[0] == '\0') {
         check_runner_report(
             self, GRADE_FAULT, INSTALL_DAEMON,
             "no daemon listens on %s, and there is no ckptd beside ckptctl or on $PATH", path);
-    } else if (check_socket_place(&starter->place, &error) != CKPTD_OK) {
+    } else if (check_socket_place(&found->place, &error) != CKPTD_OK) {
         check_runner_report(self, GRADE_FAULT, CHOOSE_SOCKET, "%s", error.message);
     } else {
-        check_program(self, starter->program, path);
+        check_program(self, found->program, path);
     }
 }
 
-static void check_daemon(exam *self)
+static void check_daemon(check_context *self)
 {
     check_runner_step(self, "daemon", "asking the daemon");
-    launcher starter;
+    probe_daemon found;
     ckptd_error error;
     int fd = -1;
-    ckptd_code code = launcher_init(&starter, self->given->socket_path, NULL, &error);
-    code = code == CKPTD_OK ? address_peek(&starter.place, &fd, &error) : code;
+    ckptd_code code = probe_find_daemon(self->args->socket_path, &found, &error);
     if (code == CKPTD_OK) {
-        check_running(self, fd, starter.place.socket.sun_path);
+        code = address_peek(&found.place, &fd, &error);
+    }
+    if (code == CKPTD_OK) {
+        check_running(self, fd, found.place.socket.sun_path);
     } else if (code != CKPTD_ERR_NOT_FOUND) {
         check_runner_report(self, GRADE_FAULT, CHOOSE_SOCKET, "%s", error.message);
-    } else if (starter.place.is_service || client_connect(&starter.place) == EPROTOTYPE) {
-        check_service(self, &starter.place);
+    } else if (found.place.is_service || client_probe_socket(&found.place) == EPROTOTYPE) {
+        check_service(self, &found.place);
     } else {
-        check_startable(self, &starter);
+        check_startable(self, &found);
     }
-    launcher_free(&starter);
 }
 
-const check_runner_group exam_daemon = {
+const check_group daemon_checks = {
     "daemon", check_daemon,
     "read the daemon's log; if it was suspended, send it SIGCONT, and otherwise restart it"};

@@ -8,6 +8,9 @@
 #include <string.h>
 #include <sys/statvfs.h>
 
+#include "client/cli/doctor/check_groups.h"
+#include "client/cli/doctor/fs_features.h"
+#include "client/cli/doctor/speed.h"
 #include "client/cli/doctor/temp_dir.h"
 #include "client/cli/ui/output.h"
 #include "common/interop/foreign_formats.h"
@@ -40,7 +43,8 @@ static ckptd_code open_nearest(const char *given, folder *nearest, bool *exists,
 }
 
 /* Also notes how large the latest checkpoint is. */
-static ckptd_code survey_run(const exam *self, const folder *run, size_t *count, ckptd_error *error)
+static ckptd_code inspect_run(const check_context *self, const folder *run, size_t *count,
+                              ckptd_error *error)
 {
     TRY(foreign_formats_refuse(run->path, error));
     TRY(foreign_formats_refuse_checkpoint(run, error));
@@ -50,8 +54,8 @@ static ckptd_code survey_run(const exam *self, const folder *run, size_t *count,
     for (size_t i = 0; i < *count; i++) {
         const ckptd_info *info = ckptd_listing_get(listing, i);
         if (info->status == CKPTD_OK) {
-            self->known->state_bytes = info->raw_bytes / size_max(info->ranks, 1);
-            self->known->stored_bytes = info->stored_bytes;
+            self->facts->state_bytes = info->raw_bytes / size_max(info->ranks, 1);
+            self->facts->stored_bytes = info->stored_bytes;
         }
     }
     ckptd_listing_free(listing);
@@ -115,7 +119,7 @@ static const struct mntent *find_mount(const char *path, mount_line lines[2])
     return found;
 }
 
-static void check_filesystem(const exam *self, const char *path)
+static void check_filesystem(const check_context *self, const char *path)
 {
     mount_line lines[2];
     const struct mntent *mount = find_mount(path, lines);
@@ -139,54 +143,61 @@ static void check_filesystem(const exam *self, const char *path)
 }
 
 /* Old checkpoints are pruned only after the new one is durable, so it needs room beside them. */
-static void check_space(const exam *self, const folder *place)
+static grade grade_space(uint64_t free_bytes, uint64_t latest_bytes)
+{
+    if (free_bytes < size_max(latest_bytes, MIB)) {
+        return GRADE_FAULT;
+    }
+    const uint64_t wanted_bytes = latest_bytes > 0 ? 2 * latest_bytes : GIB;
+    return free_bytes < wanted_bytes ? GRADE_WARNING : GRADE_OK;
+}
+
+static void check_space(const check_context *self, const folder *place)
 {
     enum { MIN_INODES = 32 };
     struct statvfs space;
     if (fstatvfs(place->fd, &space) != 0 || space.f_blocks == 0) {
         check_runner_report(self, GRADE_NOTE, NULL, "the filesystem does not say how much is free");
-        self->known->free_bytes = UINT64_MAX;
+        self->facts->free_bytes = UINT64_MAX;
         return;
     }
     const uint64_t free_bytes = (uint64_t)space.f_bavail * space.f_frsize;
-    const uint64_t latest_bytes = self->known->stored_bytes;
-    self->known->free_bytes = free_bytes;
+    const uint64_t latest_bytes = self->facts->stored_bytes;
+    self->facts->free_bytes = free_bytes;
     if (space.f_files > 0 && space.f_favail < MIN_INODES) {
         check_runner_report(self, GRADE_FAULT, "remove some small files, or save elsewhere",
                             "only %" PRIu64 " more files can be made: the inodes are used up",
                             (uint64_t)space.f_favail);
         return;
     }
-    const grade verdict = free_bytes < size_max(latest_bytes, MIB)                   ? GRADE_FAULT
-                          : free_bytes < (latest_bytes > 0 ? 2 * latest_bytes : GIB) ? GRADE_WARNING
-                                                                                     : GRADE_OK;
+    const grade severity = grade_space(free_bytes, latest_bytes);
     char room[128] = "";
     if (latest_bytes > 0) {
         snprintf(room, sizeof room, ": room for %" PRIu64 " more like the latest checkpoint, of %s",
                  free_bytes / latest_bytes, text_size(latest_bytes).text);
     }
-    check_runner_report(self, verdict, verdict == GRADE_OK ? NULL : MAKE_ROOM, "%s free of %s%s",
+    check_runner_report(self, severity, severity == GRADE_OK ? NULL : MAKE_ROOM, "%s free of %s%s",
                         text_size(free_bytes).text,
                         text_size((uint64_t)space.f_blocks * space.f_frsize).text, room);
 }
 
-static void check_directory(exam *self)
+static void check_directory(check_context *self)
 {
     check_runner_step(self, "directory", "opening the directory");
-    const char *path = self->given->path;
+    const char *path = self->args->path;
     folder place;
-    folder scratch;
+    folder temp;
     bool exists = false;
     size_t count = 0;
     ckptd_error error;
     if (open_nearest(path, &place, &exists, &error) != CKPTD_OK ||
-        (exists && survey_run(self, &place, &count, &error) != CKPTD_OK)) {
+        (exists && inspect_run(self, &place, &count, &error) != CKPTD_OK)) {
         check_runner_report(self, GRADE_FAULT, "name a run, or a directory that can become one",
                             "%s", error.message);
         return;
     }
     check_runner_step(self, "directory", "writing in the directory");
-    const ckptd_code code = temp_dir_make(self, &place, &scratch, &error);
+    const ckptd_code code = temp_dir_make(self, &place, &temp, &error);
     if (code != CKPTD_OK) {
         check_runner_report(
             self, GRADE_FAULT,
@@ -203,13 +214,12 @@ static void check_directory(exam *self)
     check_filesystem(self, place.path);
     check_runner_step(self, "space", "asking for the free space");
     check_space(self, &place);
-    if (code == CKPTD_OK && abilities_check(self, &scratch)) {
-        speed_check(self, &scratch);
+    if (code == CKPTD_OK && fs_features_check(self, &temp)) {
+        speed_check(self, &temp);
     }
     check_runner_step(self, "clean-up", "removing the test files");
 }
 
-const check_runner_group exam_directory = {
-    "directory", check_directory,
-    "check the mount and its server, or raise --timeout if it is "
-    "only slow; the test files go once it answers"};
+const check_group directory_checks = {"directory", check_directory,
+                                      "check the mount and its server, or raise --timeout if it is "
+                                      "only slow; the test files go once it answers"};

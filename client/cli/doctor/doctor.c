@@ -1,30 +1,33 @@
-/* ckptctl doctor */
+#include "client/cli/doctor/doctor.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
-#include "client/cli/doctor/check_runner.h"
+#include "client/cli/doctor/check_groups.h"
+#include "client/cli/ui/escape.h"
 #include "client/cli/ui/output.h"
 #include "client/cli/ui/progress.h"
 #include "client/cli/ui/signals.h"
 #include "client/cli/ui/terminal.h"
+#include "client/cli/ui/width.h"
 #include "common/util/size.h"
 
-enum { USUAL_TIMEOUT_MS = 30000, GRADE_COLUMNS = 9, CHECK_COLUMNS = 13, MIN_TEXT_COLUMNS = 30 };
+enum { DEFAULT_TIMEOUT_MS = 30000, GRADE_COLUMNS = 9, CHECK_COLUMNS = 13, MIN_TEXT_COLUMNS = 30 };
 
 static const struct {
     const char *name;
-    tint colour;
-} grades[] = {[GRADE_OK] = {"ok", TINT_GOOD},
-              [GRADE_NOTE] = {"note", TINT_DIM},
-              [GRADE_WARNING] = {"warning", TINT_WARNING},
-              [GRADE_FAULT] = {"fault", TINT_BAD}};
+    text_style style;
+} grades[] = {[GRADE_OK] = {"ok", STYLE_GOOD},
+              [GRADE_NOTE] = {"note", STYLE_DIM},
+              [GRADE_WARNING] = {"warning", STYLE_WARNING},
+              [GRADE_FAULT] = {"fault", STYLE_BAD}};
 
-typedef struct report {
+typedef struct doctor_report {
     size_t counts[COUNT_OF(grades)];
     cJSON *checks; /* NULL unless JSON was asked for */
-} report;
+} doctor_report;
 
 /* Continues a line that has reached the text's column. Only on a terminal is it folded, so that
  * elsewhere grep finds it whole. */
@@ -33,10 +36,10 @@ static void print_folded(const char *text)
     const size_t margin = GRADE_COLUMNS + CHECK_COLUMNS;
     const size_t columns = terminal_is_live(stdout) ? terminal_columns(stdout) : 0;
     const size_t room = columns >= margin + MIN_TEXT_COLUMNS ? columns - margin - 1 : SIZE_MAX;
-    char *escaped = output_escape(text);
+    char *escaped = escape_text(text);
     size_t used = 0;
     for (char *rest = escaped, *word; (word = strsep(&rest, " ")) != NULL;) {
-        const size_t width = terminal_width(word);
+        const size_t width = width_of(word);
         if (used > 0 && used + 1 + width > room) {
             printf("\n%*s", (int)margin, "");
             used = 0;
@@ -50,13 +53,13 @@ static void print_folded(const char *text)
 
 static void print_finding(const finding *found)
 {
-    const char *name = grades[found->verdict].name;
-    terminal_print(stdout, grades[found->verdict].colour, name);
+    const char *name = grades[found->severity].name;
+    terminal_print(stdout, grades[found->severity].style, name);
     printf("%*s%-*s", GRADE_COLUMNS - (int)strlen(name), "", CHECK_COLUMNS, found->check);
     print_folded(found->text);
     if (found->fix[0] != '\0') {
         printf("%*s", GRADE_COLUMNS + CHECK_COLUMNS - (int)strlen("fix: "), "");
-        terminal_print(stdout, TINT_BOLD, "fix: ");
+        terminal_print(stdout, STYLE_BOLD, "fix: ");
         print_folded(found->fix);
     }
     fflush(stdout);
@@ -64,61 +67,61 @@ static void print_finding(const finding *found)
 
 static void take_finding(void *context, const finding *found)
 {
-    report *all = context;
+    doctor_report *all = context;
     if (found->is_step) {
         progress_begin(0, "%s...", found->text);
         return;
     }
     progress_end();
-    all->counts[found->verdict]++;
+    all->counts[found->severity]++;
     if (all->checks == NULL) {
         print_finding(found);
         return;
     }
     cJSON *item = cJSON_CreateObject();
     cJSON_AddStringToObject(item, "check", found->check);
-    cJSON_AddStringToObject(item, "grade", grades[found->verdict].name);
+    cJSON_AddStringToObject(item, "grade", grades[found->severity].name);
     cJSON_AddStringToObject(item, "message", found->text);
     cJSON_AddItemToObject(
         item, "fix", found->fix[0] != '\0' ? cJSON_CreateString(found->fix) : cJSON_CreateNull());
     cJSON_AddItemToArray(all->checks, item);
 }
 
-static void print_json(const report *all, const facts *known)
+static void print_json(const doctor_report *all, const check_facts *facts)
 {
     cJSON *reply = cJSON_CreateObject();
     cJSON_AddBoolToObject(reply, "ok", all->counts[GRADE_FAULT] == 0);
     output_add_count(reply, "faults", all->counts[GRADE_FAULT]);
     output_add_count(reply, "warnings", all->counts[GRADE_WARNING]);
     cJSON_AddItemToObject(reply, "checks", all->checks);
-    if (known->codec[0] == '\0') {
+    if (facts->codec[0] == '\0') {
         cJSON_AddNullToObject(reply, "speed");
     } else {
         cJSON *speed = cJSON_AddObjectToObject(reply, "speed");
-        output_add_count(speed, "write_bytes_per_s", known->write_bytes_per_s);
-        output_add_count(speed, "auto_bytes_per_s", known->encode_bytes_per_s);
-        output_add_count(speed, "none_bytes_per_s", known->copy_bytes_per_s);
-        output_add_double(speed, "auto_ratio", known->stored_ratio);
-        cJSON_AddStringToObject(speed, "codec", known->codec);
+        output_add_count(speed, "write_bytes_per_s", facts->write_bytes_per_s);
+        output_add_count(speed, "auto_bytes_per_s", facts->encode_bytes_per_s);
+        output_add_count(speed, "none_bytes_per_s", facts->copy_bytes_per_s);
+        output_add_double(speed, "auto_ratio", facts->stored_ratio);
+        cJSON_AddStringToObject(speed, "codec", facts->codec);
     }
     output_json(reply);
 }
 
-static exit_status run_doctor(const arguments *given)
+static exit_status run_doctor(const arguments *args)
 {
     /* Each uses what those before it have learnt. */
-    static const check_runner_group *const groups[] = {&exam_daemon, &exam_directory, &exam_memory,
-                                                       &exam_cuda};
-    exam self = {.given = given,
-                 .timeout_ms = given->timeout_ms != 0 ? given->timeout_ms : USUAL_TIMEOUT_MS};
-    self.known =
-        mmap(NULL, sizeof(facts), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (self.known == MAP_FAILED) {
+    static const check_group *const groups[] = {&daemon_checks, &directory_checks, &memory_checks,
+                                                &cuda_checks};
+    check_context self = {
+        .args = args, .timeout_ms = args->timeout_ms != 0 ? args->timeout_ms : DEFAULT_TIMEOUT_MS};
+    self.facts =
+        mmap(NULL, sizeof(check_facts), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (self.facts == MAP_FAILED) {
         ckptd_error error;
         error_format_errno(&error, errno, "mapping shared memory");
-        return output_failure(given, &error);
+        return output_failure(args->json, &error);
     }
-    report all = {.checks = given->json ? cJSON_CreateArray() : NULL};
+    doctor_report all = {.checks = args->json ? cJSON_CreateArray() : NULL};
     signals_defer();
     for (size_t i = 0; i < COUNT_OF(groups); i++) {
         check_runner_run(&self, groups[i], take_finding, &all);
@@ -127,14 +130,14 @@ static exit_status run_doctor(const arguments *given)
     }
     const size_t faults = all.counts[GRADE_FAULT];
     const size_t warnings = all.counts[GRADE_WARNING];
-    if (given->json) {
-        print_json(&all, self.known);
+    if (args->json) {
+        print_json(&all, self.facts);
     } else {
         printf("%zu fault%s, %zu warning%s\n", faults, output_plural(faults), warnings,
                output_plural(warnings));
     }
-    munmap(self.known, sizeof(facts));
-    return faults == 0 ? EXIT_FINE : EXIT_FAILED;
+    munmap(self.facts, sizeof(check_facts));
+    return faults == 0 ? EXIT_OK : EXIT_FAILED;
 }
 
 const command command_doctor = {
@@ -149,6 +152,6 @@ const command command_doctor = {
                "  ckptctl doctor runs/gpt2\n"
                "  srun ckptctl doctor /scratch/runs --json | jq -r .speed.codec\n",
     .operands = {{"DIR", "a directory for checkpoints"}},
-    .takes = TAKES_EXAMINING | TAKES_SOCKET | TAKES_JSON,
+    .takes = TAKES_STEP_TIMEOUT | TAKES_SOCKET | TAKES_JSON,
     .run = run_doctor,
 };

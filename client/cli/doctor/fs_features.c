@@ -1,11 +1,10 @@
-/* What a commit asks of a filesystem, tried one by one. */
-#include <errno.h>
+#include "client/cli/doctor/fs_features.h"
+
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "client/cli/doctor/temp_dir.h"
 #include "common/fs/file.h"
 #include "common/fs/lockfile.h"
 #include "common/util/clock.h"
@@ -23,9 +22,12 @@ static ckptd_code write_sample(const folder *place, ckptd_error *error)
     file draft;
     TRY(file_create_draft(place, &draft, error));
     ckptd_code code = file_write(&draft, SAMPLE, sizeof SAMPLE, 0, error);
-    code = code == CKPTD_OK ? file_publish(&draft, SAMPLE, error) : code;
+    if (code == CKPTD_OK) {
+        code = file_publish(&draft, SAMPLE, error);
+    }
     file_close(&draft);
-    return code == CKPTD_OK ? folder_sync(place, error) : code;
+    TRY(code);
+    return folder_sync(place, error);
 }
 
 static ckptd_code read_sample(const folder *place, const char *name, ckptd_error *error)
@@ -37,19 +39,22 @@ static ckptd_code read_sample(const folder *place, const char *name, ckptd_error
     const ckptd_code code = file_read(&sample, text, sizeof text, 0, error);
     file_close(&sample);
     TRY(code);
-    return memcmp(text, SAMPLE, sizeof text) == 0
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_DAMAGED, "%s/%s does not hold what was written",
-                           place->path, name);
+    if (memcmp(text, SAMPLE, sizeof text) != 0) {
+        return error_set(error, CKPTD_ERR_DAMAGED, "%s/%s does not hold what was written",
+                         place->path, name);
+    }
+    return CKPTD_OK;
 }
 
-static bool check_sync(const exam *self, const folder *scratch)
+static bool check_sync(const check_context *self, const folder *temp)
 {
     ckptd_error error;
     const uint64_t began_ms = clock_ms();
-    ckptd_code code = write_sample(scratch, &error);
+    ckptd_code code = write_sample(temp, &error);
     const uint64_t spent_ms = clock_ms() - began_ms;
-    code = code == CKPTD_OK ? read_sample(scratch, SAMPLE, &error) : code;
+    if (code == CKPTD_OK) {
+        code = read_sample(temp, SAMPLE, &error);
+    }
     if (code != CKPTD_OK) {
         check_runner_report(self, GRADE_FAULT,
                             code == CKPTD_ERR_NO_SPACE
@@ -66,30 +71,31 @@ static bool check_sync(const exam *self, const folder *scratch)
     return true;
 }
 
-static ckptd_code fill_folder(const folder *scratch, const char *name, ckptd_error *error)
+static ckptd_code fill_folder(const folder *temp, const char *name, ckptd_error *error)
 {
     folder made;
-    TRY(folder_make_in(scratch, name, &made, NULL, error));
+    TRY(folder_make_in(temp, name, &made, NULL, error));
     const ckptd_code code = write_sample(&made, error);
     folder_close(&made);
     return code;
 }
 
-static ckptd_code try_renames(const folder *scratch, ckptd_error *error)
+static ckptd_code try_renames(const folder *temp, ckptd_error *error)
 {
-    TRY(fill_folder(scratch, "first", error));
-    TRY(fill_folder(scratch, "second", error));
-    TRY(folder_rename(scratch, "first", "committed", error));
-    TRY(read_sample(scratch, "committed/" SAMPLE, error));
-    return folder_rename(scratch, "second", "committed", error) != CKPTD_OK
-               ? CKPTD_OK
-               : error_set(error, CKPTD_ERR_IO, "a folder replaced another that was not empty");
+    TRY(fill_folder(temp, "first", error));
+    TRY(fill_folder(temp, "second", error));
+    TRY(folder_rename(temp, "first", "committed", error));
+    TRY(read_sample(temp, "committed/" SAMPLE, error));
+    if (folder_rename(temp, "second", "committed", error) == CKPTD_OK) {
+        return error_set(error, CKPTD_ERR_IO, "a folder replaced another that was not empty");
+    }
+    return CKPTD_OK;
 }
 
-static void check_renames(const exam *self, const folder *scratch)
+static void check_renames(const check_context *self, const folder *temp)
 {
     ckptd_error error;
-    if (try_renames(scratch, &error) == CKPTD_OK) {
+    if (try_renames(temp, &error) == CKPTD_OK) {
         check_runner_report(self, GRADE_OK, NULL,
                             "folders can be renamed, and do not replace full ones");
     } else {
@@ -98,11 +104,11 @@ static void check_renames(const exam *self, const folder *scratch)
     }
 }
 
-static void check_symbolic_links(const exam *self, const folder *scratch)
+static void check_symbolic_links(const check_context *self, const folder *temp)
 {
     ckptd_error error;
-    if (folder_make_link(scratch, "draft", SAMPLE, &error) == CKPTD_OK &&
-        folder_rename(scratch, "draft", "label", &error) == CKPTD_OK) {
+    if (folder_make_link(temp, "draft", SAMPLE, &error) == CKPTD_OK &&
+        folder_rename(temp, "draft", "label", &error) == CKPTD_OK) {
         check_runner_report(self, GRADE_OK, NULL, "labels such as `best` can be made");
     } else {
         check_runner_report(self, GRADE_WARNING, "use no labels, or " POSIX_ONLY,
@@ -110,24 +116,25 @@ static void check_symbolic_links(const exam *self, const folder *scratch)
     }
 }
 
-static void check_hard_links(const exam *self, const folder *scratch)
+static void check_hard_links(const check_context *self, const folder *temp)
 {
-    if (linkat(scratch->fd, SAMPLE, scratch->fd, "twin", 0) == 0) {
+    const int number = folder_hard_link(temp, SAMPLE, temp, "twin");
+    if (number == 0) {
         check_runner_report(self, GRADE_OK, NULL, "files can be shared between folders");
     } else {
         check_runner_report(self, GRADE_NOTE, NULL, "refused (%s); saves do not depend on them",
-                            strerror(errno));
+                            strerror(number));
     }
 }
 
-static void check_locks(const exam *self, const folder *scratch)
+static void check_locks(const check_context *self, const folder *temp)
 {
     int fd = -1;
     lock_owner owner;
     lock_state state = LOCK_ABSENT;
     ckptd_error error;
-    if (lockfile_take(scratch, "lock", &fd, &owner, &error) != CKPTD_OK ||
-        lockfile_probe(scratch, "lock", &state, &owner, &error) != CKPTD_OK) {
+    if (lockfile_take(temp, "lock", &fd, &owner, &error) != CKPTD_OK ||
+        lockfile_probe(temp, "lock", &state, &owner, &error) != CKPTD_OK) {
         check_runner_report(self, GRADE_FAULT, POSIX_ONLY, "%s", error.message);
     } else if (state == LOCK_HELD) {
         check_runner_report(self, GRADE_OK, NULL, "a second job on this node would be refused");
@@ -140,10 +147,10 @@ static void check_locks(const exam *self, const folder *scratch)
     forkguard_close(&fd);
 }
 
-static ckptd_code try_direct(const folder *scratch, bool *is_direct, ckptd_error *error)
+static ckptd_code try_direct(const folder *temp, bool *is_direct, ckptd_error *error)
 {
     file sample;
-    TRY(file_create(scratch, "direct", true, &sample, error));
+    TRY(file_create(temp, "direct", true, &sample, error));
     void *block = pages_allocate(file_alignment());
     const ckptd_code code = block != NULL ? file_write(&sample, block, file_alignment(), 0, error)
                                           : error_no_memory(error);
@@ -155,11 +162,11 @@ static ckptd_code try_direct(const folder *scratch, bool *is_direct, ckptd_error
     return code;
 }
 
-static void check_direct(const exam *self, const folder *scratch)
+static void check_direct(const check_context *self, const folder *temp)
 {
     bool is_direct = false;
     ckptd_error error;
-    if (try_direct(scratch, &is_direct, &error) != CKPTD_OK) {
+    if (try_direct(temp, &is_direct, &error) != CKPTD_OK) {
         check_runner_report(self, GRADE_FAULT,
                             "check the free space, the quota and the kernel's log", "%s",
                             error.message);
@@ -172,24 +179,24 @@ static void check_direct(const exam *self, const folder *scratch)
     }
 }
 
-bool abilities_check(exam *self, const folder *scratch)
+bool fs_features_check(check_context *self, const folder *temp)
 {
     static const struct {
         const char *name;
         const char *doing;
-        void (*run)(const exam *self, const folder *scratch);
+        void (*run)(const check_context *self, const folder *temp);
     } checks[] = {{"rename", "renaming a folder", check_renames},
                   {"symlinks", "making a symbolic link", check_symbolic_links},
                   {"hard-links", "making a hard link", check_hard_links},
                   {"locks", "taking a lock", check_locks},
                   {"direct-io", "writing past the page cache", check_direct}};
     check_runner_step(self, "sync", "syncing a file");
-    if (!check_sync(self, scratch)) {
+    if (!check_sync(self, temp)) {
         return false;
     }
     for (size_t i = 0; i < COUNT_OF(checks); i++) {
         check_runner_step(self, checks[i].name, checks[i].doing);
-        checks[i].run(self, scratch);
+        checks[i].run(self, temp);
     }
     return true;
 }

@@ -6,8 +6,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "client/cli/doctor/check_runner.h"
-#include "client/lib/slots/slot.h"
+#include "client/cli/doctor/check_groups.h"
+#include "client/lib/internal/internal.h"
 #include "common/util/machine.h"
 #include "common/util/pages.h"
 #include "common/util/text.h"
@@ -17,12 +17,12 @@
 #define MIN_OPEN_FILES 1024
 #define MORE_MEMORY "give the job or container more memory (--mem, --memory, resources.limits)"
 
-static void check_room(const exam *self, uint64_t limit_bytes, uint64_t available_bytes)
+static void check_room(const check_context *self, uint64_t limit_bytes, uint64_t available_bytes)
 {
     const uint64_t ram_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     /* A live job's slots are among what is used. */
     const uint64_t slots_bytes =
-        self->known->open_runs > 0 ? 0 : MESSAGE_USUAL_SLOTS * self->known->state_bytes;
+        self->facts->open_runs > 0 ? 0 : MESSAGE_USUAL_SLOTS * self->facts->state_bytes;
     char room[128];
     snprintf(room, sizeof room, "%s available of %s (%s)", text_size(available_bytes).text,
              text_size(limit_bytes).text,
@@ -36,9 +36,9 @@ static void check_room(const exam *self, uint64_t limit_bytes, uint64_t availabl
     }
 }
 
-static void check_budget(const exam *self, uint64_t limit_bytes)
+static void check_budget(const check_context *self, uint64_t limit_bytes)
 {
-    uint64_t budget_bytes = self->known->budget_bytes;
+    uint64_t budget_bytes = self->facts->budget_bytes;
     const char *whose = budget_bytes != 0 ? "" : ", going by this environment";
     const char *setting = getenv("CKPTD_MEMORY");
     if (budget_bytes == 0 &&
@@ -46,7 +46,7 @@ static void check_budget(const exam *self, uint64_t limit_bytes)
         budget_bytes = limit_bytes / 2;
     }
     const uint64_t ram_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    const uint64_t needed_bytes = MESSAGE_USUAL_SLOTS * self->known->state_bytes;
+    const uint64_t needed_bytes = MESSAGE_USUAL_SLOTS * self->facts->state_bytes;
     if (budget_bytes > ram_bytes) {
         check_runner_report(self, GRADE_WARNING, "lower the daemon's CKPTD_MEMORY",
                             "%s for slots is more than the machine's %s",
@@ -66,7 +66,7 @@ static void check_budget(const exam *self, uint64_t limit_bytes)
 }
 
 /* The daemon raises its soft limit on descriptors by itself. */
-static void check_limits(const exam *self)
+static void check_limits(const check_context *self)
 {
     struct rlimit file_size = {0};
     struct rlimit address_space = {0};
@@ -77,7 +77,7 @@ static void check_limits(const exam *self)
     bool is_fine = true;
     if (file_size.rlim_cur != RLIM_INFINITY) {
         check_runner_report(
-            self, file_size.rlim_cur < self->known->state_bytes ? GRADE_FAULT : GRADE_WARNING,
+            self, file_size.rlim_cur < self->facts->state_bytes ? GRADE_FAULT : GRADE_WARNING,
             "ulimit -f unlimited",
             "files are limited to %s, and so are slots: a larger state cannot be saved",
             text_size(file_size.rlim_cur).text);
@@ -120,18 +120,17 @@ static bool has_shared_huge_pages(void)
     return found;
 }
 
-static void check_slot(const exam *self)
+static void check_slot(const check_context *self)
 {
-    slot place = {0};
+    probe_slot *made = NULL;
     ckptd_error error;
-    if (slot_create(&place, MESSAGE_MIN_RING_BYTES, &error) != CKPTD_OK) {
+    if (probe_make_slot(MESSAGE_MIN_RING_BYTES, &made, &error) != CKPTD_OK) {
         check_runner_report(
             self, GRADE_FAULT,
             "lift the limits above; a sandbox must allow memfd_create and its seals", "%s",
             error.message);
         return;
     }
-    slot_warm(&place, 0, place.size_bytes);
     if (has_shared_huge_pages()) {
         check_runner_report(self, GRADE_OK, NULL, "shared memory works, and gets huge pages");
     } else {
@@ -140,10 +139,10 @@ static void check_slot(const exam *self)
             "as root, write `advise` to /sys/kernel/mm/transparent_hugepage/shmem_enabled",
             "shared memory works, but gets no huge pages, so the first saves are slower");
     }
-    slot_destroy(&place);
+    probe_free_slot(made);
 }
 
-static void check_memory(exam *self)
+static void check_memory(check_context *self)
 {
     check_runner_step(self, "memory", "reading the memory limits");
     const uint64_t limit_bytes = machine_memory_bytes();
@@ -156,4 +155,4 @@ static void check_memory(exam *self)
     check_slot(self);
 }
 
-const check_runner_group exam_memory = {"memory", check_memory, MORE_MEMORY};
+const check_group memory_checks = {"memory", check_memory, MORE_MEMORY};

@@ -9,18 +9,19 @@
 #include "common/util/clock.h"
 #include "common/util/token.h"
 
-#define SCRATCH_PREFIX ".ckptd-doctor-"
+#define TEMP_PREFIX ".ckptd-doctor-"
 
 enum { REMOVAL_TRIES = 10, RETRY_MS = 50 };
 
 /* NFS keeps a file under another name until the dying worker has closed it, hence the retries. */
-static _Noreturn void sweep(exam *self, int lifeline_fd, const folder *parent, const char *name)
+static _Noreturn void run_cleaner(check_context *self, int pipe_fd, const folder *parent,
+                                  const char *name)
 {
     setsid();
     signal(SIGINT, SIG_IGN);
     signal(SIGTERM, SIG_IGN);
     signal(SIGHUP, SIG_IGN);
-    for (char byte = 0; read(lifeline_fd, &byte, 1) < 0 && errno == EINTR;) {
+    for (char byte = 0; read(pipe_fd, &byte, 1) < 0 && errno == EINTR;) {
     }
     snprintf(self->check, sizeof self->check, "clean-up");
     ckptd_error error;
@@ -36,25 +37,26 @@ static _Noreturn void sweep(exam *self, int lifeline_fd, const folder *parent, c
     _exit(0);
 }
 
-ckptd_code temp_dir_make(exam *self, const folder *parent, folder *scratch, ckptd_error *error)
+ckptd_code temp_dir_make(check_context *self, const folder *parent, folder *temp,
+                         ckptd_error *error)
 {
-    char name[sizeof SCRATCH_PREFIX + TOKEN_LENGTH];
-    snprintf(name, sizeof name, SCRATCH_PREFIX "%s", token_make().text);
-    int lifeline[2];
-    const pid_t sweeper = pipe2(lifeline, O_CLOEXEC) == 0 ? fork() : -1;
-    if (sweeper < 0) {
+    char name[sizeof TEMP_PREFIX + TOKEN_LENGTH];
+    snprintf(name, sizeof name, TEMP_PREFIX "%s", token_make().text);
+    int pipe_fds[2];
+    const pid_t cleaner = pipe2(pipe_fds, O_CLOEXEC) == 0 ? fork() : -1;
+    if (cleaner < 0) {
         return error_errno(error, errno, "starting the process that cleans up");
     }
-    if (sweeper == 0) {
-        close(lifeline[1]);
-        sweep(self, lifeline[0], parent, name);
+    if (cleaner == 0) {
+        close(pipe_fds[1]);
+        run_cleaner(self, pipe_fds[0], parent, name);
     }
-    close(lifeline[0]);
-    const ckptd_code code = folder_make_in(parent, name, scratch, NULL, error);
+    close(pipe_fds[0]);
+    const ckptd_code code = folder_make_in(parent, name, temp, NULL, error);
     struct stat status;
     ckptd_error ignored;
     if (code != CKPTD_OK && folder_stat(parent, name, &status, &ignored) != CKPTD_OK) {
-        kill(sweeper, SIGKILL); /* on a read-only filesystem, even removing nothing fails */
+        kill(cleaner, SIGKILL); /* on a read-only filesystem, even removing nothing fails */
     }
     return code;
 }

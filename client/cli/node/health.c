@@ -1,33 +1,35 @@
 #include "client/cli/node/health.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "client/cli/node/reply_fields.h"
+#include "client/cli/ui/alloc.h"
 #include "client/cli/ui/output.h"
 
 static const struct {
     const char *name;
     const char *counted;
-    tint colour;
-} states[] = {[RUN_FAILED] = {"FAILED", "failed", TINT_BAD},
-              [RUN_OVERDUE] = {"OVERDUE", "overdue", TINT_BAD},
-              [RUN_DIED] = {"died", "whose trainer died", TINT_WARNING},
-              [RUN_UNSAVED] = {"unsaved", "yet to save", TINT_PLAIN},
-              [RUN_OK] = {"ok", "saving", TINT_GOOD},
-              [RUN_STOPPED] = {"stopped", "stopped", TINT_DIM},
-              [RUN_FINISHED] = {"finished", "finished", TINT_DIM}};
+    text_style style;
+} states[] = {[RUN_FAILED] = {"FAILED", "failed", STYLE_BAD},
+              [RUN_OVERDUE] = {"OVERDUE", "overdue", STYLE_BAD},
+              [RUN_DIED] = {"died", "whose trainer died", STYLE_WARNING},
+              [RUN_UNSAVED] = {"unsaved", "yet to save", STYLE_PLAIN},
+              [RUN_OK] = {"ok", "saving", STYLE_GOOD},
+              [RUN_STOPPED] = {"stopped", "stopped", STYLE_DIM},
+              [RUN_FINISHED] = {"finished", "finished", STYLE_DIM}};
 
 const char *health_name(run_state state)
 {
     return states[state].name;
 }
 
-tint health_tint(run_state state)
+text_style health_style(run_state state)
 {
-    return states[state].colour;
+    return states[state].style;
 }
 
 static bool exists(const address *place)
@@ -37,7 +39,7 @@ static bool exists(const address *place)
 }
 
 /* A daemon that ends in order removes the socket that it made: for a service, the monitors'. */
-static daemon_state state_of_silence(const address *place)
+static daemon_state state_without_listener(const address *place)
 {
     address monitor;
     if (!exists(place)) {
@@ -48,13 +50,13 @@ static daemon_state state_of_silence(const address *place)
     return was_killed ? DAEMON_STALE : DAEMON_IDLE;
 }
 
-daemon_state health_of_daemon(const answer *daemon)
+daemon_state health_of_daemon(const daemon_answer *daemon)
 {
     switch (daemon->error.code) {
     case CKPTD_OK:
         return daemon->reply != NULL ? DAEMON_ANSWERED : DAEMON_AWAITED;
     case CKPTD_ERR_NOT_FOUND:
-        return state_of_silence(&daemon->place);
+        return state_without_listener(&daemon->place);
     case CKPTD_ERR_TIMEOUT:
         return DAEMON_HUNG;
     case CKPTD_ERR_DENIED:
@@ -82,44 +84,43 @@ static run_state state_of(const cJSON *run, uint64_t max_age_ms)
     return field_is_number(run, "last_durable_step") ? RUN_OK : RUN_UNSAVED;
 }
 
-static void add_members(health *self, const answer *daemon, const char *list, uint64_t max_age_ms)
+static void add_rows(health_report *self, const daemon_answer *daemon, const char *list,
+                     uint64_t max_age_ms)
 {
     for (const cJSON *run = field_first(daemon->reply, list); run != NULL; run = run->next) {
-        const member each = {.daemon = daemon,
-                             .run = run,
-                             .path = field_text(run, "path"),
-                             .rank = field_count(run, "rank"),
-                             .state = state_of(run, max_age_ms)};
-        if (!array_push(&self->members, each)) {
-            output_allocated(NULL);
-        }
+        const run_row each = {.daemon = daemon,
+                              .run = run,
+                              .path = field_text(run, "path"),
+                              .rank = field_count(run, "rank"),
+                              .state = state_of(run, max_age_ms)};
+        alloc_push(&self->rows, each);
     }
 }
 
-static int compare_runs(const member *a, const member *b)
+static int compare_runs(const run_row *a, const run_row *b)
 {
     const int order = strcmp(a->path, b->path);
     return order != 0 ? order : COMPARE(a->daemon, b->daemon);
 }
 
-static int compare_members(const void *left, const void *right)
+static int compare_rows(const void *left, const void *right)
 {
-    const member *a = left;
-    const member *b = right;
+    const run_row *a = left;
+    const run_row *b = right;
     const int order = a->worst != b->worst ? COMPARE(a->worst, b->worst) : compare_runs(a, b);
     return order != 0 ? order : COMPARE(a->rank, b->rank);
 }
 
-/* Puts the members in order, and counts runs by the worst state of their ranks. */
-static size_t sort_members(health *self, size_t *counts)
+/* Puts the rows in order, and counts runs by the worst state of their ranks. */
+static size_t sort_rows(health_report *self, size_t *counts)
 {
-    member *items = self->members.items;
-    const size_t count = self->members.count;
+    run_row *items = self->rows.items;
+    const size_t count = self->rows.count;
     size_t run_count = 0;
     if (count == 0) {
         return 0;
     }
-    qsort(items, count, sizeof *items, compare_members);
+    qsort(items, count, sizeof *items, compare_rows);
     for (size_t first = 0, end = 0; first < count; run_count++) {
         run_state worst = RUN_FINISHED;
         for (; end < count && compare_runs(&items[first], &items[end]) == 0; end++) {
@@ -130,13 +131,13 @@ static size_t sort_members(health *self, size_t *counts)
             items[first++].worst = worst;
         }
     }
-    qsort(items, count, sizeof *items, compare_members);
+    qsort(items, count, sizeof *items, compare_rows);
     return run_count;
 }
 
 /* Whether it may have runs that cannot be judged. On a whole node, a socket with no daemon is only
  * what a job left behind; the one daemon that was asked for should be there. */
-static bool is_unknown(const survey *source, const answer *daemon)
+static bool is_unknown(const discovery *source, const daemon_answer *daemon)
 {
     switch (health_of_daemon(daemon)) {
     case DAEMON_ANSWERED:
@@ -152,12 +153,12 @@ static bool is_unknown(const survey *source, const answer *daemon)
     }
 }
 
-static void blame_daemon(health *self, const answer *daemon)
+static void describe_unknown_daemon(health_report *self, const daemon_answer *daemon)
 {
     const char *path = daemon->place.socket.sun_path;
     if (daemon->reply != NULL) {
         buffer_printf(&self->verdict,
-                      "UNKNOWN: the daemon on %s does not say how its runs fare; restart it", path);
+                      "UNKNOWN: the daemon on %s sent no list of its runs; restart it", path);
     } else if (daemon->error.code == CKPTD_OK) {
         buffer_printf(&self->verdict, "UNKNOWN: waiting for the daemon on %s", path);
     } else if (health_of_daemon(daemon) == DAEMON_STALE) {
@@ -168,9 +169,10 @@ static void blame_daemon(health *self, const answer *daemon)
     }
 }
 
-static void blame_run(health *self, uint64_t max_age_ms)
+static void describe_worst_run(health_report *self, uint64_t max_age_ms)
 {
-    const member *worst = self->members.items;
+    assert(self->rows.count > 0);
+    const run_row *worst = self->rows.items;
     while (worst->state != worst->worst) {
         worst++;
     }
@@ -191,7 +193,7 @@ static void blame_run(health *self, uint64_t max_age_ms)
     }
 }
 
-static void reassure(health *self, const size_t *counts, size_t run_count)
+static void describe_all_well(health_report *self, const size_t *counts, size_t run_count)
 {
     buffer *line = &self->verdict;
     size_t running = 0;
@@ -203,47 +205,55 @@ static void reassure(health *self, const size_t *counts, size_t run_count)
         return;
     }
     buffer_printf(line, "OK: %zu run%s", run_count, output_plural(run_count));
-    const char *joint = " (";
+    const char *separator = " (";
     for (size_t state = 0; state < RUN_STATE_COUNT; state++) {
         if (counts[state] > 0) {
-            buffer_printf(line, "%s%zu %s", joint, counts[state], states[state].counted);
-            joint = ", ";
+            buffer_printf(line, "%s%zu %s", separator, counts[state], states[state].counted);
+            separator = ", ";
         }
     }
     buffer_append_text(line, ")");
     uint64_t longest_ms = 0;
-    for (size_t i = 0; i < self->members.count; i++) {
-        longest_ms = size_max(longest_ms, field_count(self->members.items[i].run, "unsaved_ms"));
+    for (size_t i = 0; i < self->rows.count; i++) {
+        longest_ms = size_max(longest_ms, field_count(self->rows.items[i].run, "unsaved_ms"));
     }
     if (longest_ms > 0) {
         buffer_printf(line, ", at most %s without a checkpoint", text_duration(longest_ms).text);
     }
 }
 
-health health_judge(const survey *source, uint64_t max_age_ms)
+static text_style verdict_style(const size_t *counts, size_t problems)
 {
-    health self = {.source = source};
-    const answer *unknown = NULL;
+    if (counts[RUN_FAILED] + counts[RUN_OVERDUE] > 0) {
+        return STYLE_BAD;
+    }
+    return problems + counts[RUN_DIED] > 0 ? STYLE_WARNING : STYLE_GOOD;
+}
+
+health_report health_evaluate(const discovery *source, uint64_t max_age_ms)
+{
+    health_report self = {.source = source};
+    const daemon_answer *unknown = NULL;
     size_t problems = 0;
     for (size_t i = 0; i < source->answers.count; i++) {
-        const answer *daemon = &source->answers.items[i];
-        add_members(&self, daemon, "runs", max_age_ms);
-        add_members(&self, daemon, "ended", max_age_ms);
+        const daemon_answer *daemon = &source->answers.items[i];
+        add_rows(&self, daemon, "runs", max_age_ms);
+        add_rows(&self, daemon, "ended", max_age_ms);
         if (is_unknown(source, daemon)) {
             unknown = unknown != NULL ? unknown : daemon;
             problems++;
         }
     }
     size_t counts[RUN_STATE_COUNT] = {0};
-    const size_t run_count = sort_members(&self, counts);
+    const size_t run_count = sort_rows(&self, counts);
     const size_t bad_runs = counts[RUN_FAILED] + counts[RUN_OVERDUE];
     problems += bad_runs;
-    if (run_count > 0 && bad_runs > 0) {
-        blame_run(&self, max_age_ms);
+    if (bad_runs > 0) {
+        describe_worst_run(&self, max_age_ms);
     } else if (unknown != NULL) {
-        blame_daemon(&self, unknown);
+        describe_unknown_daemon(&self, unknown);
     } else {
-        reassure(&self, counts, run_count);
+        describe_all_well(&self, counts, run_count);
         if (source->all && geteuid() != 0) {
             buffer_append_text(&self.verdict, ", as far as this user can see");
         }
@@ -252,16 +262,14 @@ health health_judge(const survey *source, uint64_t max_age_ms)
         buffer_printf(&self.verdict, " (and %zu more problem%s)", problems - 1,
                       output_plural(problems - 1));
     }
-    output_allocated(self.verdict.failed ? NULL : self.verdict.data);
+    alloc_text(&self.verdict);
     self.is_safe = problems == 0;
-    self.colour = bad_runs > 0                      ? TINT_BAD
-                  : problems + counts[RUN_DIED] > 0 ? TINT_WARNING
-                                                    : TINT_GOOD;
+    self.style = verdict_style(counts, problems);
     return self;
 }
 
-void health_free(health *self)
+void health_free(health_report *self)
 {
-    free(self->members.items);
+    free(self->rows.items);
     buffer_free(&self->verdict);
 }

@@ -1,4 +1,4 @@
-/* Whether checkpoints are safe: the one judgement behind status, its --check, and top. */
+/* Whether checkpoints are safe: the one verdict behind status, its --check, and top. */
 #ifndef CKPTD_CLI_NODE_HEALTH_H
 #define CKPTD_CLI_NODE_HEALTH_H
 
@@ -29,30 +29,30 @@ typedef enum daemon_state {
 } daemon_state;
 
 /* A run and rank. */
-typedef struct member {
-    const answer *daemon;
+typedef struct run_row {
+    const daemon_answer *daemon;
     const cJSON *run;
     const char *path;
     uint64_t rank;
     run_state state;
     run_state worst; /* among the ranks of its run */
-} member;
+} run_row;
 
-typedef struct health {
-    const survey *source;
-    ARRAY(member) members; /* the worst runs first, with the ranks of each together */
+typedef struct health_report {
+    const discovery *source;
+    ARRAY(run_row) rows; /* the worst runs first, with the ranks of each together */
     bool is_safe;
-    tint colour;
+    text_style style;
     buffer verdict; /* one sentence, not escaped */
-} health;
+} health_report;
 
-/* It points into the survey's answers. With a max_age_ms of 0 no run is overdue. */
-health health_judge(const survey *source, uint64_t max_age_ms);
-void health_free(health *self);
+/* It points into the discovery's answers. With a max_age_ms of 0 no run is overdue. */
+health_report health_evaluate(const discovery *source, uint64_t max_age_ms);
+void health_free(health_report *self);
 
-daemon_state health_of_daemon(const answer *daemon);
+daemon_state health_of_daemon(const daemon_answer *daemon);
 
 const char *health_name(run_state state);
-tint health_tint(run_state state);
+text_style health_style(run_state state);
 
 #endif

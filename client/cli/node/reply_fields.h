@@ -1,5 +1,5 @@
-/* Reading a daemon's reply. It may be of another release or another user, so any field may be
- * absent or of the wrong type. */
+/* Reading a daemon's reply. It may come from another user's process, so any field may be absent or
+ * of the wrong type. */
 #ifndef CKPTD_CLI_NODE_REPLY_FIELDS_H
 #define CKPTD_CLI_NODE_REPLY_FIELDS_H
 

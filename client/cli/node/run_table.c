@@ -30,8 +30,8 @@ enum {
     PERCENT_WIDTH = sizeof "100%" - 1,
     ERROR_LINES = 4,
     WANTED_RUN_WIDTH = 22,
-    LEAST_RUN_WIDTH = 10,
-    MOST_RUN_WIDTH = 200
+    MIN_RUN_WIDTH = 10,
+    MAX_RUN_WIDTH = 200
 };
 
 static const struct {
@@ -46,7 +46,7 @@ static const struct {
     [TOOK] = {"TOOK", 'r', 6},   [STALL] = {"STALL", 'r', 7},   [NOW] = {"NOW", 'l', 0}};
 
 /* The order in which columns give way. Those from USER on do only once paths have shrunk. */
-static const column expendable[] = {PID,    STALL, TOOK, SIZE, SAVES,   QUEUE, STAGED,
+static const column drop_order[] = {PID,    STALL, TOOK, SIZE, SAVES,   QUEUE, STAGED,
                                     FAILED, USER,  NOW,  RANK, DURABLE, AGE};
 
 static short_text describe_stall(const cJSON *run)
@@ -87,7 +87,7 @@ static short_text describe_activity(const cJSON *run)
     return out;
 }
 
-static short_text describe_number(const member *row, column which)
+static short_text describe_number(const run_row *row, column which)
 {
     static const char *const counts[COLUMN_COUNT] = {
         [PID] = "pid",      [DURABLE] = "last_durable_step", [STAGED] = "last_staged_step",
@@ -113,7 +113,7 @@ static short_text describe_number(const member *row, column which)
     }
 }
 
-static const char *describe(const member *row, column which, short_text *space)
+static const char *describe(const run_row *row, column which, short_text *space)
 {
     switch (which) {
     case STATE:
@@ -128,11 +128,11 @@ static const char *describe(const member *row, column which, short_text *space)
     }
 }
 
-static void measure(size_t line_width, const health *judged, bool is_live, size_t *widths)
+static void measure(size_t line_width, const health_report *report, bool is_live, size_t *widths)
 {
     bool has_ranks = false;
-    for (size_t i = 0; i < judged->members.count; i++) {
-        const member *row = &judged->members.items[i];
+    for (size_t i = 0; i < report->rows.count; i++) {
+        const run_row *row = &report->rows.items[i];
         has_ranks = has_ranks || field_count(row->run, "ranks") > 1;
         for (column which = 0; which < COLUMN_COUNT; which++) {
             short_text space;
@@ -140,11 +140,11 @@ static void measure(size_t line_width, const health *judged, bool is_live, size_
             if (width > 0) {
                 widths[which] = size_max(widths[which], strlen(columns[which].title));
                 widths[which] = size_max(widths[which], is_live ? columns[which].live_width : 0);
-                widths[which] = size_max(widths[which], size_min(width, MOST_RUN_WIDTH));
+                widths[which] = size_max(widths[which], size_min(width, MAX_RUN_WIDTH));
             }
         }
     }
-    widths[USER] = judged->source->all ? widths[USER] : 0;
+    widths[USER] = report->source->all ? widths[USER] : 0;
     widths[RANK] = has_ranks ? widths[RANK] : 0;
     if (is_live) {
         widths[NOW] = line_width >= 80 ? LIVE_NOW_WIDTH : PERCENT_WIDTH;
@@ -163,94 +163,120 @@ static size_t room_for_paths(const size_t *widths, size_t line_width)
 static void fit(size_t *widths, size_t line_width)
 {
     size_t wanted = WANTED_RUN_WIDTH;
-    for (size_t i = 0; i < COUNT_OF(expendable); i++) {
-        wanted = expendable[i] == USER ? LEAST_RUN_WIDTH : wanted;
+    for (size_t i = 0; i < COUNT_OF(drop_order); i++) {
+        wanted = drop_order[i] == USER ? MIN_RUN_WIDTH : wanted;
         if (room_for_paths(widths, line_width) < size_min(widths[RUN], wanted)) {
-            widths[expendable[i]] = 0;
+            widths[drop_order[i]] = 0;
         }
     }
     widths[RUN] = size_min(widths[RUN], room_for_paths(widths, line_width));
 }
 
-static void draw_progress(canvas *page, const cJSON *writing, size_t width)
+static void draw_progress(line_buffer *out, const cJSON *writing, size_t width)
 {
     const uint64_t done_bytes = field_count(writing, "done_bytes");
     const uint64_t elapsed_ms = field_count(writing, "elapsed_ms");
     if (width < LIVE_NOW_WIDTH) {
-        line_buffer_put(page, TINT_GOOD, "%3u%%", percent_of(writing));
+        line_buffer_put(out, STYLE_GOOD, "%3u%%", percent_of(writing));
         return;
     }
-    line_buffer_bar(page, TINT_GOOD, BAR_WIDTH, done_bytes, field_count(writing, "total_bytes"));
-    line_buffer_put(page, TINT_PLAIN, " %3u%%", percent_of(writing));
+    line_buffer_bar(out, STYLE_GOOD, BAR_WIDTH, done_bytes, field_count(writing, "total_bytes"));
+    line_buffer_put(out, STYLE_PLAIN, " %3u%%", percent_of(writing));
     const short_text rate = text_size(done_bytes * 1000 / size_max(elapsed_ms, 1));
-    if (elapsed_ms > 0 && strlen(rate.text) + strlen(" /s") <= page->columns - page->used) {
-        line_buffer_put(page, TINT_PLAIN, " %s/s", rate.text);
+    if (elapsed_ms > 0 && strlen(rate.text) + strlen(" /s") <= line_buffer_room(out)) {
+        line_buffer_put(out, STYLE_PLAIN, " %s/s", rate.text);
     }
 }
 
-static tint tint_of(const member *row, column which)
+static text_style style_of(const run_row *row, column which)
 {
     if (which == STATE || row->state >= RUN_STOPPED ||
         (which == AGE && row->state == RUN_OVERDUE)) {
-        return health_tint(row->state);
+        return health_style(row->state);
     }
-    return which == FAILED && field_count(row->run, "saves_failed") > 0 ? TINT_WARNING : TINT_PLAIN;
+    return which == FAILED && field_count(row->run, "saves_failed") > 0 ? STYLE_WARNING
+                                                                        : STYLE_PLAIN;
 }
 
-static void draw_row(canvas *page, const member *row, const size_t *widths, bool is_live)
+static void draw_row(line_buffer *out, const run_row *row, const size_t *widths, bool is_live)
 {
     const cJSON *writing = field(row->run, "writing");
     const bool has_bar = is_live && cJSON_IsObject(writing) && !field_flag(writing, "awaits_ranks");
     for (column which = 0; which < COLUMN_COUNT; which++) {
         short_text space;
         if (widths[which] > 0 && which == NOW && has_bar) {
-            draw_progress(page, writing, widths[which]);
+            draw_progress(out, writing, widths[which]);
         } else if (widths[which] > (which == NOW ? PERCENT_WIDTH : 0)) {
-            line_buffer_cell(page, tint_of(row, which), columns[which].alignment, widths[which],
+            line_buffer_cell(out, style_of(row, which), columns[which].alignment, widths[which],
                              describe(row, which, &space));
-            line_buffer_skip(page, GAP);
+            line_buffer_skip(out, GAP);
         }
     }
-    line_buffer_end_line(page);
+    line_buffer_end_line(out);
 }
 
-void run_table_draw(canvas *page, const health *judged, bool is_live)
+void run_table_draw(line_buffer *out, const health_report *report, bool is_live)
 {
-    if (judged->members.count == 0) {
+    if (report->rows.count == 0) {
         return;
     }
     size_t widths[COLUMN_COUNT] = {0};
-    measure(page->columns, judged, is_live, widths);
-    fit(widths, page->columns);
+    measure(out->columns, report, is_live, widths);
+    fit(widths, out->columns);
     for (column which = 0; which < COLUMN_COUNT; which++) {
         if (widths[which] > 0) {
-            line_buffer_cell(page, TINT_BOLD, columns[which].alignment, widths[which],
+            line_buffer_cell(out, STYLE_BOLD, columns[which].alignment, widths[which],
                              columns[which].title);
-            line_buffer_skip(page, GAP);
+            line_buffer_skip(out, GAP);
         }
     }
-    line_buffer_end_line(page);
-    for (size_t i = 0; i < judged->members.count; i++) {
-        draw_row(page, &judged->members.items[i], widths, is_live);
+    line_buffer_end_line(out);
+    for (size_t i = 0; i < report->rows.count; i++) {
+        draw_row(out, &report->rows.items[i], widths, is_live);
     }
 }
 
-void run_table_draw_errors(canvas *page, const health *judged)
+void run_table_draw_errors(line_buffer *out, const health_report *report)
 {
-    for (size_t i = 0; i < judged->members.count; i++) {
-        const member *row = &judged->members.items[i];
+    for (size_t i = 0; i < report->rows.count; i++) {
+        const run_row *row = &report->rows.items[i];
         const cJSON *error = field(row->run, "last_error");
         if (!cJSON_IsObject(error)) {
             continue;
         }
         const bool is_current = row->state == RUN_FAILED;
-        line_buffer_put(page, is_current ? TINT_BAD : TINT_DIM,
+        line_buffer_put(out, is_current ? STYLE_BAD : STYLE_DIM,
                         is_current ? "error" : "earlier error");
-        line_buffer_put(page, TINT_PLAIN, " %s ago in ", field_duration(error, "age_ms").text);
-        line_buffer_cell(page, TINT_PLAIN, 'p',
-                         size_min(line_buffer_width(row->path), page->columns / 4), row->path);
-        line_buffer_put(page, TINT_PLAIN, "%s: ", field_rank(row->run).text);
-        line_buffer_wrap(page, field_text(error, "message"), is_current ? ERROR_LINES : 1);
-        line_buffer_end_line(page);
+        line_buffer_put(out, STYLE_PLAIN, " %s ago in ", field_duration(error, "age_ms").text);
+        line_buffer_cell(out, STYLE_PLAIN, 'p',
+                         size_min(line_buffer_width(row->path), out->columns / 4), row->path);
+        line_buffer_put(out, STYLE_PLAIN, "%s: ", field_rank(row->run).text);
+        line_buffer_wrap(out, field_text(error, "message"), is_current ? ERROR_LINES : 1);
+        line_buffer_end_line(out);
     }
+}
+
+void run_table_draw_unanswered(line_buffer *out, const daemon_answer *daemon)
+{
+    static const struct {
+        const char *name;
+        text_style style;
+        const char *cause; /* NULL for the error's message */
+    } reasons[] = {
+        [DAEMON_AWAITED] = {"asking", STYLE_DIM, "has not answered yet"},
+        [DAEMON_IDLE] = {"idle", STYLE_DIM, "is a service that the first save starts"},
+        [DAEMON_STALE] = {"stale", STYLE_WARNING, "was left by a daemon that was killed"},
+        [DAEMON_ABSENT] = {"absent", STYLE_DIM, "has no daemon"},
+        [DAEMON_HUNG] = {"HUNG", STYLE_BAD, NULL},
+        [DAEMON_REFUSED] = {"REFUSED", STYLE_BAD, NULL},
+        [DAEMON_BROKEN] = {"BROKEN", STYLE_BAD, NULL}};
+    const daemon_state state = health_of_daemon(daemon);
+    line_buffer_cell(out, reasons[state].style, 'l', sizeof "REFUSED", reasons[state].name);
+    if (reasons[state].cause != NULL) {
+        line_buffer_put(out, STYLE_PLAIN, "%s %s", daemon->place.socket.sun_path,
+                        reasons[state].cause);
+    } else {
+        line_buffer_put(out, STYLE_PLAIN, "%s", daemon->error.message);
+    }
+    line_buffer_end_line(out);
 }

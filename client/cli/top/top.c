@@ -1,4 +1,5 @@
-/* ckptctl top. */
+#include "client/cli/top/top.h"
+
 #include <stdlib.h>
 
 #include "client/cli/top/tty.h"
@@ -8,25 +9,25 @@
 #include "common/util/size.h"
 
 enum {
-    USUAL_INTERVAL_MS = 1000,
-    LEAST_INTERVAL_MS = 50,
-    USUAL_TIMEOUT_MS = 2000,
+    DEFAULT_INTERVAL_MS = 1000,
+    MIN_INTERVAL_MS = 50,
+    DEFAULT_TIMEOUT_MS = 2000,
     PROMPT_ANSWER_MS = 50, /* a frame waits this long for its answers, */
     LATE_ANSWER_MS = 250,  /* and then looks for the rest this often */
     PRINTED_COLUMNS = 200
 };
 
-static void draw(board *view, const survey *source, const arguments *given, canvas *page,
+static void draw(view_state *view, const discovery *source, const arguments *args, line_buffer *out,
                  size_t rows)
 {
-    health judged = health_judge(source, given->max_age_ms);
+    health_report report = health_evaluate(source, args->max_age_ms);
     view_measure(view, source);
-    view_draw(view, &judged, page, rows);
-    health_free(&judged);
+    view_draw(view, &report, out, rows);
+    health_free(&report);
 }
 
 /* Returns false if the key ends the program. */
-static bool obey(board *view, int key, size_t rows)
+static bool handle_key(view_state *view, int key, size_t rows)
 {
     const size_t lines = key == KEY_PAGE_UP || key == KEY_PAGE_DOWN ? size_div_up(rows, 2) : 1;
     if (key == KEY_UP || key == KEY_PAGE_UP || key == 'k') {
@@ -37,10 +38,10 @@ static bool obey(board *view, int key, size_t rows)
     return key != 'q' && key != 'Q' && key != KEY_HANGUP;
 }
 
-static void show_live(board *view, survey *source, const arguments *given)
+static void show_live(view_state *view, discovery *source, const arguments *args)
 {
-    const uint64_t interval_ms = size_max(
-        given->interval_ms != 0 ? given->interval_ms : USUAL_INTERVAL_MS, LEAST_INTERVAL_MS);
+    const uint64_t interval_ms =
+        size_max(args->interval_ms != 0 ? args->interval_ms : DEFAULT_INTERVAL_MS, MIN_INTERVAL_MS);
     tty_enter();
     uint64_t due_ms = 0;
     for (bool going = true; going && !ferror(stdout);) {
@@ -53,44 +54,45 @@ static void show_live(board *view, survey *source, const arguments *given)
         size_t columns = 0;
         size_t rows = 0;
         tty_size(&columns, &rows);
-        canvas page = {.columns = columns};
-        draw(view, source, given, &page, rows);
-        tty_show(line_buffer_text(&page), rows);
-        buffer_free(&page.text);
+        line_buffer out = {.columns = columns};
+        draw(view, source, args, &out, rows);
+        tty_show(line_buffer_text(&out), rows);
+        buffer_free(&out.text);
         const uint64_t left_ms = due_ms - size_min(due_ms, clock_ms());
-        const uint64_t most_ms = has_all ? USUAL_INTERVAL_MS : LATE_ANSWER_MS;
-        going = obey(view, tty_wait((int)size_min(left_ms, most_ms)), rows);
+        const uint64_t most_ms = has_all ? DEFAULT_INTERVAL_MS : LATE_ANSWER_MS;
+        going = handle_key(view, tty_wait((int)size_min(left_ms, most_ms)), rows);
     }
     tty_leave();
 }
 
-static exit_status print_once(board *view, survey *source, const arguments *given)
+static exit_status print_once(view_state *view, discovery *source, const arguments *args)
 {
     discovery_complete(source);
     if (!source->all && source->answers.items[0].reply == NULL) {
-        return discovery_failure(given, &source->answers.items[0].error);
+        return discovery_failure(args, &source->answers.items[0].error);
     }
-    canvas page = {.columns = PRINTED_COLUMNS};
-    draw(view, source, given, &page, LINE_BUFFER_UNBOUNDED);
-    line_buffer_print(&page);
-    return EXIT_FINE;
+    line_buffer out = {.columns = PRINTED_COLUMNS};
+    draw(view, source, args, &out, LINE_BUFFER_UNBOUNDED);
+    line_buffer_print(&out);
+    return EXIT_OK;
 }
 
-static exit_status run_top(const arguments *given)
+static exit_status run_top(const arguments *args)
 {
-    survey source;
-    exit_status status = discovery_open(&source, given, "{\"op\":\"status\",\"history\":true}\n");
-    if (status != EXIT_FINE) {
+    discovery source;
+    exit_status status = discovery_open(
+        &source, args, (request_message){.op = REQUEST_STATUS, .status.history = true});
+    if (status != EXIT_OK) {
         return status;
     }
-    source.timeout_ms = given->timeout_ms != 0 ? given->timeout_ms : USUAL_TIMEOUT_MS;
-    board view = {0};
+    source.timeout_ms = args->timeout_ms != 0 ? args->timeout_ms : DEFAULT_TIMEOUT_MS;
+    view_state view = {0};
     if (terminal_is_live(stdout)) {
-        show_live(&view, &source, given);
+        show_live(&view, &source, args);
     } else {
-        status = print_once(&view, &source, given);
+        status = print_once(&view, &source, args);
     }
-    free(view.meters.items);
+    free(view.daemons.items);
     discovery_close(&source);
     return status;
 }

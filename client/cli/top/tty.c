@@ -1,3 +1,6 @@
+/* While the screen is entered, the signals that end or stop a program are blocked, and arrive only
+ * inside tty_wait. That restores the terminal and raises the signal again, and enters the screen
+ * anew if the program was only stopped. An exit restores it through atexit. */
 #include "client/cli/top/tty.h"
 
 #include <poll.h>
@@ -14,13 +17,13 @@
 #include "common/util/size.h"
 
 /* The alternate screen, no cursor, and no wrapping should the terminal think a character wider. */
-#define TAKE_SCREEN "\x1b[?1049h\x1b[?25l\x1b[?7l"
-#define RETURN_SCREEN "\x1b[0m\x1b[?7h\x1b[?25h\x1b[?1049l"
+#define ENTER_SCREEN "\x1b[?1049h\x1b[?25l\x1b[?7l"
+#define LEAVE_SCREEN "\x1b[0m\x1b[?7h\x1b[?25h\x1b[?1049l"
 
 static const int caught[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGCONT, SIGWINCH};
 
 static struct {
-    bool taken;
+    bool is_entered;
     bool has_keys;
     struct termios modes; /* as they were found */
     sigset_t mask;        /* likewise: the caught signals arrive only in tty_wait */
@@ -51,7 +54,7 @@ static void write_now(const char *text)
     fflush(stdout);
 }
 
-static void take_keys(void)
+static void enter_raw_mode(void)
 {
     if (state.has_keys) {
         struct termios modes = state.modes;
@@ -85,18 +88,18 @@ void tty_enter(void)
     pthread_sigmask(SIG_BLOCK, &state.handled, NULL);
     handle_all(note_signal);
     state.has_keys = tcgetattr(STDIN_FILENO, &state.modes) == 0;
-    take_keys();
-    write_now(TAKE_SCREEN);
-    state.taken = true;
+    enter_raw_mode();
+    write_now(ENTER_SCREEN);
+    state.is_entered = true;
 }
 
 void tty_leave(void)
 {
-    if (!state.taken) {
+    if (!state.is_entered) {
         return;
     }
-    state.taken = false;
-    write_now(RETURN_SCREEN);
+    state.is_entered = false;
+    write_now(LEAVE_SCREEN);
     if (state.has_keys) {
         tcsetattr(STDIN_FILENO, TCSANOW, &state.modes);
     }
@@ -135,25 +138,25 @@ static int next_key(void)
     } sequences[] = {{"\x1b[A", KEY_UP},   {"\x1bOA", KEY_UP},       {"\x1b[B", KEY_DOWN},
                      {"\x1bOB", KEY_DOWN}, {"\x1b[5~", KEY_PAGE_UP}, {"\x1b[6~", KEY_PAGE_DOWN}};
     int key = (unsigned char)state.keys[0];
-    size_t taken = 1;
+    size_t used = 1;
     for (size_t i = 0; i < COUNT_OF(sequences); i++) {
         const size_t length = strlen(sequences[i].bytes);
         if (length <= state.key_count && memcmp(state.keys, sequences[i].bytes, length) == 0) {
             key = sequences[i].key;
-            taken = length;
+            used = length;
         }
     }
-    state.key_count -= taken;
-    memmove(state.keys, state.keys + taken, state.key_count);
+    state.key_count -= used;
+    memmove(state.keys, state.keys + used, state.key_count);
     return key;
 }
 
-static void obey_signals(void)
+static void handle_signals(void)
 {
     for (size_t i = 0; i < COUNT_OF(caught); i++) {
         const int number = caught[i];
         if (arrived[number] && number == SIGCONT) {
-            take_keys();
+            enter_raw_mode();
         } else if (arrived[number] && number != SIGWINCH) {
             tty_leave();
             raise(number); /* only one that stops the program returns */
@@ -172,7 +175,7 @@ int tty_wait(int timeout_ms)
                                {STDOUT_FILENO, 0, 0}};
     const struct timespec limit = {timeout_ms / 1000, timeout_ms % 1000 * 1000000L};
     const int ready = ppoll(watched, COUNT_OF(watched), &limit, &state.mask);
-    obey_signals();
+    handle_signals();
     if (ready <= 0) {
         return KEY_NONE;
     }

@@ -1,42 +1,24 @@
-/* Printing. Names come from files and from other processes, so none reaches a terminal as it is.
- * Everything here exits if memory runs out, and so does cJSON after output_init. */
+/* What a command reports: its exit status, diagnostics on standard error, and JSON. All text is
+ * escaped on its way out. */
 #ifndef CKPTD_CLI_UI_OUTPUT_H
 #define CKPTD_CLI_UI_OUTPUT_H
 
-#include <cJSON.h>
-#include <stdarg.h>
+#include <cjson/cJSON.h>
+#include <stdbool.h>
 #include <stdio.h>
 
-#include "ckptd.h"
-#include "client/cli/command.h"
 #include "common/util/error.h"
 
-void output_init(void);
-
-/* Returns `pointer`, unless it is NULL. */
-void *output_allocated(void *pointer);
-
-/* A string to free(). */
-__attribute__((format(printf, 1, 0))) char *output_format(const char *format, va_list values);
-
-/* Reads the character that starts `text`, and returns its length: 0 if it is not UTF-8. */
-size_t output_read_character(const char *text, uint32_t *point);
-
-/* A copy to free(), with each byte of a control character or of broken UTF-8 spelled as \xNN. */
-char *output_escape(const char *text);
-
-/* Prints `text`, escaped. */
-void output_text(FILE *stream, const char *text);
+typedef enum exit_status { EXIT_OK = 0, EXIT_FAILED = 1, EXIT_USAGE = 2 } exit_status;
 
 /* Prints "ckptctl: <message>" on standard error. */
-void output_complain(const char *message);
-void output_complain_of(const char *format, ...) PRINTF_LIKE(1);
+void output_diagnostic(const char *format, ...) PRINTF_LIKE(1);
 
 /* The same, as the library's `warn` hook. */
 void output_warning(void *user, const char *message);
 
-/* Reports why a command could not do its work, also as JSON if that was asked for. */
-exit_status output_failure(const arguments *given, const ckptd_error *error);
+/* Reports why a command could not do its work, and returns EXIT_FAILED. */
+exit_status output_failure(bool as_json, const ckptd_error *error);
 
 /* Adds an integer that is printed in full. `name` is NULL if `parent` is an array. */
 void output_add_count(cJSON *parent, const char *name, uint64_t count);

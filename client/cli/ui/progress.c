@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "client/cli/ui/terminal.h"
+#include "client/cli/ui/width.h"
 #include "common/util/buffer.h"
 #include "common/util/clock.h"
 #include "common/util/size.h"
@@ -64,7 +65,7 @@ static void draw(void)
     if (task.total_bytes > 0) {
         add_figures(&line, columns);
     }
-    char *fitted = terminal_fit(line.failed ? "" : line.data, columns);
+    char *fitted = width_fit(line.failed ? "" : line.data, columns);
     fprintf(stderr, "\r%s\033[K", fitted);
     task.is_drawn = true;
     free(fitted);

@@ -1,8 +1,8 @@
 /* The options of all commands: one table gives their spelling, their help and their parsing. */
-#ifndef CKPTD_CLI_OPTIONS_H
-#define CKPTD_CLI_OPTIONS_H
+#ifndef CKPTD_CLI_ARGS_OPTIONS_H
+#define CKPTD_CLI_ARGS_OPTIONS_H
 
-#include "client/cli/command.h"
+#include "client/cli/args/command.h"
 
 typedef struct option_spec {
     const char *name;
@@ -10,7 +10,7 @@ typedef struct option_spec {
     const char *placeholder; /* NULL if it takes no value */
     const char *meaning;
     const char *expected; /* what the value must be */
-    bool (*set)(arguments *given, const char *value);
+    bool (*set)(arguments *args, const char *value);
     bool is_required;
 } option_spec;
 

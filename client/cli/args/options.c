@@ -1,4 +1,4 @@
-#include "client/cli/options.h"
+#include "client/cli/args/options.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -23,34 +23,34 @@ static bool parse_positive(const char *text, uint64_t *count)
     return parse_whole(text, count) && *count > 0;
 }
 
-static bool set_step(arguments *given, const char *value)
+static bool set_step(arguments *args, const char *value)
 {
     uint64_t step = 0;
-    given->has_step = parse_whole(value, &step);
-    given->step = (int64_t)step;
-    return given->has_step;
+    args->has_step = parse_whole(value, &step);
+    args->step = (int64_t)step;
+    return args->has_step;
 }
 
-static bool set_second_step(arguments *given, const char *value)
+static bool set_second_step(arguments *args, const char *value)
 {
     uint64_t step = 0;
-    given->has_second_step = parse_whole(value, &step);
-    given->second_step = (int64_t)step;
-    return given->has_second_step;
+    args->has_second_step = parse_whole(value, &step);
+    args->second_step = (int64_t)step;
+    return args->has_second_step;
 }
 
-static bool set_rank(arguments *given, const char *value)
+static bool set_rank(arguments *args, const char *value)
 {
-    return parse_whole(value, &given->rank);
+    return parse_whole(value, &args->rank);
 }
 
-static bool set_key(arguments *given, const char *value)
+static bool set_key(arguments *args, const char *value)
 {
-    given->key = value;
+    args->key = value;
     return text_is_utf8(value, strlen(value));
 }
 
-static bool set_dtype(arguments *given, const char *value)
+static bool set_dtype(arguments *args, const char *value)
 {
     static const struct {
         ckptd_dtype dtype;
@@ -62,45 +62,45 @@ static bool set_dtype(arguments *given, const char *value)
     for (size_t i = 0; i < COUNT_OF(choices); i++) {
         if (strcasecmp(value, ckptd_dtype_name(choices[i].dtype)) == 0 ||
             strcasecmp(value, choices[i].short_name) == 0) {
-            given->dtype = choices[i].dtype;
+            args->dtype = choices[i].dtype;
             return true;
         }
     }
     return false;
 }
 
-static bool set_max_shard_size(arguments *given, const char *value)
+static bool set_max_shard_size(arguments *args, const char *value)
 {
-    return text_parse_size(value, 0, &given->max_shard_bytes) && given->max_shard_bytes > 0;
+    return text_parse_size(value, 0, &args->max_shard_bytes) && args->max_shard_bytes > 0;
 }
 
-static bool set_force(arguments *given, const char *value)
+static bool set_force(arguments *args, const char *value)
 {
     (void)value;
-    given->force = true;
+    args->force = true;
     return true;
 }
 
-static bool set_socket(arguments *given, const char *value)
+static bool set_socket(arguments *args, const char *value)
 {
-    given->socket_path = value;
+    args->socket_path = value;
     return true;
 }
 
-static bool set_keep_last(arguments *given, const char *value)
+static bool set_keep_last(arguments *args, const char *value)
 {
-    return parse_positive(value, &given->pruning.keep_last);
+    return parse_positive(value, &args->pruning.keep_last);
 }
 
-static bool set_keep_every(arguments *given, const char *value)
+static bool set_keep_every(arguments *args, const char *value)
 {
-    return parse_positive(value, &given->pruning.keep_every);
+    return parse_positive(value, &args->pruning.keep_every);
 }
 
 /* It is read from the right, since a metric's name may hold colons. */
-static bool set_keep_best(arguments *given, const char *value)
+static bool set_keep_best(arguments *args, const char *value)
 {
-    ckptd_prune_options *pruning = &given->pruning;
+    ckptd_prune_options *pruning = &args->pruning;
     char text[2 * CKPTD_MAX_KEY_BYTES];
     if ((size_t)snprintf(text, sizeof text, "%s", value) >= sizeof text) {
         return false;
@@ -116,66 +116,66 @@ static bool set_keep_best(arguments *given, const char *value)
         return false;
     }
     *colon = '\0';
-    memcpy(given->best_metric, text, strlen(text) + 1);
-    pruning->best_metric = given->best_metric;
+    memcpy(args->best_metric, text, strlen(text) + 1);
+    pruning->best_metric = args->best_metric;
     const char *mode = text_trim(colon + 1);
     pruning->best_mode = strcasecmp(mode, "max") == 0 ? CKPTD_MAX : CKPTD_MIN;
     return pruning->best_mode == CKPTD_MAX || strcasecmp(mode, "min") == 0;
 }
 
-static bool set_lineage(arguments *given, const char *value)
+static bool set_lineage(arguments *args, const char *value)
 {
-    return parse_positive(value, &given->pruning.lineage);
+    return parse_positive(value, &args->pruning.lineage);
 }
 
-static bool set_dry_run(arguments *given, const char *value)
+static bool set_dry_run(arguments *args, const char *value)
 {
     (void)value;
-    given->pruning.dry_run = 1;
+    args->pruning.dry_run = 1;
     return true;
 }
 
-static bool set_json(arguments *given, const char *value)
+static bool set_json(arguments *args, const char *value)
 {
     (void)value;
-    given->json = true;
+    args->json = true;
     return true;
 }
 
-static bool set_all(arguments *given, const char *value)
+static bool set_all(arguments *args, const char *value)
 {
     (void)value;
-    given->all = true;
+    args->all = true;
     return true;
 }
 
-static bool set_check(arguments *given, const char *value)
+static bool set_check(arguments *args, const char *value)
 {
     (void)value;
-    given->check = true;
+    args->check = true;
     return true;
 }
 
-static bool set_stop(arguments *given, const char *value)
+static bool set_stop(arguments *args, const char *value)
 {
     (void)value;
-    given->stop = true;
+    args->stop = true;
     return true;
 }
 
-static bool set_max_age(arguments *given, const char *value)
+static bool set_max_age(arguments *args, const char *value)
 {
-    return text_parse_duration(value, &given->max_age_ms) && given->max_age_ms > 0;
+    return text_parse_duration(value, &args->max_age_ms) && args->max_age_ms > 0;
 }
 
-static bool set_timeout(arguments *given, const char *value)
+static bool set_timeout(arguments *args, const char *value)
 {
-    return text_parse_duration(value, &given->timeout_ms) && given->timeout_ms > 0;
+    return text_parse_duration(value, &args->timeout_ms) && args->timeout_ms > 0;
 }
 
-static bool set_interval(arguments *given, const char *value)
+static bool set_interval(arguments *args, const char *value)
 {
-    return text_parse_duration(value, &given->interval_ms) && given->interval_ms > 0;
+    return text_parse_duration(value, &args->interval_ms) && args->interval_ms > 0;
 }
 
 const option_spec option_specs[] = {
@@ -219,7 +219,7 @@ const option_spec option_specs[] = {
      false},
     {"stop", TAKES_STOPPING, NULL, "then stop the daemon", NULL, set_stop, false},
     {"timeout", TAKES_TIMEOUT, "TIME", "give up after this long", DURATION, set_timeout, false},
-    {"timeout", TAKES_EXAMINING, "TIME", "give up on a step that takes this long; default: 30s",
+    {"timeout", TAKES_STEP_TIMEOUT, "TIME", "give up on a step that takes this long; default: 30s",
      DURATION, set_timeout, false},
     {"json", TAKES_JSON, NULL, "print one JSON object", NULL, set_json, false},
 };

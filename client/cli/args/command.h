@@ -1,13 +1,11 @@
 /* What a ckptctl command is. Each has its own file, and a line in the table in main.c. */
-#ifndef CKPTD_CLI_COMMAND_H
-#define CKPTD_CLI_COMMAND_H
+#ifndef CKPTD_CLI_ARGS_COMMAND_H
+#define CKPTD_CLI_ARGS_COMMAND_H
 
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "ckptd.h"
-
-typedef enum exit_status { EXIT_FINE = 0, EXIT_FAILED = 1, EXIT_USAGE = 2 } exit_status;
+#include "client/cli/ui/output.h"
 
 /* The options that a command takes beside --help. */
 enum {
@@ -18,7 +16,7 @@ enum {
     TAKES_COMPARING = 1 << 4,
     TAKES_EXPORTING = 1 << 5,
     TAKES_IMPORTING = 1 << 6,
-    TAKES_EXAMINING = 1 << 7,
+    TAKES_STEP_TIMEOUT = 1 << 7,
     TAKES_ALL = 1 << 8,
     TAKES_CHECKING = 1 << 9,
     TAKES_TIMEOUT = 1 << 10,
@@ -69,25 +67,7 @@ typedef struct command {
     const char *details; /* paragraphs, and examples */
     operand operands[MAX_OPERANDS];
     unsigned takes;
-    exit_status (*run)(const arguments *given);
+    exit_status (*run)(const arguments *args);
 } command;
-
-/* In the order of the help. */
-extern const command *const commands[];
-extern const size_t command_count;
-
-extern const command command_ls;
-extern const command command_show;
-extern const command command_verify;
-extern const command command_diff;
-extern const command command_prune;
-extern const command command_export;
-extern const command command_import;
-extern const command command_doctor;
-extern const command command_status;
-extern const command command_top;
-extern const command command_watch;
-extern const command command_metrics;
-extern const command command_drain;
 
 #endif

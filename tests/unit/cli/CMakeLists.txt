@@ -1,0 +1,2 @@
+ckptd_sources(sources .)
+ckptd_add_test(cli_unit_tests SOURCES ${sources} LIBRARIES ckptd_cli)
