@@ -1,5 +1,5 @@
-# The crash tests of docs/internals/durability.md. Faults get in through the linker, so the released programs
-# have no switch for them.
+# The crash tests of docs/internals/durability.md. Faults get in through the linker, so the released
+# programs have no switch for them.
 
 add_library(faults_layer OBJECT control.c inject.c wrap_storage.c wrapper.c)
 target_link_libraries(faults_layer PUBLIC ckptd_fs)
