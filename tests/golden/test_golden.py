@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from python_support import assert_same
 
 import ckptd
-from ckptd import _native
+from ckptd import _native, _plugins
 from ckptd._state import arrays, tree, value_types
 
 ROOT = Path(__file__).parents[2]
@@ -290,7 +290,7 @@ def test_no_tag_or_kind_lacks_a_golden_value():
     modules = [
         value_types.standard,
         value_types.user,
-        *map(value_types._library_kinds, value_types._LIBRARIES),
+        *map(_plugins.VALUE_TYPES.load, _plugins.VALUE_TYPES.modules),
     ]
     assert {tag for module in modules for tag in module.BY_TAG} == held
 

@@ -84,8 +84,8 @@ static void on_warning(void *user, const char *message)
     PyEval_RestoreThread(call->thread);
     const bool is_loss =
         strncmp(message, HOOKS_EARLIER_FAILURE, strlen(HOOKS_EARLIER_FAILURE)) == 0;
-    PyObject *result =
-        ask_module(is_loss ? "ckptd.losses" : "ckptd.errors", "warn", message, CKPTD_OK);
+    PyObject *result = ask_module(is_loss ? "ckptd._session.exit_status" : "ckptd.errors", "warn",
+                                  message, CKPTD_OK);
     if (result == NULL) {
         catch_exception(call);
     }

@@ -131,7 +131,7 @@ def test_lightning_warms_slots_with_room_for_the_optimizer(run):
     plugin, sizes = CheckpointIO(), []
 
     def note(_):
-        stats = plugin._runs[str(run)].stats
+        stats = plugin.open_runs._runs[str(run)].stats
         sizes.append((stats.slots, stats.slot_bytes))
 
     callbacks = [ModelCheckpoint(run), lightning_training.At({0: note, 1: note})]

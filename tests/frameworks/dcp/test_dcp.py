@@ -314,7 +314,7 @@ def test_runs_that_take_turns_stay_open_with_their_options(run):
     save(run / "seed1/step-0", 0, keep_last=1)
     writers = [save(run / f"seed{n}/step-{step}", step) for step in (1, 2, 3) for n in (2, 1)]
     wait()
-    assert [writer.ticket._checkpointer._run.is_open for writer in writers[1:]] == [True] * 5
+    assert [writer.ticket._checkpointer.is_open for writer in writers[1:]] == [True] * 5
     assert ckptd.steps(run / "seed1") == [3]
 
 

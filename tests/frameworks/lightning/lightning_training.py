@@ -71,7 +71,7 @@ def same_weights(model, expected):
 
 
 def daemon_pid(plugin):
-    return next(iter(plugin._runs.values())).stats.daemon_pid
+    return next(iter(plugin.open_runs._runs.values())).stats.daemon_pid
 
 
 def stall_daemon(plugin):

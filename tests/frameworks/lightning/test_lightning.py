@@ -362,7 +362,7 @@ def test_a_folder_for_each_save_holds_few_slots(run):
     plugin = CheckpointIO()
     for step in range(6):
         plugin.save_checkpoint({"step": step}, run / str(step) / "model.pth")
-    assert len(plugin._runs) == 4
+    assert len(plugin.open_runs._runs) == 4
     plugin.teardown()
     assert [plugin.load_checkpoint(run / str(n) / "model.pth")["step"] for n in range(6)] == [
         *range(6)

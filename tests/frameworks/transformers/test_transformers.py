@@ -20,7 +20,7 @@ from python_support import assert_same, damage, how_runs_ended, wait_until
 from transformers.integrations import integration_utils
 
 import ckptd
-from ckptd.adapters.transformers import CheckpointMixin, Trainer, limits
+from ckptd.adapters.transformers import CheckpointMixin, Trainer, _compat, limits
 
 from frameworks.transformers.transformers_training import (
     DATA,
@@ -482,10 +482,10 @@ def test_searches_pushes_and_other_layouts_are_refused(run, monkeypatch):
         limits.check_strategy(trainer)
 
 
-@pytest.mark.parametrize("name", limits._UPLOADERS)
+@pytest.mark.parametrize("name", _compat.UPLOADERS)
 def test_an_integration_that_uploads_checkpoints_is_refused_before_a_step(run, name):
     """The services' clients are not installed, so a stand-in has the real attribute."""
-    attribute, uploading, _ = limits._UPLOADERS[name]
+    attribute, uploading, _ = _compat.UPLOADERS[name]
     assert f"self.{attribute} =" in inspect.getsource(getattr(integration_utils, name))
     callback = type(name, (transformers.TrainerCallback,), {attribute: uploading[0]})()
     with pytest.raises(ckptd.UnsupportedError, match=f"{name} is set to upload"):

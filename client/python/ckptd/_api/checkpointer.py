@@ -10,10 +10,10 @@ from types import TracebackType
 from typing import Any, Final, Literal
 
 from ckptd import _native
-from ckptd._api.load import Restore
 from ckptd._session import collective, shutdown, validation
 from ckptd._session.fence import Deferred, deferrable, fence_all
 from ckptd._session.process_group import find_ranks
+from ckptd._session.restore import Restore
 from ckptd._session.session import ALL_SAVES, Run, Save, State, Stats
 from ckptd._state import arrays, gc_pause, handlers, live_state, model_info, names
 from ckptd._state.encoder import Encoder
@@ -137,7 +137,7 @@ class Checkpointer:
         else:
             handle = _native.open_run(*settings())
         self._run = Run(handle, os.fsdecode(dir), os.getpid(), overlap)
-        shutdown.adopt(self, self._run)
+        shutdown.register(self, self._run)
 
     def _encode(self, state: Any, files: model_info.Files = ()) -> tuple[Encoder, model_info.Files]:
         """The files gain the configs. Each thing that is not saved in full is warned about once."""
@@ -147,8 +147,8 @@ class Checkpointer:
         if encoder.unresumable and not self.stats.saves_accepted:
             raise UnsavableError(f"cannot save {encoder.unresumable[0]}")
         # Later, a refusal would cost saves that the remedy makes good.
-        doubts = (*encoder.caveats, *encoder.unresumable, *left_out)
-        messages = [text for text in doubts if text not in self._warned]
+        notices = (*encoder.warnings, *encoder.unresumable, *left_out)
+        messages = [text for text in notices if text not in self._warned]
         self._warned.update(messages)
         if functions := [pair for pair in encoder.functions if pair[1] not in self._warned]:
             self._warned.update(name for _, name in functions)
@@ -165,8 +165,8 @@ class Checkpointer:
 
     def _check_overlap(self, encoder: Encoder) -> None:
         for handler, _, _ in encoder.objects if self._run.fence is not None else ():
-            if handler.no_overlap is not None:
-                raise UnsupportedError(f"overlap=True is refused, since {handler.no_overlap}")
+            if handler.overlap_refusal is not None:
+                raise UnsupportedError(f"overlap=True is refused, since {handler.overlap_refusal}")
 
     def _deferred(self, encoder: Encoder, sources: Sequence[Any]) -> Deferred | None:
         if self._run.fence is None:

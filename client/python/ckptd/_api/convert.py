@@ -107,7 +107,7 @@ def from_torch(
 
 
 def _plain(value: Any) -> Any:
-    """Without ckptd's stand-ins, so that reading the file needs no ckptd."""
+    """Without ckptd's placeholders, so that reading the file needs no ckptd."""
     if isinstance(value, Placeholder):
         return value.name
     if isinstance(value, Record):

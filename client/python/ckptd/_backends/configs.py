@@ -121,7 +121,7 @@ _TRANSFORMERS = Kind(
     lambda data, cls: cls.from_dict(data) if hasattr(cls, "from_dict") else data,
     _refill_transformers,
     named=True,
-    admits=lambda cls: any(base.__name__ in _TRANSFORMERS_BASES for base in cls.__mro__),
+    accepts_class=lambda cls: any(base.__name__ in _TRANSFORMERS_BASES for base in cls.__mro__),
 )
 
 BY_TAG = {kind.tag: kind for kind in (_OMEGACONF, _TRANSFORMERS)}

@@ -7,10 +7,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from ckptd._restore.read_plan import Target, Transfer
+from ckptd._restore.read_plan import ReadPlan, Target
 from ckptd._state import arrays, live_state, names, tree, value_types
 from ckptd._state.arrays import Backend, Layout, Placement, RefusalError
-from ckptd._state.class_lookup import Classes
+from ckptd._state.class_lookup import ClassLookup
 from ckptd._state.placeholders import Placeholder, Record
 from ckptd._state.shards import Part, Region
 from ckptd._state.tree import Array, Blob, Function, Mapping, Node, Object, Sequence, Typed, Value
@@ -61,7 +61,7 @@ def _part_target(node: Array, backend: Backend, value: Any, part: Part, path: st
     return Target(node, path, backend, value, None, array, layout, True, part.region)
 
 
-def below(path: str, key: Any, position: int, node: Node) -> str:
+def child_path(path: str, key: Any, position: int, node: Node) -> str:
     """The path of a dict's item."""
     if type(node) is Array:
         return node.entry.name
@@ -81,11 +81,11 @@ def _short(class_name: str) -> str:
 class Builder:
     """All of `load`, and what a restore does not have to match. A hint is a live counterpart."""
 
-    def __init__(self, classes: Classes, allow_pickle: bool, device: Any = "cpu") -> None:
+    def __init__(self, classes: ClassLookup, allow_pickle: bool, device: Any = "cpu") -> None:
         """With no `device`, a new array goes where its live counterpart is, or where it was."""
-        self.transfer = Transfer()
+        self.reads = ReadPlan()
         self.mismatches: list[str] = []
-        self.stand_ins: list[str] = []  # what is not rebuilt as itself
+        self.placeholders: list[str] = []  # what is not rebuilt as itself
         self._classes = classes
         self._allow_pickle = allow_pickle
         self._device = device
@@ -125,12 +125,12 @@ class Builder:
             return self._build_object(node, hint, path)
         if isinstance(node, Function):
             return self._build_function(node, hint, path)
-        data = self.transfer.add_blob(node.entry)
+        data = self.reads.add_blob(node.entry)
         return lambda: bytes(data)
 
     def _build_shared(self, node: Mapping | Sequence, hint: Any, path: str) -> Maker:
         """A list or dict that was saved in several places is made once."""
-        key = (node.shared, self.placement.borrows, id(self.placement.beside))
+        key = (node.shared, self.placement.in_place, id(self.placement.beside))
         if (first := self._containers.get(key)) is not None and tree.are_same(first[0], node):
             return first[1]
         if isinstance(node, Mapping):
@@ -163,7 +163,7 @@ class Builder:
         """Have the arrays in a container placed so, when it is next built."""
         self._placements[id(node)] = placement
 
-    def key(self, node: Node) -> Any:
+    def inline_value(self, node: Node) -> Any:
         """The value of a node that needs nothing to be read."""
         return self.build(node, None, "")()
 
@@ -185,14 +185,14 @@ class Builder:
             reason = f"saved as {node.name}, but the live one is {live_name}; {_TRUST_NAMES}"
             return self.keep(hint, path, reason)
         if function is None:
-            self._stand_in(
+            self._note_placeholder(
                 path, f"saved as {node.name}, which the live state lacks; {_TRUST_NAMES}"
             )
             function = Placeholder(node.name)
         return lambda: function
 
-    def _stand_in(self, path: str, reason: str) -> None:
-        self.stand_ins.append(f"{names.show(path)}: {reason}")
+    def _note_placeholder(self, path: str, reason: str) -> None:
+        self.placeholders.append(f"{names.show(path)}: {reason}")
 
     def read_into(
         self, node: Array, backend: Backend, value: Any, path: str, required: bool = True
@@ -201,34 +201,34 @@ class Builder:
         layout, entry = backend.ordinary_layout(value), node.entry
         if layout and layout[:2] == (entry.dtype, entry.shape) and "dtype" not in node.attributes:
             target = Target(node, path, backend, value, None, value, layout, required)
-            self.transfer.targets.append(target)
+            self.reads.targets.append(target)
             return target
-        array = backend.adopt(value)
+        array = backend.as_array(value)
         if array is not value and (part := backend.part(value)) is not None:
             targets = [_part_target(node, backend, value, p, path) for p in (part, *part.more)]
         else:
             targets = [_part_target(node, backend, value, Part(array, None), path)]
             targets[0].required = required
-        self.transfer.targets += targets
+        self.reads.targets += targets
         return targets[0]
 
-    def _home(self, node: Array, backend: Backend, hint: Any) -> Any:
+    def _device_for(self, node: Array, backend: Backend, hint: Any) -> Any:
         if self._device is not None:
             return self._device
         placement = self.placement
         # torch's loading code would move a moment to its parameter, and leave a counter.
-        follows = placement.borrows and placement.beside is not None and bool(node.entry.shape)
-        return backend.home(follows or "cuda" in node.attributes, hint, placement.beside)
+        follows = placement.in_place and placement.beside is not None and bool(node.entry.shape)
+        return backend.device_for(follows or "cuda" in node.attributes, hint, placement.beside)
 
     def _build_array(self, node: Array, hint: Any, path: str) -> Maker:
         backend = arrays.backend_for(hint) if hint is not None else None
         if backend is None or backend.tag != node.tag:
             backend, hint = arrays.backend_for_tag(node.tag), None
-        if hint is not None and self.placement.borrows:
+        if hint is not None and self.placement.in_place:
             with contextlib.suppress(RefusalError):
                 target = self.read_into(node, backend, hint, path, required=False)
                 if not target.required:  # it gets a new array if another has claimed that memory
-                    target.device = self._home(node, backend, hint)
+                    target.device = self._device_for(node, backend, hint)
                 return target.value
         if self._device is None:
             try:
@@ -236,9 +236,9 @@ class Builder:
                     return self.read_into(node, backend, shard, path).value
             except RefusalError as refusal:
                 return self.keep(hint, path, refusal)
-        target = Target(node, path, backend, hint, self._home(node, backend, hint))
-        target.joins_live = self.placement.borrows
-        self.transfer.targets.append(target)
+        target = Target(node, path, backend, hint, self._device_for(node, backend, hint))
+        target.joins_live = self.placement.in_place
+        self.reads.targets.append(target)
         return target.value
 
     def _build_sequence(self, node: Sequence, hint: Any, path: str, refill: bool) -> Maker:
@@ -263,7 +263,7 @@ class Builder:
         makers = [
             self._build_array(item, hints.get(key), item.entry.name)
             if type(item) is Array
-            else self.build(item, hints.get(key), below(path, key, i, item), refill)
+            else self.build(item, hints.get(key), child_path(path, key, i, item), refill)
             for i, (key, item) in enumerate(zip(node.keys, node.items, strict=True))
         ]
         metadata = self.build(node.metadata, None, path) if node.metadata else None
@@ -293,10 +293,10 @@ class Builder:
             return f"saved as {node.label}, but the live one is a {names.of_type(hint)}"
         if kind.label is not None and kind.label(hint) != node.label:
             return f"saved as {node.label}, but the live one is {kind.label(hint)}"
-        if kind.settled and isinstance(node.state, Mapping):
+        if kind.fixed_parts and isinstance(node.state, Mapping):
             parts = kind.encode(hint)
             for key, item in zip(node.state.keys, node.state.items, strict=True):
-                if key not in kind.settled or not tree.is_inline(item):
+                if key not in kind.fixed_parts or not tree.is_inline(item):
                     continue
                 if (value := self.build(item, parts[key], "")()) != parts[key]:
                     return f"saved with {key} {value!r}, but the live one has {parts[key]!r}"
@@ -349,7 +349,7 @@ class Builder:
             return self._refilling(kind, like, make_parts)
         if kind.decode is None or (kind.named and cls is None):
             if not isinstance(hint, Record):
-                self._stand_in(path, _why_not_rebuilt(kind, node.label))
+                self._note_placeholder(path, _why_not_rebuilt(kind, node.label))
             return lambda: Record(make_parts(), node.label, node.tag)
         return self._decoding(kind, node, cls, make_parts, hint, path)
 

@@ -4,17 +4,17 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ckptd._restore.builder import Builder, Maker, below, describe
+from ckptd._restore.builder import Builder, Maker, child_path, describe
 from ckptd._restore.read_plan import Target
 from ckptd._state import arrays, handlers, live_state, names, tree, value_types
 from ckptd._state.arrays import Backend, Placement, RefusalError
-from ckptd._state.class_lookup import Classes
-from ckptd._state.handlers import Located
+from ckptd._state.class_lookup import ClassLookup
+from ckptd._state.handlers import StatefulObject
 from ckptd._state.tree import Array, Function, Mapping, Node, Object, Sequence, Typed, Value
 from ckptd._state.value_types import Kind, user
 from ckptd._state.value_types.base import replace_contents
 
-NEW_ARRAYS = Placement(borrows=False)
+NEW_ARRAYS = Placement(in_place=False)
 ONLY_SAVED = "in the checkpoint, but not in the live state"
 ONLY_LIVE = "in the live state, but not in the checkpoint"
 
@@ -23,26 +23,26 @@ def _holds(node: Node, kinds: type | tuple[type, ...]) -> bool:
     return any(isinstance(part, kinds) for part in tree.walk(node))
 
 
-class Plan(Builder):
+class RestorePlan(Builder):
     """What restoring one checkpoint into the caller's containers, tensors and objects will do."""
 
-    def __init__(self, classes: Classes, allow_pickle: bool, strict: bool = True) -> None:
+    def __init__(self, classes: ClassLookup, allow_pickle: bool, strict: bool = True) -> None:
         super().__init__(classes, allow_pickle, None)
         self.strict = strict
-        self.objects: list[Located] = []
+        self.objects: list[StatefulObject] = []
         self.left_out: dict[str, dict[str, Any]] = {}  # see _backends/torch/modules/frozen_base.py
-        self._postponed: list[tuple[Node, Located]] = []
+        self._postponed: list[tuple[Node, StatefulObject]] = []
         self.matched = 0
         self.replaced: list[str] = []  # the paths of objects that will keep nothing of their state
         self._loads: list[tuple[int, Callable[[], None]]] = []
         self._object_depth = 0
-        self._loose: list[Target] = []  # the live arrays that no object holds
+        self._plain_targets: list[Target] = []  # the live arrays that no object holds
         self._new_shards: list[tuple[Array, str]] = []
         self._late_makers: dict[int, Maker] = {}  # by a node's id: planned once all is matched
-        self._spare_keys = False
-        self.unasked: list[str] = []  # top-level keys that only the checkpoint has
+        self._allows_extra_keys = False
+        self.unrequested: list[str] = []  # top-level keys that only the checkpoint has
 
-    def load_objects(self, corrections: Iterable["Plan"] = ()) -> None:
+    def load_objects(self, corrections: Iterable["RestorePlan"] = ()) -> None:
         """Each of the `corrections` loads an object again, right after its first load's peers."""
         loads = [*self._loads, *(load for plan in corrections for load in plan._loads)]
         for _, load in sorted(loads, key=lambda pair: pair[0]):
@@ -53,18 +53,18 @@ class Plan(Builder):
     def _is_data(self, value: Any) -> bool:
         return live_state.is_data(value, self._allow_pickle)
 
-    def trial(self) -> "Plan":
+    def trial(self) -> "RestorePlan":
         """Another plan, to find out whether something would fit."""
-        return Plan(self._classes, self._allow_pickle)
+        return RestorePlan(self._classes, self._allow_pickle)
 
     def match_root(self, node: Node, state: Any, path: str = "") -> Maker:
         """The root cannot be replaced. It may ask for only some of the checkpoint's keys."""
         make = self._match_root(node, state, path)
         while self._postponed:
             self._postponed.sort(key=lambda pair: pair[1].handler.order)
-            saved, located = self._postponed.pop(0)
-            located.handler.observe(located.value, self.objects)
-            self._match_located(saved, located)
+            saved, stateful = self._postponed.pop(0)
+            stateful.handler.observe(stateful.value, self.objects)
+            self._match_state_of(saved, stateful)
         self._place_new_shards()
         self._separate_copies()
         return make
@@ -81,7 +81,7 @@ class Plan(Builder):
         The moving average of a sharded model is an example, if it is made at the first step.
         """
         models: dict[Any, Any] = {}
-        for target in self.transfer.targets if self._new_shards else ():
+        for target in self.reads.targets if self._new_shards else ():
             shape, sharding = target.node.entry.shape, target.node.attributes.get("distributed")
             part = target.backend.part(target.live) if sharding else None
             if part is not None and part is not target.live:
@@ -90,7 +90,7 @@ class Plan(Builder):
         for node, path in self._new_shards:
             shape, sharding = node.entry.shape, node.attributes["distributed"]
             twin = models.get((shape, repr(sharding)), models.get(shape))
-            with self.placing(Placement(borrows=False, beside=models.get(None))):
+            with self.placing(Placement(in_place=False, beside=models.get(None))):
                 self._late_makers[id(node)] = super()._build_array(node, twin, path)
         self._new_shards.clear()
 
@@ -99,22 +99,22 @@ class Plan(Builder):
 
         If the two were saved apart, the object keeps that memory and the container gets new arrays.
         """
-        if not self._loose or not self.objects:
+        if not self._plain_targets or not self.objects:
             return
-        loose = {id(target.node) for target in self._loose}
+        plain = {id(target.node) for target in self._plain_targets}
         owned = {
             target.layout: target.node.entry.source
-            for target in self.transfer.targets
-            if target.required and id(target.node) not in loose
+            for target in self.reads.targets
+            if target.required and id(target.node) not in plain
         }
         copies = {
             id(t.node): t
-            for t in self._loose
+            for t in self._plain_targets
             if t.layout is not None
             and t.layout.size_bytes
             and owned.get(t.layout, t.node.entry.source) != t.node.entry.source
         }
-        self.transfer.targets = [t for t in self.transfer.targets if id(t.node) not in copies]
+        self.reads.targets = [t for t in self.reads.targets if id(t.node) not in copies]
         for key, target in copies.items():
             self._late_makers[key] = self.build_placed(
                 target.node, target.live, target.path, NEW_ARRAYS
@@ -123,7 +123,7 @@ class Plan(Builder):
     def _match_root(self, node: Node, state: Any, path: str) -> Maker:
         if handlers.handler_for(state) is not None:
             return self.match(node, state, path)
-        self._spare_keys = not isinstance(node, Object)
+        self._allows_extra_keys = not isinstance(node, Object)
         node = node.state if isinstance(node, Object) else node
         if isinstance(state, tuple):
             self._check_root_tuple(state)
@@ -167,7 +167,7 @@ class Plan(Builder):
         if (handler := handlers.handler_for(hint)) is not None:
             return self._match_object(node, handler, hint, path)
         if not isinstance(hint, dict):
-            self._stand_in(
+            self._note_placeholder(
                 path, f"saved as a {node.class_name}, with no live one to be loaded into"
             )
         return super()._build_object(node, hint, path)
@@ -184,7 +184,7 @@ class Plan(Builder):
         self.matched += 1
         if self._object_depth:
             return target.value
-        self._loose.append(target)
+        self._plain_targets.append(target)
         return lambda: self._late_makers.get(id(node), target.value)()
 
     def _match_typed(self, node: Node, kind: Kind, value: Any, path: str) -> Maker:
@@ -202,10 +202,10 @@ class Plan(Builder):
             cls = self._class_for(kind, node, value) if kind.named else type(value)
             if cls is not kind.class_of(value) or not self._claim(value, node):
                 return self._replace(node, value, path)
-            if kind.settled and (conflict := self._conflict(kind, node, value, cls)):
+            if kind.fixed_parts and (conflict := self._conflict(kind, node, value, cls)):
                 return self.keep(value, path, conflict)
             state = node.state
-        elif kind.settled or not isinstance(node, Mapping | Sequence):
+        elif kind.fixed_parts or not isinstance(node, Mapping | Sequence):
             return self._keep_other_kind(node, value, path)
         if kind.fields is None and path and self._is_data(parts):
             if type(parts) in (dict, list) and getattr(state, "kind", None) is not type(parts):
@@ -236,24 +236,24 @@ class Plan(Builder):
         if isinstance(value, dict | list) and not self._claim(value, state):
             value = copy.copy(value)  # one live container, as after `ema = params`, for two saved
         if isinstance(state, Mapping) and isinstance(value, dict):
-            spare_keys = self._spare_keys and not path and bool(value)
-            return self._match_dict(state, value, path, spare_keys)
+            allows_extra_keys = self._allows_extra_keys and not path and bool(value)
+            return self._match_dict(state, value, path, allows_extra_keys)
         if isinstance(state, Sequence) and isinstance(value, list | tuple):
             return self._match_sequence(state, value, path)
         return self._keep_other_kind(node, value, path)
 
     def _match_dict(
-        self, node: Mapping, value: dict[Any, Any], path: str, spare_keys: bool
+        self, node: Mapping, value: dict[Any, Any], path: str, allows_extra_keys: bool
     ) -> Maker:
         keys, makers = [], []
         for position, (key, item) in enumerate(zip(node.keys, node.items, strict=True)):
             if key in value:
                 keys.append(key)
-                makers.append(self.match(item, value[key], below(path, key, position, item)))
-            elif spare_keys:
-                self.unasked.append(names.show(below(path, key, position, item)))
+                makers.append(self.match(item, value[key], child_path(path, key, position, item)))
+            elif allows_extra_keys:
+                self.unrequested.append(names.show(child_path(path, key, position, item)))
             else:
-                self.mismatch(below(path, key, position, item), ONLY_SAVED)
+                self.mismatch(child_path(path, key, position, item), ONLY_SAVED)
         if len(keys) != len(value):
             saved_keys = set(keys)
             for position, key in enumerate(value):
@@ -293,29 +293,29 @@ class Plan(Builder):
     def _match_object(self, node: Node, handler: handlers.Handler, value: Any, path: str) -> Maker:
         if not isinstance(node, Object | Mapping):
             return self._keep_other_kind(node, value, path)
-        self.objects.append(located := Located(handler, value, path))
-        if handler.last:
-            self._postponed.append((node, located))
+        self.objects.append(stateful := StatefulObject(handler, value, path))
+        if handler.postponed:
+            self._postponed.append((node, stateful))
         else:
-            self._match_located(node, located)
+            self._match_state_of(node, stateful)
         return lambda: value
 
-    def _match_located(self, node: Node, located: Located) -> None:
-        handler, value, path = located
-        state, facts = (
-            (node.state, node.facts) if isinstance(node, Object) else (node, handlers.BARE)
+    def _match_state_of(self, node: Node, stateful: StatefulObject) -> None:
+        handler, value, path = stateful
+        state, metadata = (
+            (node.state, node.metadata) if isinstance(node, Object) else (node, handlers.BARE)
         )
-        if conflicts := [] if facts is handlers.BARE else handler.conflicts(value, facts):
+        if conflicts := [] if metadata is handlers.BARE else handler.conflicts(value, metadata):
             for conflict in conflicts:
                 self.mismatch(path, conflict)
             return
         self._object_depth += 1
         with self.placing(Placement()):
-            load = handler.match(self, state, facts, value, path)
+            load = handler.match(self, state, metadata, value, path)
         self._object_depth -= 1
         if load is None:
             make = self.build_for(handler, state, value, path)
-            self._loads.append((handler.order, lambda: handler.load(value, make(), facts)))
+            self._loads.append((handler.order, lambda: handler.load(value, make(), metadata)))
         else:
             self._loads.append((handler.order, load))
 

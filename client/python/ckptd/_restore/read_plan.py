@@ -28,7 +28,7 @@ class Target:
     backend: Backend
     live: Any  # the value in its place, if any
     device: Any  # for a new array
-    array: Any = None  # the live value's, or set by `Transfer.allocate`
+    array: Any = None  # the live value's, or set by `ReadPlan.allocate`
     layout: Layout | None = None  # of the live array, if that is read into
     required: bool = False  # whether only the live array will do
     region: Region | None = None  # of the entry, if the live array is only a part of it
@@ -77,7 +77,7 @@ def _blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[tuple[Any, ...]
             yield (*outer, slice(start, start + rows)), (rows, *inner)
 
 
-class Transfer:
+class ReadPlan:
     """The reads of one attempt at one checkpoint."""
 
     def __init__(self) -> None:

@@ -1,1 +1,1 @@
-"""A run that is open: its handle, its ranks, its fence and its end."""
+"""A run that is open: its handle, its ranks, its fence, its restores and its end."""

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from ckptd import _native
-from ckptd._api.load import Restore
 from ckptd._session.process_group import Ranks
+from ckptd._session.restore import Restore
 from ckptd._session.validation import Options
 from ckptd.errors import DamagedError, EmptyError, InvalidError, warn
 
@@ -22,10 +22,10 @@ def open_run(ranks: Ranks, settings: Callable[[], tuple[bytes, Options]]) -> _na
         return handles[0].epoch()
 
     what = "open the Checkpointer"
-    ranks.meet(what)
+    ranks.rendezvous(what)
     try:
-        epoch = ranks.together(what, lambda: settings() if ranks.rank else open_as(0, 0))
-        ranks.together(what, lambda: open_as(ranks.rank, epoch) if ranks.rank else None)
+        epoch = ranks.run_on_all(what, lambda: settings() if ranks.rank else open_as(0, 0))
+        ranks.run_on_all(what, lambda: open_as(ranks.rank, epoch) if ranks.rank else None)
     except BaseException:
         for handle in handles:
             handle.close()
@@ -33,22 +33,31 @@ def open_run(ranks: Ranks, settings: Callable[[], tuple[bytes, Options]]) -> _na
     return handles[0]
 
 
+class CheckpointSource(Protocol):
+    """Where a restore gets its readers: a run's handle, or an adapter's reader without a lock."""
+
+    def restore_begin(self, options: Options, /) -> _native.Reader: ...
+
+    def restore_end(self, reader: _native.Reader, /) -> None:
+        """The reader's checkpoint has been restored."""
+
+
 class JointRestore:
     """Rank 0 chooses the checkpoint. If any rank finds it damaged, all take an older one."""
 
     def __init__(
-        self, ranks: Ranks, handle: _native.Handle, request: Callable[[], tuple[Options, Restore]]
+        self, ranks: Ranks, source: CheckpointSource, request: Callable[[], tuple[Options, Restore]]
     ) -> None:
         """`request` checks the arguments."""
         self._ranks = ranks
-        self._handle = handle
+        self._source = source
         self._request = request
         self._options: Options = {}
         self._restore: Restore
         self._reader: _native.Reader | None = None
 
     def run(self) -> int | None:
-        asked = self._ranks.together("call restore", self._take_request)
+        asked = self._ranks.run_on_all("call restore", self._take_request)
         with self._restore.guarded():
             try:
                 return self._run(asked)
@@ -60,12 +69,12 @@ class JointRestore:
         return self._options
 
     def _run(self, asked: Options) -> int | None:
-        chosen = self._ranks.together("choose a checkpoint", lambda: self._choose(asked, 0))
+        chosen = self._ranks.run_on_all("choose a checkpoint", lambda: self._choose(asked, 0))
         if chosen is None:
             return None
         while (damage := self._attempt(*chosen)) is not None:
             chosen = self._fall_back(asked, chosen, damage)
-        self._ranks.together(f"load {chosen[0]} into their objects", self._finish)
+        self._ranks.run_on_all(f"load {chosen[0]} into their objects", self._finish)
         return int(chosen[1])
 
     def _choose(self, asked: Options, before_commit: int) -> tuple[str, int, int] | None:
@@ -74,7 +83,7 @@ class JointRestore:
         if self._ranks.rank != 0:
             return None
         try:
-            self._reader = self._handle.restore_begin(asked | {"before_commit": before_commit})
+            self._reader = self._source.restore_begin(asked | {"before_commit": before_commit})
         except EmptyError:
             if "step" in asked or before_commit:
                 raise
@@ -83,13 +92,13 @@ class JointRestore:
 
     def _attempt(self, path: str, step: int, commit: int) -> DamagedError | None:
         def check() -> None:
-            self._reader = self._reader or self._handle.restore_begin({"commit": commit})
+            self._reader = self._reader or self._source.restore_begin({"commit": commit})
             self._restore.check(self._reader)
 
         try:
-            self._ranks.together(f"compare {path} with their state", check)
-            self._restore.check_together()
-            self._ranks.together(f"read {path}", self._restore.read)
+            self._ranks.run_on_all(f"compare {path} with their state", check)
+            self._restore.check_across_ranks()
+            self._ranks.run_on_all(f"read {path}", self._restore.read)
         except DamagedError as error:
             if "step" in self._options:
                 raise
@@ -104,14 +113,14 @@ class JointRestore:
 
         self._close_reader()
         try:
-            return self._ranks.together("choose an older checkpoint", choose)
+            return self._ranks.run_on_all("choose an older checkpoint", choose)
         except DamagedError as error:
             raise DamagedError(f"{error}; of step {chosen[1]}: {damage}") from None
 
     def _finish(self) -> None:
         assert self._reader is not None
         self._restore.finish()
-        self._handle.restore_end(self._reader)
+        self._source.restore_end(self._reader)
 
     def _close_reader(self) -> None:
         if self._reader is not None:

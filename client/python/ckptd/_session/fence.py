@@ -1,17 +1,16 @@
 """The fence of a save whose tensors are still being copied. docs/how-to/overlap.md is the manual.
 
 The library hands such a save to the daemon in any call that implies a fence. Only this side can
-tell whether the tensors were changed meanwhile, so each of those calls comes after `Fence.settle`.
+tell whether the tensors were changed meanwhile, so each of those calls follows `Fence.complete`.
 """
 
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from ckptd import _native
+from ckptd import _native, _plugins
 from ckptd._state.arrays import TIMEOUT_S, Table
 from ckptd.errors import Error, ReentryError
 
@@ -36,13 +35,10 @@ class Fence:
         self._directory = directory
         self._lock = threading.RLock()
         self._busy = False
-        self._followers: list[Callable[[], None]] = []
+        self._after_fence: list[Callable[[], None]] = []
         self.deferred: Deferred | None = None
         _fences.add(self)
-        if sys.modules.get("torch") is not None:  # the first save may come inside a step's closure
-            from ckptd._backends.torch.overlap import hooks
-
-            hooks.install()
+        _install_hooks()  # the first save may come inside a step's closure
 
     @contextlib.contextmanager
     def _held(self) -> Iterator[None]:
@@ -73,10 +69,10 @@ class Fence:
         """Do `work`, which would imply a fence, after the fence. False if none is due."""
         with self._held():
             if self.deferred is not None:
-                self._followers.append(work)
+                self._after_fence.append(work)
             return self.deferred is not None
 
-    def settle(self) -> None:
+    def complete(self) -> None:
         """If this raises, the tensors may still be read, and the fence is still due."""
         if self.deferred is None:
             return
@@ -88,11 +84,11 @@ class Fence:
                 self._handle.fence()
             else:
                 self._handle.abandon(reason.encode(errors="backslashreplace"))
-            while self._followers:
-                self._followers.pop(0)()
+            while self._after_fence:
+                self._after_fence.pop(0)()
             self.deferred = None
 
-    def give_up(self) -> None:
+    def abandon(self) -> None:
         """Before the handle is closed, which would hand over a save that was not checked."""
         with self._held():
             if self.deferred is not None:
@@ -102,9 +98,9 @@ class Fence:
     def close(self) -> None:
         """After the handle is closed."""
         self.deferred = None
-        self._followers.clear()
+        self._after_fence.clear()
         _fences.discard(self)
-        if hooks := sys.modules.get("ckptd._backends.torch.overlap.hooks"):
+        for hooks in _plugins.FENCE_HOOKS.loaded():
             hooks.remove_unless(lambda: bool(_fences))
 
 
@@ -112,26 +108,32 @@ _fences: set[Fence] = set()
 os.register_at_fork(after_in_child=_fences.clear)
 
 
+def _install_hooks() -> None:
+    for hooks in _plugins.FENCE_HOOKS.active():
+        hooks.install()
+
+
 def deferrable(table: Table, objects: list[Any], timeout_s: float = TIMEOUT_S) -> Deferred | None:
     """None if these objects leave nothing of the table to the background."""
-    if sys.modules.get("torch") is None or table.needs_fence:
+    if table.needs_fence:
         return None
-    from ckptd._backends.torch.overlap import deferred, hooks
-
-    hooks.install()
-    found = deferred.Deferred(table, objects, timeout_s)
-    return found if any(found.mask) else None
+    _install_hooks()
+    for plugin in _plugins.DEFERRED_TENSORS.active():
+        found: Deferred = plugin.Deferred(table, objects, timeout_s)
+        if any(found.mask):
+            return found
+    return None
 
 
 def fence_all() -> None:
     for fence in _fences.copy():
-        fence.settle()
+        fence.complete()
 
 
 def fence_users(owner: object) -> None:
     for fence in _fences.copy():
         if (deferred := fence.deferred) is not None and deferred.uses(owner):
-            fence.settle()
+            fence.complete()
 
 
 def open_reader(path: bytes, options: dict[str, int | bytes]) -> _native.Reader:

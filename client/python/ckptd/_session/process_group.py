@@ -1,6 +1,6 @@
-"""The ranks that write one run, and the few words that they exchange.
+"""The ranks that write one run, and the few messages that they exchange.
 
-The words go through the process group's key-value store, as JSON. That is the same under every
+The messages go through the process group's key-value store, as JSON. That is the same under every
 backend, needs no device, cannot get mixed up with the training's own collectives, and lets a wait
 that fails say who is missing.
 """
@@ -22,11 +22,11 @@ from ckptd._state.shards import Writers
 from ckptd.errors import DamagedError, Error, InvalidError, RanksError
 
 _LEAD_KEY = "ckptd/lead"
-_SPOKE = 1 << 32  # a round's counter has arrivals below this, and words above
+_ONE_MESSAGE = 1 << 32  # a round's counter has arrivals below this, and messages above
 _SHORTEST_POLL_S = 0.0001
 _LONGEST_POLL_S = 0.02
 _LONGEST_BEAT_S = 5
-_LONGEST_MESSAGE = 2000
+_LONGEST_ERROR_TEXT = 2000
 _MOST_RANKS_SHOWN = 16
 
 
@@ -38,17 +38,17 @@ def _show(ranks: list[int]) -> str:
 
 def _describe(error: BaseException) -> dict[str, str]:
     if isinstance(error, Error):
-        return {"code": error.code, "message": errors.quote(error)[:_LONGEST_MESSAGE]}
-    return {"code": RanksError.code, "message": repr(error)[:_LONGEST_MESSAGE]}
+        return {"code": error.code, "message": errors.quote(error)[:_LONGEST_ERROR_TEXT]}
+    return {"code": RanksError.code, "message": repr(error)[:_LONGEST_ERROR_TEXT]}
 
 
-def _gravest(words: dict[int, Any]) -> Error | None:
+def _most_severe(messages: dict[int, Any]) -> Error | None:
     """Damage comes last, since it alone makes the ranks try again."""
-    failed = [rank for rank in sorted(words) if "code" in words[rank]]
+    failed = [rank for rank in sorted(messages) if "code" in messages[rank]]
     if not failed:
         return None
-    rank = min(failed, key=lambda each: words[each]["code"] == DamagedError.code)
-    return errors.from_code(f"on rank {rank}: {words[rank]['message']}", words[rank]["code"])
+    rank = min(failed, key=lambda each: messages[each]["code"] == DamagedError.code)
+    return errors.from_code(f"on rank {rank}: {messages[rank]['message']}", messages[rank]["code"])
 
 
 class Ranks:
@@ -73,9 +73,9 @@ class Ranks:
     def __reduce__(self) -> tuple[Any, ...]:
         return (Ranks, ())
 
-    def meet(self, what: str) -> None:
+    def rendezvous(self, what: str) -> None:
         """Agree on fresh keys: the store may have outlived an earlier attempt of the job."""
-        with self._reaching(what):
+        with self._store_errors(what):
             if self.rank != 0:
                 self._follow(what)
                 self._await(self._key("meet", 0), what)
@@ -97,36 +97,36 @@ class Ranks:
                 self._arrive(self._key("meet", 0), None)
             elif self._token and not token:
                 return
-        raise self._late(self._missing(self._key("meet", 0)) or [0], what)
+        raise self._timeout_error(self._missing(self._key("meet", 0)) or [0], what)
 
-    def together(self, what: str, work: Callable[[], Any]) -> Any:
+    def run_on_all(self, what: str, work: Callable[[], Any]) -> Any:
         """Do `work` on every rank. Returns rank 0's result, or raises on all if one failed."""
         if self.size == 1:
             return work()
         try:
-            with self._beating():
+            with self._heartbeat():
                 result = work()
         except BaseException as error:
             if isinstance(error, Exception):
-                gravest = _gravest(self._exchange_quietly(what, _describe(error)))
-                if isinstance(error, DamagedError) and not isinstance(gravest, DamagedError):
-                    raise gravest or self._late([], what) from error
+                worst = _most_severe(self._exchange_quietly(what, _describe(error)))
+                if isinstance(error, DamagedError) and not isinstance(worst, DamagedError):
+                    raise worst or self._timeout_error([], what) from error
             else:  # as on Ctrl-C: tell the others, and do not wait for them
                 with contextlib.suppress(RuntimeError):
                     self._arrive(self._next_key("work"), _describe(error))
             raise
-        word = {"result": result} if self.rank == 0 and result is not None else None
-        words = self._exchange("work", what, word)
-        if (failure := _gravest(words)) is not None:
+        message = {"result": result} if self.rank == 0 and result is not None else None
+        messages = self._exchange("work", what, message)
+        if (failure := _most_severe(messages)) is not None:
             raise failure
-        return words.get(0, {}).get("result")
+        return messages.get(0, {}).get("result")
 
-    def gather(self, what: str, word: Any) -> dict[int, Any]:
+    def gather(self, what: str, message: Any) -> dict[int, Any]:
         """Each rank's JSON data, unless it is None."""
         if self.size == 1:
-            return {} if word is None else {0: word}
-        words = self._exchange("gather", what, None if word is None else {"data": word})
-        return {rank: each["data"] for rank, each in words.items()}
+            return {} if message is None else {0: message}
+        messages = self._exchange("gather", what, None if message is None else {"data": message})
+        return {rank: each["data"] for rank, each in messages.items()}
 
     def any(self, what: str, flag: bool) -> bool:
         """Whether any rank's flag is set."""
@@ -134,7 +134,7 @@ class Ranks:
             return bool(self._exchange("any", what, {} if flag else None))
 
     @contextlib.contextmanager
-    def _beating(self) -> Iterator[None]:
+    def _heartbeat(self) -> Iterator[None]:
         """Shows the waiting ranks that the library is making progress here, while it is."""
         done = threading.Event()
 
@@ -152,22 +152,22 @@ class Ranks:
         finally:
             done.set()
 
-    def _exchange_quietly(self, what: str, word: Any) -> dict[int, Any]:
+    def _exchange_quietly(self, what: str, message: Any) -> dict[int, Any]:
         try:
-            return self._exchange("work", what, word)
+            return self._exchange("work", what, message)
         except RanksError:
             return {}
 
-    def _exchange(self, channel: str, what: str, word: Any) -> dict[int, Any]:
-        """The words that are not None, by rank, once all ranks have come."""
+    def _exchange(self, channel: str, what: str, message: Any) -> dict[int, Any]:
+        """The messages that are not None, by rank, once all ranks have come."""
         number, key = self._rounds[channel], self._next_key(channel)
-        with self._reaching(what):
-            self._arrive(key, word)
-            words = self._await(key, what)
+        with self._store_errors(what):
+            self._arrive(key, message)
+            messages = self._await(key, what)
             if self.rank == 0 and number:  # all have now left the round before
                 for suffix in ("", "/count"):
                     self._store.delete_key(self._key(channel, number - 1) + suffix)
-        return words
+        return messages
 
     def _key(self, channel: str, number: int) -> str:
         return f"ckptd/{self._token}/{channel}/{number}"
@@ -176,32 +176,32 @@ class Ranks:
         self._rounds[channel] += 1
         return self._key(channel, self._rounds[channel] - 1)
 
-    def _arrive(self, key: str, word: Any, count: int = 1) -> None:
-        self._store.append(key, json.dumps([self.rank, word]) + "\n")
-        self._store.add(f"{key}/count", count + _SPOKE * (word is not None))
+    def _arrive(self, key: str, message: Any, count: int = 1) -> None:
+        self._store.append(key, json.dumps([self.rank, message]) + "\n")
+        self._store.add(f"{key}/count", count + _ONE_MESSAGE * (message is not None))
 
-    def _words(self, key: str) -> dict[int, Any]:
+    def _messages(self, key: str) -> dict[int, Any]:
         text = self._store.get(key) if self._store.check([key]) else b""
         return dict(map(json.loads, text.splitlines()))
 
     def _missing(self, key: str) -> list[int]:
-        present = self._words(key)
+        present = self._messages(key)
         return [rank for rank in range(self.size) if rank not in present] if present else []
 
     def _await(self, key: str, what: str) -> dict[int, Any]:
         for _ in self._polls():
-            spoken, arrived = divmod(self._store.add(f"{key}/count", 0), _SPOKE)
+            message_count, arrived = divmod(self._store.add(f"{key}/count", 0), _ONE_MESSAGE)
             if arrived >= self.size:
                 break
         else:
-            error = self._late(self._missing(key), what)
+            error = self._timeout_error(self._missing(key), what)
             self._arrive(key, {"gave_up": str(error)}, count=self.size)  # ends the others' waits
             raise error
-        words = self._words(key) if spoken else {}
-        for rank, word in words.items():
-            if word and "gave_up" in word:
-                raise RanksError(f"on rank {rank}: {word['gave_up']}")
-        return {rank: word for rank, word in words.items() if word is not None}
+        messages = self._messages(key) if message_count else {}
+        for rank, message in messages.items():
+            if message and "gave_up" in message:
+                raise RanksError(f"on rank {rank}: {message['gave_up']}")
+        return {rank: message for rank, message in messages.items() if message is not None}
 
     def _polls(self) -> Iterator[None]:
         """Ends after the timeout without progress on any rank."""
@@ -216,7 +216,7 @@ class Ranks:
                 progress = progress if earlier in (None, beats) else now
             yield
 
-    def _late(self, missing: list[int], what: str) -> RanksError:
+    def _timeout_error(self, missing: list[int], what: str) -> RanksError:
         return RanksError(
             f"waited {self._timeout_s:g} s for {_show(missing) if missing else 'the other ranks'} "
             f"of {self.size} to {what}. Every rank must open, restore and call should_stop alike; "
@@ -224,7 +224,7 @@ class Ranks:
         )
 
     @contextlib.contextmanager
-    def _reaching(self, what: str) -> Iterator[None]:
+    def _store_errors(self, what: str) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:

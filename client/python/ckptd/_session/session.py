@@ -1,4 +1,13 @@
-"""The life of a run that is open for writing: its lock, its tickets and its end."""
+"""The life of a run that is open for writing: its lock, its tickets and its end.
+
+Each call takes the lock, completes a fence that is due, and works on the library's handle. `close`
+waits for every save, copies each outcome into its `Save`, and frees the handle.
+
+The library raises a save's failure once. If that cannot reach the script, because another
+exception is on its way or the wait was interrupted, `exit_status` reports it. A call from inside
+another one, as by a signal handler, is refused. In a forked child or a pickled copy, `close` does
+nothing and every other call raises.
+"""
 
 import logging
 import os
@@ -22,7 +31,7 @@ State: TypeAlias = Literal["accepted", "staged", "durable", "failed", "supersede
 
 ALL_SAVES = 0
 _STATES: dict[int, State] = {1: "accepted", 2: "staged", 3: "durable", 4: "failed", 5: "superseded"}
-_HOLD_POLL_S = 0.005
+_KEEP_ALIVE_POLL_S = 0.005
 
 # The open runs that were asked should_stop. Signals are watched for as long as there is one.
 _watching: set["Run"] = set()
@@ -146,21 +155,21 @@ class Run:
     def fenced(self, work: Callable[[], _T], if_closed: Callable[[], _T] | None = None) -> _T:
         """`exclusive`, for work that implies a fence."""
 
-        def settle_and_work() -> _T:
+        def fence_and_work() -> _T:
             try:
                 with exit_status.raising():
-                    self._settle()
+                    self._complete_fence()
                     return work()
             except Error as error:
                 if not isinstance(error, WaitTimeoutError):
                     self._failures_raised = self.stats().saves_failed
                 raise
 
-        return self.exclusive(settle_and_work, if_closed)
+        return self.exclusive(fence_and_work, if_closed)
 
-    def _settle(self) -> None:
+    def _complete_fence(self) -> None:
         if self.fence is not None:
-            self.fence.settle()
+            self.fence.complete()
 
     def _check_process(self) -> None:
         if self._inert:
@@ -177,7 +186,7 @@ class Run:
             number = self.handle.last_ticket()
             if number and table.device_arrays:
                 holder = (number, table.device_arrays)
-                threading.Thread(target=self._hold, args=holder, daemon=True).start()
+                threading.Thread(target=self._keep_alive, args=holder, daemon=True).start()
             if number and table.needs_fence:
                 self.handle.fence()
         return self._track(number) if number else Save(0, "skipped")
@@ -221,11 +230,11 @@ class Run:
         self._saves.add(save)
         return save
 
-    def _hold(self, number: int, device_arrays: list[Any]) -> None:
+    def _keep_alive(self, number: int, device_arrays: list[Any]) -> None:
         """Keep CUDA tensors from the allocator while they are being copied, and no longer."""
         try:
             while _STATES[self.handle.save_state(number)] == "accepted":
-                time.sleep(_HOLD_POLL_S)
+                time.sleep(_KEEP_ALIVE_POLL_S)
         except ClosedError:
             self._freed.wait()
         device_arrays.clear()
@@ -240,14 +249,17 @@ class Run:
             return save.final_state
 
     def wait(self, save: Save) -> None:
-        def recall() -> None:
+        def raise_outcome() -> None:
             if save.final_state not in ("durable", "superseded", "skipped"):
                 raise save.failure or ClosedError(
                     f"the Checkpointer of {self.directory} was closed before this save was durable"
                 )
 
         if save.number or save.final_state != "skipped":
-            self.fenced(lambda: self.handle.wait(save.number) if save.number else recall(), recall)
+            self.fenced(
+                lambda: self.handle.wait(save.number) if save.number else raise_outcome(),
+                raise_outcome,
+            )
 
     def should_stop(self) -> bool:
         self._check_process()
@@ -286,7 +298,7 @@ class Run:
         try:
             if self.has_crashed:
                 self.handle.report_crash()
-            self._settle()
+            self._complete_fence()
             self.handle.flush()
             self.handle.wait(ALL_SAVES)
         except BaseException as error:
@@ -295,15 +307,15 @@ class Run:
             raise
         finally:
             if self.fence is not None:
-                self.fence.give_up()
+                self.fence.abandon()
             self._record_outcomes(log=was_interrupted or has_timed_out)
             self._final_stats = last = self.stats()
-            settled = last.saves_durable + last.saves_failed + last.saves_superseded
+            finished = last.saves_durable + last.saves_failed + last.saves_superseded
             try:
                 self.handle.close()
             finally:
                 self._end()
-                if was_interrupted and settled < last.saves_accepted:
+                if was_interrupted and finished < last.saves_accepted:
                     exit_status.report(
                         f"closing {self.directory} was interrupted before every save was durable"
                     )
@@ -328,5 +340,5 @@ class Run:
                 except Error as error:
                     save.failure = error.with_traceback(None)
                     if log:
-                        is_news = self.stats().saves_failed > self._failures_raised
-                        _log(f"{self.directory}: {error}", is_news)
+                        is_unreported = self.stats().saves_failed > self._failures_raised
+                        _log(f"{self.directory}: {error}", is_unreported)

@@ -18,7 +18,7 @@ _runs: dict[Run, tuple[int, int] | None] = {}
 _hooked_pid = 0
 
 
-def adopt(owner: object, run: Run) -> None:
+def register(owner: object, run: Run) -> None:
     """Close `run` when `owner` is collected or the process ends, and close any that it replaces."""
     identity = None
     with contextlib.suppress(OSError):

@@ -1,1 +1,1 @@
-"""A state as a tree of named tensors. It knows no run, no daemon and no framework."""
+"""A state as a tree of named tensors. It knows no run and no daemon."""

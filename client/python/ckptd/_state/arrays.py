@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from ckptd import _plugins
 from ckptd._state import registry
 from ckptd._state.shards import NO_REPLICA, WHOLE, Part, Region, Replica
 from ckptd.errors import UnsupportedError
@@ -49,7 +50,7 @@ class View(NamedTuple):
 class Placement(NamedTuple):
     """Where a restore puts the arrays that it hands to an object."""
 
-    borrows: bool = True  # whether the object's own arrays are read into
+    in_place: bool = True  # whether the object's own arrays are read into
     beside: Any = None  # the parameter whose device and sharding new arrays follow
     keeps_plain: bool = False  # whether an array that was saved unsharded stays so beside shards
 
@@ -76,12 +77,12 @@ class Layout(NamedTuple):
 
 
 class Backend(ABC):
-    """One array library. Apart from `adopt`, `part` and `convert`, it is given adopted arrays."""
+    """One array library. All but `as_array`, `part` and `convert` take what `as_array` gave."""
 
     tag: str
     orders_later_work = True  # whether the caller's later writes on a device wait for a save
 
-    def adopt(self, value: Any) -> Any:
+    def as_array(self, value: Any) -> Any:
         """An array with the value's memory. Raises RefusalError if there is none."""
         return value
 
@@ -135,7 +136,7 @@ class Backend(ABC):
         """`allocate` for arrays that overlap, as the attribute "view" of each says."""
         return [self.allocate(*view, device) for view in views]
 
-    def home(self, was_on_cuda: bool, counterpart: Any, beside: Any) -> Any:
+    def device_for(self, was_on_cuda: bool, counterpart: Any, beside: Any) -> Any:
         """The device of an array that a restore makes. The live values may be None."""
         return "cpu"
 
@@ -225,10 +226,8 @@ class Table:
 
 def await_pinned(host_arrays: list[Any], timeout_s: float) -> None:
     """Return once no device is still copying to or from these arrays for the calling thread."""
-    if sys.modules.get("torch") is not None:
-        from ckptd._backends.torch.tensors import cuda
-
-        cuda.await_pinned(host_arrays, timeout_s)
+    for plugin in _plugins.DEVICE_COPIES.active():
+        plugin.await_pinned(host_arrays, timeout_s)
 
 
 def is_installed(module: str) -> bool:
@@ -240,19 +239,20 @@ def is_installed(module: str) -> bool:
         return False
 
 
+def _backend(library: str) -> Backend:
+    backend: Backend = _plugins.ARRAYS.load(library).BACKEND
+    return backend
+
+
 @functools.cache
 def backend_for_tag(tag: str) -> Backend:
     """The library that rebuilds nodes with this tag. NumPy stands in for an absent torch."""
     if tag == "tensor" and is_installed("torch"):
-        from ckptd._backends.torch.tensors.dense import TorchBackend
-
-        return TorchBackend()
+        return _backend("torch")
     if not is_installed("numpy"):
         needs = "torch or NumPy" if tag == "tensor" else "NumPy"
         raise UnsupportedError(f"loading an array needs {needs}, which is not installed")
-    from ckptd._backends.numpy.ndarrays import NumpyBackend
-
-    return NumpyBackend()
+    return _backend("numpy")
 
 
 def _exports_memory(value: Any) -> bool:
@@ -274,9 +274,7 @@ def _choose(value: object) -> Backend | None:
         return backend_for_tag("ndarray") if type(value) in (numpy.ndarray, numpy.memmap) else None
     if isinstance(value, _NO_ARRAYS) or not _exports_memory(value) or not is_installed("numpy"):
         return None
-    from ckptd._backends.foreign.foreign_arrays import BACKEND
-
-    return BACKEND
+    return _backend("foreign")
 
 
 _chosen: dict[type, Backend | None] = {}

@@ -42,7 +42,7 @@ def _global(name: str, imports: bool) -> Any:
     return None
 
 
-class Classes:
+class ClassLookup:
     """`state` is the live state of a restore, and None for a load."""
 
     def __init__(self, state: Any = None, allow_pickle: bool = False) -> None:
@@ -59,7 +59,7 @@ class Classes:
             self._search()
         cls = registry.CLASSES.get(name) or self._classes.get(name)
         if cls is not None:
-            return cls if kind.admits(cls) else None
+            return cls if kind.accepts_class(cls) else None
         if (kind, name) not in self._outside:
             self._outside[kind, name] = self._find_outside(kind, name)
         return self._outside[kind, name]
@@ -70,7 +70,7 @@ class Classes:
             cls = _global(name, self._imports)
             if not (self._imports or (isinstance(cls, type) and user.is_passive(kind, cls))):
                 return None
-        return cls if isinstance(cls, type) and kind.admits(cls) else None
+        return cls if isinstance(cls, type) and kind.accepts_class(cls) else None
 
     def function(self, name: str) -> Any:
         """Of the live ones, only one whose name no other has."""

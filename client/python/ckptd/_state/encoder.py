@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from ckptd import _plugins
 from ckptd._state import (
     arrays,
     handlers,
@@ -20,8 +21,8 @@ from ckptd._state import (
     value_types,
 )
 from ckptd._state.arrays import HOST, Backend, Layout, RefusalError, Table
-from ckptd._state.class_lookup import Classes
-from ckptd._state.handlers import Located
+from ckptd._state.class_lookup import ClassLookup
+from ckptd._state.handlers import StatefulObject
 from ckptd._state.placeholders import Placeholder, Record
 from ckptd._state.shards import RANGE, Part, Region, Writers
 from ckptd._state.value_types import Kind, user
@@ -65,7 +66,7 @@ def _refuse(path: str, reason: object) -> UnsavableError:
     return UnsavableError(f"cannot save {names.show(path)}: {reason}")
 
 
-def _ask(get: Callable[[Any], Any], value: Any, path: str) -> Any:
+def _call_user_code(get: Callable[[Any], Any], value: Any, path: str) -> Any:
     """Run code that may be the user's, so that its failure gets a key path."""
     try:
         return get(value)
@@ -99,9 +100,9 @@ class Encoder:
         timeout_s: float = arrays.TIMEOUT_S,
     ) -> None:
         self.table = Table()
-        self.objects: list[Located] = []
+        self.objects: list[StatefulObject] = []
         self.functions: list[tuple[str, str]] = []  # key paths and names
-        self.caveats: list[str] = []
+        self.warnings: list[str] = []
         self.unresumable: list[str] = []  # what is saved, but a new job could not rebuild
         self.models: list[model_info.Model] = []
         self._allow_pickle = allow_pickle
@@ -114,7 +115,7 @@ class Encoder:
         self._shared: dict[str, list[str]] = {}  # all the paths of those that come again
         self._backends: dict[type, Backend] = {}
         self._copiers: dict[Backend, Callable[[Any], Any]] = {}
-        self._postponed: list[tuple[list[Any], Located]] = []
+        self._postponed: list[tuple[list[Any], StatefulObject]] = []
         self._class_paths: dict[tuple[Kind, type], list[str]] = defaultdict(list)
         self._optimizer_dicts = 0
         self._in_key = False
@@ -125,9 +126,11 @@ class Encoder:
         document = {"version": tree.VERSION, "root": self._node(state, "")}
         while self._postponed:
             self._postponed.sort(key=lambda pair: pair[1].handler.order)
-            node, located = self._postponed.pop(0)
-            _ask(lambda each: each.handler.observe(each.value, self.objects), located, located.path)
-            self._fill_object(node, located)
+            node, stateful = self._postponed.pop(0)
+            _call_user_code(
+                lambda each: each.handler.observe(each.value, self.objects), stateful, stateful.path
+            )
+            self._fill_object(node, stateful)
         if views := overlapping_views.groups(self._first_names):
             document["views"] = views
         if self._shared:
@@ -137,7 +140,7 @@ class Encoder:
         if self._writers.several:
             self._mark_replicas()
         if self.models:
-            self.caveats.extend(model.caveat for model in self.models if model.caveat)
+            self.warnings.extend(model.warning for model in self.models if model.warning)
             self.table.add_opaque(model_info.ENTRY, model_info.records(self.models))
         if allow_pickle:
             self.table.add_opaque(tree.IMPORTS_ENTRY, b"")
@@ -147,14 +150,14 @@ class Encoder:
     def _find_unresumable(self) -> None:
         """A new optimizer has no state yet, and so none to show a restore the classes in it."""
         late = tuple(
-            names.join(path, f"{handler.late_state}/")
+            names.join(path, f"{handler.lazy_state_key}/")
             for handler, _, path in self.objects
-            if handler.late_state is not None
+            if handler.lazy_state_key is not None
         )
         for (kind, cls), paths in self._class_paths.items():
             if kind.decode is None or not all(path.startswith(late) for path in paths):
                 continue
-            if Classes((), self._allow_pickle).find(kind, names.of_class(cls)) is None:
+            if ClassLookup((), self._allow_pickle).find(kind, names.of_class(cls)) is None:
                 self.unresumable.append(
                     f"{names.show(paths[0])}: it is a {names.of_class(cls)}, which a new "
                     "optimizer does not hold, so a restore could not rebuild it; pass that class "
@@ -162,10 +165,8 @@ class Encoder:
                 )
 
     def _mark_replicas(self) -> None:
-        from ckptd._backends.torch import replicas
-
         backend = arrays.backend_for_tag("tensor")
-        found = replicas.Replicas(self.objects, self._optimizer_dicts)
+        found = _plugins.REPLICAS.load("torch").Replicas(self.objects, self._optimizer_dicts)
         for tensor, holders in found.tensors:
             try:
                 name = self._first_names.get(backend.layout(tensor))
@@ -285,7 +286,7 @@ class Encoder:
         return (tag, keys, items, self._node(metadata, f"{prefix}%metadata"))
 
     def _typed(self, kind: Kind, value: Any, path: str) -> Any:
-        parts = _ask(kind.encode, value, path)
+        parts = _call_user_code(kind.encode, value, path)
         state = self._key(parts, path) if kind.parts == "keys" else self._node(parts, path)
         if kind.named:
             self._class_paths[kind, kind.class_of(value)].append(path)
@@ -296,20 +297,20 @@ class Encoder:
         return ("typed", kind.tag, state)
 
     def _object(self, handler: handlers.Handler, value: Any, path: str) -> Any:
-        self.objects.append(located := Located(handler, value, path))
-        if (caveat := handler.caveat(value)) is not None:
-            self.caveats.append(f"{names.show(path)} {caveat}")
+        self.objects.append(stateful := StatefulObject(handler, value, path))
+        if (warning := handler.warning(value)) is not None:
+            self.warnings.append(f"{names.show(path)} {warning}")
         node = ["object", names.of_type(value)]
-        if handler.last:
-            self._postponed.append((node, located))
+        if handler.postponed:
+            self._postponed.append((node, stateful))
         else:
-            self._fill_object(node, located)
+            self._fill_object(node, stateful)
         return node
 
-    def _fill_object(self, node: list[Any], located: Located) -> None:
-        handler, value, path = located
-        node.append(self._node(_ask(handler.state, value, path), path))
-        node.append(_ask(handler.facts, value, path))
+    def _fill_object(self, node: list[Any], stateful: StatefulObject) -> None:
+        handler, value, path = stateful
+        node.append(self._node(_call_user_code(handler.state, value, path), path))
+        node.append(_call_user_code(handler.metadata, value, path))
         self.models.extend(handler.models(value, path))
 
     def _first_shard_name(self, part: Part, memory: Hashable, path: str) -> str:
@@ -344,7 +345,7 @@ class Encoder:
 
     def _any_array(self, backend: Backend, value: Any, path: str) -> Any:
         try:
-            array = backend.adopt(value)
+            array = backend.as_array(value)
             part = None if array is value else backend.part(value)
             layout = backend.layout(array)
             more = [] if part is None else [(p, backend.layout(p.array)) for p in part.more]

@@ -1,21 +1,21 @@
 """How objects with `state_dict` and `load_state_dict` are saved and restored."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ckptd import _plugins
 from ckptd._state import names, registry
 from ckptd._state.model_info import Model
 from ckptd._state.rng import RngState
 from ckptd.errors import InvalidError
 
-# The facts of a state dict that was saved in its object's place.
+# The metadata of a state dict that was saved in its object's place.
 BARE: dict[str, Any] = {}
 
 _NEVER = frozenset((type(None), bool, int, float, str, bytes, dict, list, tuple))
 
 
-class Located(NamedTuple):
+class StatefulObject(NamedTuple):
     """An object in a state."""
 
     handler: "Handler"
@@ -30,9 +30,9 @@ class Handler:
     """
 
     order = 2  # lower ones are loaded first
-    last = False  # whether it is saved or matched once the state's other objects are known
-    late_state: str | None = None  # the key of what a new object lacks until it has been used
-    no_overlap: str | None = None  # why a state that holds it cannot be saved with overlap
+    postponed = False  # whether it is saved or matched once the state's other objects are known
+    lazy_state_key: str | None = None  # the key of what a new object lacks until it has been used
+    overlap_refusal: str | None = None  # why a state that holds it cannot be saved with overlap
 
     def state(self, target: Any) -> Any:
         return target.state_dict()
@@ -44,14 +44,14 @@ class Handler:
         except Exception:  # an object may have no state to give until it has been loaded
             return None
 
-    def observe(self, target: Any, others: list[Located]) -> None:
-        """With `last`: called first, with the state's objects."""
+    def observe(self, target: Any, others: list[StatefulObject]) -> None:
+        """With `postponed`: called first, with the state's objects."""
 
-    def caveat(self, target: Any) -> str | None:
+    def warning(self, target: Any) -> str | None:
         """What the user should know about saving it, to follow its key path."""
         return None
 
-    def facts(self, target: Any) -> dict[str, Any]:
+    def metadata(self, target: Any) -> dict[str, Any]:
         """JSON data that is saved beside the state, for `conflicts` and `load`."""
         return {}
 
@@ -59,12 +59,12 @@ class Handler:
         """The models whose weights are in its state, but not as objects of their own."""
         return []
 
-    def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
-        """Why the object that gave `facts` cannot be restored into this one."""
+    def conflicts(self, target: Any, metadata: dict[str, Any]) -> list[str]:
+        """Why the object that gave `metadata` cannot be restored into this one."""
         return []
 
     def match(
-        self, plan: Any, node: Any, facts: dict[str, Any], target: Any, path: str
+        self, plan: Any, node: Any, metadata: dict[str, Any], target: Any, path: str
     ) -> Callable[[], None] | None:
         """For a handler that pairs the stored node with its target itself: what then loads it."""
         return None
@@ -73,13 +73,13 @@ class Handler:
         """An estimate of the state that training will add."""
         return 0
 
-    def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
+    def load(self, target: Any, state: Any, metadata: dict[str, Any]) -> None:
         target.load_state_dict(state)
 
 
 class _RngHandler(Handler):
     order = 3  # loading anything else may draw random numbers
-    last = True  # and so may asking a loader for its state
+    postponed = True  # and so may asking a loader for its state
 
     def template(self, target: Any) -> Any:
         return None
@@ -98,20 +98,9 @@ def handler_for(value: object) -> Handler | None:
         return None
     if isinstance(value, RngState):
         return _RngHandler()
-    if sys.modules.get("accelerate") is not None:
-        from ckptd.adapters.accelerate import handler as accelerate
-
-        if (handler := accelerate.handler_for(value)) is not None:
-            return handler
-    if sys.modules.get("deepspeed") is not None:
-        from ckptd.adapters.deepspeed import handler as deepspeed
-
-        if (handler := deepspeed.handler_for(value)) is not None:
-            return handler
-    if sys.modules.get("torch") is not None:
-        from ckptd._backends.torch.optim import optimizers
-
-        if (handler := optimizers.handler_for(value)) is not None:
+    for plugin in _plugins.HANDLERS.active():
+        handler: Handler | None = plugin.handler_for(value)
+        if handler is not None:
             return handler
     if isinstance(value, dict) and not hasattr(type(value), "state_dict"):
         return None

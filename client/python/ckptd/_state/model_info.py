@@ -23,13 +23,13 @@ Files = tuple[tuple[bytes, bytes], ...]
 @dataclass
 class Model:
     key: str
-    facts: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
     configs: dict[str, bytes] = field(default_factory=dict)  # such as "config", for config.json
-    caveat: str | None = None
+    warning: str | None = None
 
 
 def records(models: Iterable[Model]) -> bytes:
-    document = {"models": [{"key": model.key, **model.facts} for model in models]}
+    document = {"models": [{"key": model.key, **model.metadata} for model in models]}
     return json.dumps(document, separators=(",", ":")).encode("ascii")
 
 

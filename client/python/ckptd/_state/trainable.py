@@ -4,7 +4,8 @@ import contextlib
 import sys
 from typing import Any
 
-from ckptd._state import names
+from ckptd import _plugins
+from ckptd._state import handlers, names
 from ckptd._state.arrays import RefusalError
 from ckptd.errors import InvalidError
 
@@ -21,20 +22,14 @@ class Trainable:
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(model, torch.nn.Module):
             raise InvalidError(f"Trainable takes a torch module, not a {names.of_type(model)}")
-        from ckptd._state import handlers
-
         self.model = model
         handler: Any = handlers.handler_for(self)
         with contextlib.suppress(RefusalError):  # `prepare` and `save` report it
             handler.note_start(self)
 
     def state_dict(self) -> dict[str, Any]:
-        from ckptd._backends.torch.modules.frozen_base import TrainableHandler
-
-        state: dict[str, Any] = TrainableHandler().state(self)
+        state: dict[str, Any] = _plugins.FROZEN_BASE.load("torch").TrainableHandler().state(self)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        from ckptd._backends.torch.modules.frozen_base import TrainableHandler
-
-        TrainableHandler().load(self, state, {})
+        _plugins.FROZEN_BASE.load("torch").TrainableHandler().load(self, state, {})

@@ -99,7 +99,7 @@ class Mapping:
 class Object:
     class_name: str
     state: "Node"
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -192,8 +192,8 @@ class _Parser:
                 return Value(_SCALARS[tag](text))
             case ["blob", str(name)]:
                 return Blob(self._entry(name, opaque=True))
-            case ["object", str(class_name), state, dict(facts)]:
-                return Object(class_name, self.node(state, depth + 1), facts)
+            case ["object", str(class_name), state, dict(metadata)]:
+                return Object(class_name, self.node(state, depth + 1), metadata)
             case ["typed", str(tag), state]:
                 return Typed(tag, self.node(state, depth + 1))
             case ["typed", str(tag), state, str(label)]:

@@ -1,6 +1,6 @@
 """Arrays of other libraries, through DLPack or the buffer protocol. They load as NumPy arrays.
 
-One in host memory is adopted as a NumPy array, and a dense one on a CUDA device as its export.
+One in host memory is viewed as a NumPy array, and a dense one on a CUDA device as its export.
 """
 
 import math
@@ -66,7 +66,7 @@ def _through_dlpack(value: Any) -> Any:
 class ForeignBackend(NumpyBackend):
     orders_later_work = False
 
-    def adopt(self, value: Any) -> Any:
+    def as_array(self, value: Any) -> Any:
         try:
             if hasattr(type(value), "__dlpack__"):
                 return _through_dlpack(value)

@@ -141,3 +141,6 @@ class NumpyBackend(Backend):
 
     def assign(self, target: Any, index: tuple[Any, ...], source: Any) -> None:
         _as_stored(target)[(*index, ...)] = source
+
+
+BACKEND = NumpyBackend()

@@ -115,21 +115,23 @@ def _passes_through(sampler: Any, state: torch.Tensor) -> bool:
     return torch.equal(sampler.generator.get_state(), state)
 
 
-def _rewind(loader: Any, facts: dict[str, Any]) -> bool:
+def _rewind(loader: Any, metadata: dict[str, Any]) -> bool:
     """Set the sampler's generator to the start of the saved epoch, so that it repeats that order.
 
     The start is found by drawing the run's epochs again, up to the saved state. The run began from
     the generator's seed, or from where this process has left it.
     """
-    sampler, saved = copy.copy(_samplers(loader)[-1]), facts.get("generators", {})
-    if not (facts.get("begun") and _can_rewind(loader) and "batch_sampler" in saved):
+    sampler, saved = copy.copy(_samplers(loader)[-1]), metadata.get("generators", {})
+    if not (metadata.get("begun") and _can_rewind(loader) and "batch_sampler" in saved):
         return False
     live, state = sampler.generator, _decoded(saved["batch_sampler"])
     sampler.generator = trial = torch.Generator(live.device)
     seeded = trial.manual_seed(trial.set_state(state).initial_seed()).get_state()
     for origin in (seeded, live.get_state()):
         trial.set_state(origin)
-        for _ in range(facts.get("epoch", 0) + 2):  # Accelerate does not count a skipping loader's
+        for _ in range(
+            metadata.get("epoch", 0) + 2
+        ):  # Accelerate does not count a skipping loader's
             start = trial.get_state()
             if loader.generator is live:  # an iterator first draws a seed for its workers
                 torch.empty((), dtype=torch.int64, device=live.device).random_(generator=trial)
@@ -140,17 +142,17 @@ def _rewind(loader: Any, facts: dict[str, Any]) -> bool:
     return False
 
 
-def _states_after_start(loader: Any, state: Any, facts: dict[str, Any]) -> dict[str, str]:
+def _states_after_start(loader: Any, state: Any, metadata: dict[str, Any]) -> dict[str, str]:
     """Those to give a stateful loader's generators once it has made its iterator."""
-    if _rewind(loader, {"begun": not state.get("_iterator_finished"), **facts}):
+    if _rewind(loader, {"begun": not state.get("_iterator_finished"), **metadata}):
         return {}
-    if facts.get("begun") and _can_rewind(loader):
+    if metadata.get("begun") and _can_rewind(loader):
         warn(
             "a data loader takes the rest of its epoch from another order, since other code also "
             "draws from its sampler's generator; give the sampler one of its own, or set "
             "DataLoaderConfiguration(use_seedable_sampler=True)"
         )
-    return dict(facts.get("generators", {}))
+    return dict(metadata.get("generators", {}))
 
 
 class _Resumption:
@@ -184,7 +186,7 @@ class LoaderHandler(Handler):
         """Asking a fresh loader for its state starts its workers and draws random numbers."""
         return None
 
-    def caveat(self, target: Any) -> str | None:
+    def warning(self, target: Any) -> str | None:
         if _is_between_epochs(target):
             return None
         if not _has_position(target):
@@ -206,25 +208,25 @@ class LoaderHandler(Handler):
             )
         return None
 
-    def facts(self, target: Any) -> dict[str, Any]:
-        facts: dict[str, Any] = {"position": _has_position(target)}
+    def metadata(self, target: Any) -> dict[str, Any]:
+        metadata: dict[str, Any] = {"position": _has_position(target)}
         if _base(target) is not target and hasattr(target, "iteration"):
-            facts["epoch"] = _next_epoch(target)
-            facts["begun"] = _has_begun(target)
+            metadata["epoch"] = _next_epoch(target)
+            metadata["begun"] = _has_begun(target)
         if (sampler := _seedable_sampler(_base(target))) is not None:
-            facts["seed"] = str(sampler.initial_seed)  # may be too large for a JSON number
-        facts["generators"] = {
+            metadata["seed"] = str(sampler.initial_seed)  # may be too large for a JSON number
+        metadata["generators"] = {
             name: base64.b64encode(bytes(generator.get_state().tolist())).decode()
             for name, generator in _generators(_base(target)).items()
         }
-        return facts
+        return metadata
 
-    def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
-        base, saved_position = _base(target), facts.get("position", True)
-        if base is not target and "epoch" in facts:
-            target.iteration = facts["epoch"]
-        if "seed" in facts and (sampler := _seedable_sampler(base)) is not None:
-            sampler.initial_seed = int(facts["seed"])
+    def load(self, target: Any, state: Any, metadata: dict[str, Any]) -> None:
+        base, saved_position = _base(target), metadata.get("position", True)
+        if base is not target and "epoch" in metadata:
+            target.iteration = metadata["epoch"]
+        if "seed" in metadata and (sampler := _seedable_sampler(base)) is not None:
+            sampler.initial_seed = int(metadata["seed"])
         if saved_position != _has_position(target):
             why = f"this one cannot take it; {_REMEDY}" if saved_position else "none was saved"
             warn(f"a data loader's position was not restored, since {why}")
@@ -233,6 +235,6 @@ class LoaderHandler(Handler):
             if base is not target:
                 target.dl_state_dict = state  # what it would report until its next batch
             if getattr(base, "next_iter_state", None) is not None:
-                base._get_iterator = _Resumption(base, _states_after_start(base, state, facts))
-        elif not _rewind(base, facts):  # or it would repeat the orders of the run's first epochs
-            _set_generators(base, facts.get("generators", {}))
+                base._get_iterator = _Resumption(base, _states_after_start(base, state, metadata))
+        elif not _rewind(base, metadata):  # or it would repeat the orders of the run's first epochs
+            _set_generators(base, metadata.get("generators", {}))

@@ -22,7 +22,7 @@ from ckptd._backends.torch.tensors.sharded import is_distributed
 from ckptd._backends.torch.tensors.subclasses import inner_tensors
 from ckptd._restore.read_plan import Target
 from ckptd._state.arrays import OPAQUE, Table, backend_for_tag
-from ckptd._state.handlers import Located
+from ckptd._state.handlers import StatefulObject
 from ckptd._state.shards import Part, Region, Writers
 from ckptd._state.trainable import Trainable
 
@@ -62,7 +62,7 @@ class Replicas:
     optimizers in the state, with or without their objects.
     """
 
-    def __init__(self, objects: list[Located], optimizer_dicts: int) -> None:
+    def __init__(self, objects: list[StatefulObject], optimizer_dicts: int) -> None:
         self.tensors: list[tuple[torch.Tensor, tuple[int, ...]]] = []  # with their global ranks
         self._modules: dict[str, tuple[int, ...]] = {}
         self._optimizers = [innermost(o.value) for o in objects if isinstance(o.value, Optimizer)]

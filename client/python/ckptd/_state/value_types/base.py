@@ -23,10 +23,12 @@ class Kind:
     named: bool = False  # the class is the user's, and its name is saved
     label: Callable[[Any], str] | None = None  # saved; a live value must give the same
     fields: Callable[[Any], Collection[str]] | None = None  # the parts that a class must be given
-    settled: tuple[str, ...] = ()  # parts that a restore cannot change
+    fixed_parts: tuple[str, ...] = ()  # parts that a restore cannot change
     generator: bool = False  # always refilled, and again once the objects are loaded
     class_of: Callable[[Any], type] = type  # the class whose name is saved
-    admits: Callable[[type], bool] = lambda cls: True  # whether `decode` may be given a class
+    accepts_class: Callable[[type], bool] = lambda cls: (
+        True
+    )  # whether `decode` may be given a class
     # For tensors that can be sharded: plans the making of one that is sharded like a live one.
     # It is given the Builder, the node, the class, the live counterpart and the key path, and
     # gives None if no sharded tensor is called for.

@@ -183,7 +183,7 @@ REGISTERED = Kind(
     lambda parts, cls: registry.CODECS[cls].decode(parts),
     parts="loose",
     named=True,
-    admits=_of_kind("registered"),
+    accepts_class=_of_kind("registered"),
 )
 DATACLASS = Kind(
     "dataclass",
@@ -193,7 +193,7 @@ DATACLASS = Kind(
     "strict",
     named=True,
     fields=lambda cls: [field.name for field in dataclasses.fields(cls) if field.init],
-    admits=_of_kind("dataclass"),
+    accepts_class=_of_kind("dataclass"),
 )
 NAMEDTUPLE = Kind(
     "namedtuple",
@@ -203,9 +203,11 @@ NAMEDTUPLE = Kind(
     "strict",
     named=True,
     fields=lambda cls: cls._fields,
-    admits=_of_kind("namedtuple"),
+    accepts_class=_of_kind("namedtuple"),
 )
-ENUM = Kind("enum", _encode_enum, _decode_enum, parts="keys", named=True, admits=_of_kind("enum"))
+ENUM = Kind(
+    "enum", _encode_enum, _decode_enum, parts="keys", named=True, accepts_class=_of_kind("enum")
+)
 SUBCLASS = Kind(
     "subclass",
     _encode_subclass,
@@ -213,7 +215,7 @@ SUBCLASS = Kind(
     _refill_subclass,
     "strict",
     named=True,
-    admits=_of_kind("subclass"),
+    accepts_class=_of_kind("subclass"),
 )
 INSTANCE = Kind(
     "instance",
@@ -221,7 +223,7 @@ INSTANCE = Kind(
     _decode_instance,
     parts="loose",
     named=True,
-    admits=_of_kind("instance"),
+    accepts_class=_of_kind("instance"),
 )
 PARTIAL = Kind(
     "partial",

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from ckptd._restore.matcher import Plan
+from ckptd._restore.matcher import RestorePlan
 from ckptd._state.arrays import RefusalError
 from ckptd._state.handlers import Handler
 from ckptd._state.rng import RngState
 from ckptd._state.tree import Node
+from ckptd.adapters.accelerate import _compat
 from ckptd.adapters.accelerate.hooks import Hooks, HooksHandler
 
 _REFUSED = {
@@ -52,7 +53,9 @@ def _outside_engine(values: list[Any]) -> list[Any]:
 
 
 def _has_gradients(accelerator: Any) -> bool:
-    return any(p.grad is not None for model in accelerator._models for p in model.parameters())
+    return any(
+        p.grad is not None for model in _compat.models(accelerator) for p in model.parameters()
+    )
 
 
 def _uses_deepspeed(accelerator: Any) -> bool:
@@ -65,18 +68,18 @@ class AcceleratorHandler(Handler):
         if (reason := _REFUSED.get(target.distributed_type.value)) is not None:
             raise RefusalError(f"{reason}; use accelerator.save_state")
         return {
-            "models": [_with_wrapper(target, model) for model in target._models],
-            "optimizers": _outside_engine(target._optimizers),
-            "schedulers": _outside_engine(target._schedulers),
-            "loaders": list(target._dataloaders),
+            "models": [_with_wrapper(target, model) for model in _compat.models(target)],
+            "optimizers": _outside_engine(_compat.optimizers(target)),
+            "schedulers": _outside_engine(_compat.schedulers(target)),
+            "loaders": _compat.loaders(target),
             "scaler": target.scaler,
-            "registered": list(target._custom_objects),
+            "registered": _compat.registered_objects(target),
             "hook_files": Hooks(target),
             "step": target.step,
             "rng": RngState(),
         }
 
-    def caveat(self, target: Any) -> str | None:
+    def warning(self, target: Any) -> str | None:
         if target.step % target.gradient_accumulation_steps and not _uses_deepspeed(target):
             return (
                 "is in the middle of gradient accumulation; its gradients are not saved, so a "
@@ -88,7 +91,7 @@ class AcceleratorHandler(Handler):
             return "has a total_limit, which only save_state obeys; give the Checkpointer keep_last"
         return None
 
-    def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
+    def conflicts(self, target: Any, metadata: dict[str, Any]) -> list[str]:
         if target.sync_gradients or _uses_deepspeed(target) or not _has_gradients(target):
             return []
         return [
@@ -97,7 +100,7 @@ class AcceleratorHandler(Handler):
         ]
 
     def match(
-        self, plan: Plan, node: Node, facts: dict[str, Any], target: Any, path: str
+        self, plan: RestorePlan, node: Node, metadata: dict[str, Any], target: Any, path: str
     ) -> Callable[[], None]:
         try:
             make = plan.match(node, self.state(target), path)

@@ -8,6 +8,7 @@ import torch
 
 from ckptd._backends.torch.tensors.dense import PLAIN_TYPES
 from ckptd._state.handlers import Handler
+from ckptd.adapters.accelerate import _compat
 from ckptd.errors import DamagedError
 
 
@@ -18,7 +19,7 @@ class Hooks:
     def unsharded_models(self) -> list[Any]:
         """Accelerate offers its hooks no weights to save or load under FSDP and DeepSpeed."""
         is_sharded = self.accelerator.distributed_type.value in ("FSDP", "DEEPSPEED")
-        return [] if is_sharded else list(self.accelerator._models)
+        return [] if is_sharded else _compat.models(self.accelerator)
 
 
 def _of_all_ranks(accelerator: Any, files: dict[str, bytes]) -> dict[str, bytes]:
@@ -50,12 +51,12 @@ class HooksHandler(Handler):
 
     def state(self, target: Hooks) -> dict[str, bytes]:
         accelerator = target.accelerator
-        if not accelerator._save_model_state_pre_hook:
+        if not _compat.save_hooks(accelerator):
             return {}
         weights = [model.state_dict() for model in target.unsharded_models()]
-        models = list(accelerator._models)
+        models = _compat.models(accelerator)
         with tempfile.TemporaryDirectory(prefix="ckptd-hooks-") as folder:
-            for hook in accelerator._save_model_state_pre_hook.values():
+            for hook in _compat.save_hooks(accelerator):
                 hook(models, weights, folder)
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
             return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
@@ -64,9 +65,9 @@ class HooksHandler(Handler):
         """A restore must not run the save hooks."""
         return None
 
-    def load(self, target: Hooks, state: Any, facts: dict[str, Any]) -> None:
+    def load(self, target: Hooks, state: Any, metadata: dict[str, Any]) -> None:
         accelerator = target.accelerator
-        if not accelerator._load_model_state_pre_hook:
+        if not _compat.load_hooks(accelerator):
             return
         models = target.unsharded_models()
         # The weights may have been read into their places already.
@@ -76,7 +77,7 @@ class HooksHandler(Handler):
         }
         with tempfile.TemporaryDirectory(prefix="ckptd-hooks-") as folder:
             _write(folder, _of_all_ranks(accelerator, state))
-            for hook in accelerator._load_model_state_pre_hook.values():
+            for hook in _compat.load_hooks(accelerator):
                 hook(models, folder)
         for model in models:  # a hook takes from the list those that it has loaded itself
             saved = restored.get(model, {})

@@ -1,7 +1,8 @@
-"""Reads from DCP's stack frames what DCP does not tell its storage.
+"""All that this adapter uses of torch's private API.
 
-That is the process group, whether a save is asynchronous, and that DCP has given up. Guessing any
-of them would end in a hang or a false promise of durability.
+Most of it reads from DCP's stack frames what DCP does not tell its storage. That is the process
+group, whether a save is asynchronous, and that DCP has given up. Guessing any of them would end in
+a hang or a false promise of durability.
 """
 
 import inspect
@@ -9,8 +10,13 @@ import sys
 from typing import Any
 
 import torch
+from torch.distributed._shard._utils import narrow_tensor_by_index
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+from torch.distributed.checkpoint._traverse import set_element
 
 from ckptd.errors import UnsupportedError
+
+__all__ = ["flatten_state_dict", "narrow_tensor_by_index", "set_element"]  # passed on as they are
 
 _PACKAGE = "torch.distributed.checkpoint."
 _RANKS = ("no_dist", "process_group")
@@ -71,3 +77,8 @@ def group(call: dict[str, Any]) -> dict[str, Any]:
     """The ranks of a DCP call, as a Checkpointer takes them."""
     alone = call["no_dist"]
     return {"process_group": None if alone else call["process_group"], "distributed": not alone}
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors with one storage, even if that is empty and so has no address."""
+    return int(tensor.untyped_storage()._cdata)

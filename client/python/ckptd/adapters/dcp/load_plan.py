@@ -6,26 +6,25 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint import metadata
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 
 from ckptd import _native, errors
-from ckptd._api import load
 from ckptd._backends.torch.tensors import sharded, subclasses
 from ckptd._restore.builder import Builder, Maker, describe
-from ckptd._restore.matcher import NEW_ARRAYS, Plan
-from ckptd._restore.read_plan import Target, Transfer
+from ckptd._restore.matcher import NEW_ARRAYS, RestorePlan
+from ckptd._restore.read_plan import ReadPlan, Target
 from ckptd._session import validation
 from ckptd._session.process_group import Ranks
+from ckptd._session.restore import Attempt, Restore
 from ckptd._state import arrays, handlers, live_state, names
 from ckptd._state.shards import BOX, Region
 from ckptd._state.tree import Array, Mapping, Node, Typed
-from ckptd.adapters.dcp import nesting, stored_tensors
+from ckptd.adapters.dcp import _compat, nesting, stored_tensors
 from ckptd.adapters.dcp.save_plan import Serialized
 from ckptd.adapters.dcp.source import Contents, Leaf, Source
 from ckptd.adapters.dcp.stored_tensors import Piece
-from ckptd.adapters.dcp.unrequested import Unasked
+from ckptd.adapters.dcp.unrequested import Unrequested
 from ckptd.errors import Error, MismatchError, UnsupportedError
 
 
@@ -44,7 +43,7 @@ class LiveState:
     def __init__(self, state: dict[str, Any], given: dict[str, Any], deep: bool) -> None:
         self.state = state
         self.given = given
-        self._flat, self._paths = flatten_state_dict(state)
+        self._flat, self._paths = _compat.flatten_state_dict(state)
         self.by_key = self._flat if deep else dict(state)
         self.objects = {fqn for fqn, value in self.by_key.items() if _holds_object(value)}
         self.is_sharded = any(map(sharded.is_distributed, self._flat.values()))
@@ -76,7 +75,7 @@ def _form(stored: metadata.STORAGE_TYPES) -> tuple[torch.Size, torch.dtype] | No
     return stored.size, stored.properties.dtype
 
 
-class PlannedRestore(load.Restore):
+class PlannedRestore(Restore):
     """A load plan in the place of a live state. The plan serves for an older checkpoint too."""
 
     def __init__(
@@ -99,13 +98,13 @@ class PlannedRestore(load.Restore):
         self._live = state
         self._dense: dict[_native.Reader, list[tuple[ReadItem, Array]]] = {}
         self._composite: list[tuple[ReadItem, list[Piece]]] = []
-        self._plans: dict[_native.Reader, Plan] = {}
+        self._plans: dict[_native.Reader, RestorePlan] = {}
         self._values: list[tuple[ReadItem, Maker]] = []
 
     def run_alone(self, options: validation.Options) -> None:
         def attempt(reader: _native.Reader) -> None:
             self.check(reader)
-            self.check_together()
+            self.check_across_ranks()
             self.read()
             self._source.restore_end(reader)
 
@@ -119,33 +118,33 @@ class PlannedRestore(load.Restore):
         contents, own = Contents(self._source, reader, self.readers), self._plan(reader)
         for item in self._items:
             self._add(item, contents, own)
-        unasked = Unasked(own, self._live.is_sharded, bool(contents.details))
+        unrequested = Unrequested(own, self._live.is_sharded, bool(contents.details))
         if self._source.deep:
-            unasked.find(self._live.state, self._live.given, contents.tree)
+            unrequested.find(self._live.state, self._live.given, contents.tree)
         problems = []
         for plan in self._plans.values():
             plan.match_root(Mapping(dict, [], []), {})  # matches the objects that come last
-            for target, owner in plan.transfer.assign_memory():
+            for target, owner in plan.reads.assign_memory():
                 plan.mismatch(target.path, f"tied to '{owner.path}', but the two were saved apart")
-            problems += plan.mismatches + plan.stand_ins
+            problems += plan.mismatches + plan.placeholders
             own.left_out |= plan.left_out
-        self._report(reader.info()[0], problems)
-        self._attempt = (reader, own, unasked.add)
+        self.report_mismatches(reader.info()[0], problems)
+        self.attempt = Attempt(reader, own, unrequested.add)
 
-    def _report(self, where: str, mismatches: list[str]) -> None:
+    def report_mismatches(self, where: str, mismatches: list[str]) -> None:
         if mismatches:
             listing = errors.listing(dict.fromkeys(mismatches))
             raise MismatchError(f"{where} does not fit the state:{listing}")
 
-    def _plan(self, reader: _native.Reader) -> Plan:
+    def _plan(self, reader: _native.Reader) -> RestorePlan:
         if reader not in self._plans:
-            self._plans[reader] = Plan(self._classes, self._allow_pickle)
+            self._plans[reader] = RestorePlan(self.classes, self.allow_pickle)
         return self._plans[reader]
 
     def _hint(self, item: ReadItem) -> Any:
         return self._live.by_key.get(item.dest_index.fqn)
 
-    def _add(self, item: ReadItem, contents: Contents, own: Plan) -> None:
+    def _add(self, item: ReadItem, contents: Contents, own: RestorePlan) -> None:
         fqn = item.storage_index.fqn
         # The shards of one live tensor must all come from the same rank's values.
         is_joint = fqn in contents.unequal and sharded.is_distributed(self._hint(item))
@@ -164,7 +163,7 @@ class PlannedRestore(load.Restore):
     def _add_value(self, item: ReadItem, leaf: Leaf) -> None:
         plan, node, hint = self._plan(leaf.reader), leaf.node, self._hint(item)
         if isinstance(node, Typed) and node.label == names.of_class(Serialized):
-            if not self._allow_pickle:
+            if not self.allow_pickle:
                 raise UnsupportedError(
                     f"'{leaf.name}' is in a planner's own format, which a planner may unpickle; "
                     "pass allow_pickle=True if you trust this checkpoint"
@@ -175,31 +174,31 @@ class PlannedRestore(load.Restore):
         else:
             self._values.append((item, plan.build_placed(node, hint, leaf.name, NEW_ARRAYS)))
 
-    def _add_composite(self, item: ReadItem, pieces: list[Piece] | None, own: Plan) -> None:
+    def _add_composite(self, item: ReadItem, pieces: list[Piece] | None, own: RestorePlan) -> None:
         if pieces is None:
             reason = "its shards cannot be joined; load it with the sharding that saved it"
             own.mismatch(item.storage_index.fqn, reason)
             return
         for piece in pieces:
             builder, _ = self._rebuilder(item, piece)
-            own.mismatches += builder.mismatches + builder.stand_ins
+            own.mismatches += builder.mismatches + builder.placeholders
         self._composite.append((item, pieces))
 
     def _rebuilder(self, item: ReadItem, piece: Piece) -> tuple[Builder, Maker]:
-        builder, hint = Builder(self._classes, self._allow_pickle), self._hint(item)
+        builder, hint = Builder(self.classes, self.allow_pickle), self._hint(item)
         hint = sharded.local_tensor(hint)
         return builder, builder.build_placed(piece.node, hint, item.storage_index.fqn, NEW_ARRAYS)
 
     def read(self) -> None:
         for reader, plan in self._plans.items():
-            self._started |= any(target.layout is not None for target in plan.transfer.targets)
-            plan.transfer.read(reader, plan.transfer.allocate(), self._timeout_s)
+            self.has_written |= any(target.layout is not None for target in plan.reads.targets)
+            plan.reads.read(reader, plan.reads.allocate(), self.timeout_s)
         with torch.no_grad():
             for reader, wanted in self._dense.items():
-                self._started = True
+                self.has_written = True
                 self._read_dense(reader, wanted)
             for item, pieces in self._composite:
-                self._started = True
+                self.has_written = True
                 self._read_composite(item, pieces)
 
     def _read_dense(self, reader: _native.Reader, wanted: list[tuple[ReadItem, Array]]) -> None:
@@ -225,15 +224,15 @@ class PlannedRestore(load.Restore):
     def _read_boxes(
         self, reader: _native.Reader, boxes: list[tuple[ReadItem, Array, torch.Tensor]]
     ) -> None:
-        backend, transfer = arrays.backend_for_tag("tensor"), Transfer()
+        backend, reads = arrays.backend_for_tag("tensor"), ReadPlan()
         for item, node, tensor in reversed(boxes):  # of tied live tensors, DCP leaves the last
             box = Region(node.entry.shape, BOX, tuple(item.storage_offsets), tuple(item.lengths))
             region, layout = None if box.is_all else box, backend.layout(tensor)
             name = node.entry.name
             target = Target(node, name, backend, tensor, None, tensor, layout, True, region)
-            transfer.targets.append(target)
-        transfer.assign_memory()
-        transfer.read(reader, transfer.allocate(), self._timeout_s)
+            reads.targets.append(target)
+        reads.assign_memory()
+        reads.read(reader, reads.allocate(), self.timeout_s)
 
     def _read_composite(self, item: ReadItem, pieces: list[Piece]) -> None:
         """Each piece is rebuilt and then copied, so that only one is in memory at a time."""
@@ -242,8 +241,8 @@ class PlannedRestore(load.Restore):
             shard = self._shard_rebuilder(item, whole)
             builder, make = shard or self._rebuilder(item, whole)
             piece = _piece_of(item, whole.node, whole.reader) if shard else whole
-            builder.transfer.assign_memory()
-            builder.transfer.read(piece.reader, builder.transfer.allocate(), self._timeout_s)
+            builder.reads.assign_memory()
+            builder.reads.read(piece.reader, builder.reads.allocate(), self.timeout_s)
             self._copy(tensor, item, piece, sharded.local_tensor(make()))
         self._planner.commit_tensor(item, tensor)
 
@@ -257,7 +256,7 @@ class PlannedRestore(load.Restore):
         box = Region(piece.extent, BOX, tuple(item.storage_offsets), tuple(item.lengths))
         if part is None or part.region != box or part.more:
             return None
-        builder = Builder(self._classes, self._allow_pickle, None)
+        builder = Builder(self.classes, self.allow_pickle, None)
         make = builder.build_placed(node, hint, item.storage_index.fqn, NEW_ARRAYS)
         return None if builder.mismatches else (builder, make)
 
@@ -274,15 +273,15 @@ class PlannedRestore(load.Restore):
             ) from error
 
     def finish(self) -> None:
-        assert self._attempt is not None
-        self._started = True
+        assert self.attempt is not None
+        self.has_written = True
         values = [(item, make()) for item, make in self._values]
         for plan in self._plans.values():
             plan.load_objects()
         for item, value in values:
             if item.dest_index.fqn not in self._live.objects or value is not self._hint(item):
-                _hand_over(self._planner, item, value)
-        self._attempt[2]()
+                _give_to_planner(self._planner, item, value)
+        self.attempt.make()
 
 
 def _piece_of(item: ReadItem, node: Node, reader: _native.Reader) -> Piece:
@@ -294,7 +293,7 @@ def _is_direct(tensor: torch.Tensor, item: ReadItem, node: Array) -> bool:
     return fits and stored_tensors.is_plain(tensor) and (tensor.is_cpu or tensor.is_cuda)
 
 
-def _hand_over(planner: Any, item: ReadItem, value: Any) -> None:
+def _give_to_planner(planner: Any, item: ReadItem, value: Any) -> None:
     """A planner of the user's unpickles what it is given, so it gets a pickle that is made here."""
     fqn = item.dest_index.fqn
     if isinstance(value, Serialized):

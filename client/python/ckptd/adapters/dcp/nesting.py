@@ -4,9 +4,8 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from torch.distributed.checkpoint._traverse import set_element
-
 from ckptd._backends.torch.modules.frozen_base import METADATA_KEY
+from ckptd.adapters.dcp import _compat
 
 KeyPath = tuple[str | int, ...]
 
@@ -87,4 +86,4 @@ def put(state: Any, path: KeyPath, value: Any) -> None:
             container = container[_key(container, level)]
         container[_key(container, path[-1])] = value
     except (LookupError, TypeError):  # a planner's own path, which may not exist yet
-        set_element(state, path, value)
+        _compat.set_element(state, path, value)

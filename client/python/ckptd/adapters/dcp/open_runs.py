@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ckptd._api import history, load
+from ckptd._api.adapter_api import AdapterCheckpointer
 from ckptd._api.checkpointer import Checkpointer, Ticket
 from ckptd._session import validation
 from ckptd._session.process_group import find_ranks
@@ -27,7 +28,7 @@ _NUMBERED_PARENT = re.compile(rf"((?:global_)?(?:{_WORDS})[-_=]?)([0-9]+)")
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """`root/step-7` is step 7 of the run `root`, in the series `step-`."""
 
     run: str
@@ -57,7 +58,7 @@ def _is_ours(path: str) -> bool:
     return False
 
 
-def _links_to_its_step(path: str, place: Place) -> bool:
+def _links_to_its_step(path: str, place: Location) -> bool:
     """Whether the path is the label that a Writer gave, and not one of the user's."""
     if not os.path.islink(path) or not re.fullmatch(rf"\d+-step-{place.step}", os.readlink(path)):
         return False
@@ -66,25 +67,25 @@ def _links_to_its_step(path: str, place: Place) -> bool:
     return True  # damaged, so it may be saved again
 
 
-def locate(path: validation.Path, step: int | None) -> Place:
+def locate(path: validation.Path, step: int | None) -> Location:
     text = os.fsdecode(validation.path(path))
     if "://" in text:
         raise InvalidError(f"{text} is a URL; ckptd needs a directory of a mounted filesystem")
     text = os.path.abspath(text)
     if step is not None:
-        return Place(text, step)
+        return Location(text, step)
     parent, name = os.path.split(text)
     exists = os.path.isdir(text) and _is_ours(text)
     if match := _NUMBERED.fullmatch(name):
-        place = Place(parent, int(match[2]), match[1], name)
+        place = Location(parent, int(match[2]), match[1], name)
         if not exists or _links_to_its_step(text, place):
             return place
     if exists:
-        return Place(text)
+        return Location(text)
     root, parent_name = os.path.split(parent)
     if match := _NUMBERED_PARENT.fullmatch(parent_name):
-        return Place(os.path.join(root, name), int(match[2]), match[1])
-    return Place(text)
+        return Location(os.path.join(root, name), int(match[2]), match[1])
+    return Location(text)
 
 
 def refuse_stock(path: validation.Path) -> None:
@@ -113,19 +114,19 @@ def _prunes(options: dict[str, Any]) -> bool:
 class OpenRun:
     """A Checkpointer that outlives the writers, so that its slots stay warm."""
 
-    def __init__(self, place: Place, group: dict[str, Any], options: dict[str, Any]) -> None:
+    def __init__(self, place: Location, group: dict[str, Any], options: dict[str, Any]) -> None:
         self.naming = _saved_naming(place.run) or place.naming
         self._check_naming(place)
         overwrites = place.step is None and not _prunes(options)
         defaults: dict[str, Any] = {"keep_last": 1} if overwrites else {}
-        self.checkpointer = Checkpointer(place.run, **group, **(defaults | options))
+        self.checkpointer = AdapterCheckpointer(place.run, **group, **(defaults | options))
         self.members = _members(group)
         self.options = options
         self.last_step = max(history.steps(place.run), default=-1)
         self.awaited: Ticket | None = None  # whose outcome DCP passes to every rank
         self._tickets: list[Ticket] = []  # of the saves that may not be on disk yet
 
-    def check(self, place: Place, group: dict[str, Any], options: dict[str, Any]) -> None:
+    def check(self, place: Location, group: dict[str, Any], options: dict[str, Any]) -> None:
         if _members(group) != self.members:
             problem = "by other ranks"
         elif options and options != self.options:
@@ -136,7 +137,7 @@ class OpenRun:
             raise InvalidError(f"{place.run} is open {problem}; call ckptd.adapters.dcp.close")
         self._check_naming(place)
 
-    def _check_naming(self, place: Place) -> None:
+    def _check_naming(self, place: Location) -> None:
         namings = {place.naming, self.naming}
         is_free = _BY_STEP in namings and _UNNUMBERED not in namings
         if len(namings) > 1 and not is_free:
@@ -149,13 +150,13 @@ class OpenRun:
         pending = (each for each in self._tickets if each.state in ("accepted", "staged"))
         self._tickets = [*pending, ticket]
 
-    def has_checkpoint(self, place: Place) -> bool:
+    def has_checkpoint(self, place: Location) -> bool:
         """Whether a save to that place would replace one, on disk or on its way there."""
         steps = [each.step for each in self._tickets if each.state in ("accepted", "staged")]
         steps += history.steps(place.run)
         return bool(steps) if place.step is None else place.step in steps
 
-    def labels_for(self, place: Place) -> list[str]:
+    def labels_for(self, place: Location) -> list[str]:
         """The caller's name for it, unless that is taken, or would keep it from being pruned."""
         if place.name is None or place.name.startswith("."):
             return []
@@ -170,21 +171,6 @@ class OpenRun:
         if ticket is not None and ticket.state == "failed":
             with contextlib.suppress(Error):
                 ticket.wait()
-
-    def continue_from(self, commit: int, was_latest: bool) -> None:
-        """Join the lineage of a checkpoint that was loaded, as `restore` would have."""
-        run = self.checkpointer._run
-        # Newer ones than the latest were damaged, and must not count towards keep_last.
-        options: validation.Options = (
-            {"before_commit": commit + 1} if was_latest else {"commit": commit}
-        )
-
-        def work() -> None:
-            with contextlib.closing(run.handle.restore_begin(options)) as reader:
-                run.handle.restore_end(reader)
-
-        if any(each.commit == commit for each in history.checkpoints(run.directory)):
-            run.fenced(work)
 
     def finish(self, close: bool) -> None:
         self.forget_reported()
@@ -213,7 +199,7 @@ def _members(group: dict[str, Any]) -> tuple[int, ...]:
 
 def _find(run: str) -> OpenRun | None:
     found = _runs.get(os.path.realpath(run))
-    return found if found and found.checkpointer._run.is_open and os.path.isdir(run) else None
+    return found if found and found.checkpointer.is_open and os.path.isdir(run) else None
 
 
 def _close_predecessors(key: str, run: OpenRun) -> None:
@@ -231,11 +217,11 @@ def _close_predecessors(key: str, run: OpenRun) -> None:
                     f"{other} and {key} are separate runs, so a keep_ option does not count them "
                     "together; for one run, end the paths in the step, or pass step="
                 )
-            if _runs.pop(other).checkpointer._run.is_open:
+            if _runs.pop(other).checkpointer.is_open:
                 old.finish(close=True)
 
 
-def acquire(place: Place, group: dict[str, Any], options: dict[str, Any]) -> OpenRun:
+def acquire(place: Location, group: dict[str, Any], options: dict[str, Any]) -> OpenRun:
     """The first call for a run is collective."""
     with _lock:
         key = os.path.realpath(place.run)
@@ -245,11 +231,11 @@ def acquire(place: Place, group: dict[str, Any], options: dict[str, Any]) -> Ope
         run.check(place, group, options)
         run.forget_reported()
         if (loaded := _loaded.pop(key, None)) is not None:
-            run.continue_from(*loaded)
+            run.checkpointer.continue_from(*loaded)
         return run
 
 
-def note_loaded(place: Place, checkpoint: str, commit: int) -> None:
+def note_loaded(place: Location, checkpoint: str, commit: int) -> None:
     run = os.path.dirname(os.path.realpath(checkpoint))
     _loaded[run] = (commit, place.is_latest(checkpoint))
 
@@ -273,7 +259,7 @@ def finish(run: validation.Path | None, close: bool) -> None:
                 _superseded.pop(key, None)
             stack.callback(uploads.raise_lost, key)
             found = _runs.pop(key, None) if close else _runs.get(key)
-            if found is not None and found.checkpointer._run.is_open:
+            if found is not None and found.checkpointer.is_open:
                 stack.callback(found.finish, close)
 
 
@@ -294,16 +280,16 @@ def latest(run: str, process_group: Any, distributed: bool) -> int | None:
         _warn_of_inner_runs(run)
         return None
 
-    everyone, what = (
+    ranks, what = (
         find_ranks(process_group, distributed, TIMEOUT_S),
         "find the latest step",
     )
-    if everyone.size == 1:
+    if ranks.size == 1:
         finish(run, close=False)
         return look()
-    everyone.meet(what)
-    everyone.together(what, lambda: finish(run, close=False))
-    step: int | None = everyone.together(what, lambda: None if everyone.rank else look())
+    ranks.rendezvous(what)
+    ranks.run_on_all(what, lambda: finish(run, close=False))
+    step: int | None = ranks.run_on_all(what, lambda: None if ranks.rank else look())
     return step
 
 
@@ -311,5 +297,5 @@ def latest(run: str, process_group: Any, distributed: bool) -> int | None:
 def _forget_reported() -> None:
     """Runs before the package's own handler, which closes the runs."""
     for run in _runs.values():
-        if run.checkpointer._run.is_open:
+        if run.checkpointer.is_open:
             run.forget_reported()

@@ -22,6 +22,7 @@ from ckptd._state import arrays, names, value_types
 from ckptd._state.arrays import RefusalError
 from ckptd._state.placeholders import Record
 from ckptd._state.shards import BOX, Part, Region
+from ckptd.adapters.dcp import _compat
 from ckptd.errors import UnsavableError
 
 _COMPARING = "compare their tensors"
@@ -51,7 +52,7 @@ def _plain_value(planner: Any, item: WriteItem) -> Any:
 
 def _identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tied tensors, even empty ones."""
-    storage = tensor.untyped_storage()._cdata
+    storage = _compat.storage_id(tensor)
     return (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
 
 

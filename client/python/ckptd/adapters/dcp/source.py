@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 from torch.distributed.checkpoint.metadata import StorageMeta
 
 from ckptd import _native
-from ckptd._api import history, load
-from ckptd._restore.builder import Builder, below
+from ckptd._api import history
+from ckptd._restore.builder import Builder, child_path
+from ckptd._restore.reading import read_tree, with_fall_back
 from ckptd._session import fence, validation
 from ckptd._state import names
-from ckptd._state.class_lookup import Classes
+from ckptd._state.class_lookup import ClassLookup
 from ckptd._state.tree import Mapping, Node, Object, Sequence
 from ckptd.adapters.dcp import open_runs, stored_tensors
 from ckptd.adapters.dcp.nesting import KeyPath
@@ -63,7 +64,7 @@ class Contents:
         self._stack = stack
         self._where, _, _, self._count = reader.info()
         self._own = source.rank % self._count
-        self.tree = load._read_tree(reader, Builder(Classes(), False))
+        self.tree = read_tree(reader, Builder(ClassLookup(), False))
         self._leaves = {self._own: self._flat(self.tree, reader)}
         self.details: dict[str, Any] = json.loads(reader.files().get(DETAILS_FILE, "{}"))
         self.unequal = set(self.details.get("unequal", ()))
@@ -80,7 +81,9 @@ class Contents:
             yield path, name, node
         elif isinstance(node, Mapping):
             for position, (key, item) in enumerate(zip(node.keys, node.items, strict=True)):
-                yield from self._flatten(item, (*path, str(key)), below(name, key, position, item))
+                yield from self._flatten(
+                    item, (*path, str(key)), child_path(name, key, position, item)
+                )
         elif isinstance(node, Sequence):
             for position, item in enumerate(node.items):
                 yield from self._flatten(item, (*path, position), names.join(name, position))
@@ -93,7 +96,7 @@ class Contents:
             if rank not in self._leaves:
                 reader = fence.open_reader(validation.path(self._where), {"rank": rank})
                 self._stack.callback(reader.close)
-                tree = load._read_tree(reader, Builder(Classes(), False))
+                tree = read_tree(reader, Builder(ClassLookup(), False))
                 self._leaves[rank] = self._flat(tree, reader)
             yield self._leaves[rank]
 
@@ -116,7 +119,7 @@ class Source:
     """Opens checkpoints as a handle does, but with no lock and no daemon."""
 
     def __init__(
-        self, place: open_runs.Place, rank: int, deep: bool, objects: Collection[str]
+        self, place: open_runs.Location, rank: int, deep: bool, objects: Collection[str]
     ) -> None:
         """`deep` says that dicts are flattened. The keys in `objects` are not, even then."""
         self.place = place
@@ -150,7 +153,7 @@ class Source:
         while True:
             with contextlib.closing(reader := self.restore_begin(options)):
                 try:
-                    return load._with_fall_back(reader, attempt)
+                    return with_fall_back(reader, attempt)
                 except DamagedError as error:
                     path, step, commit, _ = tried[-1]
                     if not self.place.is_latest(path) or not self._has_older(commit):

@@ -11,7 +11,7 @@ import threading
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -105,7 +105,7 @@ class _Storage:
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return "://" not in os.fspath(checkpoint_id)
 
-    def _place(self) -> open_runs.Place:
+    def _place(self) -> open_runs.Location:
         return open_runs.locate(_given(self.checkpoint_id), self._step)
 
 
@@ -247,15 +247,15 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         call, place = _compat.require("_save_state_dict"), self._target
         group, streams, self._streams = _compat.group(call), self._streams, []
         run = open_runs.acquire(place, group, self._options)
-        everyone, labels = run.checkpointer._ranks, [*self._labels, *run.labels_for(place)]
-        leaves = save_plan.Leaves(planner, self._held, plan, everyone, self._planned_together)
+        ranks, labels = run.checkpointer.ranks, [*self._labels, *run.labels_for(place)]
+        leaves = save_plan.Leaves(planner, self._held, plan, ranks, self._planned_together)
 
         def resolve() -> None:
             self._check_overwrite(run)
-            leaves.resolve(run.checkpointer._timeout_s)
+            leaves.resolve(run.checkpointer.timeout_s)
 
         with gc_pause.paused(), cuda.on_stream(*streams):
-            everyone.together("take their state from the planner", resolve)
+            ranks.run_on_all("take their state from the planner", resolve)
             leaves.compare()
             paths = self._held.planner_data
             state = nesting.nested_state(call["state_dict"], leaves.by_key(), paths)
@@ -395,7 +395,7 @@ class Reader(_Storage, StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         call, source = _compat.require("_load_state_dict"), self._source
-        everyone = find_ranks(**_compat.group(call), timeout_s=self._timeout_s)
+        ranks = find_ranks(**_compat.group(call), timeout_s=self._timeout_s)
         live, self._live = self._live, None
         assert live is not None
         restore = load_plan.PlannedRestore(
@@ -405,14 +405,13 @@ class Reader(_Storage, StorageReader):
             planner,
             live,
             self._allow_pickle,
-            everyone,
+            ranks,
             self._timeout_s,
         )
         with restore.readers, gc_pause.paused():
-            if everyone.size > 1:
-                everyone.meet("call dcp.load")
-                handle = cast(_native.Handle, source)
-                collective.JointRestore(everyone, handle, lambda: (self._request, restore)).run()
+            if ranks.size > 1:
+                ranks.rendezvous("call dcp.load")
+                collective.JointRestore(ranks, source, lambda: (self._request, restore)).run()
             else:
                 restore.run_alone(self._request)
         if source.step is None:

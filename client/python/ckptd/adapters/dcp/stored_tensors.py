@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed._shard._utils import narrow_tensor_by_index
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.planner import ReadItem
 
@@ -14,8 +13,9 @@ from ckptd._backends.torch.tensors import subclasses, torch_types
 from ckptd._backends.torch.tensors.dense import PLAIN_TYPES, named_dtype, row_major_strides
 from ckptd._restore.builder import Builder
 from ckptd._state import tree, value_types
-from ckptd._state.class_lookup import Classes
+from ckptd._state.class_lookup import ClassLookup
 from ckptd._state.tree import Array, Mapping, Node, Typed
+from ckptd.adapters.dcp import _compat
 
 _OWN_SHARD = "torch.own_shard"
 # The kinds of tensors that are saved as parts, each with the part that tells its dtype.
@@ -57,7 +57,7 @@ def _part(node: Node, name: str) -> Any:
 
 
 def _value(node: Node) -> Any:
-    return Builder(Classes(), False).key(node)
+    return Builder(ClassLookup(), False).inline_value(node)
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
@@ -132,7 +132,7 @@ def copy_piece(target: torch.Tensor, item: ReadItem, piece: Piece, saved: torch.
 
     def narrowed(tensor: torch.Tensor, origin: Iterable[int]) -> torch.Tensor:
         starts = [start - first for start, first in zip(offset, origin, strict=True)]
-        return narrow_tensor_by_index(tensor, starts, extent)
+        return _compat.narrow_tensor_by_index(tensor, starts, extent)
 
     _fill(narrowed(target, item.storage_offsets), narrowed(saved, piece.offset))
 

@@ -12,8 +12,8 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.optim import Optimizer
 
 from ckptd._backends.torch.modules import frozen_base
-from ckptd._restore.builder import Maker, below
-from ckptd._restore.matcher import NEW_ARRAYS, ONLY_LIVE, ONLY_SAVED, Plan
+from ckptd._restore.builder import Maker, child_path
+from ckptd._restore.matcher import NEW_ARRAYS, ONLY_LIVE, ONLY_SAVED, RestorePlan
 from ckptd._state import names
 from ckptd._state.arrays import Placement
 from ckptd._state.trainable import Trainable
@@ -24,7 +24,7 @@ from ckptd.errors import warn
 
 def _items(node: Mapping, path: str) -> Iterator[tuple[Any, Node, str]]:
     for position, (key, item) in enumerate(zip(node.keys, node.items, strict=True)):
-        yield key, item, below(path, key, position, item)
+        yield key, item, child_path(path, key, position, item)
 
 
 def _dicts(live: Any, node: Node, path: str) -> Iterator[tuple[dict[Any, Any], Mapping, str]]:
@@ -40,10 +40,10 @@ def _dicts(live: Any, node: Node, path: str) -> Iterator[tuple[dict[Any, Any], M
             yield from _dicts(inner, item, names.join(path, position))
 
 
-class Unasked:
+class Unrequested:
     """Plans the reading of those entries. `add` then puts them into the live state dicts."""
 
-    def __init__(self, plan: Plan, is_sharded: bool, expects_records: bool) -> None:
+    def __init__(self, plan: RestorePlan, is_sharded: bool, expects_records: bool) -> None:
         """`expects_records` is false for a checkpoint from before Trainables kept fingerprints."""
         self._plan = plan
         self._is_sharded = is_sharded
@@ -95,7 +95,7 @@ class Unasked:
     def _match_trainable(
         self, live: dict[Any, Any], node: Mapping, path: str, owner: Any, will_be_loaded: bool
     ) -> None:
-        plan, records = self._plan, frozen_base._parse(nesting.left_out(live)["records"])
+        plan, records = self._plan, frozen_base.parse_records(nesting.left_out(live)["records"])
         is_known = isinstance(owner, Trainable)
         template = functools.cache(lambda: frozen_base.TrainableHandler().template(owner))
         for key, item, item_path in _items(node, path):
@@ -119,11 +119,11 @@ class Unasked:
     def _compare_base(
         self,
         live: dict[Any, Any],
-        records: dict[str, frozen_base.Record],
-        saved: dict[str, frozen_base.Record],
+        records: dict[str, frozen_base.FrozenWeight],
+        saved: dict[str, frozen_base.FrozenWeight],
         path: str,
     ) -> None:
-        """Weights that are now sharded otherwise are left to `Restore.check_together`."""
+        """Weights that are now sharded otherwise are left to `Restore.check_across_ranks`."""
         problems = {key: ONLY_SAVED for key in saved if key not in records and key not in live}
         is_due = False
         for key, now in records.items():
@@ -134,7 +134,7 @@ class Unasked:
             elif (was.start, was.length) != (now.start, now.length):
                 is_due = True
             elif was != now and was.fingerprint and now.fingerprint:
-                problems[key] = frozen_base._OTHER_BASE
+                problems[key] = frozen_base.OTHER_BASE
         for key, reason in problems.items():
             self._plan.mismatch(names.join(path, names.component(key, 0)), reason)
         self._plan.left_out[path] = {"is_due": is_due, "records": records}

@@ -7,16 +7,16 @@ from types import SimpleNamespace
 from typing import Any
 
 from ckptd._backends.torch.modules import hf_models
-from ckptd._backends.torch.modules.frozen_base import Base, with_records
+from ckptd._backends.torch.modules.frozen_base import FrozenBase, with_records
 from ckptd._backends.torch.optim.optimizers import OptimizerHandler
-from ckptd._restore.matcher import Plan
+from ckptd._restore.matcher import RestorePlan
 from ckptd._state import names
 from ckptd._state.arrays import RefusalError
 from ckptd._state.handlers import Handler
 from ckptd._state.model_info import Model
 from ckptd._state.trainable import Trainable
 from ckptd._state.tree import Node
-from ckptd.adapters.deepspeed import layout as layout
+from ckptd.adapters.deepspeed import _compat, layout
 from ckptd.adapters.deepspeed.restore import EngineRestore
 from ckptd.adapters.deepspeed.state import EngineView
 
@@ -26,16 +26,6 @@ _NO_OVERLAP = (
     "a DeepSpeed engine moves and writes its buffers where torch cannot see it, so a change "
     "before the fence would go unnoticed"
 )
-
-
-def _is_accumulating(engine: Any) -> bool:
-    """Whether the engine holds gradients that no optimizer step has used yet."""
-    if getattr(engine, "_unmanaged_backward_count", 0):
-        return True
-    if (boundary := engine._is_gradient_accumulation_boundary) is not None:
-        return not boundary  # the caller sets it, and `micro_steps` may count whole steps
-    managed = getattr(engine, "managed_gradient_accumulation", lambda: True)()
-    return bool(managed and engine.micro_steps % engine.gradient_accumulation_steps())
 
 
 @dataclass(frozen=True)
@@ -53,13 +43,13 @@ def _engine(target: Any) -> Any:
 class _ModelHandler(Handler):
     """What the handlers of an engine and of its weights share."""
 
-    no_overlap = _NO_OVERLAP
+    overlap_refusal = _NO_OVERLAP
 
     def __init__(self) -> None:
         self._left_out: set[int] = set()
 
     def note_start(self, target: Trainable) -> None:
-        if not Base.is_known(_engine(target).module):
+        if not FrozenBase.is_known(_engine(target).module):
             EngineView(_engine(target)).base()
 
     def _model(self, view: EngineView, target: Any) -> Any:
@@ -69,9 +59,9 @@ class _ModelHandler(Handler):
         self._left_out = {id(view.module_state[key]) for key in records}
         return with_records(view.model(), records)
 
-    def _models(self, target: Any, path: str, **facts: Any) -> list[Model]:
+    def _models(self, target: Any, path: str, **metadata: Any) -> list[Model]:
         module = _engine(target).module
-        return hf_models.describe(module, names.join(path, "model"), self._left_out, **facts)
+        return hf_models.describe(module, names.join(path, "model"), self._left_out, **metadata)
 
 
 class EngineHandler(_ModelHandler):
@@ -86,15 +76,15 @@ class EngineHandler(_ModelHandler):
     def template(self, target: Any) -> Any:
         return EngineView(_engine(target)).training_state()
 
-    def caveat(self, target: Any) -> str | None:
-        if not _is_accumulating(_engine(target)):
+    def warning(self, target: Any) -> str | None:
+        if not _compat.is_accumulating(_engine(target)):
             return None
         return (
             "is in the middle of gradient accumulation; its gradients are not saved, so a resumed "
             "run begins that accumulation again and differs from this one"
         )
 
-    def facts(self, target: Any) -> dict[str, Any]:
+    def metadata(self, target: Any) -> dict[str, Any]:
         optimizer = layout.inner_optimizer(_engine(target))
         return {} if optimizer is None else {"optimizer": type(optimizer).__name__}
 
@@ -112,10 +102,10 @@ class EngineHandler(_ModelHandler):
         return OptimizerHandler().future_bytes(filled) + pieces * _BYTES_PER_PIECE
 
     def match(
-        self, plan: Plan, node: Node, facts: dict[str, Any], target: Any, path: str
+        self, plan: RestorePlan, node: Node, metadata: dict[str, Any], target: Any, path: str
     ) -> Callable[[], None]:
         try:
-            if _is_accumulating(_engine(target)):
+            if _compat.is_accumulating(_engine(target)):
                 raise RefusalError(
                     "it is in the middle of gradient accumulation, and those gradients would "
                     "reach the restored weights; finish the optimizer step first"
@@ -126,7 +116,7 @@ class EngineHandler(_ModelHandler):
         except RefusalError as refusal:
             plan.mismatch(path, refusal)
             return lambda: None
-        restore.match(node, facts)
+        restore.match(node, metadata)
         return restore.load
 
 
@@ -137,7 +127,7 @@ class WeightsHandler(_ModelHandler):
     def models(self, target: Any, path: str) -> list[Model]:
         return self._models(target.of, path)
 
-    def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
+    def conflicts(self, target: Any, metadata: dict[str, Any]) -> list[str]:
         return ["an engine's weights cannot be restored without the rest of it"]
 
 

@@ -12,6 +12,7 @@ import torch.distributed
 from torch.nn.parameter import is_lazy
 
 from ckptd._state.arrays import RefusalError
+from ckptd.adapters.deepspeed import _compat
 
 
 class Piece(NamedTuple):
@@ -155,7 +156,7 @@ def _unsupported(engine: Any) -> Iterator[str]:
         yield "mixture-of-experts layers"
     if engine.mp_world_size > 1 or engine.autotp_size() > 1:
         yield "tensor parallelism"
-    yield from _unsupported_settings(engine._config.zero_config)
+    yield from _unsupported_settings(_compat.zero_config(engine))
     if engine.is_deepcompile_active():
         yield "DeepCompile"
     wrapper, inner = engine.optimizer, inner_optimizer(engine)

@@ -42,4 +42,4 @@ class Partition:
     def load_state_dict(self, state: Any) -> None:
         with self._with_parameters():
             handler = OptimizerHandler()
-            handler.load(self._optimizer, state, handler.facts(self._optimizer))
+            handler.load(self._optimizer, state, handler.metadata(self._optimizer))

@@ -10,14 +10,20 @@ from ckptd._backends.torch.modules.loading_code import custom_parts
 from ckptd._backends.torch.modules.restore import ModuleRestore
 from ckptd._backends.torch.tensors.dense import named_dtype
 from ckptd._restore.builder import Maker
-from ckptd._restore.matcher import ONLY_LIVE, ONLY_SAVED, Plan
+from ckptd._restore.matcher import ONLY_LIVE, ONLY_SAVED, RestorePlan
 from ckptd._state import names
 from ckptd._state.arrays import Placement
 from ckptd._state.shards import Part
 from ckptd._state.tree import Array, Mapping, Node, Sequence, Value
-from ckptd.adapters.deepspeed import layout as layout
+from ckptd.adapters.deepspeed import _compat, layout
 from ckptd.adapters.deepspeed.layout import Buffer
-from ckptd.adapters.deepspeed.state import COUNTERS, STEP_KEYS, EngineView, ModuleLoader, companions
+from ckptd.adapters.deepspeed.state import (
+    COUNTERS,
+    STEP_KEYS,
+    EngineView,
+    ModuleLoader,
+    stateful_members,
+)
 from ckptd.errors import MismatchError
 
 # A power of beta below this makes no difference to a bias correction in fp32.
@@ -34,7 +40,8 @@ def _items(node: Node | None) -> dict[Any, Node]:
 
 def _only(node: Node, keys: Container[Any]) -> Mapping:
     kept = {key: item for key, item in _items(node).items() if key in keys}
-    return Mapping(dict, list(kept), list(kept.values()), getattr(node, "metadata", None))
+    metadata = node.metadata if isinstance(node, Mapping) else None
+    return Mapping(dict, list(kept), list(kept.values()), metadata)
 
 
 def _list(node: Node | None) -> list[Node]:
@@ -47,7 +54,7 @@ def _below(path: str, *keys: str) -> str:
     return path
 
 
-def _wind_cpu_adam(optimizer: Any) -> None:
+def _advance_cpu_adam(optimizer: Any) -> None:
     """DeepSpeedCPUAdam's kernel keeps the betas' powers as running products, out of Python's reach.
 
     After a jump in the step it calls pow, which rounds otherwise. So count up on a scratch value.
@@ -62,7 +69,7 @@ def _wind_cpu_adam(optimizer: Any) -> None:
 class EngineRestore:
     """`match` plans reads straight into the engine's memory, and `load` does the rest."""
 
-    def __init__(self, plan: Plan, view: EngineView, path: str, is_trainable: bool) -> None:
+    def __init__(self, plan: RestorePlan, view: EngineView, path: str, is_trainable: bool) -> None:
         self._plan = plan
         self._view = view
         self._path = path
@@ -71,8 +78,8 @@ class EngineRestore:
         self._load_module: Callable[[], None] = lambda: None
         self._read_masters: set[str] = set()
 
-    def match(self, node: Node, facts: dict[str, Any]) -> None:
-        view, others = self._view, companions(self._view.engine)
+    def match(self, node: Node, metadata: dict[str, Any]) -> None:
+        view, others = self._view, stateful_members(self._view.engine)
         keys = ["model", "master", *COUNTERS, *others]
         keys += ["optimizer"] * (view.optimizer is not None)
         keys += ["loss_scaler"] * (view.scaler is not None)
@@ -82,7 +89,7 @@ class EngineRestore:
             elif key == "master":
                 self._match_masters(item, path)
             elif key == "optimizer":
-                self._match_optimizer(item, facts, path)
+                self._match_optimizer(item, metadata, path)
             elif key in others:
                 self._plan.match(item, others[key], path)
             else:
@@ -112,9 +119,9 @@ class EngineRestore:
         """Parameters are read in place, unless loading code may treat them in a way of its own."""
         view, leaves, module = self._view, self._view.model(), self._view.engine.module
         if self._is_trainable and isinstance(node, Mapping):
-            absent, adopt = view.base().match(self._plan, node, path)
+            absent, set_baseline = view.base().match(self._plan, node, path)
             leaves = {key: leaf for key, leaf in leaves.items() if key not in absent}
-            self._loads.append(adopt)
+            self._loads.append(set_baseline)
         custom, saved, live = tuple(custom_parts(module)), _items(node), view.module_state
         placed = {
             key: leaf
@@ -148,9 +155,9 @@ class EngineRestore:
                 return f"the saved and the live group {number} differ in {min(different)}"
         return None
 
-    def _match_optimizer(self, node: Node, facts: dict[str, Any], path: str) -> None:
+    def _match_optimizer(self, node: Node, metadata: dict[str, Any], path: str) -> None:
         live_class = type(self._view.optimizer).__name__
-        if (saved_class := facts.get("optimizer", live_class)) != live_class:
+        if (saved_class := metadata.get("optimizer", live_class)) != live_class:
             reason = f"saved from {saved_class}, but the live optimizer is {live_class}"
             self._plan.mismatch(path, reason)
         elif "partition" in _items(node):
@@ -184,9 +191,9 @@ class EngineRestore:
                 optimizer.state.pop(buffer.master, None)
                 if makers and whole:
                     optimizer.state[buffer.master] = {key: make() for key, make in makers.items()}
-            self._relink()
+            _compat.relink_moments(self._view.engine, bool(optimizer.state))
             if hasattr(optimizer, "ds_opt_adam") and optimizer.state:
-                _wind_cpu_adam(optimizer)
+                _advance_cpu_adam(optimizer)
 
         self._loads.append(load)
 
@@ -245,14 +252,6 @@ class EngineRestore:
             return first.to(buffer.master.device if on_device else "cpu", copy=True)
 
         return make
-
-    def _relink(self) -> None:
-        """ZeRO-1 and 2 keep views of the moments for `safe_get_full_optimizer_state`."""
-        wrapper = self._view.engine.optimizer
-        if hasattr(wrapper, "_hp_optimizer_states_linked"):
-            wrapper._hp_optimizer_states_linked = False
-            if self._view.optimizer.state:
-                wrapper._lazy_init_hp_params_optimizer_state()
 
     def _refresh_masters(self) -> None:
         """A master that was not saved is a copy of its weights, or the weights themselves."""

@@ -7,14 +7,15 @@ import torch
 import torch.distributed
 from torch.nn import Module, Parameter
 
-from ckptd._backends.torch.modules.frozen_base import Base
+from ckptd._backends.torch.modules.frozen_base import FrozenBase
 from ckptd._backends.torch.modules.loading_code import custom_parts
-from ckptd._backends.torch.modules.state_dict import ModuleHandler, _walk
+from ckptd._backends.torch.modules.module_walk import walk
+from ckptd._backends.torch.modules.state_dict import StateDictHandler
 from ckptd._backends.torch.optim.optimizers import loads_plainly
 from ckptd._backends.torch.tensors.dense import PLAIN_TYPES
 from ckptd._state.arrays import RefusalError
 from ckptd._state.shards import Part
-from ckptd.adapters.deepspeed import layout as layout
+from ckptd.adapters.deepspeed import layout
 from ckptd.adapters.deepspeed.layout import Buffer, Piece
 from ckptd.adapters.deepspeed.partition import Partition
 
@@ -24,14 +25,14 @@ COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-class _Parameters(ModuleHandler):
+class _Parameters(StateDictHandler):
     """A module's state with the parameters themselves, which ZeRO-3 may have emptied."""
 
-    def _live_state(self, module: Any) -> Any:
+    def live_state_dict(self, module: Any) -> Any:
         return module.state_dict(keep_vars=True)
 
-    def _prefixes(self, module: Module) -> dict[str, str] | None:
-        prefixes = {live: saved for _, live, saved in _walk(module)}
+    def saved_prefixes(self, module: Module) -> dict[str, str] | None:
+        prefixes = {live: saved for _, live, saved in walk(module)}
         return prefixes if any(live != saved for live, saved in prefixes.items()) else None
 
 
@@ -70,7 +71,7 @@ def _dynamic_scaler(engine: Any) -> Any:
     return config if getattr(config, "dynamic_loss_scale", False) else None
 
 
-def companions(engine: Any) -> dict[str, Any]:
+def stateful_members(engine: Any) -> dict[str, Any]:
     """The engine's objects that have `state_dict` and `load_state_dict` of their own."""
     sampled = engine.training_dataloader is not None and engine.curriculum_learning_enabled()
     found = {
@@ -137,11 +138,11 @@ class EngineView:
         versioned._metadata = getattr(self.module_state, "_metadata", OrderedDict())
         return cast(dict[str, Any], versioned)
 
-    def base(self) -> Base:
+    def base(self) -> FrozenBase:
         """For a Trainable of the engine."""
         parameters = {k: v for k, v in self.module_state.items() if isinstance(v, Parameter)}
         leaves = {key: leaf for key, leaf in self.model().items() if key in parameters}
-        return Base(self.engine.module, parameters, leaves)
+        return FrozenBase(self.engine.module, parameters, leaves)
 
     def masters(self) -> dict[str, Any]:
         """Only those that hold more than the model's own weights do."""
@@ -207,7 +208,7 @@ class EngineView:
         if self.scaler is not None:
             state["loss_scaler"] = {key: getattr(self.scaler, key) for key in _SCALER_FIELDS}
         counters = {key: getattr(self.engine, key) for key in COUNTERS}
-        return state | companions(self.engine) | counters
+        return state | stateful_members(self.engine) | counters
 
     def load_scaler(self, saved: dict[str, Any]) -> None:
         for key in _SCALER_FIELDS:

@@ -8,19 +8,17 @@ tensors. The tensors are saved like any other, and stay tied to the weights.
 import copy
 import enum
 import functools
-import io
-import pickle
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch import _weights_only_unpickler
 
+from ckptd._backends.torch import pickling
 from ckptd._backends.torch.tensors.dense import PLAIN_TYPES
 from ckptd._state import arrays, names, registry, value_types
-from ckptd._state.class_lookup import Classes
+from ckptd._state.class_lookup import ClassLookup
 from ckptd._state.placeholders import Placeholder, Record
 from ckptd._state.value_types import user
 from ckptd.errors import UnsavableError, UnsupportedError, warn
@@ -29,7 +27,6 @@ KeyPath: TypeAlias = tuple[Any, ...]
 
 _KEY = "pickled_values"
 _MISSING = "ckptd_missing"  # passes a Missing from Lightning's loading of a file to its use
-_PROTOCOL = 2  # the one that torch's weights-only unpickler reads
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes, *PLAIN_TYPES))
 _BRANCHES = (dict, OrderedDict, list)
 _HPARAMS_TYPES = ("hparams_type", "datamodule_hparams_type")
@@ -99,7 +96,7 @@ def _changes_type(value: Any) -> bool:
     return _is_object(value) or _is_typed_config(value)
 
 
-def _needs_pickle(trusted: Classes, value: Any) -> bool:
+def _needs_pickle(trusted: ClassLookup, value: Any) -> bool:
     if isinstance(value, Record | Placeholder):
         return False
     if isinstance(value, torch.Generator):
@@ -149,31 +146,10 @@ def _is_hyperparameter(path: KeyPath) -> bool:
     return str(path[0]).endswith("hyper_parameters")
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, _PROTOCOL)
-        self.tensors: list[torch.Tensor] = []
-        self._numbers: dict[int, int] = {}
-
-    def persistent_id(self, value: Any) -> int | None:
-        if type(value) not in PLAIN_TYPES or vars(value) or value.is_meta or value.is_nested:
-            return None
-        if id(value) not in self._numbers:
-            self._numbers[id(value)] = len(self.tensors)
-            self.tensors.append(value)
-        return self._numbers[id(value)]
-
-
-def _dump(values: Any) -> dict[str, Any]:
-    pickler = _Pickler(file := io.BytesIO())
-    pickler.dump(values)
-    return {"pickle": file.getvalue(), "tensors": pickler.tensors}
-
-
 def _can_pickle(path: KeyPath, value: Any) -> bool:
     """A Trainer resumes without its hyperparameters, so those may still be saved by name."""
     try:
-        _dump(value)
+        pickling.dump(value)
     except Exception as error:
         if _is_hyperparameter(path):
             return False
@@ -186,12 +162,12 @@ def _can_pickle(path: KeyPath, value: Any) -> bool:
 
 def with_pickles(checkpoint: dict[str, Any], allow_pickle: bool) -> dict[str, Any]:
     """What to save. With `allow_pickle`, the objects are only in the pickle."""
-    found = dict(_find(checkpoint, functools.partial(_needs_pickle, Classes())))
+    found = dict(_find(checkpoint, functools.partial(_needs_pickle, ClassLookup())))
     try:
-        pickled = _dump(list(found.values()))
+        pickled = pickling.dump(list(found.values()))
     except Exception:
         found = {path: value for path, value in found.items() if _can_pickle(path, value)}
-        pickled = _dump(list(found.values()))
+        pickled = pickling.dump(list(found.values()))
     if allow_pickle:
         only_pickled = [path for path, value in found.items() if _holds(value, _is_code)]
         for path in (*only_pickled, *((key,) for key in _HPARAMS_TYPES if key in checkpoint)):
@@ -200,13 +176,6 @@ def with_pickles(checkpoint: dict[str, Any], allow_pickle: bool) -> dict[str, An
         return checkpoint
     changed = [path for path, value in found.items() if _holds(value, _changes_type)]
     return {**checkpoint, _KEY: {"paths": list(found), "changed": changed, **pickled}}
-
-
-def _unpickle(pickled: dict[str, Any], allow_pickle: bool) -> list[Any]:
-    """Without `allow_pickle`, torch's safe globals decide, as they do for a stock file."""
-    base: Any = pickle.Unpickler if allow_pickle else _weights_only_unpickler.Unpickler
-    members = {"persistent_load": lambda _, number: pickled["tensors"][number]}
-    return list(type("Unpickler", (base,), members)(io.BytesIO(pickled["pickle"])).load())
 
 
 @dataclass
@@ -264,14 +233,14 @@ def unpickle(checkpoint: dict[str, Any], allow_pickle: bool) -> Missing:
     pickled, missing = checkpoint.pop(_KEY, None), {}
     if pickled is not None:
         try:
-            values = _unpickle(pickled, allow_pickle)
+            values = pickling.load(pickled, allow_pickle)
         except Exception as error:  # it runs the user's code
             if allow_pickle:
                 remedy = f"unpickling raised {error!r}, so make its classes importable"
             for path in pickled["paths"]:
                 value = _get(checkpoint, path)
-                is_stand_in = _holds(value, lambda item: isinstance(item, Record | Placeholder))
-                if is_stand_in or value is None or path in pickled["changed"]:
+                is_placeholder = _holds(value, lambda item: isinstance(item, Record | Placeholder))
+                if is_placeholder or value is None or path in pickled["changed"]:
                     missing[path] = value
         else:
             for path, value in zip(pickled["paths"], values, strict=True):

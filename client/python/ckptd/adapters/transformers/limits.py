@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
+from ckptd.adapters.transformers import _compat
 from ckptd.errors import InvalidError, UnsupportedError
 
 HUB_REASON = (
@@ -20,15 +21,6 @@ _OWNED_OPTIONS = {
     "keep_best": _BY_LIMIT,
     "process_group": _BY_TRAINER,
     "distributed": _BY_TRAINER,
-}
-# For each integration: the attribute that has it upload checkpoints, at which values, and the cure.
-_UPLOADERS: dict[str, tuple[str, tuple[Any, ...], str]] = {
-    "WandbCallback": ("_log_model", ("checkpoint",), "set WANDB_LOG_MODEL to end or false"),
-    "MLflowCallback": ("_log_artifacts", (True,), "unset HF_MLFLOW_LOG_ARTIFACTS"),
-    "NeptuneCallback": ("_log_checkpoints", ("same", "last", "best"), "leave out log_checkpoints"),
-    "ClearMLCallback": ("_log_model", (True,), "set CLEARML_LOG_MODEL=FALSE"),
-    "FlyteCallback": ("sync_checkpoints", (True,), "pass sync_checkpoints=False"),
-    "DVCLiveCallback": ("_log_model", ("all",), "do not set log_model to all"),
 }
 
 
@@ -110,8 +102,8 @@ def check_trial(args: Any, trial: Any) -> None:
 
 def check_callbacks(trainer: Any) -> None:
     for callback in trainer.callback_handler.callbacks if saves(trainer.args) else ():
-        for kind in {cls.__name__ for cls in type(callback).__mro__} & _UPLOADERS.keys():
-            attribute, uploading, remedy = _UPLOADERS[kind]
+        for kind in {cls.__name__ for cls in type(callback).__mro__} & _compat.UPLOADERS.keys():
+            attribute, uploading, remedy = _compat.UPLOADERS[kind]
             if getattr(callback, attribute, None) in uploading:
                 raise UnsupportedError(
                     f"{type(callback).__name__} is set to upload each checkpoint's folder, which "

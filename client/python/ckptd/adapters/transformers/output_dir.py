@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from transformers.trainer_utils import get_last_checkpoint
 
 from ckptd._api import history
-from ckptd._api.checkpointer import Checkpointer, Ticket
-from ckptd._api.load import Restore, load_files
+from ckptd._api.adapter_api import AdapterCheckpointer
+from ckptd._api.checkpointer import Ticket
+from ckptd._api.load import load_files
 from ckptd._session import fence, validation
-from ckptd._state import gc_pause
 from ckptd.errors import (
     CheckpointWarning,
     DamagedError,
@@ -58,7 +58,7 @@ def _with_remedy() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def in_part() -> Iterator[None]:
+def partial_restore() -> Iterator[None]:
     """For a restore that is meant to take only some of the checkpoint's keys."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* does not ask for", CheckpointWarning)
@@ -69,26 +69,24 @@ def _saved_ms(stock_path: str) -> float:
     return os.path.getmtime(os.path.join(stock_path, STATE_FILE)) * 1000
 
 
-class Folder:
+class OutputDir:
     """All ranks make the same calls. Whatever is read from the directory, rank 0 reads."""
 
     def __init__(self, directory: str, options: dict[str, Any]) -> None:
         """Opening settles the saves that a dead job left under way."""
         self.directory = directory
-        self.checkpointer = Checkpointer(directory, **options)
+        self.checkpointer = AdapterCheckpointer(directory, **options)
         self._lineage: int | None = None
         self._damaged_after: int | None = None  # a commit
         # The steps that rotation counts, oldest first, each with its saves. None is a durable one.
         self._saves: dict[int, list[Ticket | None]] | None = None
         self._removals: dict[int, Ticket] = {}
 
-    def agreed(self, what: str, work: Callable[[], _T]) -> _T:
+    def on_rank_0(self, what: str, work: Callable[[], _T]) -> _T:
         """Rank 0's result, which must be JSON data, or its failure."""
-        result: _T = self._together(what, lambda: None if self.checkpointer._ranks.rank else work())
+        ranks = self.checkpointer.ranks
+        result: _T = ranks.run_on_all(what, lambda: None if ranks.rank else work())
         return result
-
-    def _together(self, what: str, work: Callable[[], Any]) -> Any:
-        return self.checkpointer._ranks.together(what, work)
 
     def stock_checkpoints(self) -> dict[int, str]:
         """By step. The stock Trainer writes its state last, so a folder without it is cut short."""
@@ -127,7 +125,7 @@ class Folder:
 
     def warn_if_left_behind(self, path: str) -> None:
         """get_last_checkpoint takes the highest step, which may be that of an earlier job."""
-        if self.checkpointer._ranks.rank or not (listed := history.checkpoints(self.directory)):
+        if self.checkpointer.rank or not (listed := history.checkpoints(self.directory)):
             return
         highest, newest = get_last_checkpoint(self.directory), listed[-1]
         if (
@@ -155,9 +153,9 @@ class Folder:
 
         def look() -> None:
             with contextlib.suppress(DamagedError):
-                found.append(top_keys(path, self.checkpointer._ranks.rank))
+                found.append(top_keys(path, self.checkpointer.rank))
 
-        self._together(f"list the keys of {path}", look)
+        self.checkpointer.ranks.run_on_all(f"list the keys of {path}", look)
         return found[0] if found else None
 
     def resume(self, path: str, state: dict[str, Any], may_go_back: bool) -> str:
@@ -173,7 +171,7 @@ class Folder:
 
         self.checkpointer.wait()
         self._saves, self._removals = None, {}
-        if (found := self.agreed("find the checkpoint", place)) is None:
+        if (found := self.on_rank_0("find the checkpoint", place)) is None:
             self.read(path, state)
             return path
         with _with_remedy():
@@ -186,27 +184,12 @@ class Folder:
             self._damaged_after = restored.commit if may_go_back else None
             return restored.path
 
-        return self.agreed("find the checkpoint", adopt)
+        return self.on_rank_0("find the checkpoint", adopt)
 
     def read(self, path: str, state: dict[str, Any], strict: bool = True) -> None:
         """Restore just this checkpoint, which may be of any run."""
-        ranks = self.checkpointer._ranks
-        restore = Restore(state, strict, self.checkpointer._allow_pickle, ranks)
-        readers = []
-
-        def check() -> None:
-            readers.append(fence.open_reader(validation.path(path), {"rank": ranks.rank}))
-            restore.check(readers[0])
-
-        try:
-            with _with_remedy(), restore.guarded(), gc_pause.paused():
-                self._together(f"compare {path} with their state", check)
-                restore.check_together()
-                self._together(f"read {path}", restore.read)
-                self._together(f"load {path} into their objects", restore.finish)
-        finally:
-            for reader in readers:
-                reader.close()
+        with _with_remedy():
+            self.checkpointer.restore_from(path, state, strict)
 
     def _earlier_steps(self, first_step: int) -> list[int]:
         """Those of the lineage that this job saves into. Any that proved damaged go first."""
@@ -227,7 +210,7 @@ class Folder:
         sources: list[Any],
     ) -> Ticket:
         if self._saves is None:
-            earlier = [] if self.checkpointer._ranks.rank else self._earlier_steps(step)
+            earlier = [] if self.checkpointer.rank else self._earlier_steps(step)
             self._saves = {each: [None] for each in earlier}
         ticket = self.checkpointer.save(step, state, labels=label, files=files, sources=sources)
         before = self._saves.pop(step, [])
@@ -250,7 +233,7 @@ class Folder:
 
     def remove(self, steps: list[int]) -> None:
         """The core does it once the saves so far are durable, and not if one of them fails."""
-        for step in steps if self.checkpointer._ranks.rank == 0 else ():
+        for step in steps if self.checkpointer.rank == 0 else ():
             self._removals[step] = self.checkpointer.remove(step)
 
     def rotate(self, limit: int | None, best_step: int | None) -> None:
@@ -261,7 +244,7 @@ class Folder:
             self.remove(spare[: max(len(steps) - limit, 0)])
 
     def warn_of_stock(self) -> None:
-        if self.checkpointer._ranks.rank == 0 and (stock := self.stock_checkpoints()):
+        if self.checkpointer.rank == 0 and (stock := self.stock_checkpoints()):
             warn(
                 f"save_total_limit neither counts nor removes the stock checkpoints in "
                 f"{self.directory}, such as checkpoint-{max(stock)}; delete them when you like"

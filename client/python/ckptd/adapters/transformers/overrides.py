@@ -13,20 +13,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ckptd._api.load import load
+from ckptd.adapters.transformers import _compat
 from ckptd.adapters.transformers import stock_files as files
-from ckptd.adapters.transformers.output_dir import Folder, is_ours, top_keys
+from ckptd.adapters.transformers.output_dir import OutputDir, is_ours, top_keys
 from ckptd.errors import DamagedError
 
 FILES_KEY = "files"
 _SCRATCH = ".trainer-files"
-# For each method that the stock `_save_checkpoint` calls: what it calls, and what reads its files.
-_PARTS = {
-    "save_model": (("_save",), ("_load_from_checkpoint", "_load_best_model")),
-    "_save_optimizer_and_scheduler": ((), ("_load_optimizer_and_scheduler",)),
-    "_save_scaler": ((), ("_load_scaler",)),
-    "_save_rng_state": ((), ("_load_rng_state",)),
-}
-_LOADERS = [name for _, loaders in _PARTS.values() for name in loaders]
 _KNOWN_MODULES = ("transformers.", "ckptd.")
 
 
@@ -46,7 +39,7 @@ def overrides(trainer: Any, name: str) -> bool:
     )
 
 
-class Unused:
+class IgnoredFiles:
     """Takes the files in a restore, which thereby checks them, and passes over damage to them."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -59,12 +52,13 @@ class Unused:
 class Overrides:
     """For one call of `train`. All ranks make the same calls."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, output_dir: Callable[[], OutputDir]) -> None:
         self._trainer = trainer
-        self.loaders = [name for name in _LOADERS if overrides(trainer, name)]
+        self._output_dir = output_dir  # opens it at the first call
+        self.loaders = [name for name in _compat.LOADERS if overrides(trainer, name)]
         self.savers = [
             name
-            for name, (inner, loaders) in _PARTS.items()
+            for name, (inner, loaders) in _compat.SAVERS.items()
             if any(overrides(trainer, each) for each in (name, *inner, *loaders))
         ]
         if not self.loaders and not getattr(trainer, "needs_checkpoint", True):
@@ -75,11 +69,6 @@ class Overrides:
         self._unpacked: tuple[str, str] | None = None  # a checkpoint, and the folder of its files
         self._scratch = os.path.join(trainer.args.output_dir, _SCRATCH)
         self._before: dict[int, files.Stamps] = {}  # for one step
-
-    @property
-    def _folder(self) -> Folder:
-        folder: Folder = self._trainer._folder
-        return folder
 
     def _stock_path(self, step: int) -> str:
         return os.path.join(self._trainer.args.output_dir, f"checkpoint-{step}")
@@ -100,7 +89,7 @@ class Overrides:
     @contextlib.contextmanager
     def saved_files(self, step: int) -> Iterator[dict[str, Any]]:
         """Runs the overridden savers. Rank 0 gets the files of all ranks."""
-        trainer, folder = self._trainer, self._folder
+        trainer, folder = self._trainer, self._output_dir()
         savers = self.savers
         if trainer.args.save_only_model:
             savers = [name for name in savers if name == "save_model"]
@@ -113,12 +102,11 @@ class Overrides:
             shutil.rmtree(os.path.dirname(target), ignore_errors=True)
             os.makedirs(target)
 
-        folder.agreed("make a folder for the stock files", begin)
+        folder.on_rank_0("make a folder for the stock files", begin)
         for name in savers:
-            options = {"_internal_call": True} if name == "save_model" else {}
-            getattr(trainer, name)(target, **options)
+            _compat.run_saver(trainer, name, target)
         trainer.accelerator.wait_for_everyone()
-        folder.agreed("collect the stock files", lambda: self._adopt_early_files(step, target))
+        folder.on_rank_0("collect the stock files", lambda: self._adopt_early_files(step, target))
         is_first = trainer.is_world_process_zero()
         yield files.read(target) if is_first else {}
         if is_first:
@@ -146,7 +134,9 @@ class Overrides:
         if asked is None or not is_ours(path := self.aliases.get(asked, asked)):
             return asked
         if self._unpacked is None or self._unpacked[0] != path:
-            unpacked = self._folder.agreed("unpack the stock files", lambda: self._unpack(path))
+            unpacked = self._output_dir().on_rank_0(
+                "unpack the stock files", lambda: self._unpack(path)
+            )
             self._unpacked = (path, unpacked)
         return self._unpacked[1]
 

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import transformers
@@ -17,22 +17,16 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from ckptd._api import history
 from ckptd._api.checkpointer import Checkpointer, Ticket
 from ckptd._api.load import load_files
-from ckptd._backends.torch.modules.state_dict import _unwrap
+from ckptd._backends.torch.modules.module_walk import unwrap
 from ckptd._backends.torch.optim.optimizers import innermost
 from ckptd._state.rng import RngState
 from ckptd._state.trainable import Trainable
-from ckptd.adapters.transformers import limits as limits
-from ckptd.adapters.transformers import stock_files
-from ckptd.adapters.transformers.output_dir import STATE_FILE, Folder, in_part, is_ours
-from ckptd.adapters.transformers.overrides import FILES_KEY, Overrides, Unused
+from ckptd.adapters.transformers import _compat, limits, stock_files
+from ckptd.adapters.transformers.output_dir import STATE_FILE, OutputDir, is_ours, partial_restore
+from ckptd.adapters.transformers.overrides import FILES_KEY, IgnoredFiles, Overrides
 from ckptd.errors import NotFoundError, UnsupportedError, warn
 
 _ARGUMENTS_FILE = "training_args.json"
-# The keys of the state that each of these stock methods would load.
-_LOADED_BY = {
-    "_load_optimizer_and_scheduler": ("optimizer", "lr_scheduler"),
-    "_load_scaler": ("scaler",),
-}
 
 
 class _HeldRng(RngState):
@@ -47,28 +41,29 @@ class _HeldRng(RngState):
 def _saved_part(wrapped: Any, model: Any = None) -> Any:
     """A PEFT model is saved without its base."""
     is_peft = isinstance(
-        getattr(_unwrap(wrapped if model is None else model), "peft_config", None), dict
+        getattr(unwrap(wrapped if model is None else model), "peft_config", None), dict
     )
     return Trainable(wrapped) if is_peft else wrapped
 
 
 class _Hooks(transformers.TrainerCallback):  # type: ignore[misc]
-    def __init__(self, trainer: "CheckpointMixin") -> None:
+    def __init__(self, trainer: "CheckpointMixin", note_folder: Callable[[int], None]) -> None:
         self._trainer = trainer
+        self._note_folder = note_folder
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._trainer._overrides.note_folder(state.global_step)
+        self._note_folder(state.global_step)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Integrations decide what to upload in on_train_begin, in any order."""
-        if state.global_step == self._trainer._initial_global_step:
+        if state.global_step == _compat.initial_step(self._trainer):
             limits.check_callbacks(self._trainer)
-        self._trainer._overrides.note_folder(state.global_step + 1)
+        self._note_folder(state.global_step + 1)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Between steps, and at the same one on all ranks, so that the resume is exact."""
         if args.enable_jit_checkpoint and self._trainer.checkpointer.should_stop():
-            self._trainer._save_checkpoint(self._trainer.model_wrapped, None)
+            _compat.save_checkpoint(self._trainer)
             self._trainer.checkpointer.wait()
             control.should_training_stop = True
             # If there is time, it is saved again with what the rest of this step changes.
@@ -85,8 +80,8 @@ class _LastBase(transformers.Trainer):  # type: ignore[misc]
         if (path := self._overrides.source(resume_from_checkpoint)) is None:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         elif "_load_from_checkpoint" in self._overrides.loaders or not self.is_in_train:
-            with in_part():
-                self._folder.read(
+            with partial_restore():
+                self._output_dir().read(
                     path, {"model": _saved_part(self.model if model is None else model)}
                 )
 
@@ -117,8 +112,8 @@ class _LastBase(transformers.Trainer):  # type: ignore[misc]
         state = {key: state[key] for key in state.keys() & {"model", "engine"}}
         # A part of the base may have begun to train since. It stays, as in the stock Trainer.
         is_whole = not any(isinstance(each, Trainable) for each in state.values())
-        with in_part():
-            self._folder.read(path, state, strict=is_whole)
+        with partial_restore():
+            self._output_dir().read(path, state, strict=is_whole)
 
 
 class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
@@ -138,7 +133,7 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         self, *args: Any, ckptd_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         self._ckptd_options = limits.checked_options(ckptd_options)
-        self._open_folder: Folder | None = None
+        self._open_output_dir: OutputDir | None = None
         self._rng = _HeldRng()
         self._may_go_back = False
         self._loader: Any = None
@@ -149,35 +144,37 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         self._bests: list[tuple[str, Ticket | None]] = []  # all that have been the best
         super().__init__(*args, **kwargs)
         limits.check_strategy(self)
-        self._overrides = Overrides(self)
+        self._overrides = Overrides(self, self._output_dir)
         if self.args.enable_jit_checkpoint:
             # The stock callback makes the checkpoint's folder itself, on a timer of each rank's.
             stock = self.pop_callback(JITCheckpointCallback)
             stock.on_train_end(self.args, self.state, self.control)  # gives SIGTERM back
-        self.add_callback(_Hooks(self))
+        self.add_callback(_Hooks(self, self._note_folder))
+
+    def _note_folder(self, step: int) -> None:
+        self._overrides.note_folder(step)
 
     def _validate_args(self) -> None:
         limits.check_arguments(self.args)  # before the constructor creates a repository on the hub
         super()._validate_args()
 
-    @property
-    def _folder(self) -> Folder:
-        folder = self._open_folder
+    def _output_dir(self) -> OutputDir:
+        folder = self._open_output_dir
         if folder is not None and folder.directory != os.fspath(self.args.output_dir):
             folder.checkpointer.close()
-        if folder is None or not folder.checkpointer._run.is_open:
-            folder = Folder(os.fspath(self.args.output_dir), self._ckptd_options)
-            self._open_folder = folder
+        if folder is None or not folder.checkpointer.is_open:
+            folder = OutputDir(os.fspath(self.args.output_dir), self._ckptd_options)
+            self._open_output_dir = folder
         return folder
 
     @property
     def checkpointer(self) -> Checkpointer:
         """That of `output_dir`. Its first use, on all ranks, opens it, and `train` closes it."""
-        return self._folder.checkpointer
+        return self._output_dir().checkpointer
 
     def last_checkpoint(self) -> str | None:
         """What `resume_from_checkpoint=True` would start from, or None. Call it on all ranks."""
-        return self._folder.agreed("find the last checkpoint", self._folder.latest)
+        return self._output_dir().on_rank_0("find the last checkpoint", self._output_dir().latest)
 
     def _resolve(self, asked: Any) -> str | None:
         self._may_go_back = asked is True
@@ -190,9 +187,9 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         if not asked:
             return None
         path = os.fspath(asked)
-        self._folder.agreed("check the checkpoint", lambda: self._check_resumable(path))
+        self._output_dir().on_rank_0("check the checkpoint", lambda: self._check_resumable(path))
         if not self._may_go_back:
-            self._folder.warn_if_left_behind(path)
+            self._output_dir().warn_if_left_behind(path)
         return str(path)
 
     @staticmethod
@@ -212,16 +209,16 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         try:
             yield
         except BaseException as error:
-            if self._open_folder is not None:
-                self._open_folder.checkpointer._run.close_after(error)
+            if self._open_output_dir is not None:
+                self._open_output_dir.checkpointer.close_after(error)
             raise
-        if self._open_folder is not None:
-            self._open_folder.checkpointer.close()
+        if self._open_output_dir is not None:
+            self._open_output_dir.checkpointer.close()
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Returns once every checkpoint is durable, and raises if one was lost."""
         limits.check_trial(self.args, args[0] if args else kwargs.get("trial"))
-        self._overrides = Overrides(self)
+        self._overrides = Overrides(self, self._output_dir)
         with self._closing(), self._overrides.active():
             if self.args.enable_jit_checkpoint:
                 self.checkpointer.should_stop()
@@ -281,14 +278,14 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
                 return
             # It would find no folder, or make one where the label is to go.
             self.checkpointer.wait()
-            path = os.path.join(self._folder.directory, label)
+            path = os.path.join(self._output_dir().directory, label)
             if is_first and is_ours(path):  # otherwise the save was lost, which has been reported
                 stock_files.add(path, others | saved, self._overrides.wraps_save)
             self._overrides.note_folder(step)
 
     def _submit(self, step: int, side_files: dict[str, bytes], files: dict[str, Any]) -> str:
         """Returns the label."""
-        folder = self._folder
+        folder = self._output_dir()
         label = folder.label(step)
         self._best_step()
         if is_best := self.state.best_global_step == step:
@@ -338,14 +335,14 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         return position
 
     def _restore(self, path: str) -> str:
-        folder = self._folder
+        folder = self._output_dir()
 
         def has_only_model() -> bool:
             return bool(
                 json.loads(load_files(path).get(_ARGUMENTS_FILE, "{}")).get("save_only_model")
             )
 
-        if only_model := folder.agreed("read the checkpoint's arguments", has_only_model):
+        if only_model := folder.on_rank_0("read the checkpoint's arguments", has_only_model):
             if self.is_deepspeed_enabled:
                 raise UnsupportedError(
                     f"{path} was saved with save_only_model, which DeepSpeed cannot resume from; "
@@ -358,28 +355,28 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
                 "since the Trainer hides them in hooks; choose the optimizer's other form"
             )
         restored = self._restore_state(path, self._state_to_restore(path, only_model))
-        folder.agreed("check the checkpoint", lambda: self._check_resumable(restored))
+        folder.on_rank_0("check the checkpoint", lambda: self._check_resumable(restored))
         return restored
 
     def _state_to_restore(self, path: str, only_model: bool) -> dict[str, Any]:
         state = self._checkpoint_state(only_model)
-        if (keys := self._folder.own_keys(path)) is not None:
+        if (keys := self._output_dir().own_keys(path)) is not None:
             if "ref_model" not in keys:
                 state.pop("ref_model", None)
             if FILES_KEY in keys:
-                state[FILES_KEY] = Unused()
+                state[FILES_KEY] = IgnoredFiles()
         return state
 
     def _restore_state(self, path: str, state: dict[str, Any]) -> str:
         """What an overridden loader is to load is only checked here, and then set back."""
         overrides = self._overrides
-        keys = [key for name in overrides.loaders for key in _LOADED_BY.get(name, ())]
+        keys = [key for name in overrides.loaders for key in _compat.LOADED_BY.get(name, ())]
         self._held_back = {key: state[key] for key in keys if key in state}
         fresh = {key: copy.deepcopy(each.state_dict()) for key, each in self._held_back.items()}
         if overrides.model_source == path:
             del state["model"]
-        with contextlib.nullcontext() if state.keys() & {"model", "engine"} else in_part():
-            restored = self._folder.resume(path, state, self._may_go_back)
+        with contextlib.nullcontext() if state.keys() & {"model", "engine"} else partial_restore():
+            restored = self._output_dir().resume(path, state, self._may_go_back)
         for key, each in self._held_back.items():
             each.load_state_dict(fresh[key])
         overrides.aliases = {path: path if os.path.samefile(path, restored) else restored}
@@ -396,9 +393,9 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         self._load_scaler(path)
 
     def _load_held_back(self, path: str, loader: str) -> None:
-        if state := {k: v for k, v in self._held_back.items() if k in _LOADED_BY[loader]}:
-            with in_part():
-                self._folder.read(path, state)
+        if state := {k: v for k, v in self._held_back.items() if k in _compat.LOADED_BY[loader]}:
+            with partial_restore():
+                self._output_dir().read(path, state)
 
     def _prepare_for_training(self, max_steps: int, dataloader: Any, path: str | None) -> Any:
         prepared = self._prepared or super()._prepare_for_training(max_steps, dataloader, path)
@@ -410,19 +407,19 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
                 self._tokenizer_files.of(self)  # it takes a while, so not in the first save
             self.checkpointer.prepare(self._checkpoint_state(self.args.save_only_model))
             if self.args.save_total_limit:
-                self._folder.warn_of_stock()
+                self._output_dir().warn_of_stock()
         return prepared
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        folder = self._open_folder
-        if folder is None or not folder.checkpointer._run.is_open:
+        folder = self._open_output_dir
+        if folder is None or not folder.checkpointer.is_open:
             return super()._finalize_training(*args, **kwargs)
 
         def settled_best() -> tuple[int | None, str | None]:
             return self._best_step(), self.state.best_model_checkpoint
 
         folder.checkpointer.wait()
-        step, self.state.best_model_checkpoint = folder.agreed("finish saving", settled_best)
+        step, self.state.best_model_checkpoint = folder.on_rank_0("finish saving", settled_best)
         if self._bests and self.state.best_model_checkpoint != self._bests[-1][0]:
             warn(
                 f"the best checkpoint, {self._bests[-1][0]}, was lost; the best that remains is "

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from ckptd._backends.torch.modules.state_dict import _walk
+from ckptd._backends.torch.modules.module_walk import walk
 
 
 def load_scales(root: Module, state: dict[str, Any]) -> set[str]:
@@ -13,7 +13,7 @@ def load_scales(root: Module, state: dict[str, Any]) -> set[str]:
     if (bitsandbytes := sys.modules.get("bitsandbytes")) is None:
         return set()
     taken: set[str] = set()
-    for layer, _, prefix in _walk(root):
+    for layer, _, prefix in walk(root):
         weight = layer._parameters.get("weight")
         if not isinstance(weight, bitsandbytes.nn.Params4bit) or weight.quant_state is None:
             continue

@@ -21,29 +21,30 @@ from torch.optim import Optimizer
 
 from ckptd import errors
 from ckptd._backends.torch.modules import hf_models, pretrained_weights
+from ckptd._backends.torch.modules.handler import ModuleHandler
+from ckptd._backends.torch.modules.module_walk import unwrap
 from ckptd._backends.torch.modules.restore import ModuleRestore
-from ckptd._backends.torch.modules.state_dict import ModuleHandler, _unwrap
 from ckptd._backends.torch.tensors import subclasses
 from ckptd._backends.torch.tensors.dense import PLAIN_TYPES
 from ckptd._backends.torch.tensors.fingerprinting import add, as_numbers, fingerprint
 from ckptd._backends.torch.tensors.sharded import part_of
-from ckptd._restore.matcher import ONLY_LIVE, ONLY_SAVED, Plan
+from ckptd._restore.matcher import ONLY_LIVE, ONLY_SAVED, RestorePlan
 from ckptd._state import names, tree
 from ckptd._state.arrays import TIMEOUT_S, RefusalError, await_pinned, backend_for_tag
-from ckptd._state.handlers import BARE, Located
+from ckptd._state.handlers import BARE, StatefulObject
 from ckptd._state.model_info import Model
 from ckptd._state.shards import RANGE, Part
 from ckptd._state.tree import Mapping, Node, Value
 from ckptd.errors import MismatchError
 
 METADATA_KEY = "%left_out"
-_OTHER_BASE = (
+OTHER_BASE = (
     "it was frozen and not saved, and the live one has other values; resume on the base that the "
     "job started from"
 )
 
 
-class Record(NamedTuple):
+class FrozenWeight(NamedTuple):
     """A parameter that is left out, or this rank's run of its elements."""
 
     form: str  # the whole one's dtype and shape
@@ -57,22 +58,22 @@ class Record(NamedTuple):
 
 
 @dataclass
-class _History:
+class _Baseline:
     """What this process knows of one model, by key."""
 
-    first: dict[str, Record]
+    first: dict[str, FrozenWeight]
     kept: set[str] = field(default_factory=set)  # saved from now on
     changed: set[int] = field(default_factory=set)  # the ids of those kept for their fingerprint
     is_saved: bool = False
 
 
-_histories: weakref.WeakKeyDictionary[Module, _History] = weakref.WeakKeyDictionary()
+_baselines: weakref.WeakKeyDictionary[Module, _Baseline] = weakref.WeakKeyDictionary()
 
 
 def changed_by_hand(root: Module) -> set[int]:
     """The ids of frozen parameters that changed on this rank, and maybe on no other."""
-    history = _histories.get(_unwrap(root))
-    return set() if history is None else history.changed
+    baseline = _baselines.get(unwrap(root))
+    return set() if baseline is None else baseline.changed
 
 
 def _plain_tensors(tensor: Any) -> list[torch.Tensor]:
@@ -101,7 +102,7 @@ def _run_of(part: Part) -> tuple[int, int]:
     return region.offset[0] * math.prod(region.shape[1:]) if count else 0, count
 
 
-def _records(leaves: dict[str, Any]) -> dict[str, Record]:
+def _records(leaves: dict[str, Any]) -> dict[str, FrozenWeight]:
     """Of those that can be left out. A leaf is a tensor, a DTensor or a Part."""
     records, tensors = {}, {}
     for key, leaf in leaves.items():
@@ -113,7 +114,7 @@ def _records(leaves: dict[str, Any]) -> dict[str, Record]:
             if not part.array.is_meta:
                 tensors[id(leaf)] = (start, _plain_tensors(part.array))  # tied keys have one leaf
             form = f"{str(part.array.dtype).removeprefix('torch.')} {list(part.shape)}"
-            records[key] = Record(form, start, count, None)
+            records[key] = FrozenWeight(form, start, count, None)
     await_pinned([tensor for _, inner in tensors.values() for tensor in inner], TIMEOUT_S)
     fingerprints = [
         functools.reduce(torch.add, (fingerprint(tensor, start) for tensor in inner))
@@ -123,7 +124,7 @@ def _records(leaves: dict[str, Any]) -> dict[str, Record]:
     return {k: r._replace(fingerprint=texts.get(id(leaves[k]))) for k, r in records.items()}
 
 
-def _has_changed(first: Record | None, now: Record, is_saved: bool) -> bool:
+def _has_changed(first: FrozenWeight | None, now: FrozenWeight, is_saved: bool) -> bool:
     """Until the first save, a script may still cast, shard or materialise its model."""
     if first is None or first == now:
         return first is None and is_saved
@@ -145,36 +146,36 @@ def _trained(parameters: dict[str, Parameter], optimizers: list[Optimizer]) -> s
     }
 
 
-class Base:
+class FrozenBase:
     """The frozen part of one model. `leaves` has what a save would store for each parameter."""
 
     def __init__(
         self, module: Module, parameters: dict[str, Parameter], leaves: dict[str, Any]
     ) -> None:
-        self._module = _unwrap(module)
+        self._module = unwrap(module)
         self._parameters = parameters
         self._leaves = leaves
-        if self._module not in _histories:
-            _histories[self._module] = _History(_records(leaves))
+        if self._module not in _baselines:
+            _baselines[self._module] = _Baseline(_records(leaves))
             pretrained_weights.beyond_the_base(self._module)  # it reads a file, so not in a save
-        self._history = _histories[self._module]
+        self._baseline = _baselines[self._module]
 
     @staticmethod
     def is_known(module: Module) -> bool:
-        return _unwrap(module) in _histories
+        return unwrap(module) in _baselines
 
-    def left_out(self, optimizers: list[Optimizer]) -> dict[str, Record]:
+    def left_out(self, optimizers: list[Optimizer]) -> dict[str, FrozenWeight]:
         """What a save may leave out now."""
-        history, beyond = self._history, pretrained_weights.beyond_the_base(self._module)
-        history.kept |= _trained(self._parameters, optimizers)
-        history.kept |= {key for key, p in self._parameters.items() if id(p) in beyond}
-        records = _records({k: v for k, v in self._leaves.items() if k not in history.kept})
+        baseline, beyond = self._baseline, pretrained_weights.beyond_the_base(self._module)
+        baseline.kept |= _trained(self._parameters, optimizers)
+        baseline.kept |= {key for key, p in self._parameters.items() if id(p) in beyond}
+        records = _records({k: v for k, v in self._leaves.items() if k not in baseline.kept})
         for key, record in list(records.items()):
-            if _has_changed(history.first.get(key), record, history.is_saved):
-                history.kept.add(key)
-                history.changed.add(id(self._parameters[key]))
+            if _has_changed(baseline.first.get(key), record, baseline.is_saved):
+                baseline.kept.add(key)
+                baseline.changed.add(id(self._parameters[key]))
                 del records[key]
-        history.first, history.is_saved = records, True
+        baseline.first, baseline.is_saved = records, True
         return records
 
     def absent(self, saved_keys: Iterable[str]) -> set[str]:
@@ -183,8 +184,8 @@ class Base:
         return frozen.difference(saved_keys)
 
     def compare(
-        self, absent: set[str], saved: dict[str, Record] | None
-    ) -> tuple[dict[str, str], dict[str, Record], bool]:
+        self, absent: set[str], saved: dict[str, FrozenWeight] | None
+    ) -> tuple[dict[str, str], dict[str, FrozenWeight], bool]:
         """The mismatches by key, the live records, and whether some are of other shards."""
         live = _records({key: self._leaves[key] for key in absent})
         if saved is None:  # a dict that has lost its metadata, or a checkpoint of release 0.1.0
@@ -204,10 +205,12 @@ class Base:
             elif was[:3] != now[:3]:
                 is_due = True
             elif was != now:
-                problems[key] = _OTHER_BASE
+                problems[key] = OTHER_BASE
         return problems, live, is_due
 
-    def match(self, plan: Plan, node: Mapping, path: str) -> tuple[set[str], Callable[[], None]]:
+    def match(
+        self, plan: RestorePlan, node: Mapping, path: str
+    ) -> tuple[set[str], Callable[[], None]]:
         """The keys that the checkpoint has left out, and what to call once it is loaded."""
         absent = self.absent(node.keys)
         problems, live, is_due = self.compare(absent, saved_records(node))
@@ -215,16 +218,16 @@ class Base:
             plan.mismatch(names.join(path, names.component(key, 0)), reason)
         fitting = {key: record for key, record in live.items() if key not in problems}
         plan.left_out[path] = {"is_due": is_due, "records": fitting}
-        return absent, lambda: self.adopt(live)
+        return absent, lambda: self.set_baseline(live)
 
-    def adopt(self, records: dict[str, Record]) -> None:
+    def set_baseline(self, records: dict[str, FrozenWeight]) -> None:
         """After a restore: what the checkpoint held stays in those to come."""
-        history = self._history
-        history.kept |= self._parameters.keys() - records.keys()
-        history.first, history.is_saved = records, True
+        baseline = self._baseline
+        baseline.kept |= self._parameters.keys() - records.keys()
+        baseline.first, baseline.is_saved = records, True
 
 
-def with_records(state: Any, records: dict[str, Record]) -> Any:
+def with_records(state: Any, records: dict[str, FrozenWeight]) -> Any:
     """The state dict without the parameters that are left out."""
     result: Any = OrderedDict((key, item) for key, item in state.items() if key not in records)
     owners = {key.rpartition(".")[0] for key in result}
@@ -234,18 +237,18 @@ def with_records(state: Any, records: dict[str, Record]) -> Any:
     return result
 
 
-def _parse(text: str) -> dict[str, Record]:
-    return {key: Record(*fields) for key, fields in json.loads(text).items()}
+def parse_records(text: str) -> dict[str, FrozenWeight]:
+    return {key: FrozenWeight(*fields) for key, fields in json.loads(text).items()}
 
 
-def saved_records(node: Node) -> dict[str, Record] | None:
+def saved_records(node: Node) -> dict[str, FrozenWeight] | None:
     metadata = node.metadata if isinstance(node, Mapping) else None
     entry = metadata.get(METADATA_KEY) if isinstance(metadata, Mapping) else None
     text = entry.get("records") if isinstance(entry, Mapping) else None
-    return _parse(text.value) if isinstance(text, Value) else None
+    return parse_records(text.value) if isinstance(text, Value) else None
 
 
-def _whole(parts: Iterable[Record]) -> tuple[int, int]:
+def _whole(parts: Iterable[FrozenWeight]) -> tuple[int, int]:
     """The count of elements and the fingerprint. Replicas count once."""
     distinct = {(part.start, part.length): part.number for part in parts}
     return sum(count for _, count in distinct), add(distinct.values())
@@ -261,16 +264,16 @@ def compare_all(trees: Iterable[Node], live_ranks: Iterable[dict[str, Any]]) -> 
     for left_out in live_ranks:
         for path, each in left_out.items():
             for key, fields in each["records"].items():
-                live[path, key].append(Record(*fields))
+                live[path, key].append(FrozenWeight(*fields))
     return [
-        f"{names.show(names.join(path, names.component(key, 0)))}: {_OTHER_BASE}"
+        f"{names.show(names.join(path, names.component(key, 0)))}: {OTHER_BASE}"
         for (path, key), parts in live.items()
         if all(part.fingerprint for part in (*parts, *saved[path, key]))
         and _whole(parts) != _whole(saved[path, key])
     ]
 
 
-def optimizers_among(others: list[Located]) -> list[Optimizer]:
+def optimizers_among(others: list[StatefulObject]) -> list[Optimizer]:
     return [each.value for each in others if isinstance(each.value, Optimizer)]
 
 
@@ -282,31 +285,31 @@ def _detached(state: Any) -> Any:
 
 
 class TrainableHandler(ModuleHandler):
-    last = True
+    postponed = True
 
     def __init__(self) -> None:
         self._optimizers: list[Optimizer] = []
         self._left_out: set[int] = set()
 
     def module(self, target: Any) -> Any:
-        return _unwrap(target.model)
+        return unwrap(target.model)
 
-    def _live_state(self, module: Any) -> Any:
+    def live_state_dict(self, module: Any) -> Any:
         return module.state_dict(keep_vars=True)
 
-    def _needs_values(self, parameter: torch.Tensor) -> bool:
+    def needs_values(self, parameter: torch.Tensor) -> bool:
         return parameter.requires_grad
 
-    def _split(self, target: Any) -> tuple[Any, Base]:
+    def _split(self, target: Any) -> tuple[Any, FrozenBase]:
         state = self._named_state(self.module(target))
         parameters = {key: item for key, item in state.items() if isinstance(item, Parameter)}
-        return state, Base(self.module(target), parameters, parameters)
+        return state, FrozenBase(self.module(target), parameters, parameters)
 
     def note_start(self, target: Any) -> None:
-        if not Base.is_known(self.module(target)):
+        if not FrozenBase.is_known(self.module(target)):
             self._split(target)
 
-    def observe(self, target: Any, others: list[Located]) -> None:
+    def observe(self, target: Any, others: list[StatefulObject]) -> None:
         self._optimizers = optimizers_among(others)
 
     def state(self, target: Any) -> Any:
@@ -325,35 +328,35 @@ class TrainableHandler(ModuleHandler):
         return hf_models.describe(self.module(target), path, self._left_out)
 
     def match(
-        self, plan: Plan, node: Any, facts: dict[str, Any], target: Any, path: str
+        self, plan: RestorePlan, node: Any, metadata: dict[str, Any], target: Any, path: str
     ) -> Callable[[], None]:
         restore = ModuleRestore(plan, self, target, path)
         try:
             state, base = self._split(target)
         except RefusalError:
-            return restore.match(node, facts is BARE)  # which reports it
+            return restore.match(node, metadata is BARE)  # which reports it
         if not isinstance(node, Mapping):
-            return restore.match(node, facts is BARE)
-        node = restore.fit_bare(node, state) if facts is BARE else node
-        absent, adopt = base.match(plan, node, path)
+            return restore.match(node, metadata is BARE)
+        node = restore.fit_bare(node, state) if metadata is BARE else node
+        absent, set_baseline = base.match(plan, node, path)
         template = OrderedDict((key, item) for key, item in state.items() if key not in absent)
         load = restore.match(node, False, _detached(template))
 
-        def load_and_adopt() -> None:
+        def load_and_set_baseline() -> None:
             load()
-            adopt()
+            set_baseline()
 
-        return load_and_adopt
+        return load_and_set_baseline
 
-    def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
+    def load(self, target: Any, state: Any, metadata: dict[str, Any]) -> None:
         live, base = self._split(target)
         absent = base.absent(state)
         text = getattr(state, "_metadata", {}).get(METADATA_KEY, {}).get("records")
-        problems, records, _ = base.compare(absent, None if text is None else _parse(text))
+        problems, records, _ = base.compare(absent, None if text is None else parse_records(text))
         problems |= {key: ONLY_SAVED for key in state if key not in live}
         problems |= {key: ONLY_LIVE for key in live if key not in state and key not in absent}
         if problems:
             listing = errors.listing(f"'{key}': {reason}" for key, reason in problems.items())
             raise MismatchError(f"the state dict does not fit the model:{listing}")
         self.load_keys(target, state, is_whole=False)
-        base.adopt(records)
+        base.set_baseline(records)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch.nn import Module
 
 from ckptd._backends.torch.modules import peft_models
-from ckptd._backends.torch.modules.state_dict import _unwrap, _walk, modules_of
+from ckptd._backends.torch.modules.module_walk import modules_of, unwrap, walk
 from ckptd._state import names
 from ckptd._state.model_info import Model
 
@@ -44,7 +44,7 @@ def _config_text(config: Any, **fields: Any) -> bytes:
 def _describe_pretrained(model: Any, described: Model) -> None:
     if ties := getattr(model, "all_tied_weights_keys", None):
         # After a change to the config, the loader will tie other weights than this model did.
-        described.facts["tied"] = _cached(
+        described.metadata["tied"] = _cached(
             (names.of_type(model), vars(model.config), ties),
             lambda: model.get_expanded_tied_weights_keys(all_submodels=True),
         )
@@ -58,10 +58,10 @@ def _describe_pretrained(model: Any, described: Model) -> None:
 
 
 def _describe_adapter(model: Any, described: Model, left_out: Set[int]) -> None:
-    described.facts["problem"] = "its adapter could not be described when it was saved"
+    described.metadata["problem"] = "its adapter could not be described when it was saved"
     name, tensors = peft_models.active_adapters(model), peft_models.tensors(model, left_out)
     configs = {key: vars(config) for key, config in model.peft_config.items()}
-    described.facts, described.configs = _cached(
+    described.metadata, described.configs = _cached(
         (names.of_type(model), name, configs, tensors),
         lambda: peft_models.describe(model, name, tensors),
     )
@@ -75,7 +75,7 @@ def _described(model: Any, key: str, left_out: Set[int]) -> Model:
         else:
             _describe_pretrained(model, described)
     except Exception as error:  # nothing that only an export needs may fail a save
-        described.caveat = (
+        described.warning = (
             f"{names.show(key)} is saved without all of its config, which an export will lack: "
             f"taking it raised {error!r}"
         )
@@ -98,7 +98,7 @@ def _known_parts(root: Module) -> Iterator[tuple[Any, str]]:
             yield root, ""
             return
     outer: list[tuple[str, type | None]] = []
-    for part, _, prefix in _walk(root) if classes else ():
+    for part, _, prefix in walk(root) if classes else ():
         if isinstance(part, classes):
             kind = None if peft_models.has_adapter(part) else type(part.config)
             if not any(prefix.startswith(p) and k in (kind, None) for p, k in outer):
@@ -107,22 +107,22 @@ def _known_parts(root: Module) -> Iterator[tuple[Any, str]]:
 
 
 def describe(
-    module: Module, key: str, left_out: Set[int] = frozenset(), **facts: Any
+    module: Module, key: str, left_out: Set[int] = frozenset(), **metadata: Any
 ) -> list[Model]:
-    """The module itself with the given facts, and then its parts. Nothing if it has no weights.
+    """The module itself with the given metadata, and then its parts. Nothing if it has no weights.
 
     `left_out` has the ids of the parameters that are not saved.
     """
     if next(module.parameters(), None) is None:
         return []
     if left_out:
-        facts["partial"] = True
+        metadata["partial"] = True
     whole, parts = Model(key), []
-    for part, prefix in _known_parts(_unwrap(module)):
+    for part, prefix in _known_parts(unwrap(module)):
         if prefix:
             parts.append(_described(part, names.join(key, prefix[:-1]), left_out))
-            parts[-1].facts = parts[-1].facts | {"part": True}
+            parts[-1].metadata = parts[-1].metadata | {"part": True}
         else:
             whole = _described(part, key, left_out)
-    whole.facts = whole.facts | facts
+    whole.metadata = whole.metadata | metadata
     return [whole, *parts]

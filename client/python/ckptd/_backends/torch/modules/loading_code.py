@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ckptd._backends.torch.modules.state_dict import _tree, _walk
+from ckptd._backends.torch.modules.module_walk import all_modules, walk
 
 _METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "set_extra_state")
 _LOADER = "_load_from_state_dict"
@@ -46,9 +46,9 @@ def custom_parts(root: Module) -> dict[str, Module]:
 
     That code sees all the keys below the prefix.
     """
-    modules = _tree(root)[0]
+    modules = all_modules(root)[0]
     classes = {cls for cls in set(map(type, modules)) if not _is_known_class(cls)}
     custom = {id(m) for m in modules if type(m) in classes or not _is_known_instance(m)}
     if not custom:
         return {}
-    return {saved: part for part, _, saved in _walk(root) if id(part) in custom}
+    return {saved: part for part, _, saved in walk(root) if id(part) in custom}

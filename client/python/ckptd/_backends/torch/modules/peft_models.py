@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ckptd._backends.torch.modules import pretrained_weights
-from ckptd._backends.torch.modules.state_dict import _walk
+from ckptd._backends.torch.modules.module_walk import walk
 
-Description = tuple[dict[str, Any], dict[str, bytes]]  # the facts and configs of a Model
+Description = tuple[dict[str, Any], dict[str, bytes]]  # the metadata and configs of a Model
 
 
 def _is_wrapper(model: Any) -> bool:
@@ -34,7 +34,7 @@ def tensors(model: Any, left_out: Set[int]) -> dict[str, bool]:
         own = pretrained_weights.beyond_the_base(model)
     return {
         prefix + name: tensor.requires_grad or id(tensor) in own
-        for part, _, prefix in _walk(model)
+        for part, _, prefix in walk(model)
         for name, tensor in (*part._parameters.items(), *part._buffers.items())
         if tensor is not None and name not in part._non_persistent_buffers_set
     }
@@ -54,7 +54,7 @@ def _config_text(model: Any, name: str) -> bytes:
 def _saved_names(model: Any, name: str, trained: dict[str, bool]) -> dict[str, str] | None:
     """By name in the file. None if PEFT would compute a tensor, and not only rename it.
 
-    PEFT is shown stand-ins, since it would gather sharded tensors from the other ranks.
+    PEFT is shown dummies, since it would gather sharded tensors from the other ranks.
     """
     from peft import get_peft_model_state_dict
 
@@ -63,10 +63,10 @@ def _saved_names(model: Any, name: str, trained: dict[str, bool]) -> dict[str, s
         return {"prompt_embeddings": f"prompt_encoder.{name}.embedding.weight"}
     if config.is_prompt_learning or any(hasattr(part, "_tp_info") for part in model.modules()):
         return None
-    stand_ins = {key: torch.empty(0, device="meta") for key in trained}
-    keys = {id(stand_in): key for key, stand_in in stand_ins.items()}
+    dummies = {key: torch.empty(0, device="meta") for key in trained}
+    keys = {id(dummy): key for key, dummy in dummies.items()}
     try:
-        chosen = get_peft_model_state_dict(model, stand_ins, name, save_embedding_layers=False)
+        chosen = get_peft_model_state_dict(model, dummies, name, save_embedding_layers=False)
         saved = {in_file: keys[id(tensor)] for in_file, tensor in chosen.items()}
     except (KeyError, IndexError, RuntimeError, ValueError):
         return None

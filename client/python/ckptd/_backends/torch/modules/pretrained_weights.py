@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.nn import Module, Parameter
 
-from ckptd._backends.torch.modules.state_dict import _walk
+from ckptd._backends.torch.modules.module_walk import walk
 
 # These ways to start an adapter leave the base as it is. The others take a part out of it.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -60,7 +60,7 @@ def _of_adapters(model: Any) -> Iterator[Parameter]:
         getattr(config, "init_lora_weights", True) not in _PLAIN_STARTS
         for config in configs.values()
     )
-    for part, _, prefix in _walk(model):
+    for part, _, prefix in walk(model):
         if changes_base and isinstance(base := part._modules.get("base_layer"), Module):
             yield from base.parameters()
         for name, parameter in part._parameters.items():

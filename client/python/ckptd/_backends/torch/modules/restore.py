@@ -14,11 +14,12 @@ import torch
 from ckptd import errors
 from ckptd._backends.torch.modules import bitsandbytes_layers, key_prefixes
 from ckptd._backends.torch.modules.loading_code import custom_parts
-from ckptd._backends.torch.modules.state_dict import ModuleHandler, _walk
+from ckptd._backends.torch.modules.module_walk import walk
+from ckptd._backends.torch.modules.state_dict import StateDictHandler
 from ckptd._backends.torch.tensors import subclasses
 from ckptd._backends.torch.tensors.sharded import local_tensor
-from ckptd._restore.builder import Maker, below, describe
-from ckptd._restore.matcher import NEW_ARRAYS, ONLY_LIVE, ONLY_SAVED, Plan
+from ckptd._restore.builder import Maker, child_path, describe
+from ckptd._restore.matcher import NEW_ARRAYS, ONLY_LIVE, ONLY_SAVED, RestorePlan
 from ckptd._state import arrays, live_state, names
 from ckptd._state.arrays import RefusalError
 from ckptd._state.tree import Array, Mapping, Node, Typed
@@ -62,7 +63,9 @@ def _take_attributes(wrapper: Any, saved: Any) -> None:
 
 
 class ModuleRestore:
-    def __init__(self, plan: Plan, handler: ModuleHandler, target: Any, path: str) -> None:
+    def __init__(
+        self, plan: RestorePlan, handler: StateDictHandler, target: Any, path: str
+    ) -> None:
         self._plan = plan
         self._handler = handler
         self._target = target
@@ -89,7 +92,7 @@ class ModuleRestore:
         if is_bare:
             node = self.fit_bare(node, self._template)
         for position, (key, item) in enumerate(zip(node.keys, node.items, strict=True)):
-            self._match_key(key, item, below(self._path, key, position, item))
+            self._match_key(key, item, child_path(self._path, key, position, item))
         for position, key in enumerate(self._template):
             if not (key in self._makers or key in self._implied or self._is_custom(key)):
                 plan.mismatch(names.join(self._path, names.component(key, position)), ONLY_LIVE)
@@ -107,7 +110,7 @@ class ModuleRestore:
         """A bare state dict may have wrappers' prefixes, or name a tied tensor only once."""
         if template.keys() == set(node.keys):
             return node
-        prefixes = {prefix for _, _, prefix in _walk(self._module)}
+        prefixes = {prefix for _, _, prefix in walk(self._module)}
         node = key_prefixes.unwrapped(node, template, prefixes)
         saved = set(node.keys)
         ties: dict[int, list[str]] = {}
@@ -159,7 +162,7 @@ class ModuleRestore:
             return
         if (saved := metadata()) is not None:
             state._metadata = saved
-        if not (problems := self._hand_over(state)):
+        if not (problems := self._load_state_dict(state)):
             return
         listing = errors.listing(problems)
         if self._plan.strict:
@@ -167,12 +170,12 @@ class ModuleRestore:
         warn(f"only part of {names.show(self._path)} was restored:{listing}")
 
     def _live_tensors(self, keys: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        for part, _, prefix in _walk(self._module):
+        for part, _, prefix in walk(self._module):
             for name, tensor in (*part._parameters.items(), *part._buffers.items()):
                 if tensor is not None and prefix + name in keys:
                     yield prefix + name, tensor
 
-    def _hand_over(self, state: Any) -> list[str]:
+    def _load_state_dict(self, state: Any) -> list[str]:
         """What the module did not take. Its code may change the dict, so it gets a copy."""
         given: Any = OrderedDict(state)
         vars(given).update(vars(state))

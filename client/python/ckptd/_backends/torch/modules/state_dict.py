@@ -2,28 +2,22 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from ckptd._backends.torch.modules.module_walk import (
+    UNNAMED_CHILDREN,
+    all_modules,
+    unwrap,
+    walk,
+    wrapped_child,
+)
 from ckptd._backends.torch.tensors.dense import check_gathered, has_zero_marks
 from ckptd._backends.torch.tensors.torch_types import copy_sparse
 from ckptd._state.arrays import RefusalError
-from ckptd._state.handlers import BARE, Handler
-from ckptd._state.model_info import Model
-
-_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-# The wrappers that hold these children take their names out of the keys themselves.
-_UNNAMED_CHILDREN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-
-
-def _wrapped_child(module: Module) -> str | None:
-    if isinstance(module, _PARALLEL):
-        return "module"
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    return "_orig_mod" if frames and isinstance(module, frames.OptimizedModule) else None
+from ckptd._state.handlers import Handler
 
 
 def _refuse_fsdp1(module: Module, key: str) -> None:
@@ -36,59 +30,14 @@ def _refuse_fsdp1(module: Module, key: str) -> None:
         )
 
 
-def _unwrap(module: Any) -> Any:
-    while (child := _wrapped_child(module)) is not None and len(module._modules) == 1:
-        module = module._modules[child]
-    return module
-
-
-def _walk(root: Module) -> Iterator[tuple[Module, str, str]]:
-    """Each module in a state dict's order, with its prefix as it is and as it is saved."""
-    stack: list[tuple[Module, str, str, tuple[int, ...]]] = [(root, "", "", ())]
-    while stack:
-        module, live, saved, ancestors = stack.pop()
-        if id(module) in ancestors:
-            reason = "it is a module that contains itself; refer to a parent through a weakref"
-            raise RefusalError(reason, saved[:-1])
-        yield module, live, saved
-        ancestors = (*ancestors, id(module))
-        wrapped = _wrapped_child(module) if module._modules else None
-        for name, child in reversed(module._modules.items()):
-            if child is not None:
-                hidden = name == wrapped or name in _UNNAMED_CHILDREN
-                prefix = saved if hidden else f"{saved}{name}."
-                stack.append((child, f"{live}{name}.", prefix, ancestors))
-
-
-def _tree(root: Module) -> tuple[list[Any], bool]:
-    """Its modules in any order, and whether any is reached twice. It is quicker than `_walk`."""
-    found, seen, repeats = [root], {id(root), id(None)}, False
-    for module in found:
-        if children := module._modules:
-            for child in children.values():
-                if id(child) in seen:
-                    repeats |= child is not None
-                else:
-                    seen.add(id(child))
-                    found.append(child)  # type: ignore[arg-type]
-    return found, repeats
-
-
-def modules_of(root: Module, classes: tuple[type, ...]) -> list[Any]:
-    """Those of `root.modules()` that are of these classes, in any order."""
-    modules = _tree(root)[0]
-    wanted = {cls for cls in set(map(type, modules)) if issubclass(cls, classes)}
-    return [module for module in modules if type(module) in wanted]
-
-
 def _is_ordinary(root: Module) -> bool:
     """Whether it is a tree with no wrapper in it, and no parameter that a framework has marked."""
-    modules, repeats = _tree(root)
+    modules, repeats = all_modules(root)
     parents = [module for module in modules if module._modules]
     return not (
         repeats
-        or any(map(_wrapped_child, {type(module): module for module in parents}.values()))
-        or any(name in module._modules for name in _UNNAMED_CHILDREN for module in parents)
+        or any(map(wrapped_child, {type(module): module for module in parents}.values()))
+        or any(name in module._modules for name in UNNAMED_CHILDREN for module in parents)
         or any(
             parameter is not None and has_zero_marks(parameter)
             for module in modules
@@ -100,7 +49,7 @@ def _is_ordinary(root: Module) -> bool:
 def _key_prefixes(prefixes: dict[str, str]) -> dict[str, str]:
     """The saved prefix for each one that the live keys have."""
     return {
-        "".join(f"{name}." for name in live.split(".")[:-1] if name not in _UNNAMED_CHILDREN): saved
+        "".join(f"{name}." for name in live.split(".")[:-1] if name not in UNNAMED_CHILDREN): saved
         for live, saved in prefixes.items()
     }
 
@@ -144,35 +93,35 @@ def _resize_sparse(module: Module, state: Any) -> None:
                 copy_sparse(live, state[key])
 
 
-class ModuleHandler(Handler):
-    order = 0
+class StateDictHandler(Handler):
+    """Takes and loads a module's state dict under its saved keys."""
 
     def module(self, target: Any) -> Any:
-        return _unwrap(target)
+        return unwrap(target)
 
-    def _live_state(self, module: Any) -> Any:
+    def live_state_dict(self, module: Any) -> Any:
         return module.state_dict()
 
-    def _needs_values(self, parameter: torch.Tensor) -> bool:
+    def needs_values(self, parameter: torch.Tensor) -> bool:
         return True
 
-    def _prefixes(self, module: Module) -> dict[str, str] | None:
+    def saved_prefixes(self, module: Module) -> dict[str, str] | None:
         """None if no part is wrapped. A state dict hides ZeRO's marks, so they are sought here."""
         if _is_ordinary(module):
             return None
         prefixes, wrapped = {}, False
-        for part, live, saved in _walk(module):
+        for part, live, saved in walk(module):
             prefixes[live] = saved
             wrapped |= live != saved
             if "_fsdp_wrapped_module" in part._modules:
                 _refuse_fsdp1(part, saved[:-1])
             for name, parameter in part._parameters.items():
-                if parameter is not None and self._needs_values(parameter):
+                if parameter is not None and self.needs_values(parameter):
                     check_gathered(parameter, saved + name)
         return prefixes if wrapped else None
 
     def _named_state(self, module: Module) -> Any:
-        prefixes, state = self._prefixes(module), self._live_state(module)
+        prefixes, state = self.saved_prefixes(module), self.live_state_dict(module)
         if prefixes is None:
             return state
         keys = {saved: live for live, saved in _saved_keys(state, prefixes).items()}
@@ -186,25 +135,13 @@ class ModuleHandler(Handler):
     def template(self, target: Any) -> Any:
         return self.state(target)
 
-    def models(self, target: Any, path: str) -> list[Model]:
-        from ckptd._backends.torch.modules import hf_models
-
-        return hf_models.describe(self.module(target), path)
-
-    def match(
-        self, plan: Any, node: Any, facts: dict[str, Any], target: Any, path: str
-    ) -> Callable[[], None]:
-        from ckptd._backends.torch.modules.restore import ModuleRestore
-
-        return ModuleRestore(plan, self, target, path).match(node, is_bare=facts is BARE)
-
     def load_keys(self, target: Any, state: Any, is_whole: bool) -> tuple[list[str], list[str]]:
         """Hand a state to the module. Returns the saved keys that it missed, and did not take."""
         module = self.module(target)
-        prefixes = self._prefixes(module)
+        prefixes = self.saved_prefixes(module)
         in_keys = _key_prefixes(prefixes or {})
         if prefixes is not None:
-            known = {s: k for k, s in _saved_keys(self._live_state(module), prefixes).items()}
+            known = {s: k for k, s in _saved_keys(self.live_state_dict(module), prefixes).items()}
             to_live = {saved: live for live, saved in in_keys.items()}
             keys = {known.get(key) or _saved_key(key, to_live): key for key in state}
             state = _renamed(state, keys, prefixes)

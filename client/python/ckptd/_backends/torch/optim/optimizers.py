@@ -1,4 +1,4 @@
-"""torch's optimizers, schedulers and loss scalers, and the choice of a handler for its objects."""
+"""torch's optimizers."""
 
 import contextlib
 import sys
@@ -8,19 +8,16 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from ckptd._backends.torch.data_loaders import LoaderHandler
+from ckptd._backends.torch.modules.handler import ModuleHandler
 from ckptd._backends.torch.modules.loading_code import custom_parts
-from ckptd._backends.torch.modules.state_dict import ModuleHandler
 from ckptd._backends.torch.optim import parameter_order
 from ckptd._backends.torch.tensors.dense import PLAIN_TYPES
 from ckptd._backends.torch.tensors.sharded import is_dtensor, local_tensor, placed_like
 from ckptd._backends.torch.tensors.subclasses import OwnShard, quantized_shards
 from ckptd._state import names
 from ckptd._state.arrays import Placement, RefusalError
-from ckptd._state.handlers import BARE, Handler, Located
-from ckptd._state.trainable import Trainable
+from ckptd._state.handlers import BARE, Handler, StatefulObject
 from ckptd._state.tree import Array, Mapping, Node, Sequence
 from ckptd.errors import MismatchError, warn
 
@@ -124,7 +121,7 @@ def _moment_shapes(state: Node | None) -> Iterator[tuple[Any, list[int]]]:
                 yield number, list(moment.entry.shape)
 
 
-def _misfits(optimizer: Optimizer, saved_shapes: dict[int, Any]) -> dict[int, str]:
+def _shape_mismatches(optimizer: Optimizer, saved_shapes: dict[int, Any]) -> dict[int, str]:
     """What is wrong with each parameter that has another shape, by its id."""
     return {
         id(parameter): f"parameter {number} was saved with shape {saved}, but is {live}"
@@ -148,17 +145,17 @@ def _undo_casts(optimizer: Optimizer, state: Any) -> None:
 
 class OptimizerHandler(Handler):
     order = 1
-    last = True  # its parameters are named after the modules that hold them
-    late_state = "state"
+    postponed = True  # its parameters are named after the modules that hold them
+    lazy_state_key = "state"
 
     def __init__(self) -> None:
-        self._others: list[Located] = []
+        self._others: list[StatefulObject] = []
 
     def _stepping(self, target: Any) -> Any:
         """The optimizer whose state is saved."""
         return target
 
-    def observe(self, target: Any, others: list[Located]) -> None:
+    def observe(self, target: Any, others: list[StatefulObject]) -> None:
         self._others = others
 
     def state(self, target: Any) -> Any:
@@ -176,7 +173,7 @@ class OptimizerHandler(Handler):
                 state["state"] |= {number: own} if own else {}
         return state
 
-    def facts(self, target: Any) -> dict[str, Any]:
+    def metadata(self, target: Any) -> dict[str, Any]:
         return {
             "optimizer": type(innermost(target)).__name__,
             "groups": [list(map(_shape, group["params"])) for group in target.param_groups],
@@ -185,25 +182,25 @@ class OptimizerHandler(Handler):
             "sharded": any(map(is_dtensor, _parameters(target))),
         }
 
-    def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
+    def conflicts(self, target: Any, metadata: dict[str, Any]) -> list[str]:
         live = type(innermost(target)).__name__
-        if (name := facts.get("optimizer", live)) != live:
+        if (name := metadata.get("optimizer", live)) != live:
             return [f"saved from {name}, but the live optimizer is {live}"]
         return []
 
-    def _saved_shapes(self, node: Any, facts: dict[str, Any], target: Any) -> dict[int, Any]:
+    def _saved_shapes(self, node: Any, metadata: dict[str, Any], target: Any) -> dict[int, Any]:
         """By each parameter's live number, to which this brings the node's numbers too.
 
         Raises RefusalError if the parameters are not those that were saved.
         """
         groups, inner = _saved_groups(node), innermost(target)
         is_torchs = type(inner).__module__.startswith("torch.optim.")
-        if groups is None and facts is BARE and is_torchs:
+        if groups is None and metadata is BARE and is_torchs:
             raise RefusalError("the saved dict is not an optimizer's state")
         live_sizes = [len(group["params"]) for group in target.param_groups]
         sizes = (
-            list(map(len, facts["groups"]))
-            if "groups" in facts
+            list(map(len, metadata["groups"]))
+            if "groups" in metadata
             else groups and _group_sizes(groups)
         )
         if sizes != live_sizes:
@@ -212,51 +209,53 @@ class OptimizerHandler(Handler):
             raise RefusalError(
                 f"saved with groups of {sizes} parameters, but live with {live_sizes}"
             )
-        shapes = dict(enumerate(shape for group in facts.get("groups", ()) for shape in group))
-        if facts is BARE and is_torchs:
+        shapes = dict(enumerate(shape for group in metadata.get("groups", ()) for shape in group))
+        if metadata is BARE and is_torchs:
             shapes = dict(_moment_shapes(node.get("state")))
         paths = parameter_order.key_paths(target, self._others)
-        positions = parameter_order.saved_positions(inner, groups or [], facts.get("names"), paths)
+        positions = parameter_order.saved_positions(
+            inner, groups or [], metadata.get("names"), paths
+        )
         if positions is None:
             return shapes
         assert groups is not None
         parameter_order.renumber(node, groups, positions)
         return {new: shapes.get(old) for new, old in enumerate(positions)}
 
-    def _unsettled(self) -> set[int]:
+    def _resizable_parameters(self) -> set[int]:
         """The parameters that their modules' own loading code may yet give another shape."""
         modules = [h.module(v) for h, v, _ in self._others if isinstance(h, ModuleHandler)]
         parts = [part for module in modules for part in custom_parts(module).values()]
         return {id(parameter) for part in parts for parameter in part.parameters()}
 
     def match(
-        self, plan: Any, node: Any, facts: dict[str, Any], target: Any, path: str
+        self, plan: Any, node: Any, metadata: dict[str, Any], target: Any, path: str
     ) -> Callable[[], None]:
         try:
-            shapes = self._saved_shapes(node, facts, target)
+            shapes = self._saved_shapes(node, metadata, target)
         except RefusalError as refusal:
             plan.mismatch(path, refusal)
             return lambda: None
-        misfits = _misfits(target, shapes)
-        unsettled = self._unsettled() if misfits else set()
-        if reasons := [reason for key, reason in misfits.items() if key not in unsettled]:
+        mismatches = _shape_mismatches(target, shapes)
+        resizable = self._resizable_parameters() if mismatches else set()
+        if reasons := [reason for key, reason in mismatches.items() if key not in resizable]:
             for reason in reasons:
                 plan.mismatch(path, reason)
             return lambda: None
         stepping = self._stepping(target)
-        borrows, keeps_plain = loads_plainly(stepping), bool(facts.get("sharded"))
+        in_place, keeps_plain = loads_plainly(stepping), bool(metadata.get("sharded"))
         if _saved_groups(node) is not None:
             state = dict(zip(node.get("state").keys, node.get("state").items, strict=True))
             for number, parameter in enumerate(_parameters(stepping)):
                 if number in state:
-                    plan.place(state[number], Placement(borrows, parameter, keeps_plain))
-        if borrows:
+                    plan.place(state[number], Placement(in_place, parameter, keeps_plain))
+        if in_place:
             plan.replaced.append(path)
-        make = plan.build_for(self, node, target, path, Placement(borrows))
+        make = plan.build_for(self, node, target, path, Placement(in_place))
 
         def load() -> None:
-            if not (late := list(_misfits(target, shapes).values()) if misfits else []):
-                self.load(target, make(), facts)
+            if not (late := list(_shape_mismatches(target, shapes).values()) if mismatches else []):
+                self.load(target, make(), metadata)
             elif plan.strict:
                 raise MismatchError(f"the checkpoint does not fit {names.show(path)}: {late[0]}")
             else:
@@ -275,13 +274,13 @@ class OptimizerHandler(Handler):
                     total += moments * _local_bytes(parameter) + (moments + 1) * _BYTES_PER_ENTRY
         return total
 
-    def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
+    def load(self, target: Any, state: Any, metadata: dict[str, Any]) -> None:
         optimizer = self._stepping(target)
         maker = type(innermost(optimizer)).__module__
-        if facts is BARE:
+        if metadata is BARE:
             follows = maker.startswith("torch.optim.")
         else:  # bitsandbytes makes each parameter row-major before it steps
-            follows = facts.get("strides") != _strides(target) and "bitsandbytes." not in maker
+            follows = metadata.get("strides") != _strides(target) and "bitsandbytes." not in maker
         with _preserve_dtypes():
             optimizer.load_state_dict(state)
         if loads_plainly(optimizer):
@@ -309,74 +308,28 @@ class ZeroRedundancyHandler(OptimizerHandler):
         zero._sync_param_groups(zero.param_groups, zero.optim.param_groups)
         return zero.optim.state_dict()
 
-    def facts(self, target: Any) -> dict[str, Any]:
+    def metadata(self, target: Any) -> dict[str, Any]:
         numbers = {id(parameter): i for i, parameter in enumerate(_parameters(target))}
         share = [numbers[id(p)] for p in _parameters(zero_redundancy(target).optim)]
-        return {**super().facts(target), "share": share}
+        return {**super().metadata(target), "share": share}
 
-    def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
-        conflicts = super().conflicts(target, facts)
-        if not conflicts and facts.get("share") != self.facts(target)["share"]:
+    def conflicts(self, target: Any, metadata: dict[str, Any]) -> list[str]:
+        conflicts = super().conflicts(target, metadata)
+        if not conflicts and metadata.get("share") != self.metadata(target)["share"]:
             return ["a ZeroRedundancyOptimizer is restored only on as many ranks as saved it"]
         return conflicts
 
-    def _saved_shapes(self, node: Any, facts: dict[str, Any], target: Any) -> dict[int, Any]:
-        if facts is BARE:
+    def _saved_shapes(self, node: Any, metadata: dict[str, Any], target: Any) -> dict[int, Any]:
+        if metadata is BARE:
             raise RefusalError(
                 "saved as a dict; read it with ckptd.load, and pass it to load_state_dict"
             )
-        return super()._saved_shapes(node, facts, target)
+        return super()._saved_shapes(node, metadata, target)
 
     def future_bytes(self, target: Any) -> int:
         return super().future_bytes(zero_redundancy(target).optim)
 
-    def load(self, target: Any, state: Any, facts: dict[str, Any]) -> None:
+    def load(self, target: Any, state: Any, metadata: dict[str, Any]) -> None:
         zero = zero_redundancy(target)
-        super().load(target, state, facts)
+        super().load(target, state, metadata)
         zero._sync_param_groups(zero.optim.param_groups, zero.param_groups)
-
-
-def _scheduler(value: object) -> LRScheduler | None:
-    """The value, or what it wraps if it is Accelerate's."""
-    if str(type(value).__module__).startswith("accelerate."):
-        value = getattr(value, "scheduler", None)
-    return value if isinstance(value, LRScheduler) else None
-
-
-class SchedulerHandler(Handler):
-    """A scheduler takes any dict for its attributes, so it would not refuse another kind's."""
-
-    def facts(self, target: Any) -> dict[str, Any]:
-        return {"scheduler": type(_scheduler(target)).__name__}
-
-    def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
-        live = self.facts(target)["scheduler"]
-        if (name := facts.get("scheduler", live)) != live:
-            return [f"saved from {name}, but the live scheduler is {live}"]
-        return []
-
-
-class ScalerHandler(Handler):
-    def facts(self, target: Any) -> dict[str, Any]:
-        return {"enabled": target.is_enabled()}
-
-    def conflicts(self, target: Any, facts: dict[str, Any]) -> list[str]:
-        if target.is_enabled() and not facts.get("enabled", True):
-            return ["saved from a disabled GradScaler, but the live one is enabled"]
-        return []
-
-
-def handler_for(value: object) -> Handler | None:
-    if isinstance(value, torch.nn.Module):
-        return ModuleHandler()
-    if isinstance(value, Optimizer):
-        return OptimizerHandler() if zero_redundancy(value) is None else ZeroRedundancyHandler()
-    if isinstance(value, Trainable):
-        from ckptd._backends.torch.modules.frozen_base import TrainableHandler
-
-        return TrainableHandler()
-    if isinstance(value, torch.utils.data.DataLoader):
-        return LoaderHandler()
-    if isinstance(value, torch.amp.GradScaler):
-        return ScalerHandler()
-    return None if _scheduler(value) is None else SchedulerHandler()

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ckptd._backends.torch.modules.handler import ModuleHandler
 from ckptd._backends.torch.modules.key_prefixes import without_wrappers
-from ckptd._backends.torch.modules.state_dict import ModuleHandler, _walk
+from ckptd._backends.torch.modules.module_walk import walk
 from ckptd._state import names
 from ckptd._state.arrays import RefusalError
-from ckptd._state.handlers import Located
+from ckptd._state.handlers import StatefulObject
 from ckptd._state.tree import Mapping, Sequence, Value
 
 Names = list[str | None]
@@ -22,7 +23,7 @@ _REMEDY = "give the optimizer its parameters in the order in which it had them"
 _cache: weakref.WeakKeyDictionary[Optimizer, tuple[Any, Names]] = weakref.WeakKeyDictionary()
 
 
-def key_paths(optimizer: Optimizer, others: list[Located]) -> Names:
+def key_paths(optimizer: Optimizer, others: list[StatefulObject]) -> Names:
     """Where each parameter is in the modules of the state, if it is in one."""
     parameters = [id(p) for group in optimizer.param_groups for p in group["params"]]
     modules = [(h.module(v), path) for h, v, path in others if isinstance(h, ModuleHandler)]
@@ -30,7 +31,7 @@ def key_paths(optimizer: Optimizer, others: list[Located]) -> Names:
     if (cached := _cache.get(optimizer)) is None or cached[0] != inputs:
         found: dict[int, str] = {}
         for module, path in sorted(modules, key=lambda pair: pair[1]):
-            for part, _, prefix in _walk(module):
+            for part, _, prefix in walk(module):
                 for name, parameter in part._parameters.items():
                     found.setdefault(id(parameter), names.join(path, prefix + name))
         cached = _cache[optimizer] = (inputs, [found.get(each) for each in parameters])

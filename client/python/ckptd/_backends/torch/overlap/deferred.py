@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ckptd._backends.torch.modules.state_dict import modules_of
+from ckptd._backends.torch.modules.module_walk import modules_of
 from ckptd._backends.torch.optim.optimizers import innermost, zero_redundancy
 from ckptd._backends.torch.overlap.aliases import aliased
 from ckptd._backends.torch.overlap.samples import SMALLEST_BYTES, Samples

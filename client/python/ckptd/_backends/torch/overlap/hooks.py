@@ -66,11 +66,11 @@ def _replace(cls: type, name: str, guard: object) -> None:
     _undo.callback(restore)
 
 
-def _guarded(stock: Callable[..., Any]) -> Any:
-    @functools.wraps(stock)
+def _guarded(original: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
     def guarded(owner: Any, *args: Any, **kwargs: Any) -> Any:
         fence_users(owner)
-        return stock(owner, *args, **kwargs)
+        return original(owner, *args, **kwargs)
 
     return guarded
 
@@ -82,13 +82,13 @@ def _untraced(function: Callable[..., Any]) -> Any:
 
 def _guard_data() -> None:
     """A write through `.data` moves no version counter, so the fence comes before the alias."""
-    stock: Any = torch.Tensor.data
+    original: Any = torch.Tensor.data
 
     def data(tensor: torch.Tensor) -> Any:
         fence_users(tensor)
-        return stock.__get__(tensor)
+        return original.__get__(tensor)
 
-    _replace(torch.Tensor, "data", property(_untraced(data), stock.__set__))
+    _replace(torch.Tensor, "data", property(_untraced(data), original.__set__))
 
 
 def install() -> None:

@@ -169,7 +169,7 @@ def _own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 class TorchBackend(Backend):
     tag = "tensor"
 
-    def adopt(self, value: Any) -> Any:
+    def as_array(self, value: Any) -> Any:
         if type(value) in PLAIN_TYPES or (part := part_of(value)) is None:
             return value
         return part.array
@@ -286,7 +286,7 @@ class TorchBackend(Backend):
             for element, *place in places
         ]
 
-    def home(self, was_on_cuda: bool, counterpart: Any, beside: Any) -> Any:
+    def device_for(self, was_on_cuda: bool, counterpart: Any, beside: Any) -> Any:
         if counterpart is not None and 0 not in (_shape(counterpart) or ()):
             return counterpart.device if counterpart.is_cuda else "cpu"
         if was_on_cuda and beside is not None:
@@ -337,3 +337,6 @@ class TorchBackend(Backend):
         except (TypeError, RuntimeError):  # older releases take one at a time
             for array in tracked:
                 torch.autograd.graph.increment_version(array)
+
+
+BACKEND = TorchBackend()

@@ -169,7 +169,7 @@ def _build_wrapper_shard(
     builder: Any, node: Typed, cls: Any, counterpart: Any, path: str
 ) -> Callable[[], Any] | None:
     assert isinstance(node.state, Mapping)
-    shape, inner = builder.key(node.state.get("shape")), node.state.get("tensors")
+    shape, inner = builder.inline_value(node.state.get("shape")), node.state.get("tensors")
     if (reference := _reference(builder, counterpart, shape)) is None or cls is None:
         return None
     outer = part_of(reference)
@@ -205,7 +205,7 @@ def _build_own_shard(
     builder: Any, node: Typed, cls: Any, counterpart: Any, path: str
 ) -> Callable[[], Any] | None:
     assert isinstance(node.state, Mapping)
-    shape, boxes = (builder.key(node.state.get(key)) for key in ("shape", "boxes"))
+    shape, boxes = (builder.inline_value(node.state.get(key)) for key in ("shape", "boxes"))
     if (reference := _reference(builder, counterpart, shape)) is None:
         return None
     if _encode_own_shard(reference)["boxes"] != boxes:
@@ -278,9 +278,9 @@ WRAPPER = Kind(
     _refill_wrapper,
     "strict",
     named=True,
-    settled=("context", "shape"),
+    fixed_parts=("context", "shape"),
     class_of=lambda tensor: type(local_tensor(tensor)),
-    admits=lambda cls: hasattr(cls, "__tensor_unflatten__"),
+    accepts_class=lambda cls: hasattr(cls, "__tensor_unflatten__"),
     build_shard=_build_wrapper_shard,
 )
 OPAQUE = Kind(
@@ -290,8 +290,8 @@ OPAQUE = Kind(
     _refill_opaque,
     "strict",
     named=True,
-    settled=("dtype", "shape"),
-    admits=_is_tensor_class,
+    fixed_parts=("dtype", "shape"),
+    accepts_class=_is_tensor_class,
 )
 SUBCLASS = Kind(
     "torch.subclass",
@@ -300,7 +300,7 @@ SUBCLASS = Kind(
     _refill_subclass,
     "strict",
     named=True,
-    admits=_is_tensor_class,
+    accepts_class=_is_tensor_class,
 )
 _OWN_SHARD = Kind(
     "torch.own_shard",
@@ -310,7 +310,7 @@ _OWN_SHARD = Kind(
     "strict",
     named=True,
     class_of=lambda value: type(value.tensor if isinstance(value, OwnShard) else value),
-    settled=("shape", "boxes"),
+    fixed_parts=("shape", "boxes"),
     build_shard=_build_own_shard,
 )
 KINDS = (WRAPPER, OPAQUE, SUBCLASS, _OWN_SHARD)

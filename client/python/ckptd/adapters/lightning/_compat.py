@@ -1,4 +1,4 @@
-"""Wraps the methods in which Lightning goes round its checkpoint plug-in.
+"""All that this adapter uses of Lightning's private API: wrappers around some of its methods.
 
 Lightning tells a plug-in nothing of its Trainer, and looks at the disk itself to choose names, to
 link `last.ckpt` and to find the checkpoint to resume. Each wrapper leaves the method as it is for
@@ -14,20 +14,18 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ckptd._state import registry
+from ckptd.adapters.lightning.open_runs import OpenRuns, load_any
+from ckptd.adapters.lightning.paths import MARKER_FILE
 from ckptd.adapters.lightning.pickles import check_arguments
 from ckptd.errors import LockedError, StorageError, UnsupportedError
 
-if TYPE_CHECKING:
-    from ckptd.adapters.lightning.plugin import CheckpointIO
+Method = Callable[..., Any]
 
-Stock = Callable[..., Any]
-
-MARK = "lightning.json"  # a side file of every checkpoint that the plug-in saves
 
 # Each import name is a copy of the code, with classes of its own.
 _FABRIC_OF = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
@@ -48,7 +46,7 @@ def _is_a(value: Any, *class_names: str) -> bool:
     return any(cls.__name__ in class_names for cls in type(value).__mro__)
 
 
-def _set_up(plugin_class: type, stock: Stock, connector: Any) -> None:
+def _set_up(plugin_class: type, original: Method, connector: Any) -> None:
     plugin, strategy = connector.checkpoint_io, connector.strategy
     if isinstance(getattr(plugin, "checkpoint_io", None), plugin_class):
         raise UnsupportedError(
@@ -63,8 +61,10 @@ def _set_up(plugin_class: type, stock: Stock, connector: Any) -> None:
                 "optimizer with a ckptd.Checkpointer on every rank"
             )
         # A Trainer's saves are in the background only in its loops, whose end waits for them.
-        connector.checkpoint_io._in_background = not _is_a(connector, "_AcceleratorConnector")
-    stock(connector)
+        connector.checkpoint_io.open_runs.in_background = not _is_a(
+            connector, "_AcceleratorConnector"
+        )
+    original(connector)
 
 
 def _savers(trainer: Any) -> list[Any]:
@@ -74,7 +74,7 @@ def _savers(trainer: Any) -> list[Any]:
     return [each for each in found if each.save_top_k or each.save_last or each.save_on_exception]
 
 
-def _check_fit(plugin: "CheckpointIO", trainer: Any) -> None:
+def _check_fit(runs: OpenRuns, trainer: Any) -> None:
     """Refuse now what would otherwise fail, or do nothing, at the first save."""
     for saver in _savers(trainer):
         if "://" in str(saver.dirpath).removeprefix("file://"):
@@ -95,103 +95,101 @@ def _check_fit(plugin: "CheckpointIO", trainer: Any) -> None:
                 )
         for owner in filter(None, (trainer.lightning_module, trainer.datamodule)):
             if isinstance(owner.hparams, dict):
-                plugin._check_savable({owner.CHECKPOINT_HYPER_PARAMS_KEY: dict(owner.hparams)})
+                runs.check_savable({owner.CHECKPOINT_HYPER_PARAMS_KEY: dict(owner.hparams)})
 
 
 def _parse_ckpt_path(
-    plugin: "CheckpointIO", stock: Stock, connector: Any, fn: Any, path: Any, **given: Any
+    runs: OpenRuns, original: Method, connector: Any, fn: Any, path: Any, **given: Any
 ) -> Any:
     """The path for "last" is looked up in `_restore`, once the ranks know each other."""
-    return path if path == "last" else stock(connector, fn, path, **given)
+    return path if path == "last" else original(connector, fn, path, **given)
 
 
 def _restore(
-    plugin: "CheckpointIO", stock: Stock, connector: Any, path: Any = None, *rest: Any, **more: Any
+    runs: OpenRuns, original: Method, connector: Any, path: Any = None, *rest: Any, **more: Any
 ) -> None:
     trainer, is_latest, pinned = connector.trainer, path == "last", None
-    _check_fit(plugin, trainer)
+    _check_fit(runs, trainer)
     if trainer.is_global_zero:
         for saver in _savers(trainer):
-            plugin._recover(saver.dirpath)
+            runs.recover(saver.dirpath)
         if is_latest:
             parse = inspect.unwrap(type(connector)._parse_ckpt_path)
             path = parse(connector, trainer.state.fn, path, True, True)
-        pinned = plugin._resolve(path, is_latest)
+        pinned = runs.resolve(path, is_latest)
     chosen, pinned = trainer.strategy.broadcast((path, pinned))
-    plugin._pinned = pinned
-    stock(connector, chosen if is_latest or pinned else path, *rest, **more)
+    runs.pinned = pinned
+    original(connector, chosen if is_latest or pinned else path, *rest, **more)
 
 
-def _warm(plugin: "CheckpointIO", trainer: Any) -> None:
+def _warm(runs: OpenRuns, trainer: Any) -> None:
     """Not if the module edits its checkpoints, since it may drop most of what would be reserved."""
     module, savers = trainer.lightning_module, _savers(trainer)
     hook = getattr(module.on_save_checkpoint, "__qualname__", "")
     if not savers or hook != "CheckpointHooks.on_save_checkpoint":
         return
     weights = trainer.strategy.lightning_module_state_dict()  # it may involve all ranks
-    stock = torch.optim.Optimizer.state_dict
-    optimizers = [o for o in trainer.optimizers if getattr(type(o), "state_dict", None) is stock]
+    original = torch.optim.Optimizer.state_dict
+    optimizers = [o for o in trainer.optimizers if getattr(type(o), "state_dict", None) is original]
     for saver in savers if trainer.is_global_zero else ():
         states = [] if saver.save_weights_only else optimizers
-        plugin._prepare(saver.dirpath, {"state_dict": weights, "optimizer_states": states})
+        runs.prepare(saver.dirpath, {"state_dict": weights, "optimizer_states": states})
 
 
-def _run(plugin: "CheckpointIO", stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    plugin._has_crashed = False
+def _run(runs: OpenRuns, original: Method, *args: Any, **kwargs: Any) -> Any:
+    runs.has_crashed = False
     try:
-        return stock(*args, **kwargs)
+        return original(*args, **kwargs)
     except BaseException as error:
         if not _is_a(error, "_TunerExitException"):  # with which a Tuner ends its search
-            plugin._note_cause(error)
+            runs.note_exception(error)
         raise
 
 
-def _interrupt(plugin: "CheckpointIO", stock: Stock, trainer: Any, error: BaseException) -> None:
+def _interrupt(runs: OpenRuns, original: Method, trainer: Any, error: BaseException) -> None:
     """The parent of spawned or forked ranks learns of their end here, and may then save."""
-    plugin._note_cause(error)
-    stock(trainer, error)
+    runs.note_exception(error)
+    original(trainer, error)
 
 
-def _run_stage(plugin: "CheckpointIO", stock: Stock, trainer: Any) -> Any:
-    _warm(plugin, trainer)
-    with plugin.background():
-        results = stock(trainer)
-    plugin._finish()
+def _run_stage(runs: OpenRuns, original: Method, trainer: Any) -> Any:
+    _warm(runs, trainer)
+    with runs.background():
+        results = original(trainer)
+    runs.finish()
     trainer.strategy.barrier("ckptd")  # so that every rank finds best_model_path
     return results
 
 
 def _trainer_save(
-    plugin: "CheckpointIO", stock: Stock, trainer: Any, *args: Any, **kwargs: Any
+    runs: OpenRuns, original: Method, trainer: Any, *args: Any, **kwargs: Any
 ) -> None:
     module, may_return = trainer.lightning_module, not trainer.received_sigterm
     with (
-        plugin._saving(module, [module, *trainer.optimizers]),
-        plugin.background(plugin._in_background and may_return),
+        runs.saving(module, [module, *trainer.optimizers]),
+        runs.background(runs.in_background and may_return),
     ):
-        stock(trainer, *args, **kwargs)
+        original(trainer, *args, **kwargs)
     if any(_is_a(callback, *_EPOCH_WRITERS) for callback in trainer.callbacks):
-        plugin._fence()
+        runs.fence()
 
 
-def _fence_first(plugin: "CheckpointIO", stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def _fence_first(runs: OpenRuns, original: Method, *args: Any, **kwargs: Any) -> Any:
     """Weight averaging swaps the weights through `.data`, to validate and once training ends."""
-    plugin._fence()
-    return stock(*args, **kwargs)
+    runs.fence()
+    return original(*args, **kwargs)
 
 
-def _requeue(plugin: "CheckpointIO", stock: Stock, *args: Any) -> None:
+def _requeue(runs: OpenRuns, original: Method, *args: Any) -> None:
     def handle() -> None:
-        with plugin.background(False):
-            stock(*args)
+        with runs.background(False):
+            original(*args)
 
-    plugin._when_idle(handle)
+    runs.when_idle(handle)
 
 
-def _file_exists(
-    plugin: "CheckpointIO", stock: Stock, saver: Any, filepath: Any, trainer: Any
-) -> Any:
-    exists = trainer.is_global_zero and plugin._will_exist(filepath)
+def _file_exists(runs: OpenRuns, original: Method, saver: Any, filepath: Any, trainer: Any) -> Any:
+    exists = trainer.is_global_zero and runs.will_exist(filepath)
     return trainer.strategy.reduce_boolean_decision(exists, all=False)
 
 
@@ -220,86 +218,86 @@ def _can_share_last(saver: Any, filepath: str) -> bool:
 
 
 def _save_with_last(
-    plugin: "CheckpointIO", stock: Stock, saver: Any, trainer: Any, filepath: str
+    runs: OpenRuns, original: Method, saver: Any, trainer: Any, filepath: str
 ) -> None:
     """`last` follows each top-k save with the same state, so it is a second label of that save."""
     if filepath == saver.last_model_path or not _can_share_last(saver, str(filepath)):
-        stock(saver, trainer, filepath)
+        original(saver, trainer, filepath)
         return
     previous, saver.last_model_path = saver.last_model_path, _last_path(saver, trainer)
-    plugin._second_names[str(filepath)] = saver.last_model_path
+    runs.second_names[str(filepath)] = saver.last_model_path
     try:
-        stock(saver, trainer, filepath)
+        original(saver, trainer, filepath)
     finally:
-        del plugin._second_names[str(filepath)]
+        del runs.second_names[str(filepath)]
     saver._ckptd_last_is = filepath
     if previous and saver._should_remove_checkpoint(trainer, previous, saver.last_model_path):
         saver._remove_checkpoint(trainer, previous)
 
 
 def _save_last(
-    plugin: "CheckpointIO", stock: Stock, saver: Any, trainer: Any, monitor_candidates: Any
+    runs: OpenRuns, original: Method, saver: Any, trainer: Any, monitor_candidates: Any
 ) -> None:
     is_current = getattr(saver, "_ckptd_last_is", None) == saver._last_checkpoint_saved
     if saver.save_last != "link" or saver.save_top_k == 0:
         saver._ckptd_last_is = None
     elif not is_current:
-        plugin.wait()  # a subclass saved by its own means, and Lightning will link to that
+        runs.wait()  # a subclass saved by its own means, and Lightning will link to that
     if not is_current:
-        stock(saver, trainer, monitor_candidates)
+        original(saver, trainer, monitor_candidates)
 
 
 def _fabric_load(
-    plugin: "CheckpointIO", stock: Stock, fabric: Any, path: Any, *args: Any, **kwargs: Any
+    runs: OpenRuns, original: Method, fabric: Any, path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     pinned = None
     if fabric.is_global_zero:
-        if not plugin._runs and plugin._resolve(path, False) and os.path.islink(path):
+        if not runs.any_open and runs.resolve(path, False) and os.path.islink(path):
             # Reading needs neither the right to write nor the end of the job that writes.
             with contextlib.suppress(LockedError, StorageError, UnsupportedError):
-                plugin._recover(os.path.dirname(os.path.abspath(path)))
-            plugin.teardown()
-        pinned = plugin._resolve(path, False)
-    plugin._pinned = fabric.strategy.broadcast(pinned)
-    return stock(fabric, path, *args, **kwargs)
+                runs.recover(os.path.dirname(os.path.abspath(path)))
+            runs.close()
+        pinned = runs.resolve(path, False)
+    runs.pinned = fabric.strategy.broadcast(pinned)
+    return original(fabric, path, *args, **kwargs)
 
 
 def _fabric_save(
-    plugin: "CheckpointIO",
-    stock: Stock,
+    runs: OpenRuns,
+    original: Method,
     fabric: Any,
     path: Any,
     state: Any,
     *args: Any,
     **more: Any,
 ) -> None:
-    with plugin._saving(None, state.values() if isinstance(state, dict) else ()):
-        stock(fabric, path, state, *args, **more)
+    with runs.saving(None, state.values() if isinstance(state, dict) else ()):
+        original(fabric, path, state, *args, **more)
 
 
-def _construct(stock: Stock, cls: type, checkpoint: dict[str, Any], /, **arguments: Any) -> Any:
+def _construct(original: Method, cls: type, checkpoint: dict[str, Any], /, **arguments: Any) -> Any:
     check_arguments(cls, checkpoint, arguments)
-    return stock(cls, checkpoint, **arguments)
+    return original(cls, checkpoint, **arguments)
 
 
-def _cli_hyperparameters(load: Stock, stock: Stock, cli: Any) -> None:
+def _cli_hyperparameters(original: Method, cli: Any) -> None:
     """LightningCLI takes them only from a file, and would silently build the default model."""
     config = cli.config[cli.config.subcommand] if cli.config.get("subcommand") else {}
     path = config.get("ckpt_path")
-    if not (path and os.path.isdir(path) and os.path.exists(os.path.join(path, MARK))):
-        stock(cli)
+    if not (path and os.path.isdir(path) and os.path.exists(os.path.join(path, MARKER_FILE))):
+        original(cli)
         return
-    checkpoint = load(torch.load, path)
+    checkpoint = load_any(torch.load, path)
     with tempfile.NamedTemporaryFile() as file:
         torch.save({"hyper_parameters": dict(checkpoint.get("hyper_parameters", {}))}, file.name)
         config["ckpt_path"] = file.name
         try:
-            stock(cli)
+            original(cli)
         finally:
             cli.config[cli.config.subcommand]["ckpt_path"] = path
 
 
-def _find(module: str, class_name: str, method: str) -> tuple[type, Stock]:
+def _find(module: str, class_name: str, method: str) -> tuple[type, Method]:
     try:
         cls = getattr(importlib.import_module(module), class_name)
         return cls, getattr(cls, method)
@@ -309,24 +307,24 @@ def _find(module: str, class_name: str, method: str) -> tuple[type, Stock]:
         ) from error
 
 
-def _wrap(plugin_class: type, module: str, class_name: str, method: str, hook: Stock) -> None:
-    cls, stock = _find(module, class_name, method)
+def _wrap(plugin_class: Any, module: str, class_name: str, method: str, hook: Method) -> None:
+    cls, original = _find(module, class_name, method)
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         near = (self, getattr(self, "trainer", None), kwargs.get("trainer"), *args)
         owner = next((each for each in near if _is_a(each, "Trainer", "Fabric")), None)
         plugin = getattr(getattr(owner, "strategy", None), "_checkpoint_io", None)
         if isinstance(plugin, plugin_class):
-            return hook(plugin, stock, self, *args, **kwargs)
-        return stock(self, *args, **kwargs)
+            return hook(plugin.open_runs, original, self, *args, **kwargs)
+        return original(self, *args, **kwargs)
 
     setattr(cls, method, wrapper)
 
 
 def _wrap_connector(plugin_class: type, module: str, class_name: str) -> None:
-    cls, stock = _find(module, class_name, "_lazy_init_strategy")
-    setattr(cls, stock.__name__, lambda self: _set_up(plugin_class, stock, self))
+    cls, original = _find(module, class_name, "_lazy_init_strategy")
+    setattr(cls, original.__name__, lambda self: _set_up(plugin_class, original, self))
 
 
 def _install_fabric(package: str, plugin_class: type) -> None:
@@ -339,7 +337,7 @@ def _install_fabric(package: str, plugin_class: type) -> None:
     _wrap(plugin_class, package, "Fabric", "save", _fabric_save)
 
 
-def _install_trainer(package: str, plugin_class: type, load: Stock) -> None:
+def _install_trainer(package: str, plugin_class: type) -> None:
     connectors = f"{package}.trainer.connectors"
     checkpoints = (f"{connectors}.checkpoint_connector", "_CheckpointConnector")
     signals = (f"{connectors}.signal_connector", "_SignalConnector")
@@ -359,18 +357,18 @@ def _install_trainer(package: str, plugin_class: type, load: Stock) -> None:
     wrap(*saver, "_save_checkpoint", _save_with_last)
     wrap(*saver, "_save_last_checkpoint", _save_last)
     saving: Any = importlib.import_module(f"{package}.core.saving")
-    saving.pl_load = functools.partial(load, saving.pl_load)
+    saving.pl_load = functools.partial(load_any, saving.pl_load)
     saving._load_state = functools.partial(
         _construct, _find(saving.__package__, "saving", "_load_state")[1]
     )
 
 
-def _install_cli(module: str, load: Stock) -> None:
-    cls, stock = _find(module, "LightningCLI", "_parse_ckpt_path")
-    setattr(cls, stock.__name__, lambda self: _cli_hyperparameters(load, stock, self))
+def _install_cli(module: str) -> None:
+    cls, original = _find(module, "LightningCLI", "_parse_ckpt_path")
+    setattr(cls, original.__name__, lambda self: _cli_hyperparameters(original, self))
 
 
-def install(plugin_class: type, load: Stock) -> Any:
+def install(plugin_class: type) -> Any:
     """Hook each Lightning that is imported, or else each that is installed. Gives the stock I/O."""
     names = [*_FABRIC_OF.values(), *_FABRIC_OF]
     found = [name for name in names if name in sys.modules] or [
@@ -381,11 +379,11 @@ def install(plugin_class: type, load: Stock) -> Any:
     for name in found:
         if name not in _installed:
             if name in _FABRIC_OF:
-                _install_trainer(name, plugin_class, load)
+                _install_trainer(name, plugin_class)
             else:
                 _install_fabric(name, plugin_class)
             _installed.add(name)
         if (cli := f"{name}.cli") in sys.modules and cli not in _installed:
-            _install_cli(cli, load)
+            _install_cli(cli)
             _installed.add(cli)
     return importlib.import_module(f"{found[0]}.plugins").TorchCheckpointIO()

@@ -1,0 +1,77 @@
+"""What adapters need of a Checkpointer beyond its public methods."""
+
+import contextlib
+from typing import Any
+
+from ckptd._api import history
+from ckptd._api.checkpointer import Checkpointer
+from ckptd._session import fence, validation
+from ckptd._session.process_group import Ranks
+from ckptd._session.restore import Restore
+from ckptd._state import gc_pause
+from ckptd.errors import DamagedError, EmptyError
+
+
+class AdapterCheckpointer(Checkpointer):
+    """A Checkpointer whose framework, and not the user's loop, decides when to load and close."""
+
+    @property
+    def ranks(self) -> Ranks:
+        return self._ranks
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.rank
+
+    @property
+    def timeout_s(self) -> float:
+        return self._timeout_s
+
+    @property
+    def is_open(self) -> bool:
+        """False once it is closed, and in any process but the one that opened it."""
+        return self._run.is_open
+
+    def continue_from(self, commit: int, was_latest: bool) -> None:
+        """Join the lineage of a checkpoint that was loaded, as `restore` would have."""
+        # Newer ones than the latest were damaged, and must not count towards keep_last.
+        options: validation.Options = (
+            {"before_commit": commit + 1} if was_latest else {"commit": commit}
+        )
+        if any(each.commit == commit for each in history.checkpoints(self._run.directory)):
+            self._run.fenced(lambda: self._join_lineage(options))
+
+    def continue_from_latest(self) -> None:
+        """Join the lineage of the latest checkpoint that is not damaged, if there is one."""
+        with contextlib.suppress(EmptyError, DamagedError):
+            self._join_lineage(validation.reading(None, False))
+
+    def _join_lineage(self, options: validation.Options) -> None:
+        handle = self._run.handle
+        with contextlib.closing(handle.restore_begin(options)) as reader:
+            handle.restore_end(reader)
+
+    def restore_from(self, path: str, state: Any, strict: bool) -> None:
+        """Restore just this checkpoint, which may be of any run. The lineage stays as it is."""
+        ranks = self._ranks
+        restore = Restore(state, strict, self._allow_pickle, ranks)
+
+        with contextlib.ExitStack() as readers, restore.guarded(), gc_pause.paused():
+
+            def check() -> None:
+                reader = fence.open_reader(validation.path(path), {"rank": ranks.rank})
+                readers.callback(reader.close)
+                restore.check(reader)
+
+            ranks.run_on_all(f"compare {path} with their state", check)
+            restore.check_across_ranks()
+            ranks.run_on_all(f"read {path}", restore.read)
+            ranks.run_on_all(f"load {path} into their objects", restore.finish)
+
+    def note_crash(self) -> None:
+        """Monitors are told, when the run closes, that the training crashed."""
+        self._run.has_crashed = True
+
+    def close_after(self, cause: BaseException) -> None:
+        """`close` while `cause` is being raised. A failure is logged, and fails the exit."""
+        self._run.close_after(cause)
