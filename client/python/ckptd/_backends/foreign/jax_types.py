@@ -1,5 +1,6 @@
 """JAX's typed random keys, and the classes that are registered with it as nodes of pytrees."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from ckptd._state.value_types.base import Kind
 
 _STATIC = "%static"
 _SCALARS = (bool, int, float, str, bytes)
+_BUILT_IN_NODES = (type(None), tuple, list, dict, OrderedDict)
 _BOOKKEEPING = "_pytree__"  # nnx's notes on an object's attributes, which it lists as children
 
 
@@ -107,6 +109,6 @@ def for_node(value: Any, otherwise: Kind | None) -> Kind | None:
     """For a value of any library's class. A dataclass's fields say more than its children do."""
     if otherwise not in (None, user.INSTANCE) and not _is_mutable(value):
         return otherwise
-    if value is None or (isinstance(value, tuple) and hasattr(value, "_fields")):
+    if type(value) in _BUILT_IN_NODES or (isinstance(value, tuple) and hasattr(value, "_fields")):
         return otherwise  # JAX takes these for nodes unasked
     return _NODE if jax.tree_util.is_tree_node(type(value)) else otherwise
