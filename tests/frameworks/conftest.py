@@ -1,4 +1,3 @@
-import gc
 import shutil
 import signal
 import tempfile
@@ -9,6 +8,24 @@ import pytest
 from launcher import Job, Zygote
 from python_fixtures import *  # noqa: F403
 
+PRELOADED = (
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "torchdata.stateful_dataloader",
+    "accelerate",
+    "bitsandbytes",
+    "deepspeed",
+    "lightning",
+    "omegaconf",
+    "peft",
+    "pytest",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.t5.modeling_t5",
+    "transformers.trainer_seq2seq",
+)
+
 
 @pytest.fixture
 def fresh_accelerate(no_stray_warnings):
@@ -17,16 +34,14 @@ def fresh_accelerate(no_stray_warnings):
 
     warnings.filterwarnings("ignore", ".* every slot is busy")  # a tiny step outruns any disk
     AcceleratorState._reset_state(reset_partial_state=True)
-    gc.freeze()  # each `train` collects garbage, which would take most of the time
     yield
-    gc.unfreeze()
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
 
 
 @pytest.fixture(scope="session")
 def zygote():
-    started = Zygote()
+    started = Zygote(PRELOADED)
     yield started
     started.close()
 

@@ -47,8 +47,11 @@ def cases(path):
     blocks, optimizers, formats = map(shuffled, (usable, parts.OPTIMIZERS, parts.FORMATS))
 
     def memory_format(optimizer):
-        """bitsandbytes makes parameters row-major as it steps, so no resume of others is exact."""
-        return "row-major" if "bitsandbytes" in optimizer else next(formats)
+        """bitsandbytes makes parameters row-major as it steps, so no resume of others is exact.
+
+        DeepSpeed's `initialize` fails on any others, as it broadcasts them.
+        """
+        return "row-major" if "bitsandbytes" in optimizer or path == "deepspeed" else next(formats)
 
     return [
         Case(path, memory_format(optimizer), (next(blocks), next(blocks)), optimizer)

@@ -3,22 +3,12 @@
 TEST_SEED and TEST_ROUNDS choose other cases, and more of them.
 """
 
-import gc
-
 import accelerate
 import pytest
 
 from frameworks.compared import differential
 
 IN_THIS_PROCESS = [path for path in differential.PATHS if path != "deepspeed"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Each new Trainer runs the garbage collector, over all that the frameworks have imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,12 @@
 """DeepSpeed engines on CPU ranks. Four launches run every scenario; the tests read the results."""
 
+import functools
 import importlib.util
 import math
 import os
 import shutil
-from unittest import mock
+import signal
+from pathlib import Path
 
 import golden_values as golden
 import pytest
@@ -29,6 +31,7 @@ pytestmark = [
     pytest.mark.timeout(900),
 ]
 
+WORKER = "deepspeed_worker.py"
 RANKS = (0, 1)
 RESUMED = [("killed", KILLED), *((name, name) for name in CONFIGS)]
 OWN_LOADING = ("zero2-fp32", "zero3-fp32")
@@ -42,11 +45,6 @@ UNSPLIT = (
 ROLLED_BACK = ("zero2-bf16", "zero3-bf16")
 
 
-def launch(cluster, ranks, scenarios, check=True):
-    with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu", LOCAL_SIZE=str(ranks)):
-        return cluster.run("frameworks.deepspeed.deepspeed_worker", ranks, scenarios, check=check)
-
-
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("deepspeed")) as cluster:
@@ -54,27 +52,32 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def saved(cluster):
-    job = launch(cluster, 2, [*(f"save:{name}" for name in CONFIGS), "save_and_die"], check=False)
-    assert "SIGKILL" in job.output, job.output
+def run_ranks(cluster, zygote):
+    return functools.partial(cluster.run_forked, zygote, Path(__file__).with_name(WORKER))
+
+
+@pytest.fixture(scope="module")
+def saved(run_ranks):
+    job = run_ranks(2, [*(f"save:{name}" for name in CONFIGS), "save_and_die"], check=False)
+    assert job.returncode == -signal.SIGKILL, job.output
     return job
 
 
 @pytest.fixture(scope="module")
-def resumed(cluster, saved):
+def resumed(run_ranks, saved):
     scenarios = [f"resume:{run_name}:{name}" for run_name, name in RESUMED]
     scenarios += [f"roll_back:{name}" for name in ROLLED_BACK]
     scenarios += ["accumulating", "other_optimizer", "no_optimizer", "refusals", "overlap"]
     scenarios += [f"own_loading:{name}" for name in OWN_LOADING]
     scenarios += [f"unsplit:{each}" for each in UNSPLIT]
-    return launch(cluster, 2, scenarios)
+    return run_ranks(2, scenarios)
 
 
 @pytest.fixture(scope="module", params=[1, 3])
-def resharded(cluster, saved, request):
+def resharded(cluster, run_ranks, saved, request):
     shutil.copytree(GOLDEN / "deepspeed", cluster.folder / f"golden-on-{request.param}")
     scenarios = [f"reshard:{run}:{name}" for run, name in RESHARDED]
-    return launch(cluster, request.param, [*scenarios, "from_golden"])
+    return run_ranks(request.param, [*scenarios, "from_golden"])
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -150,9 +153,9 @@ def test_a_resumed_run_is_the_unbroken_one_bit_for_bit(saved, resumed, run_name,
 @pytest.mark.skipif(
     not os.environ.get("TEST_CPU_ADAM"), reason="compiles for a minute; set TEST_CPU_ADAM=1"
 )
-def test_cpu_adam_resumes_bit_for_bit(cluster):
+def test_cpu_adam_resumes_bit_for_bit(run_ranks):
     names = [f"save:{CPU_ADAM}", f"resume:{CPU_ADAM}:{CPU_ADAM}"]
-    job = launch(cluster, 2, names)
+    job = run_ranks(2, names)
     for unbroken, result in zip(*map(job.results, names), strict=True):
         assert_same(result["final"], unbroken["final"])
 

@@ -491,3 +491,10 @@ def test_an_integration_that_uploads_checkpoints_is_refused_before_a_step(run, n
     with pytest.raises(ckptd.UnsupportedError, match=f"{name} is set to upload"):
         train(run, callback)
     assert ckptd.steps(run) == []
+
+
+def test_compat_lists_the_private_methods_that_are_overridden_or_called():
+    ours = [cls for cls in Trainer.__mro__ if cls.__module__.startswith("ckptd.")]
+    overridden = {name for cls in ours for name in vars(cls) if hasattr(transformers.Trainer, name)}
+    assert {name for name in overridden if name[0] == "_" != name[1]} == set(_compat.OVERRIDDEN)
+    assert all(hasattr(transformers.Trainer, name) for name in (*_compat.SAVERS, *_compat.LOADERS))

@@ -202,7 +202,7 @@ def _terminate(_):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", ckptd.CheckpointWarning)
-    expected = ".*(stock checkpoints|is busy|_Notes.on_save|code of its own|is restored on)"
+    expected = ".*(stock checkpoints|is busy|_Notes.on_save|Mixed.save_model|is restored on)"
     warnings.filterwarnings("default", expected, ckptd.CheckpointWarning)
     for run in json.loads(sys.argv[2]):
         if run.get("resume") == "if any":  # a kill may have cost a save, which is warned of

@@ -19,6 +19,8 @@ from cli_support import ckptctl, folder_of
 
 import ckptd
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 NOWHERE = "s3://bucket/run"  # for tests of the other groups: no disk is measured
 

@@ -307,6 +307,7 @@ def test_export_takes_its_options(sharded, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "openai-community/gpt2"])
+@pytest.mark.slow
 def test_import_then_export_of_a_real_model_gives_equal_tensors(name):
     wanted = ["model.safetensors", "config.json", "generation_config.json"]
     try:

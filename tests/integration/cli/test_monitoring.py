@@ -17,6 +17,8 @@ import pytest
 
 import ckptd
 
+pytestmark = pytest.mark.slow
+
 PROJECT = Path(__file__).parents[3]
 STATE = {"w": np.arange(100_000, dtype=np.float32)}
 DYING_TRAINER = """

@@ -24,6 +24,8 @@ from service_support import (
 
 import ckptd
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 UNITS = HERE.parents[2] / "systemd"
 EXTENSION = "EXTEND_TIMEOUT_USEC="

@@ -180,6 +180,7 @@ def crowd(node, tmp_path, monkeypatch):
         service.accept()
 
 
+@pytest.mark.slow
 def test_all_shows_every_daemon_whatever_the_others_do(crowd):
     assert crowd.ask_all("status", "--check")[0].startswith("OK: 2 runs")
     crowd.imitate("private", REFUSAL)

@@ -1,15 +1,17 @@
-"""Runs scenarios on ranks that torchrun starts. Starting is slow, so one launch runs many."""
+"""Runs scenarios on several ranks. Starting is slow, so one launch runs many."""
 
 import contextlib
 import datetime
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import traceback
 from pathlib import Path
 
+import launcher
 import psutil
 import torch
 import torch.distributed as dist
@@ -19,7 +21,7 @@ _LONGEST_JOB_S = 280
 
 
 def record(folder, name, value, failure=None):
-    """Leaves this rank's result for `Job.results`, as a scenario that never returns must."""
+    """Leaves this rank's result for a job's `results`, as a scenario that never returns must."""
     path = folder / "results" / f"{name}.{dist.get_rank()}-of-{dist.get_world_size()}"
     torch.save((value, failure), path)
 
@@ -40,9 +42,32 @@ def serve(scenarios):
     dist.destroy_process_group()
 
 
-class Job:
-    """One torchrun."""
+class _Results:
+    """For a job with `output`, `_folder` and `_ranks`."""
 
+    def results(self, name):
+        """What the scenario returned, by rank."""
+        values = []
+        for rank in range(self._ranks):
+            path = self._folder / "results" / f"{name}.{rank}-of-{self._ranks}"
+            assert path.exists(), f"rank {rank} did not finish {name}:\n{self.output}"
+            value, failure = torch.load(path, weights_only=False)
+            assert failure is None, f"on rank {rank}: {failure}"
+            values.append(value)
+        return values
+
+
+class ForkedJob(_Results, launcher.Job):
+    """Ranks that a zygote forks."""
+
+    SIGNAL_AFTER_FAILURE = signal.SIGTERM  # torchrun's
+
+    def __init__(self, zygote, command, folder, ranks):
+        self._folder, self._ranks = folder, ranks
+        super().__init__(zygote, folder, command, ranks, {"CKPTD_AUTOSTART": "1"}, None)
+
+
+class TorchrunJob(_Results):
     def __init__(self, command, environment, folder, ranks):
         self._folder, self._ranks = folder, ranks
         descriptor, self._log = tempfile.mkstemp(".log", dir=folder)
@@ -61,17 +86,6 @@ class Job:
         self.process.wait(_LONGEST_JOB_S)
         assert not check or self.returncode == 0, self.output
         return self
-
-    def results(self, name):
-        """What the scenario returned, by rank."""
-        values = []
-        for rank in range(self._ranks):
-            path = self._folder / "results" / f"{name}.{rank}-of-{self._ranks}"
-            assert path.exists(), f"rank {rank} did not finish {name}:\n{self.output}"
-            value, failure = torch.load(path, weights_only=False)
-            assert failure is None, f"on rank {rank}: {failure}"
-            values.append(value)
-        return values
 
     def end(self):
         if self.returncode is None:
@@ -103,11 +117,17 @@ class Cluster:
             f"--log-dir={self.sockets}/torchrun",
             *(*options, "-m", worker, str(self.folder), str(self.sockets), str(nodes), *scenarios),
         ]
-        self._jobs.append(Job(command, environment, self.folder, ranks))
+        self._jobs.append(TorchrunJob(command, environment, self.folder, ranks))
         return self._jobs[-1]
 
-    def run(self, worker, ranks, scenarios, nodes=1, check=True):
-        return self.start(worker, ranks, scenarios, nodes).wait(check)
+    def run_forked(self, zygote, script, ranks, scenarios, nodes=1, check=True):
+        """Without torchrun, whose every rank would import the frameworks again."""
+        command = [script, self.folder, self.sockets, nodes, *scenarios]
+        job = ForkedJob(zygote, command, self.folder, ranks)
+        try:
+            return job.wait(check)
+        finally:
+            job.end()
 
     def __enter__(self):
         return self

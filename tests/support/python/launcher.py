@@ -20,9 +20,9 @@ _ENVIRONMENT = {
 
 
 class Zygote:
-    def __init__(self):
+    def __init__(self, modules):
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "zygote"],
+            [sys.executable, "-u", "-m", "zygote", *modules],
             env=os.environ | _ENVIRONMENT,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -60,6 +60,8 @@ def _places(ranks, port):
 class Job:
     """A script's ranks. As under torchrun, the others are killed once one has failed."""
 
+    SIGNAL_AFTER_FAILURE = signal.SIGKILL
+
     def __init__(self, zygote, folder, command, ranks, env, moment, victim=None):
         self._zygote = zygote
         self._port_holder = _reserve_port()
@@ -82,6 +84,7 @@ class Job:
             for rank, place in enumerate(places)
         ]
         self._codes = {}  # by pid, in the order in which they ended
+        self._has_failed = False
 
     def _reap(self):
         for pid in self.pids:
@@ -99,8 +102,9 @@ class Job:
         """None while a rank runs; then that of the first to fail, or 0."""
         if self._reap():
             return next(filter(None, self._codes.values()), 0)
-        if any(self._codes.values()):
-            self.signal(signal.SIGKILL)
+        if any(self._codes.values()) and not self._has_failed:
+            self._has_failed = True
+            self.signal(self.SIGNAL_AFTER_FAILURE)
         return None
 
     @property

@@ -1,4 +1,7 @@
-"""Helpers for the Python package's tests."""
+"""Helpers for the Python package's tests.
+
+torch is imported late, since xdist's controller imports this file before it starts any worker.
+"""
 
 import contextlib
 import dataclasses
@@ -17,7 +20,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import psutil
-import torch
 
 ROOT = Path(__file__).parents[3]
 
@@ -80,6 +82,8 @@ def damage(run, step):
 
 
 def bits(tensor):
+    import torch
+
     dense = tensor.detach().resolve_conj().resolve_neg()
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     dense = dense.view(integers.get(dense.element_size(), dense.dtype))
@@ -89,6 +93,8 @@ def bits(tensor):
 
 def assert_same(actual, expected):
     """Equal in type, order and bits."""
+    import torch
+
     assert type(actual) is type(expected)
     if isinstance(expected, torch.Tensor):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)

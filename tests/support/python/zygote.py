@@ -1,4 +1,4 @@
-"""Imports the frameworks once, then forks a process for each script that it is asked to run.
+"""Imports the modules that it is given, then forks a process for each script that it is to run.
 
 Requests and replies are JSON lines. A script runs as __main__, and its process ends as any
 Python program does, with its exit handlers.
@@ -13,20 +13,6 @@ import sys
 import tempfile
 
 import killing
-
-PRELOADED = (
-    "torch._dynamo",
-    "torch.distributed.checkpoint.state_dict",
-    "torch.distributed.fsdp",
-    "torchdata.stateful_dataloader",
-    "accelerate",
-    "deepspeed",
-    "lightning",
-    "peft",
-    "transformers.models.gpt2.modeling_gpt2",
-    "transformers.models.t5.modeling_t5",
-    "transformers.trainer_seq2seq",
-)
 
 
 def _exit_code(pid):
@@ -65,10 +51,11 @@ def main():
     with open(os.dup(1), "w") as replies:
         os.dup2(2, 1)
         sys.modules["triton"] = None  # it needs a GPU, and reports frozen objects as leaks
-        for name in PRELOADED:
+        sys.modules["gcsfs"] = None  # Lightning would import it in every job, to no purpose
+        for name in sys.argv[1:]:
             importlib.import_module(name)
-        # Otherwise DeepSpeed compiles its shared-memory collectives at start-up.
-        sys.modules["deepspeed"].ops.__compatible_ops__ = {}
+        if deepspeed := sys.modules.get("deepspeed"):
+            deepspeed.ops.__compatible_ops__ = {}  # or it compiles its shared-memory collectives
         gc.freeze()
         request = _serve(replies)
     if request:

@@ -227,6 +227,7 @@ def test_time_lost_says_when_noise_could_decide(ours, theirs, met, noisy):
 def test_the_status_scenario_runs_at_a_small_scale(tmp_path, monkeypatch):
     with tempfile.TemporaryDirectory() as folder:
         monkeypatch.setenv("CKPTD_SOCKET", f"{folder}/ckptd.sock")
+        monkeypatch.setenv("CKPTD_AUTOSTART", "1")
         found = status.measure(tmp_path, 0.02)
         assert system.daemon_pid() is None
     middle, p99, worst = (each["status_s"][0] for each in found.samples.values())

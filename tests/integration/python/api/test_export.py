@@ -132,6 +132,7 @@ def test_a_bad_argument_is_named(run, out, options):
         ckptd.export(run, out, **options)
 
 
+@pytest.mark.slow
 def test_a_huge_tensor_passes_through_little_memory(ckpt, run, out):
     huge = torch.arange(251, dtype=torch.float32).repeat(200_000)
     ckpt.save(1, {"model": {"huge": huge}}).wait()

@@ -28,6 +28,7 @@ def convert(state, run, key=None):
 
 @pytest.mark.parametrize("place", ["bare", "under a key", "nested"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.slow
 def test_the_export_of_a_wrapped_models_file_loads(run, wrapper, place):
     model, out = tiny("gpt2"), run.with_name("out")
     weights = WRAPPERS[wrapper](tiny("gpt2")).state_dict()

@@ -1,10 +1,8 @@
 """No name or path can drive the terminal through an exception or a warning."""
 
 import contextlib
-import copy
 import json
 import os
-import pickle
 import shutil
 import socket
 import subprocess
@@ -15,7 +13,6 @@ import numpy as np
 import pytest
 
 import ckptd
-from ckptd import errors
 
 ODD = "é\x1b[2J\r\n  \t\x7f\x9b\u2028\u202e"
 SHOWN = r"é\x1b[2J\x0d\x0a  \x09\x7f\xc2\x9b\xe2\x80\xa8\xe2\x80\xae"
@@ -72,15 +69,6 @@ def test_what_is_logged_and_printed_of_a_lost_save_is_escaped(run, caplog, capsy
         raise LookupError
     for text in (caplog.messages[0], capsys.readouterr().err.splitlines()[0]):
         assert text.count(SHOWN) == 2
-
-
-def test_own_lines_are_kept_by_a_copy_and_in_a_quotation():
-    error = errors.from_code(f"{ODD}:{errors.listing([ODD, 'b'])}", "no_space")
-    expected = f"{SHOWN}:\n  {SHOWN}\n  b"
-    quoted = ckptd.RanksError(errors.quote(error))
-    for each in (error, copy.copy(error), pickle.loads(pickle.dumps(error))):
-        assert (type(each), each.code, str(each)) == (ckptd.NoSpaceError, "no_space", expected)
-    assert str(quoted) == expected
 
 
 def test_a_mismatch_keeps_its_lines(run):

@@ -281,6 +281,7 @@ def test_every_deferred_tensor_is_sampled_within_its_own_bytes(ckpt, run):
 
 
 @pytest.mark.parametrize("machine", ["simulator", "gpu"])
+@pytest.mark.slow
 def test_samples_on_cuda_follow_the_stream_of_the_save(run, machine):
     if machine == "gpu" and (not torch.cuda.is_available() or torch.version.hip):
         pytest.skip("needs a CUDA device")
@@ -350,6 +351,7 @@ def test_an_alias_is_made_only_after_the_fence(ckpt, run, alias):
         assert_saved(ticket, run, expected)
 
 
+@pytest.mark.slow
 def test_compiled_code_may_still_use_the_guarded_methods(ckpt):
     def add(tensor):
         return tensor.data + torch.from_numpy(tensor.numpy())
@@ -507,6 +509,7 @@ def test_a_forked_child_steps_without_the_parents_fence(ckpt, run):
     assert_saved(ticket, run, expected)
 
 
+@pytest.mark.slow
 def test_a_compiled_step_passes_the_fence_each_time(ckpt, run):
     state = trained(torch.optim.SGD, nn.Linear(WIDTH, 2))
     step = torch.compile(state["optimizer"].step, backend="eager")

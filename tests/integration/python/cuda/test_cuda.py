@@ -10,6 +10,8 @@ from python_support import assert_same
 
 import ckptd
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(
     not SIMULATOR.exists(), reason="needs `./run build default`, or $CKPTD_CUDA_SIM"

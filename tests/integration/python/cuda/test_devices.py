@@ -43,6 +43,7 @@ READ_WITHOUT_CUDA = """
 
 
 @needs_simulator
+@pytest.mark.slow
 def test_what_a_gpu_saved_is_read_with_no_cuda_call(run, monkeypatch):
     monkeypatch.setenv("CKPTD_CUDART", str(SIMULATOR))
     subprocess.run([sys.executable, SCRIPTS / "simulated_cuda.py", run], timeout=120, check=True)

@@ -10,6 +10,8 @@ import torch
 from cuda_scenarios import SCENARIOS, SKIPPED
 from cuda_support import ALIASES, DRIVER, SCRIPTS, SIMULATED
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["simulator", "gpu"])
 def player(request):

@@ -1,1 +1,1 @@
-"""Tests with several ranks, each started by torchrun."""
+"""Tests with several ranks."""

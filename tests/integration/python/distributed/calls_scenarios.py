@@ -160,7 +160,7 @@ def stale_daemon(folder):
 
 
 def dying(folder):
-    """This ends the job. torchrun then sends SIGTERM, which `should_stop` makes harmless."""
+    """This ends the job. The others then get SIGTERM, which `should_stop` makes harmless."""
     ckpt = ckptd.Checkpointer(folder / "dying", timeout=20)
     ckpt.save(1, _state(1)).wait()
     ckpt.should_stop()

@@ -6,6 +6,8 @@ import ckptd
 
 from distributed.outcomes import assert_raised
 
+pytestmark = pytest.mark.slow
+
 
 def test_ranks_with_no_process_group_are_refused_unless_they_save_alone(run, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")

@@ -8,6 +8,8 @@ import ckptd
 
 from distributed.outcomes import assert_raised
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_rank_gets_its_own_generators_tensors_and_values_back(four_ranks):
     results = four_ranks.results("own_state")

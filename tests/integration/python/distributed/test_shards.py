@@ -9,6 +9,8 @@ import ckptd
 from distributed.outcomes import assert_raised
 from distributed.shards_scenarios import LAYOUTS, values
 
+pytestmark = pytest.mark.slow
+
 FULL = {name: values(name) for name in LAYOUTS} | {"tied": values("one_row")}
 
 

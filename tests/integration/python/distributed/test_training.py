@@ -1,11 +1,15 @@
 """A tiny GPT-2 with tied weights, killed, resumed and resharded."""
 
+import signal
+
 import pytest
 from python_support import assert_same
 
 import ckptd
 
-from distributed.training_worker import KINDS, SAVED_STEP, build, gathered
+from distributed.training_worker import KINDS, SAVED_STEP, WRITERS, build, gathered
+
+pytestmark = pytest.mark.slow
 
 
 def saved_state(first_job, kind):
@@ -14,7 +18,7 @@ def saved_state(first_job, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_killed_job_resumes_bit_for_bit(first_job, second_job, kind):
-    assert "SIGKILL" in first_job.output
+    assert first_job.returncode == -signal.SIGKILL, first_job.output
     ranks = zip(first_job.results("unbroken"), second_job.results("resumed"), strict=True)
     for unbroken, resumed in ranks:
         assert resumed[kind]["step"] == SAVED_STEP
@@ -23,7 +27,8 @@ def test_a_killed_job_resumes_bit_for_bit(first_job, second_job, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_restarted_ranks_read_from_their_daemons_memory(second_job, kind):
-    assert all(rank[kind]["from_memory_bytes"] > 1e6 for rank in second_job.results("resumed"))
+    results = second_job.results("resumed")
+    assert all(results[rank][kind]["from_memory_bytes"] > 1e6 for rank in WRITERS[kind])
 
 
 def test_a_fresh_optimizer_gets_dtensor_moments_without_a_step(second_job):
@@ -45,7 +50,7 @@ def test_ddp_on_two_ranks_stores_what_one_does(second_job, folder, name):
 
     second_job.results("sizes")
     assert 0.98 < stored_bytes(name) / stored_bytes("one") <= 1.02
-    assert 0.4 < stored_bytes(name, "rank-00001*") / stored_bytes(name) < 0.6
+    assert 0 < stored_bytes(name, "rank-00001*") / stored_bytes(name) < 0.02
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -83,11 +88,11 @@ def test_a_signal_to_torchrun_stops_all_ranks_at_one_durable_step(second_job, fo
 @pytest.mark.parametrize("kind", KINDS)
 def test_overlap_saves_the_state_at_the_call_or_fails_on_all_ranks(first_job, folder, kind):
     run, results = folder / f"overlap-{kind}", [r[kind] for r in first_job.results("overlapped")]
+    assert all(results[rank]["during"] == "accepted" for rank in WRITERS[kind])
     for result in results:
-        assert result["during"] == "accepted"
         assert_same(result["state"], first_job.results("unbroken")[0][kind])
         assert result["changed"].error is not None
-    assert "was changed in place" in results[1]["changed"].message
+    assert "was changed in place" in results[WRITERS[kind][-1]]["changed"].message
     assert ckptd.steps(run) == [1]
     loaded = ckptd.load(run)
     saved = {"model": dict(loaded["model"]), "moments": loaded["optimizer"]["state"]}

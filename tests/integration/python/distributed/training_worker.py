@@ -15,6 +15,7 @@ import ckptd
 from distributed.outcomes import outcome
 
 KINDS = ("ddp", "fsdp")
+WRITERS = {"ddp": (0,), "fsdp": (0, 1)}  # the ranks that write weights; of replicas, the first does
 SAVED_STEP = 3
 LAST_STEP = 6
 VOCABULARY = 509  # which neither 2 nor 3 divides
@@ -74,7 +75,7 @@ def unbroken(folder):
 
 
 def overlapped(folder):
-    """The second save of each kind has a weight changed before its fence, on rank 1 alone."""
+    """The second save of each kind has a weight changed before its fence, on one rank alone."""
     results = {}
     for kind in KINDS:
         state = build(kind)
@@ -85,7 +86,7 @@ def overlapped(folder):
             train(state, LAST_STEP - SAVED_STEP)
             results[kind] = {"state": gathered(state), "during": seen[0]}
             ticket = ckpt.save(2, state)
-            if dist.get_rank() == 1:
+            if dist.get_rank() == WRITERS[kind][-1]:
                 with torch.no_grad():
                     next(state["model"].parameters()).mul_(2)
             results[kind]["changed"] = outcome(ticket.wait)

@@ -10,6 +10,8 @@ import torch
 
 import ckptd
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 DESCRIPTORS = 256
 

@@ -9,6 +9,7 @@ import types
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
@@ -17,6 +18,8 @@ from python_support import assert_same
 
 import ckptd
 from ckptd import _native
+
+pytestmark = pytest.mark.slow
 
 Pair = ckptd.register(namedtuple("Pair", "left right"))
 Colour = ckptd.register(enum.Enum("Colour", "RED GREEN"))

@@ -1,6 +1,5 @@
 """What can be saved, and that `load` returns it."""
 
-import json
 import struct
 from collections import Counter, OrderedDict
 
@@ -11,7 +10,6 @@ from python_support import Box, assert_same
 import ckptd
 from ckptd import _native
 from ckptd._state import tree
-from ckptd._state.encoder import Encoder
 
 NAN_WITH_PAYLOAD = struct.unpack(">d", bytes.fromhex("fff8000000abcdef"))[0]
 SCALARS = [
@@ -28,10 +26,6 @@ KEYS = [
 def round_trip(ckpt, run, state):
     ckpt.save(1, state).wait()
     return ckptd.load(run)
-
-
-def stored_names(state):
-    return [row[0] for row in Encoder(state).table.rows]
 
 
 def save_entries(run, entries):
@@ -60,43 +54,6 @@ def test_keys_never_collide(ckpt, run):
     state = {key: torch.tensor(i) for i, key in enumerate(KEYS)}
     state["a"] = {"b": torch.tensor(-1), float("nan"): torch.ones(1), float("nan"): torch.ones(2)}
     assert_same(round_trip(ckpt, run, state), state)
-
-
-def test_names_are_the_documented_ones():
-    state = {
-        "model": torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False)),
-        "list": [None, torch.ones(1)],
-        **{key: torch.ones(1) for key in ("a/b", "50%", "", 7, "7", None, "é\n")},
-    }
-    assert stored_names(state) == [
-        *("model/0.weight", "list/1", "a%2Fb", "50%25", "%", "7", "%37", "%#7", "é%0A"),
-        "%models",
-        "%structure",
-    ]
-
-
-def test_structure_is_the_documented_one():
-    state = {"w": torch.ones(2), "n": (1, 2**60, float("inf"), b"hi"), "box": Box([0.5])}
-    assert json.loads(Encoder(state).table.rows[-1][3]) == {
-        "version": 1,
-        "root": [
-            "dict",
-            ["w", "n", "box"],
-            [
-                ["tensor", "w"],
-                [
-                    "tuple",
-                    [
-                        1,
-                        ["int", "1000000000000000"],
-                        ["float", "7ff0000000000000"],
-                        ["bytes", "aGk="],
-                    ],
-                ],
-                ["object", "python_support.Box", ["list", [0.5]], {}],
-            ],
-        ],
-    }
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")

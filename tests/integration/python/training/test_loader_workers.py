@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import ckptd
 
+pytestmark = pytest.mark.slow
+
 
 class KnowsTheTrainer(Dataset):
     """Like a dataset with a reference to its trainer. An item tells what a worker's save did."""

@@ -12,7 +12,10 @@ from torch.utils.data import DataLoader
 
 import ckptd
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'"),
+]
 
 LAST_STEP = 3 * resuming_trainer.STEPS_PER_EPOCH + 2
 LOADERS = {
