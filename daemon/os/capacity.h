@@ -1,4 +1,4 @@
-/* How much one daemon takes on. docs/limits.md lists these. */
+/* How much one daemon takes on. docs/reference/limits.md lists these. */
 #ifndef CKPTD_DAEMON_OS_CAPACITY_H
 #define CKPTD_DAEMON_OS_CAPACITY_H
 
