@@ -46,20 +46,32 @@ static bool run_case(const scene *place, const fault *planned, uint64_t at)
     return fine;
 }
 
+/* How many calls there are depends on the timing of threads and daemons, so one life that ends
+ * before the Nth call must not end the sweep. */
+enum { MISSES_TO_END = 3 };
+
 static bool run_scene(const scene *place, const fault *planned, unsigned usual, uint64_t *cases)
 {
     const unsigned stride = effort_stride(usual);
-    for (uint64_t at = 1 + (asked.seed - 1 + place->moment) % stride;; at += stride) {
+    uint64_t at = 1 + (asked.seed - 1 + place->moment) % stride;
+    for (unsigned misses = 0; misses < MISSES_TO_END;) {
         if (!run_case(place, planned, at)) {
             printf("%s, %s (moment %d), at call %" PRIu64 "\n", planned->name, place->name,
                    place->moment, at);
             return false;
         }
-        *cases += shared->hits > 0;
-        if (shared->hits == 0 || planned->does == EFFECT_STUTTER) {
-            return true;
+        if (shared->hits == 0) {
+            misses++;
+            continue;
         }
+        ++*cases;
+        if (planned->does == EFFECT_STUTTER) {
+            break;
+        }
+        misses = 0;
+        at += stride;
     }
+    return true;
 }
 
 static bool report(const fault *planned, const char *where, uint64_t cases)
