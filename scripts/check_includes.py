@@ -119,7 +119,7 @@ def crowded_folders(root: Path) -> Iterator[str]:
                 modules[file.parent.relative_to(root)].add(file.stem)
     for folder, names in sorted(modules.items()):
         if len(names) > MAX_MODULES:
-            yield f"{folder} has {len(names)} modules; split it into folders of {MAX_MODULES} or fewer"
+            yield f"{folder} has {len(names)} modules, and may have {MAX_MODULES}; split it"
 
 
 def main() -> int:

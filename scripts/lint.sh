@@ -58,8 +58,12 @@ lint_python() {
     say "ruff"
     "$venv/bin/ruff" check .
     "$venv/bin/ruff" format --check .
-    say "import-linter"
-    PYTHONPATH=client/python "$venv/bin/lint-imports" --no-cache
+    if "$venv/bin/python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        say "import-linter"
+        PYTHONPATH=client/python "$venv/bin/lint-imports" --no-cache
+    else
+        skip "import-linter: it needs Python 3.11"
+    fi
     say "mypy"
     sources py pyi | grep -E '^(client|bench|scripts)/' | grep -v '/test_[^/]*$' |
         xargs -d '\n' "$venv/bin/mypy" --strict --cache-dir "$cache/mypy"

@@ -99,7 +99,9 @@ run_pytest() {
     elif [[ -n $filter ]]; then
         set -- "$@" -k "$filter"
     fi
-    "$pytest" -ra -n 2 --dist loadgroup --basetemp "$scratch/$part" "$@" |
+    # Many tests start a Python, which would otherwise compile their modules again each time.
+    env -u PYTHONDONTWRITEBYTECODE \
+        "$pytest" -ra -n 3 --dist loadgroup --basetemp "$scratch/$part" "$@" |
         tee "$scratch/pytest" || status=$?
     sed -n "s/^SKIPPED /$part: /p" "$scratch/pytest" >>"$scratch/skips"
     return "$status"

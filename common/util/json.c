@@ -5,6 +5,7 @@
  * memory. Only errno tells a failed allocation from wrong text. */
 #include "common/util/json.h"
 
+#include <assert.h>
 #include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -172,6 +173,7 @@ ckptd_code json_parse(const char *text, size_t length, ckptd_code bad_code, cJSO
 {
     const char *rest = NULL;
     TRY(parse(text, length, MAX_VALUES, bad_code, object, &rest, error));
+    assert(*object != NULL);
     const char *problem = check_keys(*object);
     if (problem == NULL) {
         return CKPTD_OK;

@@ -37,7 +37,7 @@ Test(text, decoding)
         uint32_t code_point;
     } cases[] = {{"ab", 1, 'a'},
                  {"\xc3\xa9!", 2, 0xe9},
-                 {"\xe2\x80\xae", 3, 0x202e},
+                 {"\xe2\x82\xac", 3, 0x20ac},
                  {"\xf4\x8f\xbf\xbf\xbf", 4, 0x10ffff}};
     uint32_t code_point = 0;
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
