@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.contenders.roster import CONTENDERS
+from bench.contenders.registry import CONTENDERS
 from bench.harness import workload
 from bench.harness.worker import BenchError
 from bench.output import chart, report

@@ -84,7 +84,7 @@ def read_includes(root: Path) -> dict[PurePosixPath, set[PurePosixPath]]:
         for file in sorted((root / top).rglob("*.[ch]")):
             module = PurePosixPath(file.relative_to(root).with_suffix(""))
             includes[module] |= set()
-            for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE):
+            for name in re.findall(r'^#\s*include\s*["<](.+?)[">]', file.read_text(), re.MULTILINE):
                 for found in (file.parent / name, root / name):
                     if found.exists():
                         other = PurePosixPath(found.resolve().relative_to(root).with_suffix(""))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from bench.contenders.roster import CONTENDERS
+from bench.contenders.registry import CONTENDERS
 from bench.contenders.standard import Contender
 from bench.harness import processes, system
 from bench.harness.workload import Layout

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 from xml.sax.saxutils import escape
 
-from bench.contenders.roster import CONTENDERS
+from bench.contenders.registry import CONTENDERS
 from bench.harness.results import MIB
 from bench.harness.worker import BenchError
 from bench.output.report import describe_machine

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from bench.adapters import stalls
-from bench.contenders import roster
+from bench.contenders import registry
 from bench.harness import system
 from bench.harness.processes import forked, spawned
 from bench.harness.results import Scenario, SkippedError
@@ -102,7 +102,7 @@ def _empty_report(options: Namespace) -> dict[str, Any]:
         print(f"warning: {options.dir} is in memory: nothing is durable or cold", file=sys.stderr)
     if "OMP_NUM_THREADS" in os.environ:
         print("warning: OMP_NUM_THREADS limits the peers' copies and the floor", file=sys.stderr)
-    modules = {name: roster.CONTENDERS[name].module for name in options.contenders}
+    modules = {name: registry.CONTENDERS[name].module for name in options.contenders}
     if "codec" in options.scenarios:
         modules["zipnn"] = "zipnn"
     return {
@@ -110,7 +110,7 @@ def _empty_report(options: Namespace) -> dict[str, Any]:
         "model": options.model,
         "versions": {name: each.version for name in PACKAGES for each in distributions(name=name)},
         "scenarios": {},
-        "skipped": {name: why for name in modules if (why := roster.why_absent(modules[name]))},
+        "skipped": {name: why for name in modules if (why := registry.why_absent(modules[name]))},
         "failed": {},
     }
 

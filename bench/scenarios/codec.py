@@ -14,7 +14,7 @@ import torch
 
 import ckptd
 
-from bench.contenders import optional, roster
+from bench.contenders import optional, registry
 from bench.harness import system, workload
 from bench.harness.results import Samples, Scenario, record
 from bench.harness.worker import BenchError
@@ -69,7 +69,7 @@ def _compare(root: Path, title: str, state: State, rounds: int, samples: Samples
         for tensor in restored.values():
             tensor.zero_()
         found = {"ckptd": _with_ckptd(root / "run", state, restored)}
-        if roster.why_absent("zipnn") is None:
+        if registry.why_absent("zipnn") is None:
             found["zipnn"] = _with_zipnn(state)
         for name, (stored_bytes, encode_s, decode_s) in found.items():
             figures = {"encode_cpu_s": encode_s, "decode_cpu_s": decode_s}

@@ -25,7 +25,7 @@ from statistics import median
 import torch
 
 from bench.contenders.floors import BackgroundWrite
-from bench.contenders.roster import CONTENDERS, PEERS
+from bench.contenders.registry import CONTENDERS, PEERS
 from bench.contenders.standard import Contender
 from bench.harness import system, workload
 from bench.harness.results import MIB, Samples, Scenario, SkippedError, record

@@ -15,7 +15,7 @@ import torch
 
 import ckptd
 
-from bench.contenders.roster import CONTENDERS
+from bench.contenders.registry import CONTENDERS
 from bench.harness import system
 from bench.harness.results import Samples, Scenario, record
 from bench.harness.worker import BenchError

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from bench.contenders.roster import CONTENDERS
+from bench.contenders.registry import CONTENDERS
 from bench.harness import processes, turns, workload
 from bench.harness.results import MIB, Samples, Scenario
 from bench.harness.worker import Worker

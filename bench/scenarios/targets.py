@@ -3,7 +3,7 @@
 import math
 from statistics import median
 
-from bench.contenders.roster import PEERS
+from bench.contenders.registry import PEERS
 from bench.harness.results import MIB, Samples, Target, median_error, ratio_target, target
 
 

@@ -1,6 +1,6 @@
 #include "tests/integration/suite.h"
 
-#include "tests/support/c/rig.h"
+#include "tests/support/c/failpoints.h"
 
 test_state state;
 
@@ -10,16 +10,16 @@ void suite_begin(void)
     state = state_small();
 }
 
-void suite_begin_rigged(void)
+void suite_begin_with_failpoints(void)
 {
-    rig_begin();
+    failpoints_begin();
     state = state_small();
 }
 
 void suite_end(void)
 {
     state_free(&state);
-    rig_end();
+    failpoints_end();
 }
 
 ckptd *suite_open_keeping(uint64_t keep_last)
@@ -31,7 +31,7 @@ ckptd *suite_open_keeping(uint64_t keep_last)
 
 void suite_close_and_end(ckptd *handle)
 {
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     ckptd_close(handle, NULL);
     suite_end();
 }

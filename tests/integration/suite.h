@@ -6,9 +6,10 @@
 
 extern test_state state;
 
-/* Begins the fixture, with the real daemon or the rigged one, and makes `state` the small one. */
+/* Begins the fixture, with the real daemon or the one with failpoints, and makes `state` the small
+ * one. */
 void suite_begin(void);
-void suite_begin_rigged(void);
+void suite_begin_with_failpoints(void);
 
 void suite_end(void);
 

@@ -14,8 +14,8 @@ static const state_row state_rows[] = {
     [PENDING_COPYING_UNFENCED] = {"copying before its fence", TO(AWAITING_FENCE) | TO(COPYING)},
     [PENDING_AWAITING_FENCE] = {"awaiting its fence", TO(READY)},
     [PENDING_COPYING] = {"copying", TO(READY)},
-    [PENDING_READY] = {"ready", TO(HELD) | TO(SENT) | TO(SETTLED)},
-    [PENDING_HELD] = {"held", TO(SENT) | TO(SETTLED)},
+    [PENDING_READY] = {"ready", TO(NO_DAEMON) | TO(SENT) | TO(SETTLED)},
+    [PENDING_NO_DAEMON] = {"awaiting a daemon", TO(SENT) | TO(SETTLED)},
     [PENDING_SENT] = {"sent", TO(RESEND) | TO(RELEASED) | TO(SETTLED)},
     [PENDING_RESEND] = {"to be sent again", TO(SENT) | TO(SETTLED)},
     [PENDING_RELEASED] = {"released", TO(RESEND_AWAIT) | TO(SETTLED)},
@@ -140,9 +140,9 @@ void pending_save_pass_fence(pending_save *save)
     move(save, save->state == PENDING_AWAITING_FENCE ? PENDING_READY : PENDING_COPYING);
 }
 
-void pending_save_hold(pending_save *save)
+void pending_save_await_daemon(pending_save *save)
 {
-    move(save, PENDING_HELD);
+    move(save, PENDING_NO_DAEMON);
 }
 
 void pending_save_mark_sent(pending_save *save)

@@ -2,7 +2,7 @@
  *
  *     NEW -> COPYING_UNFENCED -> AWAITING_FENCE -> READY ---------> SENT <-> RESEND
  *                  |                                ^  |             ^ |
- *                  +-----------> COPYING -----------+  +--> HELD ----+ v
+ *                  +-----------> COPYING -----------+  +> NO_DAEMON -+ v
  *                                                                   RELEASED <-> RESEND_AWAIT
  *
  * NEW leads straight to any of the states up to READY, and each from READY on can end in SETTLED.
@@ -21,7 +21,7 @@ typedef enum pending_state {
     PENDING_AWAITING_FENCE,   /* it has deferred tensors, and none is on a device any more */
     PENDING_COPYING,          /* only device copies hold it back */
     PENDING_READY,            /* to be sent for the first time */
-    PENDING_HELD,             /* the same, and the caller was told that there is no daemon */
+    PENDING_NO_DAEMON,        /* the same, and the caller was told that there is no daemon */
     PENDING_SENT,
     PENDING_RESEND,       /* the daemon that had it is gone */
     PENDING_RELEASED,     /* this rank's part is written, and it has no slot any more */
@@ -89,7 +89,7 @@ void pending_save_set_fault(pending_save *save, const ckptd_error *cause);
 void pending_save_leave_device(pending_save *save);
 void pending_save_pass_fence(pending_save *save);
 
-void pending_save_hold(pending_save *save);
+void pending_save_await_daemon(pending_save *save);
 void pending_save_mark_sent(pending_save *save);
 
 /* Returns the slot, for the caller to release. */

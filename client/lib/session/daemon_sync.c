@@ -520,7 +520,7 @@ ckptd_code daemon_sync_await_sent(daemon_sync *self, uint64_t sequence, waiter *
         if (self->conn.failures != failures) {
             sync_warn(self->sync, "%s; this process holds the save until there is a daemon again",
                       self->conn.problem.message);
-            pending_save_hold(save);
+            pending_save_await_daemon(save);
             return CKPTD_OK;
         }
         TRY(waiter_pause(wait, "the daemon to take the save", error));

@@ -117,7 +117,7 @@ FILE *setmntent(const char *path, const char *mode)
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
 
 /* $ODD_CUDA is a call that fails in the simulated runtime, with the error $ODD_CUDA_STATUS. */
-__attribute__((constructor)) static void rig_cuda(void)
+__attribute__((constructor)) static void failpoint_cuda(void)
 {
     const char *call = getenv("ODD_CUDA");
     const char *status = getenv("ODD_CUDA_STATUS");

@@ -3,8 +3,8 @@
 
 #include "common/util/size.h"
 #include "tests/integration/cuda/trainer.h"
+#include "tests/support/c/failpoints.h"
 #include "tests/support/c/job.h"
-#include "tests/support/c/rig.h"
 
 enum { COUNT = 3 };
 
@@ -15,7 +15,7 @@ static bool interrupting;
 static void set_up(void)
 {
     trainer_init();
-    rig_begin();
+    failpoints_begin();
     setenv("CKPTD_MEMORY", "12M", 1);
     state[0] = trainer_tensor("a", 1, cuda_sim_stream(1), 13 * MIB + 5);
     state[1] = trainer_tensor("b", 2, NULL, 1000);
@@ -26,7 +26,7 @@ static void tear_down(void)
 {
     cuda_sim_hold(false);
     ckptd_close(handle, NULL);
-    rig_end();
+    failpoints_end();
 }
 
 TestSuite(windows, .init = set_up, .fini = tear_down, .timeout = TEST_LIMIT_S);
@@ -80,9 +80,9 @@ Test(windows, they_hold_the_values_at_the_call_and_use_pinned_copies)
 Test(windows, a_daemon_killed_in_the_middle_has_them_copied_again)
 {
     handle = job_open("run", NULL);
-    rig_set(RIG_DIE_WRITING, 0);
+    failpoint_set(FAILPOINT_DIE_WRITING, 0);
     MUST(save(1, NULL));
-    cr_assert_not(rig_is_set(RIG_DIE_WRITING));
+    cr_assert_not(failpoint_is_set(FAILPOINT_DIE_WRITING));
     expect_restored(1);
     close_and_expect("1");
 }

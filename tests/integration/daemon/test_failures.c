@@ -2,9 +2,10 @@
 #include <unistd.h>
 
 #include "tests/integration/suite.h"
-#include "tests/support/c/rig.h"
+#include "tests/support/c/failpoints.h"
 
-TestSuite(failures, .init = suite_begin_rigged, .fini = suite_end, .timeout = TEST_LIMIT_S);
+TestSuite(failures, .init = suite_begin_with_failpoints, .fini = suite_end,
+          .timeout = TEST_LIMIT_S);
 
 /* Gives a handle whose step 1 has failed, which no call has reported. */
 static ckptd *fail_first(ckptd_on_error on_error)
@@ -12,10 +13,10 @@ static ckptd *fail_first(ckptd_on_error on_error)
     ckptd_options options = job_options();
     options.on_error = on_error;
     ckptd *handle = job_open("run", &options);
-    rig_set(RIG_FULL, 0);
+    failpoint_set(FAILPOINT_FULL, 0);
     const ckptd_ticket ticket = job_save(handle, &state, 1);
     EVENTUALLY(ckptd_save_state(handle, ticket) == CKPTD_FAILED);
-    rig_clear(RIG_FULL);
+    failpoint_clear(FAILPOINT_FULL);
     return handle;
 }
 
@@ -57,14 +58,14 @@ Test(failures, on_busy_skip_accepts_nothing_and_says_so)
     ckptd_options options = job_options();
     options.on_busy = CKPTD_BUSY_SKIP;
     ckptd *handle = job_open("run", &options);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     for (int64_t step = 1; step <= 4; step++) {
         cr_assert_eq(job_save(handle, &state, step), step <= 2 ? (ckptd_ticket)step : 0);
     }
     const ckptd_stats stats = job_stats(handle);
     cr_assert(stats.saves_skipped == 2 && stats.saves_accepted == 2 && stats.busy_waits == 0);
     MUST_HOLD(fixture_warnings, "this save is skipped (1 of 3 saves");
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     job_wait(handle);
     cr_assert_eq(job_save(handle, &state, 5), 3);
     job_close(handle);
@@ -76,15 +77,15 @@ Test(failures, a_hung_write_holds_up_neither_another_run_nor_status)
     test_state large = {0};
     state_add_large(&large);
     ckptd *hung = job_open("hung", NULL);
-    rig_set(RIG_STALL, 1 << 20);
+    failpoint_set(FAILPOINT_STALL, 1 << 20);
     job_save(hung, &large, 1);
-    rig_await_stall();
+    failpoint_await_stall();
     ckptd *handle = job_open("run", NULL);
     job_save(handle, &state, 1);
     job_close(handle);
     cr_assert(fixture_status_has("\"writing\":{\"step\":1"));
     cr_assert_eq(ckptd_save_state(hung, 1), CKPTD_STAGED);
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     job_close(hung);
     state_free(&large);
 }

@@ -7,11 +7,12 @@
 #include "common/util/size.h"
 #include "tests/integration/suite.h"
 #include "tests/support/c/child.h"
+#include "tests/support/c/failpoints.h"
 #include "tests/support/c/peer.h"
-#include "tests/support/c/rig.h"
 #include "tests/support/c/tamper.h"
 
-TestSuite(restarts, .init = suite_begin_rigged, .fini = suite_end, .timeout = TEST_LIMIT_S);
+TestSuite(restarts, .init = suite_begin_with_failpoints, .fini = suite_end,
+          .timeout = TEST_LIMIT_S);
 
 static void kill_daemon(void)
 {
@@ -23,10 +24,10 @@ static ckptd *stage_two(const ckptd_options *options)
 {
     ckptd *handle = job_open("run", options);
     job_commit(handle, &state, 1);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     job_save(handle, &state, 2);
     job_save(handle, &state, 3);
-    rig_await_stall();
+    failpoint_await_stall();
     state_fill(&state, 99);
     return handle;
 }
@@ -48,9 +49,9 @@ Test(restarts, a_half_written_save_is_written_afresh)
 {
     state_add_large(&state);
     ckptd *handle = job_open("run", NULL);
-    rig_set(RIG_DIE_WRITING, 4 * MIB);
+    failpoint_set(FAILPOINT_DIE_WRITING, 4 * MIB);
     job_commit(handle, &state, 1);
-    cr_assert_not(rig_is_set(RIG_DIE_WRITING));
+    cr_assert_not(failpoint_is_set(FAILPOINT_DIE_WRITING));
     MUST_HOLD(fixture_warnings, "before step 1 was durable; sending it again");
     cr_assert(fixture_status_has("\"slots\":2"), "the new daemon does not count the slots");
     job_close(handle);
@@ -61,7 +62,7 @@ Test(restarts, two_staged_saves_are_sent_again_in_order)
 {
     ckptd *handle = stage_two(NULL);
     kill_daemon();
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     job_wait(handle);
     cr_assert_eq(job_stats(handle).saves_durable, 3);
     job_close(handle);
@@ -71,11 +72,11 @@ Test(restarts, two_staged_saves_are_sent_again_in_order)
 Test(restarts, a_commit_that_was_not_acknowledged_is_not_made_twice)
 {
     ckptd *handle = job_open("run", NULL);
-    rig_set(RIG_DIE_UNHEARD, 0);
+    failpoint_set(FAILPOINT_DIE_UNREPORTED, 0);
     job_save_with(handle, &state, 1,
                   (ckptd_save_options){.labels = COMMAND("first"), .label_count = 1});
     job_commit(handle, &state, 2);
-    cr_assert_not(rig_is_set(RIG_DIE_UNHEARD));
+    cr_assert_not(failpoint_is_set(FAILPOINT_DIE_UNREPORTED));
     job_close(handle);
     job_expect_run("run", &state, "1 2");
     job_expect_steps("run/first", "1");
@@ -86,17 +87,17 @@ Test(restarts, a_removal_that_was_not_acknowledged_succeeds)
     ckptd *handle = job_open("run", NULL);
     job_save(handle, &state, 0);
     job_commit(handle, &state, 1);
-    rig_set(RIG_DIE_UNHEARD, 0);
+    failpoint_set(FAILPOINT_DIE_UNREPORTED, 0);
     MUST(ckptd_remove(handle, &CKPTD_REMOVAL_INIT, NULL, &fixture_error));
     job_close(handle);
-    cr_assert_not(rig_is_set(RIG_DIE_UNHEARD));
+    cr_assert_not(failpoint_is_set(FAILPOINT_DIE_UNREPORTED));
     job_expect_run("run", &state, "1");
 }
 
 Test(restarts, without_autostart_saves_are_held_until_a_daemon_comes)
 {
     setenv("CKPTD_AUTOSTART", "0", 1);
-    fixture_start_daemon(RIGGED_DAEMON_PATH, NULL);
+    fixture_start_daemon(FAILPOINT_DAEMON_PATH, NULL);
     ckptd *handle = stage_two(NULL);
     kill_daemon();
     EVENTUALLY(job_stats(handle).daemon_pid == 0);
@@ -126,10 +127,10 @@ Test(restarts, with_no_daemon_to_come_waiting_says_why_and_closing_says_what_is_
 Test(restarts, a_save_that_kills_every_daemon_fails_and_the_next_one_works)
 {
     ckptd *handle = job_open("run", NULL);
-    rig_set(RIG_DIE_ALWAYS, 0);
+    failpoint_set(FAILPOINT_DIE_ALWAYS, 0);
     MUST_FAIL(ckptd_wait(handle, job_save(handle, &state, 1), &fixture_error), CKPTD_ERR_DAEMON,
               "5th time");
-    rig_clear(RIG_DIE_ALWAYS);
+    failpoint_clear(FAILPOINT_DIE_ALWAYS);
     job_save(handle, &state, 2);
     job_close(handle);
     job_expect_run("run", &state, "2");
@@ -151,22 +152,22 @@ Test(restarts, a_save_in_memory_goes_to_the_next_daemon_unasked)
 Test(restarts, a_flush_is_asked_for_again)
 {
     ckptd *handle = job_open("run", NULL);
-    rig_set(RIG_DIE_WRITING, 0);
+    failpoint_set(FAILPOINT_DIE_WRITING, 0);
     const ckptd_ticket ticket = job_save_in_memory(handle, &state, 1);
     ckptd_flush(handle);
     job_save_in_memory(handle, &state, 2);
     EVENTUALLY(ckptd_save_state(handle, ticket) == CKPTD_DURABLE);
-    cr_assert_not(rig_is_set(RIG_DIE_WRITING));
+    cr_assert_not(failpoint_is_set(FAILPOINT_DIE_WRITING));
     job_close(handle);
     job_expect_run("run", &state, "1 2");
 }
 
 Test(restarts, the_daemon_finishes_both_saves_of_a_killed_trainer)
 {
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     child_expect_killed(COMMAND(TRAINER_PATH, "run", "1", "2", "die"));
     job_expect_steps("run", "");
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     EVENTUALLY(fixture_status_has("\"runs\":[]"));
     job_expect_run("run", &state, "1 2");
 }
@@ -174,11 +175,11 @@ Test(restarts, the_daemon_finishes_both_saves_of_a_killed_trainer)
 Test(restarts, with_both_killed_the_same_step_is_saved_again)
 {
     child_expect(COMMAND(TRAINER_PATH, "run", "1", "close"), 0, "");
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     child_expect_killed(COMMAND(TRAINER_PATH, "run", "2", "die"));
-    rig_await_stall();
+    failpoint_await_stall();
     kill_daemon();
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     ckptd *handle = job_open("run", NULL);
     cr_assert_neq(access("run/.pending/2", F_OK), 0);
     job_expect_latest(handle, &state, 1);
@@ -193,7 +194,7 @@ Test(restarts, sigterm_finishes_every_staged_save)
     const pid_t pid = fixture_daemon_pid();
     kill(pid, SIGTERM);
     EVENTUALLY(fixture_daemon_pid() == 0);
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     cr_assert_eq(fixture_signal(pid, 0), 0);
     job_expect_steps("run", "1 2 3");
     job_close(handle);
@@ -205,7 +206,7 @@ static int unstall_once_warned(void *user)
 {
     (void)user;
     if (strstr(fixture_warnings, "the daemon is stopping") != NULL) {
-        rig_clear(RIG_STALL);
+        failpoint_clear(FAILPOINT_STALL);
     }
     return 0;
 }
@@ -215,9 +216,9 @@ Test(restarts, a_save_made_while_the_daemon_drains_goes_to_the_next_one)
     ckptd_options options = job_options();
     options.hooks.interrupted = unstall_once_warned;
     ckptd *handle = job_open("run", &options);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     job_save(handle, &state, 1);
-    rig_await_stall();
+    failpoint_await_stall();
     peer idle;
     peer_connect(&idle);
     const pid_t pid = fixture_daemon_pid();
@@ -242,7 +243,7 @@ Test(restarts, a_second_sigterm_does_not_cut_the_draining_short)
     kill(pid, SIGTERM);
     EVENTUALLY(fixture_daemon_pid() == 0);
     kill(pid, SIGTERM);
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     cr_assert_eq(fixture_signal(pid, 0), 0);
     job_expect_run("run", &state, "1 2 3");
     job_close(handle);
@@ -255,7 +256,7 @@ Test(restarts, sigint_ends_a_draining_daemon_and_the_client_makes_up_for_it)
     kill(pid, SIGTERM);
     EVENTUALLY(fixture_daemon_pid() == 0);
     cr_assert_neq(fixture_signal(pid, SIGINT), 0);
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     job_close(handle);
     job_expect_run("run", &state, "1 2 3");
 }

@@ -11,8 +11,8 @@
 #include "daemon/os/capacity.h"
 #include "proto/address.h"
 #include "tests/integration/limits/raw.h"
+#include "tests/support/c/failpoints.h"
 #include "tests/support/c/job.h"
-#include "tests/support/c/rig.h"
 
 enum { GUEST = 61002, MONITORS = 61003, GUEST_SHARE = SERVER_MAX_CONNECTIONS / SERVER_SHARES };
 
@@ -25,7 +25,7 @@ static size_t peer_count;
 
 static void begin(void)
 {
-    rig_begin();
+    failpoints_begin();
     state = state_small();
 }
 
@@ -35,7 +35,7 @@ static void end(void)
         peer_close(&peers[--peer_count]);
     }
     state_free(&state);
-    rig_end();
+    failpoints_end();
 }
 
 TestSuite(monitors, .init = begin, .fini = end, .timeout = TEST_LIMIT_S);
@@ -148,9 +148,9 @@ Test(monitors, other_users_displace_only_each_other)
 static ckptd *hang_in_a_save(void)
 {
     ckptd *handle = job_open("run", NULL);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     job_save(handle, &state, 1);
-    rig_await_stall();
+    failpoint_await_stall();
     return handle;
 }
 
@@ -167,7 +167,7 @@ Test(monitors, a_stopping_daemon_answers_them_to_the_last)
     cr_assert(cJSON_IsTrue(json_find(asker->message, "draining")));
     MUST_FAIL(peer_open_run(asker, "late"), CKPTD_ERR_DAEMON, "stopping");
 
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     await_event(watcher, "durable");
     await_event(watcher, "ended");
     cr_assert_str_eq(cJSON_GetStringValue(json_find(watcher->message, "how")), "stopped");
@@ -187,7 +187,7 @@ Test(monitors, a_drain_awaits_the_saves_before_it_and_no_later_one)
     EVENTUALLY(fixture_status_has("\"memory_only_step\":2"));
     cr_assert_not(has_input(drainer));
 
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     MUST(peer_hear(drainer));
     cr_assert(number_in(drainer, "saves_durable") == 1 && number_in(drainer, "saves_failed") == 0);
     job_expect_steps("run", "1");
@@ -244,7 +244,7 @@ Test(monitors, the_stop_follows_a_drain_whose_asker_has_gone)
     MUST(peer_hear(&drainer));
     peer_close(&drainer);
     EVENTUALLY(fixture_status_has("\"draining\":false,\"connections\":3"));
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     await_event(watcher, "durable");
     await_event(watcher, "stopped");
     job_close(handle);

@@ -3,14 +3,14 @@
 
 #include "tests/integration/suite.h"
 #include "tests/support/c/child.h"
-#include "tests/support/c/rig.h"
+#include "tests/support/c/failpoints.h"
 #include "tests/support/c/tamper.h"
 
 static ckptd *handle;
 
 static void begin(void)
 {
-    suite_begin_rigged();
+    suite_begin_with_failpoints();
     handle = suite_open_keeping(1);
 }
 
@@ -70,9 +70,9 @@ Test(labels, a_link_made_by_hand_protects_too)
 Test(labels, a_failed_save_moves_none)
 {
     MUST(commit(1, COMMAND("best"), 1));
-    rig_set(RIG_FULL, 0);
+    failpoint_set(FAILPOINT_FULL, 0);
     MUST_FAIL(commit(2, COMMAND("best"), 1), CKPTD_ERR_NO_SPACE, "step 2");
-    rig_clear(RIG_FULL);
+    failpoint_clear(FAILPOINT_FULL);
     MUST(commit(2, COMMAND("other"), 1));
     expect_link("run/best", "000001-step-1");
 }

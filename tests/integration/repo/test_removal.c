@@ -4,14 +4,14 @@
 
 #include "tests/integration/suite.h"
 #include "tests/support/c/child.h"
-#include "tests/support/c/rig.h"
+#include "tests/support/c/failpoints.h"
 #include "tests/support/c/tamper.h"
 
 static ckptd *handle;
 
 static void begin(void)
 {
-    suite_begin_rigged();
+    suite_begin_with_failpoints();
     handle = job_open("run", NULL);
 }
 
@@ -51,12 +51,12 @@ Test(removals, one_waits_behind_earlier_saves_and_takes_the_labels_along)
 {
     save_labelled(1, COMMAND("old"), 1);
     job_wait(handle);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     job_save(handle, &state, 2);
     const ckptd_ticket ticket = queue((ckptd_removal){.step = 1});
     EVENTUALLY(fixture_status_has("\"queued\":2"));
     job_expect_steps("run", "1");
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     MUST(ckptd_wait(handle, ticket, &fixture_error));
     job_expect_run("run", &state, "2");
     cr_assert_not(exists("run/old"));
@@ -114,12 +114,12 @@ Test(removals, one_is_cancelled_by_a_save_before_it_that_fails)
 {
     job_save(handle, &state, 1);
     job_commit(handle, &state, 2);
-    rig_set(RIG_FULL, 0);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_FULL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     job_save(handle, &state, 3);
     const ckptd_ticket behind = queue((ckptd_removal){.step = 1});
     EVENTUALLY(fixture_status_has("\"queued\":2"));
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     MUST_FAIL(ckptd_wait(handle, behind, &fixture_error), CKPTD_ERR_INTERRUPTED, "cancelled");
     MUST_FAIL(remove_now((ckptd_removal){.step = 1}), CKPTD_ERR_INTERRUPTED, "cancelled");
     job_expect_steps("run", "1 2");

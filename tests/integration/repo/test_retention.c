@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "tests/integration/suite.h"
-#include "tests/support/c/rig.h"
+#include "tests/support/c/failpoints.h"
 #include "tests/support/c/tamper.h"
 
 static ckptd *handle;
@@ -15,7 +15,7 @@ static void end(void)
     suite_close_and_end(handle);
 }
 
-TestSuite(retention, .init = suite_begin_rigged, .fini = end, .timeout = TEST_LIMIT_S);
+TestSuite(retention, .init = suite_begin_with_failpoints, .fini = end, .timeout = TEST_LIMIT_S);
 
 #define PACK "/rank-00000-00000.pack"
 

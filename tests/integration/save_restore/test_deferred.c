@@ -9,7 +9,7 @@
 #include "common/util/size.h"
 #include "tests/integration/suite.h"
 #include "tests/support/c/child.h"
-#include "tests/support/c/rig.h"
+#include "tests/support/c/failpoints.h"
 
 static ckptd *handle;
 
@@ -18,7 +18,7 @@ enum { BIAS = 1, WIDE = 2, TAIL = 3 };
 
 static void begin(void)
 {
-    suite_begin_rigged();
+    suite_begin_with_failpoints();
     state_add(&state, "wide", CKPTD_UINT8, 3 * MIB + 7);
     state_add(&state, "tail", CKPTD_UINT8, 64);
     for (size_t i = 0; i < state.count; i++) {
@@ -209,7 +209,7 @@ Test(deferred, a_skipped_save_defers_nothing_and_still_fences_the_one_before)
     ckptd_options options = job_options();
     options.on_busy = CKPTD_BUSY_SKIP;
     handle = job_open("run", &options);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     job_save(handle, &state, 1);
     fence();
     const ckptd_ticket second = job_save(handle, &state, 2);
@@ -218,7 +218,7 @@ Test(deferred, a_skipped_save_defers_nothing_and_still_fences_the_one_before)
     cr_assert(third == 0 && ckptd_save_state(handle, second) == CKPTD_STAGED);
     MUST(ckptd_abandon(handle, "nothing awaits a fence", &fixture_error));
     state_fill(&state, 99);
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     close_and_expect("1 2");
 }
 

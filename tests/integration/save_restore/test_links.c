@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "common/util/size.h"
+#include "tests/support/c/failpoints.h"
 #include "tests/support/c/job.h"
-#include "tests/support/c/rig.h"
 #include "tests/support/c/tamper.h"
 
 enum { LAYERS = 4, BASE_ELEMENTS = 60000, ADAPTER_ELEMENTS = 2000 };
@@ -21,7 +21,7 @@ static ckptd *handle;
 
 static void begin(void)
 {
-    rig_begin();
+    failpoints_begin();
     for (int i = 0; i < LAYERS; i++) {
         char name[32];
         snprintf(name, sizeof name, "%d/base", i);
@@ -36,7 +36,7 @@ static void end(void)
 {
     ckptd_close(handle, NULL);
     state_free(&model);
-    rig_end();
+    failpoints_end();
 }
 
 TestSuite(links, .init = begin, .fini = end, .timeout = TEST_LIMIT_S);
@@ -268,11 +268,11 @@ Test(links, another_codec_or_umask_has_everything_written)
 Test(links, where_links_are_refused_the_pack_is_written)
 {
     save_three();
-    rig_set(RIG_TOO_MANY_LINKS, 0);
+    failpoint_set(FAILPOINT_TOO_MANY_LINKS, 0);
     cr_assert_not(saves_little(4));
-    rig_clear(RIG_TOO_MANY_LINKS);
+    failpoint_clear(FAILPOINT_TOO_MANY_LINKS);
     cr_assert(saves_little(5));
-    rig_set(RIG_NO_LINKS, 0);
+    failpoint_set(FAILPOINT_NO_LINKS, 0);
     cr_assert(!saves_little(6) && !saves_little(7));
     cr_assert_str_empty(fixture_warnings, "%s", fixture_warnings);
 }

@@ -4,10 +4,11 @@
 
 #include "tests/integration/suite.h"
 #include "tests/support/c/child.h"
-#include "tests/support/c/rig.h"
+#include "tests/support/c/failpoints.h"
 #include "tests/support/c/tamper.h"
 
-TestSuite(memory_only, .init = suite_begin_rigged, .fini = suite_end, .timeout = TEST_LIMIT_S);
+TestSuite(memory_only, .init = suite_begin_with_failpoints, .fini = suite_end,
+          .timeout = TEST_LIMIT_S);
 
 /* Gives a handle whose steps 1 and 2 are superseded, and whose step 3 is in memory. */
 static ckptd *hold_third(void)
@@ -97,14 +98,14 @@ Test(memory_only, a_later_save_to_the_disk_makes_it_needless)
 Test(memory_only, a_third_slot_keeps_them_going_beside_a_slow_disk)
 {
     ckptd *handle = job_open("run", NULL);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     job_save(handle, &state, 1);
     for (int64_t step = 2; step <= 20; step++) {
         job_save_in_memory(handle, &state, step);
     }
     cr_assert_eq(job_stats(handle).slots, 3);
     cr_assert_eq(ckptd_save_state(handle, 1), CKPTD_STAGED);
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     job_close(handle);
     job_expect_run("run", &state, "1 20");
 }
@@ -116,12 +117,12 @@ Test(memory_only, with_two_slots_the_newest_whole_snapshot_is_not_overwritten)
     ckptd_options options = job_options();
     options.on_busy = CKPTD_BUSY_SKIP;
     ckptd *handle = job_open("run", &options);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     job_save(handle, &state, 1);
     cr_assert_eq(job_save_in_memory(handle, &state, 2), 2);
     cr_assert_eq(job_save_in_memory(handle, &state, 3), 0);
     cr_assert_eq(job_stats(handle).slots, 2);
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     job_close(handle);
     job_expect_run("run", &state, "1 2");
 }
@@ -153,7 +154,7 @@ Test(memory_only, a_state_that_outgrows_two_slots_has_the_held_save_written)
 Test(memory_only, close_returns_the_failure_to_write_it)
 {
     ckptd *handle = hold_third();
-    rig_set(RIG_FULL, 0);
+    failpoint_set(FAILPOINT_FULL, 0);
     MUST_FAIL(ckptd_close(handle, &fixture_error), CKPTD_ERR_NO_SPACE, "step 3");
 }
 
@@ -172,21 +173,21 @@ Test(memory_only, it_cannot_have_labels)
 Test(memory_only, it_outlasts_a_later_save_that_fails)
 {
     ckptd *handle = hold_third();
-    rig_set(RIG_FULL, 0);
+    failpoint_set(FAILPOINT_FULL, 0);
     job_save(handle, &state, 4);
     MUST_FAIL(ckptd_wait(handle, CKPTD_ALL_SAVES, &fixture_error), CKPTD_ERR_NO_SPACE, "step 4");
     cr_assert_eq(ckptd_save_state(handle, 3), CKPTD_STAGED);
-    rig_clear(RIG_FULL);
+    failpoint_clear(FAILPOINT_FULL);
     job_close(handle);
     job_expect_run("run", &state, "3");
 }
 
 Test(memory_only, the_next_job_hears_that_it_was_lost_after_the_crash)
 {
-    rig_set(RIG_FULL, 0);
+    failpoint_set(FAILPOINT_FULL, 0);
     child_expect_killed(COMMAND(TRAINER_PATH, "run", "m7", "die"));
     ckptd *handle = job_open("run", NULL);
-    rig_clear(RIG_FULL);
+    failpoint_clear(FAILPOINT_FULL);
     job_commit(handle, &state, 1);
     MUST_HOLD(fixture_warnings, "lost after its trainer died: saving step 7");
     job_close(handle);

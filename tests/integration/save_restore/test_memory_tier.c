@@ -8,10 +8,11 @@
 #include "common/util/size.h"
 #include "tests/integration/suite.h"
 #include "tests/support/c/child.h"
-#include "tests/support/c/rig.h"
+#include "tests/support/c/failpoints.h"
 #include "tests/support/c/tamper.h"
 
-TestSuite(memory_tier, .init = suite_begin_rigged, .fini = suite_end, .timeout = TEST_LIMIT_S);
+TestSuite(memory_tier, .init = suite_begin_with_failpoints, .fini = suite_end,
+          .timeout = TEST_LIMIT_S);
 
 #define NONE_HELD "\"held\":[]"
 

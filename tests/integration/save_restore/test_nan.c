@@ -2,13 +2,13 @@
 #include <math.h>
 
 #include "tests/integration/suite.h"
-#include "tests/support/c/rig.h"
+#include "tests/support/c/failpoints.h"
 
 static ckptd *handle;
 
 static void begin(void)
 {
-    suite_begin_rigged();
+    suite_begin_with_failpoints();
     handle = suite_open_keeping(2);
 }
 

@@ -3,14 +3,14 @@
 
 #include "common/util/size.h"
 #include "tests/integration/suite.h"
-#include "tests/support/c/rig.h"
+#include "tests/support/c/failpoints.h"
 #include "tests/support/c/tamper.h"
 
 static ckptd *handle;
 
 static void begin(void)
 {
-    suite_begin_rigged();
+    suite_begin_with_failpoints();
     handle = job_open("run", NULL);
 }
 

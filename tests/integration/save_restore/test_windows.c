@@ -6,12 +6,12 @@
 #include "common/util/size.h"
 #include "tests/integration/suite.h"
 #include "tests/support/c/child.h"
-#include "tests/support/c/rig.h"
+#include "tests/support/c/failpoints.h"
 #include "tests/support/c/tamper.h"
 
 static void begin(void)
 {
-    suite_begin_rigged();
+    suite_begin_with_failpoints();
     state_add_large(&state);
     setenv("CKPTD_MEMORY", "12M", 1);
 }
@@ -28,8 +28,8 @@ static ckptd_code save(ckptd *handle, int64_t step, ckptd_ticket *ticket)
 
 static void expect_next_save_works(ckptd *handle)
 {
-    rig_clear(RIG_STALL);
-    rig_clear(RIG_FULL);
+    failpoint_clear(FAILPOINT_STALL);
+    failpoint_clear(FAILPOINT_FULL);
     job_save(handle, &state, 2);
     job_close(handle);
     job_expect_run("run", &state, "2");
@@ -111,7 +111,7 @@ Test(windows, clients_share_the_budget_and_go_back_to_whole_slots)
 Test(windows, a_failure_in_the_middle_is_returned_once)
 {
     ckptd *handle = job_open("run", NULL);
-    rig_set(RIG_FULL, MIDDLE_OFFSET);
+    failpoint_set(FAILPOINT_FULL, MIDDLE_OFFSET);
     ckptd_ticket ticket = 0;
     MUST_FAIL(save(handle, 1, &ticket), CKPTD_ERR_NO_SPACE, "saving step 1");
     cr_assert_eq(ckptd_save_state(handle, ticket), CKPTD_FAILED);
@@ -121,22 +121,22 @@ Test(windows, a_failure_in_the_middle_is_returned_once)
 Test(windows, a_daemon_killed_in_the_middle_is_given_them_all_again)
 {
     ckptd *handle = job_open("run", NULL);
-    rig_set(RIG_DIE_WRITING, MIDDLE_OFFSET);
+    failpoint_set(FAILPOINT_DIE_WRITING, MIDDLE_OFFSET);
     job_save(handle, &state, 1);
-    cr_assert_not(rig_is_set(RIG_DIE_WRITING));
-    rig_set(RIG_DIE_UNHEARD, 0);
+    cr_assert_not(failpoint_is_set(FAILPOINT_DIE_WRITING));
+    failpoint_set(FAILPOINT_DIE_UNREPORTED, 0);
     job_save(handle, &state, 2);
-    cr_assert_not(rig_is_set(RIG_DIE_UNHEARD));
+    cr_assert_not(failpoint_is_set(FAILPOINT_DIE_UNREPORTED));
     job_close(handle);
     job_expect_run("run", &state, "1 2");
 }
 
 static int terminate_once_stalled(void *pid)
 {
-    if (rig_is_set(RIG_STALL) && rig_is_set(RIG_STALLED)) {
+    if (failpoint_is_set(FAILPOINT_STALL) && failpoint_is_set(FAILPOINT_STALLED)) {
         kill(*(pid_t *)pid, SIGTERM);
         EVENTUALLY(fixture_daemon_pid() == 0);
-        rig_clear(RIG_STALL);
+        failpoint_clear(FAILPOINT_STALL);
     }
     return 0;
 }
@@ -144,12 +144,12 @@ static int terminate_once_stalled(void *pid)
 Test(windows, a_daemon_told_to_stop_in_the_middle_leaves_the_save_to_the_next)
 {
     state_add_bulk(&state);
-    pid_t pid = fixture_start_daemon(RIGGED_DAEMON_PATH, NULL);
+    pid_t pid = fixture_start_daemon(FAILPOINT_DAEMON_PATH, NULL);
     ckptd_options options = job_options();
     options.hooks.interrupted = terminate_once_stalled;
     options.hooks.user = &pid;
     ckptd *handle = job_open("run", &options);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     job_save(handle, &state, 1);
     cr_assert_eq(fixture_signal(pid, 0), 0);
     job_close(handle);
@@ -159,7 +159,7 @@ Test(windows, a_daemon_told_to_stop_in_the_middle_leaves_the_save_to_the_next)
 static int interrupt_once_stalled(void *user)
 {
     (void)user;
-    return rig_is_set(RIG_STALL) && rig_is_set(RIG_STALLED);
+    return failpoint_is_set(FAILPOINT_STALL) && failpoint_is_set(FAILPOINT_STALLED);
 }
 
 Test(windows, an_interruption_in_the_middle_gives_the_save_up)
@@ -168,7 +168,7 @@ Test(windows, an_interruption_in_the_middle_gives_the_save_up)
     ckptd_options options = job_options();
     options.hooks.interrupted = interrupt_once_stalled;
     ckptd *handle = job_open("run", &options);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     MUST_FAIL(save(handle, 1, NULL), CKPTD_ERR_INTERRUPTED, "step 1 is given up");
     expect_next_save_works(handle);
 }
@@ -179,10 +179,10 @@ Test(windows, a_timeout_in_the_middle_gives_the_save_up)
     ckptd_options options = job_options();
     options.timeout_ms = 1500;
     ckptd *handle = job_open("run", &options);
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     ckptd_ticket ticket = 0;
     MUST_FAIL(save(handle, 1, &ticket), CKPTD_ERR_TIMEOUT, "step 1 is given up");
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     EVENTUALLY(ckptd_save_state(handle, ticket) == CKPTD_FAILED);
     cr_assert(fixture_status_has("saving step 1: the trainer gave it up: "));
     cr_assert(fixture_status_has("the daemon to write a save in windows"));
@@ -192,11 +192,11 @@ Test(windows, a_timeout_in_the_middle_gives_the_save_up)
 
 Test(windows, a_trainer_killed_in_the_middle_leaves_nothing)
 {
-    rig_set(RIG_STALL, 0);
+    failpoint_set(FAILPOINT_STALL, 0);
     const pid_t trainer = child_start("child.log", COMMAND(TRAINER_PATH, "run", "bulk", "1"));
-    rig_await_stall();
+    failpoint_await_stall();
     fixture_signal(trainer, SIGKILL);
-    rig_clear(RIG_STALL);
+    failpoint_clear(FAILPOINT_STALL);
     expect_next_save_works(job_open("run", NULL));
     cr_assert(tamper_holds("sock.log", "before the last window"));
 }

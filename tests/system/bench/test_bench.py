@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from bench.__main__ import load
-from bench.contenders.roster import CONTENDERS, why_absent
+from bench.contenders.registry import CONTENDERS, why_absent
 from bench.harness import system
 from bench.harness.results import Scenario
 from bench.harness.worker import BenchError

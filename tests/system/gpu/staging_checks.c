@@ -16,7 +16,7 @@ typedef struct rig {
     char *memory;
 } rig;
 
-static rig rig_make(uint64_t slot_bytes, uint64_t size_bytes)
+static rig failpoint_make(uint64_t slot_bytes, uint64_t size_bytes)
 {
     gpu_start();
     rig made = {.memory = gpu_alloc(size_bytes)};
@@ -32,7 +32,7 @@ static rig rig_make(uint64_t slot_bytes, uint64_t size_bytes)
     return made;
 }
 
-static cuda_batch *rig_start(const rig *own)
+static cuda_batch *failpoint_start(const rig *own)
 {
     cuda_batch *batch = NULL;
     REQUIRE_OK(cuda_stage_check(own->stager, &own->copy, 1, &error));
@@ -40,16 +40,16 @@ static cuda_batch *rig_start(const rig *own)
     return batch;
 }
 
-static void rig_stage_pattern(const rig *own, unsigned seed, const char *what)
+static void failpoint_stage_pattern(const rig *own, unsigned seed, const char *what)
 {
-    REQUIRE_OK(cuda_stage_finish(rig_start(own), &error));
+    REQUIRE_OK(cuda_stage_finish(failpoint_start(own), &error));
     REQUIRE(host_holds_pattern(own->copy.target, own->copy.size_bytes, seed),
             "%s: the slot has the wrong bytes", what);
 }
 
 void check_registration(void)
 {
-    rig own = rig_make(settings.size_bytes, settings.size_bytes);
+    rig own = failpoint_make(settings.size_bytes, settings.size_bytes);
     cuda_unpin(own.pins);
     own.copy.target = gpu_slot(settings.size_bytes);
     const uint64_t start_ns = clock_ns();
@@ -57,14 +57,14 @@ void check_registration(void)
     const double took_ms = ms_since(start_ns);
     note("pinned a sealed memfd of %s in %.1f ms: %.3f s/GB", text_size(settings.size_bytes).text,
          took_ms, took_ms * 1e6 / (double)settings.size_bytes);
-    rig_stage_pattern(&own, 1, "a sealed memfd");
+    failpoint_stage_pattern(&own, 1, "a sealed memfd");
 }
 
 void check_windows(void)
 {
-    rig own = rig_make(CUDA_WINDOW_BYTES + MIB, 2 * MIB);
+    rig own = failpoint_make(CUDA_WINDOW_BYTES + MIB, 2 * MIB);
     own.copy.target = (char *)own.copy.target + CUDA_WINDOW_BYTES - MIB;
-    rig_stage_pattern(&own, 1, "a copy split at a window's edge");
+    failpoint_stage_pattern(&own, 1, "a copy split at a window's edge");
     const cuda_status status = cuda->cudaMemcpyAsync(own.copy.target, own.memory, 2 * MIB,
                                                      CUDA_COPY_TO_HOST, own.copy.stream);
     note("split at the edge: right; in one piece: %s",
@@ -83,7 +83,7 @@ static bool race(const rig *own, int value, cuda_stream writer)
     if (writer != own->copy.stream) {
         REQUIRE_CUDA(cuda->cudaStreamSynchronize(own->copy.stream));
     }
-    cuda_batch *batch = rig_start(own);
+    cuda_batch *batch = failpoint_start(own);
     REQUIRE_CUDA(gpu.cudaMemsetAsync(own->memory, 0, size_bytes, writer));
     REQUIRE_CUDA(cuda->cudaStreamSynchronize(writer));
     REQUIRE_OK(cuda_stage_finish(batch, &error));
@@ -93,7 +93,7 @@ static bool race(const rig *own, int value, cuda_stream writer)
 
 void check_ordering(void)
 {
-    rig own = rig_make(settings.size_bytes, settings.size_bytes);
+    rig own = failpoint_make(settings.size_bytes, settings.size_bytes);
     REQUIRE(race(&own, 1, own.copy.stream), "a stream's work was not ordered with the copy");
     cuda_stream other = own.copy.stream;
     own.copy.stream = NULL;
@@ -116,7 +116,7 @@ static double time_small_copy(void *host, const void *memory, cuda_stream stream
  * another it shows whether the two share a copy engine. */
 void check_latency(void)
 {
-    const rig own = rig_make(settings.size_bytes, settings.size_bytes);
+    const rig own = failpoint_make(settings.size_bytes, settings.size_bytes);
     cuda_stream streams[] = {own.copy.stream, gpu_stream()};
     char *host = gpu_alloc_pinned(8);
     char *loss = gpu_alloc(8);
@@ -126,7 +126,7 @@ void check_latency(void)
     for (int round = 0; round < ROUNDS; round++) {
         idle_ms[round] = time_small_copy(host, loss, streams[1]);
         for (int i = 0; i < 2; i++) {
-            cuda_batch *batch = rig_start(&own);
+            cuda_batch *batch = failpoint_start(&own);
             busy_ms[i][round] = time_small_copy(host, loss, streams[i]);
             REQUIRE_OK(cuda_stage_finish(batch, &error));
         }
@@ -164,7 +164,7 @@ void check_memory_kinds(void)
     static const char *const kinds[] = {"virtual memory (expandable segments)", "cudaMallocAsync",
                                         "managed memory"};
     const uint64_t size_bytes = 8 * MIB;
-    rig own = rig_make(size_bytes, size_bytes);
+    rig own = failpoint_make(size_bytes, size_bytes);
     void *memories[] = {map_pieces(size_bytes), NULL, NULL};
     REQUIRE_CUDA(gpu.cudaMallocAsync(&memories[1], size_bytes, own.copy.stream));
     REQUIRE_CUDA(gpu.cudaMallocManaged(&memories[2], size_bytes, GPU_ATTACH_GLOBAL));
@@ -172,7 +172,7 @@ void check_memory_kinds(void)
         own.copy.name = kinds[i];
         own.copy.source = memories[i];
         gpu_write_pattern(memories[i], size_bytes, 10 + i, own.copy.stream);
-        rig_stage_pattern(&own, 10 + i, kinds[i]);
+        failpoint_stage_pattern(&own, 10 + i, kinds[i]);
         note("%s: right", kinds[i]);
     }
 }
@@ -192,10 +192,10 @@ static void *work_in_background(void *batch)
 
 void check_capture(void)
 {
-    const rig own = rig_make(settings.size_bytes, settings.size_bytes);
+    const rig own = failpoint_make(settings.size_bytes, settings.size_bytes);
     cuda_graph graph = NULL;
     pthread_t thread;
-    cuda_batch *batch = rig_start(&own);
+    cuda_batch *batch = failpoint_start(&own);
     REQUIRE_CUDA(gpu.cudaStreamBeginCapture(own.copy.stream, GPU_CAPTURE_MODE_GLOBAL));
     REQUIRE_CUDA(gpu.cudaMemsetAsync(own.memory, 0, settings.size_bytes, own.copy.stream));
     REQUIRE(cuda_stage_check(own.stager, &own.copy, 1, &error) == CKPTD_ERR_INVALID,

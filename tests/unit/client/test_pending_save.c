@@ -51,7 +51,7 @@ Test(pending_save, a_held_one_no_longer_keeps_a_fence_waiting)
 {
     pending_save save = accepted(INTENT_WRITE, false, false);
     cr_assert(pending_save_awaits_handover(&save));
-    pending_save_hold(&save);
+    pending_save_await_daemon(&save);
     cr_assert_not(pending_save_awaits_handover(&save));
     pending_save_mark_sent(&save);
     cr_assert(pending_save_is_with_daemon(&save));
