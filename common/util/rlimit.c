@@ -8,7 +8,7 @@
 #define STACK_BYTES (8 * MIB)
 
 static const struct {
-    int resource;
+    unsigned resource;
     const char *key;
     const char *flag;
     uint64_t plenty;

@@ -35,6 +35,8 @@ def no_stray_warnings():
         warnings.simplefilter("error", ckptd.CheckpointWarning)
         # Random bits and odd values hold NaN. The tests of that warning turn it on again.
         warnings.filterwarnings("ignore", ".* was saved with NaN", ckptd.CheckpointWarning)
+        # Whether quick saves outrun the disk depends on the machine's load. Likewise.
+        warnings.filterwarnings("ignore", ".*every slot is busy, so", ckptd.CheckpointWarning)
         yield
 
 
