@@ -60,7 +60,7 @@ lint_python() {
     "$venv/bin/ruff" format --check .
     if "$venv/bin/python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
         say "import-linter"
-        PYTHONPATH=client/python "$venv/bin/lint-imports" --no-cache
+        PYTHONPATH=client/python "$venv/bin/lint-imports" --no-cache --no-logo
     else
         skip "import-linter: it needs Python 3.11"
     fi

@@ -1,13 +1,16 @@
 """Runs clang-tidy on what has changed: `python scripts/tidy.py TIDY BUILD CACHE FILE...`.
 
-A file that passes leaves a stamp in CACHE, named after all that decides the result: clang-tidy's
-version and settings, the compiler's options, and the file's text with its headers put in. A file
-whose stamp exists is not checked again, so a later run checks only what an edit has reached.
+A file that passes leaves a stamp in CACHE, named after what decides the result: clang-tidy's
+version and settings, the compiler's options, and the text of the file and its headers. A file
+whose stamp exists is not checked again, so a later run checks only what an edit has reached. The
+system's headers do not count, so remove CACHE after upgrading a library.
 """
 
+import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -26,13 +29,24 @@ def compiler_options(build: Path) -> dict[Path, list[str]]:
     return options
 
 
-def stamp_name(settings: bytes, file: Path, options: list[str]) -> str | None:
-    """None if the file cannot be preprocessed, which clang-tidy will then explain."""
-    done = subprocess.run([*options, "-E", "-C", "-dD", file], capture_output=True)
-    if done.returncode != 0:
-        return None
-    text = shlex.join(options).encode() + done.stdout
-    return hashlib.sha256(settings + text.replace(os.fsencode(ROOT), b"")).hexdigest()
+@functools.cache
+def included_by(file: Path) -> list[Path]:
+    """The project's own headers that it names, also under an #if that is false."""
+    names = re.findall(r'^#\s*include\s*["<](.+?)[">]', file.read_text(), re.MULTILINE)
+    folders = (file.parent, ROOT, ROOT / "include")
+    places = (folder / name for name in names for folder in folders)
+    return [place.resolve() for place in places if place.is_file()]
+
+
+def stamp_name(settings: bytes, file: Path, options: list[str]) -> str:
+    files = [file]
+    for each in files:
+        files += [header for header in included_by(each) if header not in files]
+    names = shlex.join([*options, *map(str, files)]).replace(str(ROOT), "")
+    digest = hashlib.sha256(settings + names.encode())
+    for each in files:
+        digest.update(each.read_bytes())
+    return digest.hexdigest()
 
 
 def main() -> int:
@@ -46,12 +60,12 @@ def main() -> int:
     def passes(name: str) -> bool:
         file = Path(name).resolve()
         stamp = stamp_name(settings, file, options.get(file, usual_options))
-        if stamp is not None and Path(cache, stamp).exists():
+        if Path(cache, stamp).exists():
             return True
         done = subprocess.run([tidy, "--quiet", "-p", build, file], capture_output=True, text=True)
         if done.returncode != 0:
             print(done.stdout + done.stderr, flush=True)
-        elif stamp is not None:
+        else:
             Path(cache, stamp).touch()
         return done.returncode == 0
 

@@ -1,7 +1,6 @@
 import shutil
 import signal
 import tempfile
-import warnings
 
 import killing
 import pytest
@@ -28,11 +27,10 @@ PRELOADED = (
 
 
 @pytest.fixture
-def fresh_accelerate(no_stray_warnings):
+def fresh_accelerate():
     """For Trainers in the test's own process."""
     from accelerate.state import AcceleratorState, GradientState
 
-    warnings.filterwarnings("ignore", ".* every slot is busy")  # a tiny step outruns any disk
     AcceleratorState._reset_state(reset_partial_state=True)
     yield
     AcceleratorState._reset_state(reset_partial_state=True)

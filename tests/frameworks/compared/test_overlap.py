@@ -1,7 +1,6 @@
 """Overlap under each framework, and the slots that the adapters warm."""
 
 import copy
-import warnings
 from pathlib import Path
 
 import lightning
@@ -33,8 +32,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 @pytest.fixture(autouse=True)
-def fresh_frameworks(no_stray_warnings, run):
-    warnings.filterwarnings("ignore", ".*every slot is busy")
+def fresh_frameworks(run):
     yield
     our_dcp.close()
     AcceleratorState._reset_state(reset_partial_state=True)

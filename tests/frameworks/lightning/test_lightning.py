@@ -35,7 +35,6 @@ from frameworks.lightning.lightning_training import (
 
 @pytest.fixture(autouse=True)
 def expected_warnings(no_stray_warnings):
-    warnings.filterwarnings("ignore", ".*every slot is busy")  # an epoch is quicker than a sync
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", "Checkpoint directory|.*no last checkpoint available")
 

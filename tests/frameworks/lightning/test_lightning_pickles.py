@@ -25,7 +25,7 @@ either_way = pytest.mark.parametrize("allow_pickle", [True, False])
 
 @pytest.fixture(autouse=True)
 def expected_warnings(no_stray_warnings):
-    warnings.filterwarnings("ignore", ".*every slot is busy|.*by name only")
+    warnings.filterwarnings("ignore", ".*by name only")
     warnings.filterwarnings("ignore", "Checkpoint directory|.*is an instance of `nn.Module`")
 
 

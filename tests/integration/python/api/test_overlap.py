@@ -26,7 +26,6 @@ WEIGHT = "'model/0.weight' was changed in place between the save and its fence"
 
 @pytest.fixture
 def ckpt(run):
-    warnings.filterwarnings("ignore", ".*every slot is busy")
     with ckptd.Checkpointer(run, overlap=True, timeout=30) as checkpointer:
         yield checkpointer
 
