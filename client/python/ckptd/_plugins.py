@@ -83,3 +83,10 @@ REPLICAS = Role(("Replicas", "drift"), {"torch": "ckptd._backends.torch.replicas
 FROZEN_BASE = Role(
     ("TrainableHandler", "compare_all"), {"torch": "ckptd._backends.torch.modules.frozen_base"}
 )
+
+
+def preload() -> None:
+    """Imports torch's back end if the program uses torch, so that the first save need not."""
+    if sys.modules.get("torch") is not None:
+        for role in (ARRAYS, VALUE_TYPES, HANDLERS):
+            role.load("torch")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Final, Literal
 
-from ckptd import _native
+from ckptd import _native, _plugins
 from ckptd._session import collective, shutdown, validation
 from ckptd._session.fence import Deferred, deferrable, fence_all
 from ckptd._session.process_group import find_ranks
@@ -132,6 +132,7 @@ class Checkpointer:
                 "timeout_ms": timeout_ms,
             }
 
+        _plugins.preload()
         if self._ranks.size > 1:
             handle = collective.open_run(self._ranks, settings)
         else:
