@@ -121,8 +121,11 @@ static ckptd_code time_commit(const trial *own, double *time_ms, ckptd_error *er
     commit_result result;
     const uint64_t began_ns = clock_ns();
     TRY(folder_open_in(&own->run, EPOCH_PATH "/" SAVE_NAME, &save, error));
-    const ckptd_code code = commit_save(&own->run, EPOCH_PATH, SAVE_NAME, &save, &result, error);
+    catalog list = {0};
+    const ckptd_code code =
+        commit_save(&own->run, &list, EPOCH_PATH, SAVE_NAME, &save, &result, error);
     *time_ms = elapsed_ms(began_ns);
+    catalog_free(&list);
     folder_close(&save);
     return code;
 }

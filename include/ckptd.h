@@ -91,7 +91,7 @@ typedef struct ckptd_hooks {
 #define CKPTD_MAX_LABELS 16                 /* per save */
 #define CKPTD_MAX_FILES 64                  /* side files per save */
 #define CKPTD_MAX_FILE_BYTES (64ULL << 20)  /* of a save's side files together */
-#define CKPTD_MAX_KEY_BYTES 200             /* of a metric's, label's or side file's name */
+#define CKPTD_MAX_KEY_BYTES 200             /* of any name but a tensor's */
 
 /* Elements are little-endian. The numbers are never reused. */
 typedef enum ckptd_dtype {
@@ -241,9 +241,9 @@ typedef struct ckptd_options {
      * this library or program, else the one on $PATH. CKPTD_AUTOSTART=0 forbids starting it. */
     const char *daemon_path;
     uint64_t timeout_ms; /* a wait fails after this long without progress; default 300 s */
-    /* Retention. With none of the three, all is kept. Otherwise a checkpoint of this job's lineage
-     * is pruned unless one of them keeps it, or it is the newest, or the newest without NaN, or it
-     * has a label. */
+    /* Retention. With none of the three, all is kept. Otherwise a member of this job's lineage
+     * is pruned unless one of them keeps it, or it is the newest, or the newest without NaN, or a
+     * link in the run leads to it. */
     uint64_t keep_last;  /* the newest so many */
     uint64_t keep_every; /* steps that are multiples of this */
     uint64_t keep_best;  /* so many with the lowest or highest best_metric; NaN is never best */
@@ -255,8 +255,9 @@ typedef struct ckptd_options {
     uint32_t threads; /* that copy and restore; default: from the CPUs that this process may use */
     /* This process's place among those that write the run. Rank 0 opens first, with no epoch, and
      * the others give the ckptd_epoch of its handle. All then save the same steps, each its own
-     * tensors; no call talks to another rank. Rank 0's metrics, labels, side files, retention and
-     * removals count, and the others' are ignored. CKPTD_BUSY_SKIP and memory_only are refused. */
+     * tensors; no call talks to another rank. Rank 0's name, metrics, labels, side files, retention
+     * and removals count, and the others' are ignored. CKPTD_BUSY_SKIP and memory_only are refused.
+     */
     uint32_t rank;
     uint32_t world_size;
     uint64_t epoch;
@@ -290,8 +291,8 @@ typedef struct ckptd_save_options {
     size_t metric_count;
     const ckptd_file *files;
     size_t file_count;
-    /* Links in the run that point at this checkpoint once it is durable, such as "best". A name has
-     * no "/", does not start with ".", and is not like a checkpoint's. */
+    /* Symbolic links in the run that point at this checkpoint once it is durable, such as "best". A
+     * label has no "/", does not start with ".", and is not like a default name. */
     const char *const *labels;
     size_t label_count;
     /* Keep the save in the daemon's memory, until a later save supersedes it. It is written out if
@@ -301,6 +302,16 @@ typedef struct ckptd_save_options {
     /* When the caller began to gather this save, by CLOCK_MONOTONIC. The stall that the daemon's
      * metrics show counts from then. Default: from this call. */
     uint64_t began_ns;
+    /* The name of the checkpoint's folder, with the rules of a label. The default name is like
+     * "000042-step-1000". A checkpoint of this run that has the name or one of the labels moves to
+     * its default name once this one is durable. Anything else is kept as NAME.stock, with a
+     * warning. */
+    const char *name;
+    /* The daemon also copies the folder to this name, such as "last.ckpt", before the save counts
+     * as durable. Retention takes the two for one checkpoint. */
+    const char *second_name;
+    /* If `name` is a folder that is no checkpoint, what it holds is moved into this one. */
+    uint64_t joins_folder;
 } ckptd_save_options;
 
 #define CKPTD_SAVE_OPTIONS_INIT CKPTD_SIZED_(ckptd_save_options)
@@ -342,15 +353,20 @@ CKPTD_API void ckptd_report_crash(ckptd *handle);
 
 typedef struct ckptd_removal {
     size_t struct_size;
-    const char *label;        /* if NULL, `step` is removed, with its labels */
-    uint64_t with_checkpoint; /* also remove the label's checkpoint, unless it has another label */
+    /* A label, or the name that a checkpoint was saved under. That checkpoint stays, with a
+     * warning, if a link keeps it. If NULL, `step` is removed, with its labels. */
+    const char *label;
+    uint64_t with_checkpoint; /* also remove the label's checkpoint, unless another link keeps it */
     int64_t step;
+    /* Leave what is called `label` now. Remove the checkpoints that have lost that name or label to
+     * a later one, unless a link keeps them. */
+    uint64_t displaced;
 } ckptd_removal;
 
 #define CKPTD_REMOVAL_INIT CKPTD_SIZED_(ckptd_removal)
 
 /* Queues a removal behind the saves accepted so far, and does not wait for it. It is cancelled, and
- * its ticket fails, if one of them fails or has failed unreported. Only checkpoints of this job's
+ * its ticket fails, if one of them fails or has failed unreported. Only members of this job's
  * lineage are removed, and never its last whole one, nor its last without NaN. A memory_only save
  * before it is written out. What is not there is fine. On a rank other than 0 it does nothing, and
  * gives a ticket of 0. */
@@ -386,7 +402,8 @@ CKPTD_API ckptd_code ckptd_abandon(ckptd *handle, const char *reason, ckptd_erro
 #define CKPTD_ALL_SAVES ((ckptd_ticket)0)
 
 /* Waits until the ticket's save is durable, and returns its failure if it failed. With
- * CKPTD_ALL_SAVES it waits for all, and returns any failure that was not reported before. After a
+ * CKPTD_ALL_SAVES it waits for all, and returns any failure that was not reported before; what
+ * retention lets go is out of sight by then, which it need not be after one ticket's wait. After a
  * timeout or an interruption the saves go on, and you may wait again.
  *
  * A memory_only save is written out by a wait for its own ticket, which also succeeds if it has
@@ -439,12 +456,21 @@ CKPTD_API ckptd_code ckptd_close(ckptd *handle, ckptd_error *error);
 
 /* ---- Listing --------------------------------------------------------------------------------- */
 
+/* What a checkpoint is to the run in whose directory it lies. Only members are ever pruned. */
+typedef enum ckptd_membership {
+    CKPTD_ALONE = 0,  /* it was opened by its own path */
+    CKPTD_MEMBER = 1, /* this run saved it, and it has the name that it was given, or its default */
+    CKPTD_COPIED = 2, /* another run's under such a name, or a folder with the name of its label */
+    CKPTD_RENAMED = 3
+} ckptd_membership;
+
 /* One checkpoint. The library owns it, and later releases may add fields at the end. */
 typedef struct ckptd_info {
     const char *path; /* of its folder */
-    uint64_t commit;  /* its place in commit order; 0 for a folder with another kind of name */
+    uint64_t commit;  /* its place in commit order; 0 if that is not known */
     int64_t step;
-    /* CKPTD_OK if the manifest was read. Otherwise `problem` says why, and the rest is zero. */
+    /* CKPTD_OK if the manifest was read. Otherwise `problem` says why, and the rest but
+     * `membership` is zero. */
     ckptd_code status;
     const char *problem;
     uint32_t format_version;
@@ -462,6 +488,14 @@ typedef struct ckptd_info {
     const char *const *labels; /* that point at it now; only in the listing of a run */
     size_t label_count;
     uint64_t new_bytes; /* of stored_bytes, those that are not links to an earlier checkpoint's */
+    ckptd_membership membership;
+    /* NULL, or the name of another folder in the run that holds the same save, and stands for it.
+     */
+    const char *duplicate_of;
+    const char *name; /* these two are as its save gave them, or NULL */
+    const char *second_name;
+    const char *const *saved_labels; /* that its save set; they may have moved since */
+    size_t saved_label_count;
 } ckptd_info;
 
 typedef struct ckptd_listing ckptd_listing;
@@ -500,7 +534,9 @@ typedef struct ckptd_read_options {
     size_t struct_size;
     ckptd_hooks hooks; /* for ckptd_reader_open; a handle's reads use the handle's */
     int64_t step;      /* read only if has_step is set; a step saved twice means its later commit */
-    uint32_t has_step; /* default: the latest checkpoint that is not damaged */
+    /* Default: the latest member that is not damaged or, in a run with no member, the latest copy.
+     * A renamed checkpoint is read only by its step or its path. */
+    uint32_t has_step;
     uint32_t threads;
     uint64_t timeout_ms; /* for device copies; default 300 s */
     uint64_t healthy; /* take only a checkpoint without NaN; CKPTD_ERR_NOT_FOUND if there is none */
@@ -513,6 +549,8 @@ typedef struct ckptd_read_options {
      * CKPTD_ERR_DAMAGED, all start again, rank 0 with that number as `before_commit`. */
     uint64_t commit;
     uint64_t before_commit;
+    /* For ckptd_reader_open. Above 1, the reader is one rank's of several, and behaves as above. */
+    uint64_t world_size;
 } ckptd_read_options;
 
 #define CKPTD_READ_OPTIONS_INIT CKPTD_SIZED_(ckptd_read_options)
@@ -545,9 +583,8 @@ CKPTD_API ckptd_code ckptd_reader_open(const char *path, const ckptd_read_option
                                        ckptd_reader **reader, ckptd_error *error);
 
 /* ckptd_restore in steps: `begin` waits for the handle's saves and opens a reader on its run.
- * Once you have read all that you need, `end` records that the job continues this checkpoint and
- * starts warming the slots, which it pins if this thread read to a CUDA device. You still close the
- * reader. */
+ * Once you have read all that you need, `end` records that the job continues this checkpoint. You
+ * still close the reader. */
 CKPTD_API ckptd_code ckptd_restore_begin(ckptd *handle, const ckptd_read_options *options,
                                          ckptd_reader **reader, ckptd_error *error);
 CKPTD_API void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader);

@@ -8,6 +8,7 @@ static const char *const kind_names[EVENT_KIND_COUNT] = {
     [EVENT_RELEASED] = "released",     [EVENT_DURABLE] = "durable",
     [EVENT_SUPERSEDED] = "superseded", [EVENT_REMOVED] = "removed",
     [EVENT_FAILED] = "failed",         [EVENT_WARNING] = "warning",
+    [EVENT_PRUNED] = "pruned",
 };
 
 static event_kind kind_from_name(const char *name)
@@ -20,6 +21,11 @@ static event_kind kind_from_name(const char *name)
     return EVENT_UNKNOWN;
 }
 
+static bool has_sequence(event_kind kind)
+{
+    return kind != EVENT_UNKNOWN && kind != EVENT_WARNING && kind != EVENT_PRUNED;
+}
+
 bool message_is_event(const cJSON *json)
 {
     return json_find(json, "event") != NULL;
@@ -30,7 +36,7 @@ void event_encode(const event_message *message, buffer *line)
     assert(message->kind != EVENT_UNKNOWN && message->kind < EVENT_KIND_COUNT);
     json_out out = json_begin();
     json_add_text(&out, out.root, "event", kind_names[message->kind]);
-    if (message->kind != EVENT_WARNING) {
+    if (has_sequence(message->kind)) {
         json_add_count(&out, out.root, "sequence", message->sequence);
     }
     switch (message->kind) {
@@ -47,6 +53,9 @@ void event_encode(const event_message *message, buffer *line)
         json_add_count(&out, out.root, "raw_bytes", message->durable.raw_bytes);
         json_add_count(&out, out.root, "stored_bytes", message->durable.stored_bytes);
         json_add_count(&out, out.root, "nan_tensors", message->durable.nan_tensors);
+        if (message->durable.prunes) {
+            json_add_flag(&out, out.root, "prunes", true);
+        }
         break;
     case EVENT_FAILED:
         if (message->failed.step >= 0) {
@@ -69,7 +78,7 @@ ckptd_code event_decode(const cJSON *json, event_message *message, ckptd_error *
     json_in in = {CKPTD_ERR_PROTOCOL, error, CKPTD_OK};
     memset(message, 0, sizeof *message);
     message->kind = kind_from_name(cJSON_GetStringValue(json_find(json, "event")));
-    if (message->kind != EVENT_UNKNOWN && message->kind != EVENT_WARNING) {
+    if (has_sequence(message->kind)) {
         message->sequence = json_count(&in, json, "sequence");
     }
     switch (message->kind) {
@@ -86,6 +95,7 @@ ckptd_code event_decode(const cJSON *json, event_message *message, ckptd_error *
         message->durable.raw_bytes = json_count(&in, json, "raw_bytes");
         message->durable.stored_bytes = json_count(&in, json, "stored_bytes");
         message->durable.nan_tensors = json_count(&in, json, "nan_tensors");
+        message->durable.prunes = json_flag(&in, json, "prunes");
         break;
     case EVENT_FAILED:
         message->failed.step = message_read_step(&in, json);

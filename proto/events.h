@@ -16,6 +16,7 @@ typedef enum event_kind {
     EVENT_REMOVED,
     EVENT_FAILED,
     EVENT_WARNING,
+    EVENT_PRUNED,
     EVENT_KIND_COUNT
 } event_kind;
 
@@ -34,6 +35,7 @@ typedef struct durable_event {
     uint64_t raw_bytes;
     uint64_t stored_bytes;
     uint64_t nan_tensors;
+    bool prunes; /* EVENT_PRUNED follows, before any other outcome */
 } durable_event;
 
 typedef struct failed_event {
@@ -49,7 +51,7 @@ typedef struct warning_event {
 /* For a trainer. released, superseded and removed have only the sequence. */
 typedef struct event_message {
     event_kind kind;
-    uint64_t sequence; /* of the save or removal; 0 for a warning */
+    uint64_t sequence; /* of the save or removal; 0 for a warning and for pruned */
     union {
         progress_event progress;
         room_event room;

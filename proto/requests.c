@@ -257,6 +257,9 @@ static void encode_remove(const remove_request *asked, json_out *out)
     if (asked->label != NULL) {
         json_add_text(out, out->root, "label", asked->label);
         json_add_flag(out, out->root, "with_checkpoint", asked->with_checkpoint);
+        if (asked->displaced) {
+            json_add_flag(out, out->root, "displaced", true);
+        }
     } else {
         json_add_count(out, out->root, "step", (uint64_t)asked->step);
     }
@@ -269,6 +272,7 @@ static ckptd_code decode_remove(json_in *in, const cJSON *json, arena *memory,
     asked->needs_from = json_count(in, json, "needs_from");
     asked->lineage = json_count(in, json, "lineage");
     asked->with_checkpoint = json_flag(in, json, "with_checkpoint");
+    asked->displaced = json_flag(in, json, "displaced");
     TRY(meta_read_policy(in, json, memory, &asked->retention));
     if (json_find(json, "label") == NULL) {
         asked->step = (int64_t)json_count(in, json, "step");

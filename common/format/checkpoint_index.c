@@ -103,9 +103,6 @@ static ckptd_code add_part(loader *self, json_in *in, const cJSON *object,
         return error_no_memory(in->error);
     }
     *last_part = loaded->parts.count;
-    if (self->rank == self->viewer) {
-        loaded->own_bytes += tensor->size_bytes;
-    }
     return CKPTD_OK;
 }
 

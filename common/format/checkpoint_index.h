@@ -44,7 +44,6 @@ typedef struct checkpoint_index {
     ARRAY(stored_file) files;
     name_map names;
     arena memory;
-    uint64_t own_bytes; /* the raw bytes that the rank stored */
 } checkpoint_index;
 
 /* Checks each index against its record, that they fit together, and the side files. Whatever the

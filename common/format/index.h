@@ -81,6 +81,10 @@ typedef ckptd_code (*index_visitor)(void *context, const char *line, size_t leng
 ckptd_code index_scan(store checkpoint, uint32_t rank, const file_record *expected,
                       index_visitor visit, void *context, file_record *found, ckptd_error *error);
 
+/* Reads which save rank 0's index is of, and checks the index alone. `meta` points into `memory`,
+ * and is zeroed on failure. */
+ckptd_code index_read_meta(store checkpoint, arena *memory, save_meta *meta, ckptd_error *error);
+
 /* What a commit needs to know of a part. */
 typedef struct index_summary {
     save_meta meta;

@@ -172,3 +172,20 @@ ckptd_code index_summarize(store save, uint32_t rank, arena *memory, index_summa
     summarizer self = {save, rank, memory, summary};
     return index_scan(save, rank, NULL, summarize_line, &self, &summary->record, error);
 }
+
+static ckptd_code summarize_first_line(void *context, const char *line, size_t length,
+                                       ckptd_error *error)
+{
+    const summarizer *self = context;
+    return self->summary->meta.ranks == 0 ? summarize_line(context, line, length, error) : CKPTD_OK;
+}
+
+ckptd_code index_read_meta(store checkpoint, arena *memory, save_meta *meta, ckptd_error *error)
+{
+    *meta = (save_meta){0};
+    index_summary summary = {0};
+    summarizer self = {checkpoint, 0, memory, &summary};
+    TRY(index_scan(checkpoint, 0, NULL, summarize_first_line, &self, &summary.record, error));
+    *meta = summary.meta;
+    return CKPTD_OK;
+}

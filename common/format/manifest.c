@@ -62,6 +62,15 @@ static ckptd_code read_fields(const cJSON *root, manifest *parsed, ckptd_error *
     TRY(read_features(root, parsed, error));
     TRY(meta_read(root, CKPTD_ERR_DAMAGED, &parsed->memory, &parsed->meta, error));
     json_in in = {CKPTD_ERR_DAMAGED, error, CKPTD_OK};
+    parsed->version = (uint32_t)json_count(&in, root, "version");
+    parsed->commit = json_count_or(&in, root, "commit", 0);
+    if (json_find(root, "run") != NULL) {
+        const cJSON *run = json_object(&in, root, "run");
+        parsed->follows_format_1 = json_flag(&in, run, "follows_format_1");
+        if (!token_parse(json_text(&in, run, "id"), &parsed->run)) {
+            json_reject(&in, "id", "16 hexadecimal digits");
+        }
+    }
     parsed->totals = index_read_totals(&in, root);
     const cJSON *indexes = json_array(&in, root, "indexes");
     if ((uint32_t)cJSON_GetArraySize(indexes) != parsed->meta.ranks) {
@@ -175,6 +184,14 @@ static void print(const manifest *root, buffer *text)
     }
     if (root->has_shard_sets) {
         json_add_text(&out, features, NULL, FEATURE_SHARD_SETS);
+    }
+    json_add_count(&out, out.root, "commit", root->commit);
+    if (root->run.text[0] != '\0') {
+        cJSON *run = json_add_object(&out, out.root, "run");
+        json_add_text(&out, run, "id", root->run.text);
+        if (root->follows_format_1) {
+            json_add_flag(&out, run, "follows_format_1", true);
+        }
     }
     meta_write(&root->meta, &out, out.root);
     index_write_totals(&root->totals, &out);

@@ -5,10 +5,15 @@
 #include "common/format/index.h"
 #include "common/fs/folder.h"
 
-#define MANIFEST_VERSION 1
+#define MANIFEST_VERSION 2
 #define MANIFEST_MAX_BYTES (16 * MIB)
 
 typedef struct manifest {
+    uint32_t version; /* as it was read */
+    /* The commit adds these three. Format 1 has none of them, and they are then zero. */
+    uint64_t commit;
+    token run;             /* the id of the run that it was committed to */
+    bool follows_format_1; /* that run held checkpoints of format 1 then */
     save_meta meta;
     index_totals totals;  /* over all ranks; stored_bytes counts the indexes too */
     file_record *indexes; /* one per rank */

@@ -39,16 +39,68 @@ ckptd_code meta_check_file_name(const char *name, const char *kind, ckptd_error 
     return CKPTD_OK;
 }
 
-ckptd_code meta_check_label(const char *name, ckptd_error *error)
+static ckptd_code check_name_in_run(const char *name, const char *kind, ckptd_error *error)
 {
-    TRY(meta_check_file_name(name, "label", error));
+    TRY(meta_check_file_name(name, kind, error));
     uint64_t commit = 0;
     int64_t step = 0;
     if (name_parse_checkpoint(name, &commit, &step)) {
-        return error_set(error, CKPTD_ERR_INVALID, "the label '%s' looks like a checkpoint's name",
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "the %s '%s' looks like a checkpoint's default name", kind, name);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code meta_check_label(const char *name, ckptd_error *error)
+{
+    return check_name_in_run(name, "label", error);
+}
+
+bool meta_has_name(const save_meta *meta, const char *name)
+{
+    bool found = (meta->name != NULL && strcmp(meta->name, name) == 0) ||
+                 (meta->second_name != NULL && strcmp(meta->second_name, name) == 0);
+    for (size_t i = 0; !found && i < meta->label_count; i++) {
+        found = strcmp(meta->labels[i], name) == 0;
+    }
+    return found;
+}
+
+static ckptd_code check_folder_name(const char *name, const save_meta *others, ckptd_error *error)
+{
+    if (name == NULL) {
+        return CKPTD_OK;
+    }
+    TRY(check_name_in_run(name, "folder", error));
+    if (strcmp(name, "lost+found") == 0) {
+        return error_set(error, CKPTD_ERR_INVALID, "the name '%s' is the filesystem's", name);
+    }
+    if (meta_has_name(others, name)) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "'%s' is the folder's name, so it cannot be a label or a second name too",
                          name);
     }
     return CKPTD_OK;
+}
+
+static ckptd_code check_names(const save_meta *meta, ckptd_error *error)
+{
+    TRY(meta_check_count(meta->labels, meta->label_count, CKPTD_MAX_LABELS, "labels", error));
+    for (size_t i = 0; i < meta->label_count; i++) {
+        TRY(meta_check_label(meta->labels[i], error));
+    }
+    save_meta others = {.labels = meta->labels, .label_count = meta->label_count};
+    TRY(check_folder_name(meta->second_name, &others, error));
+    others.second_name = meta->second_name;
+    return check_folder_name(meta->name, &others, error);
+}
+
+bool meta_was_passed_over(const retention_policy *policy, const save_meta *meta, uint64_t commit)
+{
+    const bool is_older =
+        meta->epoch < policy->damaged_epoch ||
+        (meta->epoch == policy->damaged_epoch && meta->sequence <= policy->damaged_sequence);
+    return is_older && commit >= policy->damaged_from && commit <= policy->damaged_to;
 }
 
 ckptd_code meta_check_count(const void *items, size_t count, size_t limit, const char *kinds,
@@ -116,10 +168,7 @@ ckptd_code meta_check(const save_meta *meta, ckptd_error *error)
         return error_set(error, CKPTD_ERR_INVALID, "the step is %" PRId64 ", not from 0 to %lld",
                          meta->step, CKPTD_MAX_STEP);
     }
-    TRY(meta_check_count(meta->labels, meta->label_count, CKPTD_MAX_LABELS, "labels", error));
-    for (size_t i = 0; i < meta->label_count; i++) {
-        TRY(meta_check_label(meta->labels[i], error));
-    }
+    TRY(check_names(meta, error));
     TRY(meta_check_policy(&meta->retention, error));
     return check_metrics(meta->metrics, meta->metric_count, error);
 }
@@ -156,6 +205,7 @@ void meta_write_policy(const retention_policy *policy, json_out *out, cJSON *par
     }
     add_if_set(out, object, "damaged_from", policy->damaged_from);
     add_if_set(out, object, "damaged_to", policy->damaged_to);
+    add_if_set(out, object, "damaged_sequence", policy->damaged_sequence);
 }
 
 ckptd_code meta_read_policy(json_in *in, const cJSON *parent, arena *memory,
@@ -169,6 +219,7 @@ ckptd_code meta_read_policy(json_in *in, const cJSON *parent, arena *memory,
     policy->best_is_max = json_flag(in, object, "best_is_max");
     policy->damaged_from = json_count_or(in, object, "damaged_from", 0);
     policy->damaged_to = json_count_or(in, object, "damaged_to", 0);
+    policy->damaged_sequence = json_count_or(in, object, "damaged_sequence", 0);
     if (policy->keep_best > 0 && (policy->best_metric = arena_strdup(
                                       memory, json_text(in, object, "best_metric"))) == NULL) {
         return error_no_memory(in->error);
@@ -187,6 +238,15 @@ void meta_write(const save_meta *meta, json_out *out, cJSON *parent)
     json_add_count(out, save, "time_ms", meta->time_ms);
     json_add_count(out, save, "ranks", meta->ranks);
     add_if_set(out, save, "repeat", meta->repeat);
+    if (meta->name != NULL) {
+        json_add_text(out, save, "name", meta->name);
+    }
+    if (meta->second_name != NULL) {
+        json_add_text(out, save, "second_name", meta->second_name);
+    }
+    if (meta->joins_folder) {
+        json_add_flag(out, save, "joins_folder", true);
+    }
 
     cJSON *metrics = json_add_object(out, save, "metrics");
     for (size_t i = 0; i < meta->metric_count; i++) {
@@ -198,6 +258,16 @@ void meta_write(const save_meta *meta, json_out *out, cJSON *parent)
         json_add_text(out, labels, NULL, meta->labels[i]);
     }
     meta_write_policy(&meta->retention, out, save);
+}
+
+static ckptd_code read_name(json_in *in, const cJSON *save, const char *key, arena *memory,
+                            const char **name)
+{
+    if (json_find(save, key) != NULL &&
+        (*name = arena_strdup(memory, json_text(in, save, key))) == NULL) {
+        return error_no_memory(in->error);
+    }
+    return in->code;
 }
 
 static ckptd_code read_labels(json_in *in, const cJSON *array, arena *memory, save_meta *meta)
@@ -265,6 +335,10 @@ ckptd_code meta_read(const cJSON *parent, ckptd_code bad_code, arena *memory, sa
         json_reject(&in, "sequence", "at least 1");
     }
     TRY(meta_read_policy(&in, save, memory, &meta->retention));
+    meta->retention.damaged_epoch = meta->epoch;
+    meta->joins_folder = json_flag(&in, save, "joins_folder");
+    TRY(read_name(&in, save, "name", memory, &meta->name));
+    TRY(read_name(&in, save, "second_name", memory, &meta->second_name));
     if (json_find(save, "labels") != NULL) {
         TRY(read_labels(&in, json_array(&in, save, "labels"), memory, meta));
     }

@@ -13,9 +13,14 @@ typedef struct retention_policy {
     uint64_t keep_best;
     const char *best_metric;
     bool best_is_max;
-    /* The commits from the first up to the second, which the job's restore found damaged. */
+    /* The commits from the first up to the second, which the job's restore found damaged. Their
+     * numbers are used again if they are deleted, so the next two say when that restore was: in
+     * which epoch, and after which of its saves. The epoch is that of the save, and is not stored.
+     */
     uint64_t damaged_from;
     uint64_t damaged_to;
+    uint64_t damaged_epoch;
+    uint64_t damaged_sequence;
 } retention_policy;
 
 typedef struct save_meta {
@@ -34,12 +39,21 @@ typedef struct save_meta {
     size_t metric_count;
     const char *const *labels;
     size_t label_count;
+    const char *name; /* these three are as in ckptd_save_options */
+    const char *second_name;
+    bool joins_folder;
 } save_meta;
 
 static inline bool meta_policy_prunes(const retention_policy *policy)
 {
     return policy->keep_last > 0 || policy->keep_every > 0 || policy->keep_best > 0;
 }
+
+/* Whether the job's restore found that checkpoint damaged. It then counts as broken. */
+bool meta_was_passed_over(const retention_policy *policy, const save_meta *meta, uint64_t commit);
+
+/* Whether the save gave its checkpoint that name, second name or label. */
+bool meta_has_name(const save_meta *meta, const char *name);
 
 /* NULL if there is none of that name. */
 const ckptd_metric *meta_find_metric(const ckptd_metric *metrics, size_t count, const char *name);

@@ -6,12 +6,17 @@
 
 #include "common/util/text.h"
 
-#define STEP_INFIX "-step-"
+entry_name name_entry(const char *name)
+{
+    entry_name copy;
+    snprintf(copy.text, sizeof copy.text, "%s", name);
+    return copy;
+}
 
 short_name name_checkpoint(uint64_t commit, int64_t step)
 {
     short_name name;
-    snprintf(name.text, sizeof name.text, "%06" PRIu64 STEP_INFIX "%" PRId64, commit, step);
+    snprintf(name.text, sizeof name.text, "%06" PRIu64 NAME_STEP_INFIX "%" PRId64, commit, step);
     return name;
 }
 
@@ -19,8 +24,8 @@ bool name_parse_checkpoint(const char *name, uint64_t *commit, int64_t *step)
 {
     uint64_t number = 0;
     const char *rest = text_parse_count(name, commit);
-    if (rest == NULL || strncmp(rest, STEP_INFIX, strlen(STEP_INFIX)) != 0 ||
-        text_parse_count(rest + strlen(STEP_INFIX), &number) == NULL) {
+    if (rest == NULL || strncmp(rest, NAME_STEP_INFIX, strlen(NAME_STEP_INFIX)) != 0 ||
+        text_parse_count(rest + strlen(NAME_STEP_INFIX), &number) == NULL) {
         return false;
     }
     *step = (int64_t)number;

@@ -3,23 +3,33 @@
 #ifndef CKPTD_FORMAT_NAMES_H
 #define CKPTD_FORMAT_NAMES_H
 
+#include <limits.h>
 #include <stdbool.h>
 #include <stdint.h>
 
 #define NAME_MANIFEST "manifest.json"
 #define NAME_PENDING ".pending"
+#define NAME_RUN_ID ".run"
 #define NAME_RUN_LOCK ".lock"
 #define NAME_EPOCH_LOCK "live"
 #define NAME_PRUNED "pruned" /* in NAME_PENDING: the trash of ckptd_prune */
 #define NAME_DISCARDED "discarded"
 #define NAME_JOB "job" /* in an epoch of several ranks: what the others must match */
 #define NAME_FENCED_SUFFIX ".fenced"
+#define NAME_STEP_INFIX "-step-"
 
 typedef struct short_name {
     char text[80];
 } short_name;
 
-/* "000042-step-1000" */
+/* Room for the name of anything in a directory. */
+typedef struct entry_name {
+    char text[NAME_MAX + 1];
+} entry_name;
+
+entry_name name_entry(const char *name);
+
+/* A checkpoint's default name: "000042-step-1000" */
 short_name name_checkpoint(uint64_t commit, int64_t step);
 /* Accepts exactly what name_checkpoint writes. */
 bool name_parse_checkpoint(const char *name, uint64_t *commit, int64_t *step);
@@ -37,7 +47,7 @@ short_name name_epoch_path(uint64_t epoch, bool fenced);
 bool name_parse_number(const char *name, const char *suffix, uint64_t *number);
 
 typedef struct inner_path {
-    char text[320];
+    char text[640];
 } inner_path;
 
 /* "<parent>/<name>" */

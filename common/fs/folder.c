@@ -226,8 +226,8 @@ static ckptd_code add_item(const folder *parent, const struct dirent64 *entry, f
     if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0) {
         return CKPTD_OK;
     }
-    folder_item item = {arena_strdup(&list->names, entry->d_name), entry->d_type == DT_DIR,
-                        entry->d_type == DT_LNK};
+    folder_item item = {arena_strdup(&list->names, entry->d_name), entry->d_ino,
+                        entry->d_type == DT_DIR, entry->d_type == DT_LNK};
     if (entry->d_type == DT_UNKNOWN) {
         struct stat status;
         const ckptd_code code = folder_stat(parent, entry->d_name, &status, error);
@@ -314,7 +314,11 @@ ckptd_code folder_rename(const folder *parent, const char *from, const char *to,
     if (sys_statat(parent->fd, to, &after) == 0 && after.st_ino == before.st_ino) {
         return CKPTD_OK;
     }
-    return error_errno(error, number, "renaming %s/%s to %s", parent->path, from, to);
+    error_format_errno(error, number, "renaming %s/%s to %s", parent->path, from, to);
+    if (number == EINVAL || number == EILSEQ || number == ENAMETOOLONG) {
+        error->code = CKPTD_ERR_INVALID;
+    }
+    return error_code(error);
 }
 
 ckptd_code folder_make_link(const folder *parent, const char *name, const char *target,
@@ -390,6 +394,12 @@ static ckptd_code remove_tree(const folder *parent, const char *name, int depth,
     folder_close(&inner);
     TRY(code);
     return unlink_item(parent, name, AT_REMOVEDIR, error);
+}
+
+bool folder_remove_empty(const folder *parent, const char *name)
+{
+    ckptd_error ignored;
+    return unlink_item(parent, name, AT_REMOVEDIR, &ignored) == CKPTD_OK;
 }
 
 ckptd_code folder_remove(const folder *parent, const char *name, ckptd_error *error)

@@ -52,6 +52,7 @@ ckptd_code folder_free_bytes(const folder *opened, uint64_t *free_bytes, ckptd_e
 
 typedef struct folder_item {
     const char *name;
+    uint64_t inode;
     bool is_folder; /* false for a link to one */
     bool is_link;
 } folder_item;
@@ -70,7 +71,7 @@ void folder_items_free(folder_items *list);
 /* Makes the folder's entries durable. */
 ckptd_code folder_sync(const folder *parent, ckptd_error *error);
 
-/* Both are paths relative to `parent`. */
+/* Both are paths relative to `parent`. A name that the filesystem refuses is CKPTD_ERR_INVALID. */
 ckptd_code folder_rename(const folder *parent, const char *from, const char *to,
                          ckptd_error *error);
 
@@ -88,5 +89,8 @@ ckptd_code folder_read_link(const folder *parent, const char *name, char *target
 
 /* Removes a file, a link or a whole tree. One that is not there is fine. */
 ckptd_code folder_remove(const folder *parent, const char *name, ckptd_error *error);
+
+/* Whether it was an empty directory, and is removed. */
+bool folder_remove_empty(const folder *parent, const char *name);
 
 #endif

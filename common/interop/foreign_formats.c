@@ -109,7 +109,8 @@ static void match_name(folder_scan *seen, const char *name, bool may_be_trainers
 {
     uint64_t commit = 0;
     int64_t step = 0;
-    seen->is_ours |= strcmp(name, NAME_PENDING) == 0 || strcmp(name, name_index(0).text) == 0 ||
+    seen->is_ours |= strcmp(name, NAME_PENDING) == 0 || strcmp(name, NAME_RUN_ID) == 0 ||
+                     strcmp(name, name_index(0).text) == 0 ||
                      name_parse_checkpoint(name, &commit, &step);
     seen->has_latest |= strcmp(name, "latest") == 0;
     for (const signature *each = signatures; each < signatures + COUNT_OF(signatures); each++) {

@@ -3,9 +3,9 @@
  *
  * If that fails, or a later read does and the caller falls back, what follows depends on the cause.
  * Damage, or NaN where a healthy one is wanted: warn, and take the next older checkpoint. Removal
- * by a writer that prunes: list the run again, and take the newest. Any other cause is final, and
- * so is every failure of a checkpoint that was asked for by step, commit or path. One rank of many
- * never falls back after a read, since the others would not. */
+ * by a writer that prunes: list the run again, or follow the path again, and choose anew. Any other
+ * cause is final, and so is damage to a checkpoint that was asked for by step, commit or path. One
+ * rank of many never falls back after a read, since the others would not. */
 #include "common/reader/reader.h"
 
 #include <assert.h>
@@ -17,7 +17,8 @@
 #include "common/util/clock.h"
 #include "common/util/hooks.h"
 
-enum { STEPS_SHOWN = 10 };
+/* How often a reader starts again because a writer pruned what it had chosen. */
+enum { MAX_RESTARTS = 100 };
 
 static _Atomic uint64_t faults_met;
 
@@ -30,15 +31,13 @@ static void unload(ckptd_reader *reader)
 {
     reader->loaded = false;
     checkpoint_reader_close(&reader->current);
-    manifest_free(&reader->root);
     folder_close(&reader->checkpoint);
 }
 
 /* For the failure of a read: what looks like damage may be the checkpoint's removal. */
 static ckptd_code explain(const ckptd_reader *reader, ckptd_error *error)
 {
-    const ckptd_code code = source_explain(&reader->from, reader->from.list.items[reader->position],
-                                           &reader->checkpoint, error);
+    const ckptd_code code = source_explain(&reader->from, reader->item, &reader->checkpoint, error);
     if (code == CKPTD_ERR_DAMAGED || code == CKPTD_ERR_IO) {
         atomic_fetch_add(&faults_met, 1);
     }
@@ -47,11 +46,10 @@ static ckptd_code explain(const ckptd_reader *reader, ckptd_error *error)
 
 static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
 {
-    assert(!reader->loaded && reader->position < reader->from.list.count);
-    const catalog_item item = reader->from.list.items[reader->position];
-    const manifest *root = &reader->root;
+    assert(!reader->loaded && reader->item != NULL);
+    const manifest *root = &reader->item->root;
     reader->is_unhealthy = false;
-    TRY(source_open_item(&reader->from, item, &reader->checkpoint, &reader->root, error));
+    TRY(source_open_item(&reader->from, reader->item, &reader->checkpoint, error));
     if (reader->options.healthy != 0 && root->totals.nan_tensors > 0) {
         reader->is_unhealthy = true;
         return error_set(error, CKPTD_ERR_NOT_FOUND, "%s has NaN in %" PRIu64 " of its tensors",
@@ -66,7 +64,7 @@ static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
                                error) != CKPTD_OK) {
         return explain(reader, error);
     }
-    reader->info = source_describe(reader->checkpoint.path, item, root);
+    reader->info = source_describe(reader->checkpoint.path, reader->item);
     reader->loaded = true;
     return CKPTD_OK;
 }
@@ -76,6 +74,60 @@ static bool may_fall_back(const ckptd_reader *reader)
     return reader->from.is_run && !reader->options.has_step && reader->options.commit == 0;
 }
 
+/* A job takes this code for a fresh start, and shows no message. So it is warned as well. */
+static ckptd_code no_checkpoint(const ckptd_reader *reader, ckptd_error *error)
+{
+    const char *path = reader->from.top.path;
+    if (selection_note_others(&reader->from, NULL, error)) {
+        error_format_suffix(error, ". It has no other checkpoint");
+    } else {
+        error_format(error, CKPTD_ERR_EMPTY, "%s has no ckptd checkpoint", path);
+        if (!foreign_formats_mention(path, error)) {
+            return error_set(error, CKPTD_ERR_EMPTY, "nothing was saved in %s yet", path);
+        }
+    }
+    if (reader->is_for_job) {
+        hooks_warn(&reader->options.hooks, "%s", error->message);
+    }
+    return error_code(error);
+}
+
+static ckptd_code explain_absence(const ckptd_reader *reader, ckptd_error *error)
+{
+    const ckptd_read_options *options = &reader->options;
+    const char *path = reader->from.top.path;
+    if (reader->unhealthy_count > 0) {
+        return error_set(error, CKPTD_ERR_NOT_FOUND,
+                         "%s has no healthy checkpoint: %zu hold NaN and %zu are damaged", path,
+                         reader->unhealthy_count, reader->damaged_count);
+    }
+    if (reader->damaged_count > 0) {
+        return error_set(error, CKPTD_ERR_DAMAGED,
+                         "every checkpoint in %s is damaged (%zu of them). The newest: %s", path,
+                         reader->damaged_count, reader->newest_damage.message);
+    }
+    if (options->commit != 0) {
+        return error_set(error, CKPTD_ERR_NOT_FOUND,
+                         "%s shows no checkpoint with the commit number %" PRIu64, path,
+                         options->commit);
+    }
+    if (options->before_commit != 0) {
+        return error_set(error, CKPTD_ERR_DAMAGED,
+                         "every checkpoint in %s is damaged: there is none before commit %" PRIu64,
+                         path, options->before_commit);
+    }
+    if (options->has_step) {
+        return selection_no_such_step(&reader->from, options->step, error);
+    }
+    return no_checkpoint(reader, error);
+}
+
+static ckptd_code select_next(ckptd_reader *reader, ckptd_error *error)
+{
+    reader->item = selection_find(&reader->from, &reader->options, &reader->rejected);
+    return reader->item != NULL ? CKPTD_OK : explain_absence(reader, error);
+}
+
 static ckptd_code pass_over(ckptd_reader *reader, ckptd_error *error)
 {
     if (reader->is_unhealthy) {
@@ -83,40 +135,31 @@ static ckptd_code pass_over(ckptd_reader *reader, ckptd_error *error)
     } else if (reader->damaged_count++ == 0) {
         reader->newest_damage = *error;
     }
-    if (reader->position == 0 && reader->unhealthy_count > 0) {
-        return error_set(error, CKPTD_ERR_NOT_FOUND,
-                         "%s has no healthy checkpoint: %zu hold NaN and %zu are damaged",
-                         reader->from.top.path, reader->unhealthy_count, reader->damaged_count);
+    const rejected_item rejected = {reader->item->commit, name_entry(reader->item->name)};
+    if (!array_push(&reader->rejected, rejected)) {
+        return error_no_memory(error);
     }
-    if (reader->position == 0) {
-        return error_set(error, CKPTD_ERR_DAMAGED,
-                         "every checkpoint in %s is damaged (%zu of them). The newest: %s",
-                         reader->from.top.path, reader->damaged_count,
-                         reader->newest_damage.message);
+    TRY(select_next(reader, error));
+    if (reader->item->commit == rejected.commit && reader->item->duplicate_of != NULL) {
+        hooks_warn(&reader->options.hooks, "%s. Reading its copy '%s' instead", error->message,
+                   reader->item->name);
+    } else {
+        hooks_warn(&reader->options.hooks,
+                   "%s. Falling back to the older checkpoint of step %" PRId64, error->message,
+                   reader->item->step);
     }
-    reader->position--;
-    hooks_warn(&reader->options.hooks, "%s. Falling back to the older checkpoint of step %" PRId64,
-               error->message, reader->from.list.items[reader->position].step);
     return CKPTD_OK;
 }
 
+/* If nothing else is to be had, the error stays the removal. */
 static ckptd_code start_again(ckptd_reader *reader, ckptd_error *error)
 {
-    catalog fresh;
-    ckptd_error unlisted;
-    if (++reader->restarts > SOURCE_MAX_ATTEMPTS ||
-        catalog_list(&reader->from.top, &fresh, &unlisted) != CKPTD_OK) {
-        return error_code(error);
+    ckptd_error ignored;
+    reader->item = NULL;
+    if (++reader->restarts <= MAX_RESTARTS && source_refresh(&reader->from, &ignored) == CKPTD_OK) {
+        reader->item = selection_find(&reader->from, &reader->options, &reader->rejected);
     }
-    if (fresh.count == 0) {
-        catalog_free(&fresh);
-        return error_code(error);
-    }
-    catalog_free(&reader->from.list);
-    reader->from.list = fresh;
-    reader->position = fresh.count - 1;
-    reader->damaged_count = reader->unhealthy_count = 0;
-    return CKPTD_OK;
+    return reader->item != NULL ? CKPTD_OK : error_code(error);
 }
 
 /* Given the failure of the checkpoint at hand, loads the next one that will load. */
@@ -126,7 +169,7 @@ static ckptd_code move_on(ckptd_reader *reader, ckptd_error *error)
         unload(reader);
         if (may_fall_back(reader) && (error->code == CKPTD_ERR_DAMAGED || reader->is_unhealthy)) {
             TRY(pass_over(reader, error));
-        } else if (may_fall_back(reader) && error->code == CKPTD_ERR_NOT_FOUND) {
+        } else if (error->code == CKPTD_ERR_NOT_FOUND && !reader->is_unhealthy) {
             TRY(start_again(reader, error));
         } else {
             return error_code(error);
@@ -135,94 +178,40 @@ static ckptd_code move_on(ckptd_reader *reader, ckptd_error *error)
     return CKPTD_OK;
 }
 
-static ckptd_code no_such_step(const ckptd_reader *reader, ckptd_error *error)
+/* Another rank has seen that commit, so it is there, though this node may be slow to show it. If a
+ * later one shows, it has been pruned instead. */
+static ckptd_code await_commit(ckptd_reader *reader, ckptd_error *error)
 {
-    const catalog *list = &reader->from.list;
-    error_format(error, CKPTD_ERR_NOT_FOUND, "%s has no checkpoint of step %" PRId64 "; it has",
-                 reader->from.top.path, reader->options.step);
-    if (list->count == 0) {
-        error_format_suffix(error, " none at all");
-        foreign_formats_mention(reader->from.top.path, error);
-    } else if (list->count > STEPS_SHOWN) {
-        error_format_suffix(error, " ...");
-    }
-    for (size_t i = list->count - size_min(list->count, STEPS_SHOWN); i < list->count; i++) {
-        error_format_suffix(error, " %" PRId64 "%s",
-                            reader->loaded ? reader->info.step : list->items[i].step,
-                            i + 1 < list->count ? "," : "");
-    }
-    return error_code(error);
-}
-
-/* A job takes this code for a fresh start, and shows no message. So it is warned as well. */
-static ckptd_code no_checkpoint(const ckptd_reader *reader, ckptd_error *error)
-{
-    const char *path = reader->from.top.path;
-    error_format(error, CKPTD_ERR_EMPTY, "%s has no ckptd checkpoint", path);
-    if (!foreign_formats_mention(path, error)) {
-        return error_set(error, CKPTD_ERR_EMPTY, "nothing was saved in %s yet", path);
-    }
-    if (reader->is_for_job) {
-        hooks_warn(&reader->options.hooks, "%s", error->message);
-    }
-    return error_code(error);
-}
-
-/* Another rank has seen it, so it is there, though this node may be slow to show it. */
-static ckptd_code choose_commit(ckptd_reader *reader, ckptd_error *error)
-{
-    catalog *list = &reader->from.list;
+    source *from = &reader->from;
     const ckptd_read_options *options = &reader->options;
-    for (const uint64_t began_ms = clock_ms();; clock_sleep_ms(HOOKS_POLL_MS)) {
-        for (reader->position = list->count; reader->position-- > 0;) {
-            if (list->items[reader->position].commit == options->commit) {
-                return load(reader, error);
-            }
-        }
-        if (!reader->is_one_of_many || clock_ms() - began_ms >= options->timeout_ms) {
-            return error_set(error, CKPTD_ERR_NOT_FOUND,
-                             "%s shows no checkpoint with the commit number %" PRIu64,
-                             reader->from.top.path, options->commit);
+    const uint64_t began_ms = clock_ms();
+    while (selection_find(from, options, &reader->rejected) == NULL &&
+           clock_ms() - began_ms < options->timeout_ms) {
+        const catalog_item *newest =
+            selection_find(from, &(ckptd_read_options){0}, &reader->rejected);
+        if (newest != NULL && newest->commit > options->commit) {
+            break;
         }
         TRY(hooks_check(&options->hooks, error));
-        catalog_free(list);
-        TRY(catalog_list(&reader->from.top, list, error));
+        clock_sleep_ms(HOOKS_POLL_MS);
+        TRY(source_refresh(from, error));
     }
+    return CKPTD_OK;
 }
 
 static ckptd_code choose(ckptd_reader *reader, ckptd_error *error)
 {
-    const catalog *list = &reader->from.list;
-    const ckptd_read_options *options = &reader->options;
-    if (options->commit != 0) {
-        return choose_commit(reader, error);
+    if (reader->is_one_of_many && reader->options.commit != 0) {
+        TRY(await_commit(reader, error));
     }
-    size_t end = list->count;
-    while (options->before_commit != 0 && end > 0 &&
-           list->items[end - 1].commit >= options->before_commit) {
-        end--;
-    }
-    if (end == 0 && options->before_commit != 0) {
-        return error_set(error, CKPTD_ERR_DAMAGED,
-                         "every checkpoint in %s is damaged: there is none before commit %" PRIu64,
-                         reader->from.top.path, options->before_commit);
-    }
-    while (reader->from.is_run && options->has_step && end > 0 &&
-           list->items[end - 1].step != options->step) {
-        end--;
-    }
-    if (end == 0 && options->has_step) {
-        return no_such_step(reader, error);
-    }
-    if (end == 0) {
-        return no_checkpoint(reader, error);
-    }
-    reader->position = end - 1;
+    TRY(select_next(reader, error));
     if (load(reader, error) != CKPTD_OK) {
-        return move_on(reader, error);
+        TRY(move_on(reader, error));
     }
-    if (options->has_step && reader->info.step != options->step) {
-        return no_such_step(reader, error);
+    ckptd_error note;
+    if (may_fall_back(reader) && selection_note_others(&reader->from, reader->item, &note)) {
+        hooks_warn(&reader->options.hooks, "%s. Reading '%s', of step %" PRId64, note.message,
+                   reader->item->name, reader->item->step);
     }
     return CKPTD_OK;
 }
@@ -253,6 +242,7 @@ ckptd_code reader_open(const char *path, const ckptd_read_options *options, ckpt
                        ckptd_error *error)
 {
     TRY(create(options, reader, error));
+    (*reader)->is_one_of_many = options->world_size > 1;
     if (source_open(path, &(*reader)->from, error) != CKPTD_OK ||
         choose(*reader, error) != CKPTD_OK) {
         return discard(reader, error);
@@ -278,6 +268,7 @@ void reader_close(ckptd_reader *reader)
     if (reader != NULL) {
         unload(reader);
         source_close(&reader->from);
+        free(reader->rejected.items);
         free(reader);
     }
 }
@@ -349,9 +340,11 @@ ckptd_code reader_fall_back(ckptd_reader *reader, ckptd_error *error)
         unload(reader);
         return error_code(error);
     }
-    if (may_fall_back(reader) && error->code == CKPTD_ERR_NOT_FOUND) {
-        hooks_warn(&reader->options.hooks, "%s. Reading the latest checkpoint instead",
-                   error->message);
+    const ckptd_error cause = *error;
+    TRY(move_on(reader, error));
+    if (cause.code == CKPTD_ERR_NOT_FOUND) {
+        hooks_warn(&reader->options.hooks, "%s. Reading %s instead", cause.message,
+                   may_fall_back(reader) ? "the latest checkpoint" : "what has taken its place");
     }
-    return move_on(reader, error);
+    return CKPTD_OK;
 }

@@ -6,15 +6,16 @@
 #define CKPTD_READER_READER_H
 
 #include "common/reader/checkpoint_reader.h"
-#include "common/reader/source.h"
+#include "common/reader/selection.h"
 
 struct ckptd_reader {
     ckptd_read_options options;
     bool is_for_job;     /* it was opened through a handle */
     bool is_one_of_many; /* ranks, which must not choose differently */
     source from;
-    size_t position; /* in from.list, of the checkpoint at hand */
+    catalog_item *item; /* in from.list: the checkpoint at hand */
     unsigned restarts;
+    rejected_items rejected;
     size_t damaged_count;
     ckptd_error newest_damage;
     size_t unhealthy_count;
@@ -23,7 +24,6 @@ struct ckptd_reader {
 
     bool loaded; /* whether the rest is valid */
     folder checkpoint;
-    manifest root;
     checkpoint_reader current;
     ckptd_info info;
 };

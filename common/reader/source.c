@@ -1,58 +1,23 @@
+/* A writer may be at work in the run that holds the path. While it moves a name or a label to a
+ * newer checkpoint, the path leads to the older one or, for a moment, nowhere, and the older one
+ * may be pruned as it is opened. So opening asks the run first, and starts again if the folder
+ * goes. */
 #include "common/reader/source.h"
 
+#include <libgen.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "common/interop/foreign_formats.h"
-#include "common/store/posix.h"
+#include "common/repo/naming.h"
+
+enum { MAX_OPENINGS = 8 };
 
 static bool holds(const folder *top, const char *name)
 {
     struct stat status;
     ckptd_error error;
     return folder_stat(top, name, &status, &error) != CKPTD_ERR_NOT_FOUND;
-}
-
-/* Whether the folder at `path` has a checkpoint's name. If not, *item is zeroed. */
-static bool parse_own_name(const char *path, catalog_item *item)
-{
-    *item = (catalog_item){0};
-    char real[PATH_MAX];
-    ckptd_error ignored;
-    if (folder_resolve_path(path, real, &ignored) != CKPTD_OK) {
-        return false;
-    }
-    catalog_item parsed = {0};
-    if (!name_parse_checkpoint(strrchr(real, '/') + 1, &parsed.commit, &parsed.step)) {
-        return false;
-    }
-    *item = parsed;
-    return true;
-}
-
-ckptd_code source_open(const char *path, source *opened, ckptd_error *error)
-{
-    *opened = (source){.top.fd = -1};
-    TRY(foreign_formats_refuse(path, error));
-    TRY(folder_open(path, &opened->top, error));
-    TRY(catalog_list(&opened->top, &opened->list, error));
-
-    /* A run may hold a manifest.json of the user's own, so the signs of a run come first. */
-    catalog_item item;
-    const bool is_named = parse_own_name(path, &item);
-    opened->is_run = opened->list.count > 0 || holds(&opened->top, NAME_PENDING) ||
-                     !(is_named || holds(&opened->top, NAME_MANIFEST) ||
-                       holds(&opened->top, name_index(0).text));
-    if (!opened->is_run && !array_push(&opened->list, item)) {
-        return error_no_memory(error);
-    }
-    return CKPTD_OK;
-}
-
-ckptd_code source_open_run(const folder *run, source *opened, ckptd_error *error)
-{
-    *opened = (source){.top.fd = -1, .is_run = true};
-    TRY(folder_reopen(run, &opened->top, error));
-    return catalog_list(&opened->top, &opened->list, error);
 }
 
 /* Whether its path now leads to nothing, or to another folder. */
@@ -70,55 +35,170 @@ static bool was_removed(const folder *opened)
     return now.st_ino != then.st_ino;
 }
 
-ckptd_code source_explain(const source *from, catalog_item item, const folder *opened,
+static ckptd_code removed_meanwhile(const folder *opened, ckptd_error *error)
+{
+    return error_set(error, CKPTD_ERR_NOT_FOUND, "%s was removed while it was being read",
+                     opened->path);
+}
+
+/* Opens `top` if the path is a name or a label that is on its way to a checkpoint. Returns whether
+ * the path lies in a run. */
+static bool open_heir(const char *path, folder *top)
+{
+    char parent[PATH_MAX];
+    char name[PATH_MAX];
+    snprintf(parent, sizeof parent, "%s", path);
+    snprintf(name, sizeof name, "%s", path);
+    folder run;
+    ckptd_error ignored;
+    if (folder_open(dirname(parent), &run, &ignored) != CKPTD_OK) {
+        return false;
+    }
+    const bool is_in_run = holds(&run, NAME_PENDING);
+    catalog list = {0};
+    if (is_in_run && naming_is_under_way(&run) &&
+        catalog_refresh(&run, &list, &ignored) == CKPTD_OK) {
+        const catalog_item *heir = naming_find_heir(&run, &list, basename(name));
+        if (heir != NULL) {
+            folder_open_in(&run, heir->name, top, &ignored);
+        }
+    }
+    catalog_free(&list);
+    folder_close(&run);
+    return is_in_run;
+}
+
+/* A run may hold a manifest.json of the user's own, so that is the last sign to go by. */
+static ckptd_code read_top(source *opened, ckptd_error *error)
+{
+    const folder *top = &opened->top;
+    const bool is_written_to = holds(top, NAME_PENDING);
+    const bool has_index = !is_written_to && holds(top, name_index(0).text);
+    if (!has_index) {
+        TRY(catalog_refresh(top, &opened->list, error));
+    }
+    char real[PATH_MAX];
+    ckptd_error ignored;
+    const char *name = "";
+    if (folder_resolve_path(top->path, real, &ignored) == CKPTD_OK) {
+        name = strrchr(real, '/') + 1;
+    }
+    uint64_t commit = 0;
+    int64_t step = 0;
+    opened->is_run =
+        is_written_to || opened->list.count > 0 ||
+        !(has_index || name_parse_checkpoint(name, &commit, &step) || holds(top, NAME_MANIFEST));
+    if (opened->is_run) {
+        return opened->list.count == 0 && was_removed(top) ? removed_meanwhile(top, error)
+                                                           : CKPTD_OK;
+    }
+    catalog_free(&opened->list);
+    catalog_item *item = NULL;
+    TRY(catalog_item_read_alone(top, name, &item, error));
+    if (!array_push(&opened->list, item)) {
+        catalog_item_free(item);
+        return error_no_memory(error);
+    }
+    return item->status != CKPTD_OK && was_removed(top) ? removed_meanwhile(top, error) : CKPTD_OK;
+}
+
+static ckptd_code follow_path(source *opened, ckptd_error *error)
+{
+    for (int openings = 1;; openings++) {
+        source_close(opened);
+        const bool is_in_run = open_heir(opened->asked, &opened->top);
+        ckptd_code code = CKPTD_OK;
+        if (opened->top.fd < 0) {
+            code = folder_open(opened->asked, &opened->top, error);
+        }
+        if (code == CKPTD_OK) {
+            code = read_top(opened, error);
+        }
+        if (code != CKPTD_ERR_NOT_FOUND || !is_in_run || openings == MAX_OPENINGS) {
+            return code;
+        }
+    }
+}
+
+ckptd_code source_open(const char *path, source *opened, ckptd_error *error)
+{
+    *opened = (source){.top.fd = -1};
+    TRY(foreign_formats_refuse(path, error));
+    if (path == NULL || strlen(path) >= sizeof opened->asked) {
+        return folder_open(path, &opened->top, error); /* it words the refusal */
+    }
+    snprintf(opened->asked, sizeof opened->asked, "%s", path);
+    return follow_path(opened, error);
+}
+
+ckptd_code source_open_run(const folder *run, source *opened, ckptd_error *error)
+{
+    *opened = (source){.top.fd = -1, .is_run = true};
+    TRY(folder_reopen(run, &opened->top, error));
+    return catalog_refresh(&opened->top, &opened->list, error);
+}
+
+ckptd_code source_refresh(source *opened, ckptd_error *error)
+{
+    if (opened->is_run) {
+        return catalog_refresh(&opened->top, &opened->list, error);
+    }
+    return follow_path(opened, error);
+}
+
+ckptd_code source_explain(const source *from, catalog_item *item, const folder *opened,
                           ckptd_error *error)
 {
     if (from->is_run) {
-        return catalog_explain(&from->top, item, opened, error);
+        return catalog_item_explain(&from->top, item, opened, error);
     }
     if (error->code == CKPTD_ERR_DAMAGED && was_removed(opened)) {
-        return error_set(error, CKPTD_ERR_NOT_FOUND, "%s was removed while it was being read",
-                         opened->path);
+        return removed_meanwhile(opened, error);
     }
     return error_code(error);
 }
 
-ckptd_code source_open_item(const source *from, catalog_item item, folder *opened, manifest *parsed,
+ckptd_code source_open_item(const source *from, catalog_item *item, folder *opened,
                             ckptd_error *error)
 {
-    if (from->is_run) {
-        return catalog_open(&from->top, item, opened, parsed, error);
+    if (from->is_run || item->status != CKPTD_OK) {
+        return catalog_item_open(&from->top, item, opened, error);
     }
-    TRY(folder_reopen(&from->top, opened, error));
-    if (manifest_read(posix_store(opened), parsed, error) == CKPTD_OK) {
-        return CKPTD_OK;
-    }
-    const ckptd_code code = source_explain(from, item, opened, error);
-    folder_close(opened);
-    return code;
+    return folder_reopen(&from->top, opened, error);
 }
 
-ckptd_info source_describe(const char *path, catalog_item item, const manifest *parsed)
+ckptd_info source_describe(const char *path, const catalog_item *item)
 {
-    const save_meta *meta = &parsed->meta;
-    return (ckptd_info){
-        .path = path,
-        .commit = item.commit,
-        .step = meta->step,
-        .format_version = MANIFEST_VERSION,
-        .ranks = meta->ranks,
-        .epoch = meta->epoch,
-        .sequence = meta->sequence,
-        .lineage = meta->lineage,
-        .time_ms = (int64_t)meta->time_ms,
-        .tensor_count = parsed->totals.tensors,
-        .raw_bytes = parsed->totals.raw_bytes,
-        .new_bytes = index_new_bytes(&parsed->totals),
-        .stored_bytes = parsed->totals.stored_bytes,
-        .metrics = meta->metrics,
-        .metric_count = meta->metric_count,
-        .nan_tensors = parsed->totals.nan_tensors,
-    };
+    ckptd_info info = {.path = path,
+                       .commit = item->commit,
+                       .step = item->step,
+                       .status = item->status,
+                       .problem = item->problem,
+                       .membership = item->membership};
+    if (item->status != CKPTD_OK) {
+        return info;
+    }
+    const manifest *root = &item->root;
+    const save_meta *meta = &root->meta;
+    info.format_version = root->version;
+    info.ranks = meta->ranks;
+    info.epoch = meta->epoch;
+    info.sequence = meta->sequence;
+    info.lineage = meta->lineage;
+    info.time_ms = (int64_t)meta->time_ms;
+    info.tensor_count = root->totals.tensors;
+    info.raw_bytes = root->totals.raw_bytes;
+    info.new_bytes = index_new_bytes(&root->totals);
+    info.stored_bytes = root->totals.stored_bytes;
+    info.metrics = meta->metrics;
+    info.metric_count = meta->metric_count;
+    info.nan_tensors = root->totals.nan_tensors;
+    info.duplicate_of = item->duplicate_of != NULL ? item->duplicate_of->name : NULL;
+    info.name = meta->name;
+    info.second_name = meta->second_name;
+    info.saved_labels = meta->labels;
+    info.saved_label_count = meta->label_count;
+    return info;
 }
 
 void source_close(source *opened)

@@ -4,27 +4,29 @@
 
 #include "common/repo/catalog.h"
 
-/* How often a reader starts again because a writer pruned what it had chosen. */
-#define SOURCE_MAX_ATTEMPTS 100
-
 typedef struct source {
+    char asked[PATH_MAX]; /* the path as it was given */
     folder top;
     bool is_run;
-    catalog list; /* a sole checkpoint is one item, of zeros if its name gives no numbers */
+    catalog list; /* a sole checkpoint is one item, whose membership is CKPTD_ALONE */
 } source;
 
 /* Whatever the result, source_close must follow either. */
 ckptd_code source_open(const char *path, source *opened, ckptd_error *error);
 ckptd_code source_open_run(const folder *run, source *opened, ckptd_error *error);
 
-/* As catalog_open and catalog_explain. */
-ckptd_code source_open_item(const source *from, catalog_item item, folder *opened, manifest *parsed,
+/* Lists a run again. For a sole checkpoint it follows the path again, which may be a label or a
+ * name that has passed to a newer one. After a failure only source_close may follow. */
+ckptd_code source_refresh(source *opened, ckptd_error *error);
+
+/* As catalog_item_open and catalog_item_explain. */
+ckptd_code source_open_item(const source *from, catalog_item *item, folder *opened,
                             ckptd_error *error);
-ckptd_code source_explain(const source *from, catalog_item item, const folder *opened,
+ckptd_code source_explain(const source *from, catalog_item *item, const folder *opened,
                           ckptd_error *error);
 
-/* The result points into `path` and `parsed`. */
-ckptd_info source_describe(const char *path, catalog_item item, const manifest *parsed);
+/* The result points into `path` and `item`, and has no labels. */
+ckptd_info source_describe(const char *path, const catalog_item *item);
 
 void source_close(source *opened);
 

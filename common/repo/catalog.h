@@ -1,55 +1,54 @@
-/* The checkpoints in a run directory. */
+/* The checkpoints in a run directory, in order. A catalog remembers the manifests that it has read,
+ * so that bringing it up to date costs one listing, however many checkpoints are kept. */
 #ifndef CKPTD_REPO_CATALOG_H
 #define CKPTD_REPO_CATALOG_H
 
-#include "common/format/manifest.h"
-#include "common/format/names.h"
+#include "common/repo/catalog_item.h"
+#include "common/repo/label.h"
+#include "common/repo/run_id.h"
 
-typedef struct catalog_item {
-    uint64_t commit;
-    int64_t step;
-    bool is_link; /* to a checkpoint that was moved elsewhere: it is read, and never pruned */
-} catalog_item;
-
+/* Zeroed, it is empty. Pointers to its items last until it is next refreshed or added to. */
 typedef struct catalog {
-    catalog_item *items; /* in commit order, oldest first */
+    catalog_item **items; /* owned; in commit order, oldest first */
     size_t count;
     size_t capacity;
-    uint64_t next_commit; /* above every name's, also a foreign file's */
+    catalog_items by_name;
+    label_list links;
+    ARRAY(const char *) plain_folders; /* the children that are no checkpoints */
+    arena names;                       /* of those */
+
+    bool is_listed; /* false before the first refresh, and after one that failed */
+    run_id id;      /* it is remembered if its file is lost */
+    bool id_is_stored;
+    ckptd_membership resumable; /* of those that "the latest" is chosen from */
+    uint64_t next_commit;       /* above every checkpoint's, and every default name's */
+    uint64_t highest_epoch;     /* in any manifest */
+    uint64_t retention_rounds;
 } catalog;
 
-/* It reads names only. On failure there is nothing to free. */
-ckptd_code catalog_list(const folder *run, catalog *list, ckptd_error *error);
+/* Lists the run again, and reads what is new. Whatever the result, catalog_free must follow. */
+ckptd_code catalog_refresh(const folder *run, catalog *list, ckptd_error *error);
+
+/* The same, but only if it has no listing yet. */
+ckptd_code catalog_ensure(const folder *run, catalog *list, ckptd_error *error);
+
+/* Takes in a checkpoint that the caller has just committed. If that fails, it is not listed. */
+void catalog_add(const folder *run, catalog *list, const char *name);
+
+/* Has the next refresh read that child again, since the name may stand for another folder by then.
+ * Inode numbers show that on most filesystems, but not on all. `name` may be NULL. */
+void catalog_forget(catalog *list, const char *name);
+
 void catalog_free(catalog *list);
 
-short_name catalog_name(catalog_item item);
+/* NULL if no checkpoint has that name. */
+catalog_item *catalog_find(const catalog *list, const char *name);
 
-/* Opens an item's folder and reads its manifest. On success the caller closes and frees them;
- * `opened` may be NULL. One that has been removed meanwhile is CKPTD_ERR_NOT_FOUND. */
-ckptd_code catalog_open(const folder *run, catalog_item item, folder *opened, manifest *parsed,
-                        ckptd_error *error);
+/* The folder that stands for that save, or NULL. */
+catalog_item *catalog_find_save(const catalog *list, const save_meta *meta);
 
-/* Call it when a read of `opened` failed. If that is because the checkpoint was removed, what
- * looked like damage becomes CKPTD_ERR_NOT_FOUND. */
-ckptd_code catalog_explain(const folder *run, catalog_item item, const folder *opened,
-                           ckptd_error *error);
-
-/* Whether a failure to open a checkpoint says nothing about it, so that it must not be skipped. Any
- * other is for good: the checkpoint is damaged, of a newer format, removed or another user's. */
-bool catalog_failure_may_pass(ckptd_code code);
-
-/* What a writer needs to know of the newest checkpoint whose manifest can be read. */
-typedef struct catalog_head {
-    uint64_t next_commit;
-    bool found;
-    catalog_item item;
-    uint64_t epoch;
-    uint64_t sequence;
-    token writer;
-    uint64_t lineage;
-    index_totals totals;
-} catalog_head;
-
-ckptd_code catalog_find_head(const folder *run, catalog_head *head, ckptd_error *error);
+/* The newest member whose manifest can be read, or NULL. It fails if a newer one may be readable
+ * another time. */
+ckptd_code catalog_find_head(const catalog *list, catalog_item **head, ckptd_error *error);
 
 #endif

@@ -1,8 +1,9 @@
 /* A commit, once every rank's part is synced in the save's folder:
  *
  *     read the indexes, and check that all files are there and that the ranks' parts fit together
- *     -> publish the manifest -> sync the folder -> take the next commit number -> draft the labels
- *     -> rename the folder into the run -> sync the run
+ *     -> take the next commit number and the run's id -> publish the manifest -> sync the folder
+ *     -> record the intent to give it further names -> rename the folder into the run -> sync the
+ * run
  *
  * The rename is the commit. A failure or a crash before it leaves only a folder in the epoch, which
  * the caller discards or recovery commits. After it, the checkpoint is whole and listed, and a
@@ -12,7 +13,8 @@
 #include <assert.h>
 
 #include "common/format/coverage.h"
-#include "common/repo/label.h"
+#include "common/repo/membership.h"
+#include "common/repo/naming.h"
 #include "common/store/posix.h"
 
 /* Drafts that a dead daemon left must not become part of a checkpoint. */
@@ -44,47 +46,113 @@ static ckptd_code check_renamed(const folder *run, const char *from, const char 
     return error_set(error, CKPTD_ERR_RANKS, "another rank failed it during the commit");
 }
 
-static ckptd_code commit_gathered(const folder *run, const char *epoch_path, const char *name,
-                                  const folder *save, manifest *gathered, commit_result *result,
-                                  ckptd_error *error)
+typedef struct committer {
+    const folder *run;
+    catalog *list;
+    const char *epoch_path;
+    inner_path save_path;
+    const folder *save;
+    manifest gathered;
+} committer;
+
+static ckptd_code ensure_run_id(const committer *self, ckptd_error *error)
 {
-    assert(gathered->meta.ranks > 0 && gathered->indexes != NULL);
-    *result = (commit_result){.item.step = gathered->meta.step, .totals = gathered->totals};
-    if (gathered->meta.ranks > 1) {
-        TRY(coverage_check(posix_store(save), gathered->meta.ranks, &gathered->has_shard_sets,
-                           error));
+    catalog *list = self->list;
+    if (list->id_is_stored) {
+        run_id_refresh(self->run);
+        return CKPTD_OK;
     }
-    TRY(remove_drafts(save, error));
-    TRY(manifest_publish(save, gathered, error));
-    TRY(folder_sync(save, error));
-
-    catalog list;
-    TRY(catalog_list(run, &list, error));
-    result->item.commit = list.next_commit;
-    assert(list.count == 0 || list.items[list.count - 1].commit < result->item.commit);
-    catalog_free(&list);
-    if (result->item.commit >= COUNT_LIMIT) {
-        return error_set(error, CKPTD_ERR_LIMIT, "a name in %s has the last commit number",
-                         run->path);
+    if (!run_id_is_set(&list->id)) {
+        const bool adopts = membership_adopts_format_1(list->items, list->count, &list->id);
+        list->id = (run_id){token_make(), adopts};
     }
-
-    TRY(label_draft(run, epoch_path, &gathered->meta, result->item, error));
-    const inner_path from = name_in(epoch_path, name);
-    const short_name to = catalog_name(result->item);
-    TRY(folder_rename(run, from.text, to.text, error));
-    if (gathered->meta.ranks > 1) {
-        TRY(check_renamed(run, from.text, to.text, error));
-    }
-    return folder_sync(run, error);
+    return run_id_write(self->run, self->save, self->save_path.text, &list->id, error);
 }
 
-ckptd_code commit_save(const folder *run, const char *epoch_path, const char *name,
+/* Adds to the manifest what only the run can tell. */
+static ckptd_code stamp(committer *self, ckptd_error *error)
+{
+    const catalog *list = self->list;
+    TRY(catalog_refresh(self->run, self->list, error));
+    for (size_t i = 0; i < list->count; i++) {
+        const catalog_item *item = list->items[i];
+        if (item->membership != CKPTD_RENAMED && item->stored_commit == 0 &&
+            catalog_failure_may_pass(item->status)) {
+            return error_set(error, item->status, "%s", item->problem); /* its number is unknown */
+        }
+        self->gathered.follows_format_1 |=
+            item->root.version == 1 && item->naming == NAMING_DEFAULT;
+    }
+    if (list->next_commit >= COUNT_LIMIT) {
+        return error_set(error, CKPTD_ERR_LIMIT, "a name in %s has the last commit number",
+                         self->run->path);
+    }
+    TRY(ensure_run_id(self, error));
+    self->gathered.commit = list->next_commit;
+    self->gathered.run = list->id.id;
+    return CKPTD_OK;
+}
+
+static ckptd_code intend(const committer *self, ckptd_error *error)
+{
+    folder epoch;
+    TRY(folder_open_in(self->run, self->epoch_path, &epoch, error));
+    epoch.mode = self->save->mode;
+    const ckptd_code code = naming_intend(&epoch, self->gathered.meta.sequence, error);
+    folder_close(&epoch);
+    return code;
+}
+
+static ckptd_code rename_into_run(const committer *self, entry_name *place, ckptd_error *error)
+{
+    const save_meta *meta = &self->gathered.meta;
+    const bool has_further_names = meta->label_count > 0 || meta->second_name != NULL;
+    if (has_further_names) {
+        TRY(intend(self, error));
+    }
+    struct stat status;
+    if (meta->name != NULL &&
+        folder_stat(self->run, meta->name, &status, error) == CKPTD_ERR_NOT_FOUND &&
+        folder_rename(self->run, self->save_path.text, meta->name, error) == CKPTD_OK) {
+        *place = name_entry(meta->name);
+        return CKPTD_OK;
+    }
+    if (meta->name != NULL && !has_further_names) {
+        TRY(intend(self, error));
+    }
+    *place = name_entry(name_checkpoint(self->gathered.commit, meta->step).text);
+    return folder_rename(self->run, self->save_path.text, place->text, error);
+}
+
+static ckptd_code commit_gathered(committer *self, commit_result *result, ckptd_error *error)
+{
+    manifest *gathered = &self->gathered;
+    assert(gathered->meta.ranks > 0 && gathered->indexes != NULL);
+    if (gathered->meta.ranks > 1) {
+        TRY(coverage_check(posix_store(self->save), gathered->meta.ranks, &gathered->has_shard_sets,
+                           error));
+    }
+    TRY(remove_drafts(self->save, error));
+    TRY(stamp(self, error));
+    TRY(manifest_publish(self->save, gathered, error));
+    TRY(folder_sync(self->save, error));
+
+    *result = (commit_result){.commit = gathered->commit, .totals = gathered->totals};
+    TRY(rename_into_run(self, &result->name, error));
+    if (gathered->meta.ranks > 1) {
+        TRY(check_renamed(self->run, self->save_path.text, result->name.text, error));
+    }
+    catalog_add(self->run, self->list, result->name.text);
+    return folder_sync(self->run, error);
+}
+
+ckptd_code commit_save(const folder *run, catalog *list, const char *epoch_path, const char *name,
                        const folder *save, commit_result *result, ckptd_error *error)
 {
-    manifest gathered;
-    TRY(manifest_gather(posix_store(save), &gathered, error));
-    const ckptd_code code = commit_gathered(run, epoch_path, name, save, &gathered, result, error);
-    manifest_free(&gathered);
+    committer self = {run, list, epoch_path, name_in(epoch_path, name), .save = save};
+    TRY(manifest_gather(posix_store(save), &self.gathered, error));
+    const ckptd_code code = commit_gathered(&self, result, error);
+    manifest_free(&self.gathered);
     return code;
 }
 
@@ -104,27 +172,24 @@ ckptd_code commit_discard(const folder *run, const char *epoch_path, const char 
     return folder_remove(run, code == CKPTD_OK ? discarded.text : save.text, error);
 }
 
-ckptd_code commit_find(const folder *run, const save_meta *meta, bool *found, commit_result *result,
-                       ckptd_error *error)
+ckptd_code commit_find(const folder *run, catalog *list, const save_meta *meta, bool *found,
+                       commit_result *result, ckptd_error *error)
 {
-    catalog list;
     *found = false;
-    TRY(catalog_list(run, &list, error));
-    ckptd_code code = CKPTD_OK;
-    for (size_t i = list.count; code == CKPTD_OK && !*found && i-- > 0;) {
-        if (list.items[i].step != meta->step) {
-            continue;
-        }
-        manifest parsed;
-        code = catalog_open(run, list.items[i], NULL, &parsed, error);
-        if (code == CKPTD_OK) {
-            *found = meta_is_same_save(&parsed.meta, meta);
-            *result = (commit_result){list.items[i], parsed.totals};
-            manifest_free(&parsed);
-        } else if (!catalog_failure_may_pass(code)) {
-            code = CKPTD_OK;
+    catalog_forget(list, meta->name);
+    TRY(catalog_refresh(run, list, error));
+    const catalog_item *item = catalog_find_save(list, meta);
+    if (item != NULL) {
+        *found = true;
+        *result = (commit_result){name_entry(item->name), item->commit, item->root.totals};
+        return CKPTD_OK;
+    }
+    for (size_t i = 0; i < list->count; i++) {
+        item = list->items[i];
+        if (catalog_failure_may_pass(item->status) &&
+            (item->step == meta->step || meta_has_name(meta, item->name))) {
+            return error_set(error, item->status, "%s", item->problem);
         }
     }
-    catalog_free(&list);
-    return code;
+    return CKPTD_OK;
 }

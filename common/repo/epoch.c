@@ -15,9 +15,11 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "common/format/signature.h"
 #include "common/fs/lockfile.h"
 #include "common/repo/marker_file.h"
 #include "common/repo/recovery.h"
+#include "common/store/posix.h"
 #include "common/util/clock.h"
 #include "common/util/forkguard.h"
 #include "common/util/hooks.h"
@@ -69,20 +71,45 @@ static ckptd_code make_epoch(const folder *pending, epoch *begun, ckptd_error *e
     return code;
 }
 
+static ckptd_code read_head(const folder *run, catalog *list, epoch_head *head, ckptd_error *error)
+{
+    catalog_item *newest = NULL;
+    TRY(catalog_refresh(run, list, error));
+    TRY(catalog_find_head(list, &newest, error));
+    *head = (epoch_head){.next_commit = list->next_commit, .found = newest != NULL};
+    if (newest == NULL) {
+        return CKPTD_OK;
+    }
+    head->step = newest->step;
+    head->lineage = newest->root.meta.lineage;
+    folder opened;
+    ckptd_code code = catalog_item_open(run, newest, &opened, error);
+    if (code == CKPTD_OK) {
+        code = signature_read(posix_store(&opened), &newest->root, &head->signature, error);
+    }
+    folder_close(&opened);
+    return catalog_failure_may_pass(code) ? code : CKPTD_OK;
+}
+
 /* The older epochs go first: what they left behind may be what fills the disk. Their emptied
  * folders go last, so that the highest number is on disk at every moment. */
 static ckptd_code begin_next(const folder *run, const folder *pending, uint64_t timeout_ms,
                              const ckptd_hooks *hooks, epoch *begun, ckptd_error *error)
 {
     uint64_t highest = 0;
-    TRY(recovery_settle(run, pending, timeout_ms, hooks, &highest, error));
-    TRY(catalog_find_head(run, &begun->head, error));
-    begun->number = size_max(highest, begun->head.epoch) + 1;
+    catalog list = {0};
+    ckptd_code code = recovery_settle(run, &list, pending, timeout_ms, hooks, &highest, error);
+    if (code == CKPTD_OK) {
+        code = read_head(run, &list, &begun->head, error);
+    }
+    begun->number = size_max(highest, list.highest_epoch) + 1;
+    catalog_free(&list);
+    TRY(code);
     if (begun->number >> (63 - JOIN_TOKEN_WRITER_BITS) != 0) {
         return error_set(error, CKPTD_ERR_LIMIT, "%s has used the last epoch number", run->path);
     }
     TRY(make_epoch(pending, begun, error));
-    /* Labels wait in the epoch while their checkpoint commits, so it must outlast power loss. */
+    /* Intents wait in the epoch while their checkpoint commits, so it must outlast power loss. */
     TRY(folder_sync(pending, error));
     TRY(folder_sync(run, error));
     recovery_sweep(run, pending);

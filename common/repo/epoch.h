@@ -4,6 +4,15 @@
 
 #include "common/repo/catalog.h"
 
+/* What a job needs to know of the run as it found it. */
+typedef struct epoch_head {
+    uint64_t next_commit;
+    bool found; /* whether it has a member that can be read; the rest is of the newest */
+    int64_t step;
+    uint64_t lineage;
+    uint64_t signature; /* of its tensors; 0 if its index cannot be read */
+} epoch_head;
+
 typedef struct epoch {
     uint64_t number;
     token writer;
@@ -12,7 +21,7 @@ typedef struct epoch {
     /* Shared by all ranks and their daemons, so it is free once the trainers are dead and their
      * last saves done. */
     int live_fd;
-    catalog_head head; /* after the older epochs were settled */
+    epoch_head head; /* after the older epochs were settled */
 } epoch;
 
 /* Settles all older epochs and begins the next. An older one that makes no progress for timeout_ms

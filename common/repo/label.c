@@ -1,60 +1,92 @@
-/* A label is drafted as a link in the epoch before its checkpoint is committed, and renamed into
- * the run afterwards, over the old one. So it always points at a whole checkpoint.
- *
- * A crash in between leaves the draft, and recovery publishes it. A draft whose commit failed is
- * deleted. If a draft cannot be published, the others still are, and the last failure is returned.
- */
 #include "common/repo/label.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define DRAFT_PREFIX "label."
+#include "common/format/names.h"
+#include "common/util/size.h"
 
-/* CKPTD_ERR_INVALID if `name` is there and is no label. */
-static ckptd_code read_target(const folder *parent, const char *name, catalog_item *target,
-                              ckptd_error *error)
+#define NAME_DRAFT "link"
+
+/* Cuts "./name/" down to "name", as a shell's completion writes it. NULL for any other path. */
+static const char *plain_name(char *target)
 {
-    char text[sizeof(short_name)];
-    *target = (catalog_item){0};
-    TRY(folder_read_link(parent, name, text, sizeof text, error));
-    if (!name_parse_checkpoint(text, &target->commit, &target->step)) {
-        return error_set(error, CKPTD_ERR_INVALID, "%s/%s is not a label", parent->path, name);
+    char *name = strncmp(target, "./", 2) == 0 ? target + 2 : target;
+    const size_t length = strcspn(name, "/");
+    if (length == 0 || name[0] == '.' || name[length + strspn(name + length, "/")] != '\0') {
+        return NULL;
+    }
+    name[length] = '\0';
+    return name;
+}
+
+ckptd_code label_probe(const folder *run, const char *name, bool *is_label, ckptd_error *error)
+{
+    char text[PATH_MAX];
+    TRY(folder_read_link(run, name, text, sizeof text, error));
+    *is_label = plain_name(text) != NULL;
+    return CKPTD_OK;
+}
+
+ckptd_code label_list_add(const folder *run, const char *name, label_list *list, bool *is_label,
+                          ckptd_error *error)
+{
+    char text[PATH_MAX];
+    TRY(folder_read_link(run, name, text, sizeof text, error));
+    const char *sibling = strchr(name, '/') == NULL ? plain_name(text) : NULL;
+    *is_label = sibling != NULL;
+    const label next = {arena_strdup(&list->names, name),
+                        arena_strdup(&list->names, *is_label ? sibling : text), *is_label};
+    if (next.name == NULL || next.target == NULL || !array_push(list, next)) {
+        return error_no_memory(error);
     }
     return CKPTD_OK;
 }
 
-static int compare_labels(const void *left, const void *right)
+ckptd_code label_list_add_all(const folder *run, const char *inner, label_list *list,
+                              ckptd_error *error)
 {
-    return strcmp(((const label *)left)->name, ((const label *)right)->name);
-}
-
-ckptd_code label_list_read(const folder *run, label_list *list, ckptd_error *error)
-{
-    *list = (label_list){0};
-    folder_items names;
-    TRY(folder_list(run, &names, error));
-    ckptd_code code = CKPTD_OK;
-    for (size_t i = 0; code == CKPTD_OK && i < names.count; i++) {
-        if (!names.items[i].is_link) {
-            continue;
+    folder opened;
+    folder_items children;
+    TRY(folder_open_in(run, inner != NULL ? inner : ".", &opened, error));
+    ckptd_code code = folder_list(&opened, &children, error);
+    folder_close(&opened);
+    for (size_t i = 0; code == CKPTD_OK && i < children.count; i++) {
+        const char *name = children.items[i].name;
+        bool is_label = false;
+        if (children.items[i].is_link) {
+            code = label_list_add(run, inner != NULL ? name_in(inner, name).text : name, list,
+                                  &is_label, error);
         }
-        label next = {.name = names.items[i].name};
-        code = read_target(run, next.name, &next.target, error);
-        if (code == CKPTD_ERR_INVALID || code == CKPTD_ERR_NOT_FOUND) {
+        if (code == CKPTD_ERR_NOT_FOUND) {
             code = CKPTD_OK;
-        } else if (code == CKPTD_OK && !array_push(list, next)) {
-            code = error_no_memory(error);
         }
     }
-    list->names = names.names;
-    names.names = (arena){0};
-    folder_items_free(&names);
+    folder_items_free(&children);
+    return code;
+}
+
+static int compare_to_target(const label *link, const char *target)
+{
+    return link->is_label ? strcmp(link->target, target) : -1;
+}
+
+static int compare_labels(const void *left, const void *right)
+{
+    const label *a = left;
+    const label *b = right;
+    if (a->is_label != b->is_label) {
+        return COMPARE(a->is_label, b->is_label);
+    }
+    const int order = strcmp(a->target, b->target);
+    return order != 0 ? order : strcmp(a->name, b->name);
+}
+
+void label_list_sort(label_list *list)
+{
     if (list->count > 1) {
         qsort(list->items, list->count, sizeof *list->items, compare_labels);
     }
-    return code;
 }
 
 void label_list_free(label_list *list)
@@ -64,103 +96,80 @@ void label_list_free(label_list *list)
     *list = (label_list){0};
 }
 
-bool label_points_at(const label *link, catalog_item item)
+size_t label_list_find(const label_list *list, const char *target, const label **first)
 {
-    return link->target.commit == item.commit && link->target.step == item.step;
-}
-
-ckptd_code label_draft(const folder *run, const char *epoch_path, const save_meta *meta,
-                       catalog_item target, ckptd_error *error)
-{
-    if (meta->label_count == 0) {
-        return CKPTD_OK;
-    }
-    folder drafts;
-    ckptd_code code = folder_open_in(run, epoch_path, &drafts, error);
-    for (size_t i = 0; code == CKPTD_OK && i < meta->label_count; i++) {
-        char name[sizeof DRAFT_PREFIX + CKPTD_MAX_KEY_BYTES];
-        snprintf(name, sizeof name, DRAFT_PREFIX "%s", meta->labels[i]);
-        code = folder_remove(&drafts, name, error);
-        if (code == CKPTD_OK) {
-            code = folder_make_link(&drafts, name, catalog_name(target).text, error);
+    size_t low = 0;
+    for (size_t high = list->count; low < high;) {
+        const size_t middle = low + (high - low) / 2;
+        if (compare_to_target(&list->items[middle], target) < 0) {
+            low = middle + 1;
+        } else {
+            high = middle;
         }
     }
-    if (code == CKPTD_OK) {
-        code = folder_sync(&drafts, error);
+    size_t end = low;
+    while (end < list->count && compare_to_target(&list->items[end], target) == 0) {
+        end++;
     }
-    folder_close(&drafts);
-    return code;
+    *first = end > low ? &list->items[low] : NULL;
+    return end - low;
 }
 
-/* A failed commit's number is used again, so the name alone does not show whose draft this is. */
-static ckptd_code is_committed(const folder *run, const char *draft_path, const char *name,
-                               bool *committed, ckptd_error *error)
+static bool has_level(const char *path, const char *name)
 {
-    *committed = false;
-    catalog_item target;
-    manifest parsed;
-    ckptd_code code = read_target(run, draft_path, &target, error);
-    if (code == CKPTD_OK) {
-        code = catalog_open(run, target, NULL, &parsed, error);
-    }
-    if (code != CKPTD_OK) {
-        return catalog_failure_may_pass(code) ? code : CKPTD_OK;
-    }
-    for (size_t i = 0; i < parsed.meta.label_count; i++) {
-        *committed |= strcmp(parsed.meta.labels[i], name) == 0;
-    }
-    manifest_free(&parsed);
-    return CKPTD_OK;
-}
-
-static ckptd_code publish_one(const folder *run, const char *draft_path, const char *name,
-                              ckptd_error *error)
-{
-    bool committed = false;
-    TRY(is_committed(run, draft_path, name, &committed, error));
-    if (!committed) {
-        return folder_remove(run, draft_path, error);
-    }
-    catalog_item old;
-    const ckptd_code code = read_target(run, name, &old, error);
-    if (code == CKPTD_ERR_INVALID) {
-        TRY(folder_remove(run, draft_path, error));
-        return error_set(error, CKPTD_ERR_INVALID, "%s/%s is in the way, and is not a label",
-                         run->path, name);
-    }
-    if (code != CKPTD_ERR_NOT_FOUND) {
-        TRY(code);
-    }
-    TRY(folder_rename(run, draft_path, name, error));
-    return folder_sync(run, error);
-}
-
-ckptd_code label_publish(const folder *run, const char *epoch_path, ckptd_error *error)
-{
-    folder drafts;
-    folder_items names;
-    TRY(folder_open_in(run, epoch_path, &drafts, error));
-    ckptd_code result = folder_list(&drafts, &names, error);
-    folder_close(&drafts);
-    TRY(result);
-    for (size_t i = 0; i < names.count; i++) {
-        const char *draft = names.items[i].name;
-        ckptd_error failure;
-        if (strncmp(draft, DRAFT_PREFIX, strlen(DRAFT_PREFIX)) == 0 &&
-            publish_one(run, name_in(epoch_path, draft).text, draft + strlen(DRAFT_PREFIX),
-                        &failure) != CKPTD_OK) {
-            *error = failure;
-            result = error_prefix(error, "publishing the label '%s'", draft + strlen(DRAFT_PREFIX));
+    const size_t length = strlen(name);
+    for (const char *at = path; (at = strstr(at, name)) != NULL; at++) {
+        if ((at == path || at[-1] == '/') && (at[length] == '\0' || at[length] == '/')) {
+            return true;
         }
     }
-    folder_items_free(&names);
-    return result;
+    return false;
 }
 
-ckptd_code label_remove(const folder *run, const char *epoch_path, const char *name,
+/* The daemon may see other mounts than whoever made the link, so it cannot always follow it. A link
+ * that merely mentions the folder's name therefore counts too. */
+static bool leads_to(const folder *run, const label *link, const char *target)
+{
+    struct stat reached;
+    struct stat wanted;
+    ckptd_error ignored;
+    return has_level(link->target, target) ||
+           (folder_stat(run, name_in(link->name, "").text, &reached, &ignored) == CKPTD_OK &&
+            folder_stat(run, target, &wanted, &ignored) == CKPTD_OK &&
+            reached.st_dev == wanted.st_dev && reached.st_ino == wanted.st_ino);
+}
+
+const label *label_list_find_keeper(const folder *run, const label_list *list, const char *target,
+                                    const char *except)
+{
+    const label *labels = NULL;
+    const size_t count = label_list_find(list, target, &labels);
+    for (size_t i = 0; i < count; i++) {
+        if (except == NULL || strcmp(labels[i].name, except) != 0) {
+            return &labels[i];
+        }
+    }
+    for (size_t i = 0; i < list->count && !list->items[i].is_label; i++) {
+        if (leads_to(run, &list->items[i], target)) {
+            return &list->items[i];
+        }
+    }
+    return NULL;
+}
+
+ckptd_code label_set(const folder *run, const char *work_path, const char *name, const char *target,
+                     ckptd_error *error)
+{
+    const inner_path draft = name_in(work_path, NAME_DRAFT);
+    TRY(folder_remove(run, draft.text, error));
+    TRY(folder_make_link(run, draft.text, target, error));
+    return folder_rename(run, draft.text, name, error);
+}
+
+ckptd_code label_remove(const folder *run, const char *work_path, const char *name,
                         ckptd_error *error)
 {
-    const inner_path discarded = name_in(epoch_path, NAME_DISCARDED);
+    const inner_path discarded = name_in(work_path, NAME_DISCARDED);
     TRY(folder_remove(run, discarded.text, error));
     TRY(folder_rename(run, name, discarded.text, error));
     return folder_remove(run, discarded.text, error);

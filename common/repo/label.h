@@ -1,39 +1,53 @@
-/* Labels: relative links in a run, such as best -> 000042-step-1000. Any link there to a
- * checkpoint's name is one, whoever made it. */
+/* The symbolic links in a run. One whose target is a plain name, such as best -> checkpoint-500, is
+ * a label, whoever made it. Any link that leads to a checkpoint keeps it from being pruned. */
 #ifndef CKPTD_REPO_LABEL_H
 #define CKPTD_REPO_LABEL_H
 
-#include "common/repo/catalog.h"
+#include "common/fs/folder.h"
 
 typedef struct label {
-    const char *name;
-    catalog_item target;
+    const char *name;   /* its path from the run */
+    const char *target; /* of a label, the name of the folder beside it */
+    bool is_label;
 } label;
 
+/* Zeroed, it is empty. Once sorted, the labels come last, in order of target and then of name. */
 typedef struct label_list {
-    label *items; /* in order of name */
+    label *items;
     size_t count;
     size_t capacity;
     arena names;
 } label_list;
 
-/* Whatever the result, label_list_free must follow. */
-ckptd_code label_list_read(const folder *run, label_list *list, ckptd_error *error);
+/* Adds the link at the path `name`. One that is gone is CKPTD_ERR_NOT_FOUND. */
+ckptd_code label_list_add(const folder *run, const char *name, label_list *list, bool *is_label,
+                          ckptd_error *error);
+
+/* Adds the links in the run's child folder `inner`, or in the run itself if that is NULL. */
+ckptd_code label_list_add_all(const folder *run, const char *inner, label_list *list,
+                              ckptd_error *error);
+
+void label_list_sort(label_list *list);
 void label_list_free(label_list *list);
 
-bool label_points_at(const label *link, catalog_item item);
+/* In a sorted list: how many labels point at the folder `target`. They start at *first. */
+size_t label_list_find(const label_list *list, const char *target, const label **first);
 
-/* Before a commit: makes the save's labels as durable drafts in its epoch, so that a crash after
- * the commit cannot lose them. */
-ckptd_code label_draft(const folder *run, const char *epoch_path, const save_meta *meta,
-                       catalog_item target, ckptd_error *error);
+/* In a sorted list: a link that leads to or into the folder `target`, other than the one called
+ * `except`, which may be NULL. NULL if there is none. */
+const label *label_list_find_keeper(const folder *run, const label_list *list, const char *target,
+                                    const char *except);
 
-/* Moves the epoch's drafts into the run, durably, if their checkpoint was committed; it deletes the
- * others. Something foreign with a label's name is left alone, and is a failure. */
-ckptd_code label_publish(const folder *run, const char *epoch_path, ckptd_error *error);
+/* Whether the run's child `name` is a label. */
+ckptd_code label_probe(const folder *run, const char *name, bool *is_label, ckptd_error *error);
 
-/* It goes by way of the epoch, so a fenced writer removes nothing. The run is not synced. */
-ckptd_code label_remove(const folder *run, const char *epoch_path, const char *name,
+/* These two go by way of the folder at `work_path` in the run. For a job that is its epoch, so a
+ * fenced one changes nothing. They do not sync the run. */
+
+/* Makes the label, or moves it in one step. */
+ckptd_code label_set(const folder *run, const char *work_path, const char *name, const char *target,
+                     ckptd_error *error);
+ckptd_code label_remove(const folder *run, const char *work_path, const char *name,
                         ckptd_error *error);
 
 #endif

@@ -1,8 +1,8 @@
 /* Recovery makes two passes over the older epochs, each from the oldest on:
  *
  *     1. wait until the epoch's daemon is done, or makes no progress -> fence the epoch by a rename
- *     2. empty its trash -> delete the saves that are incomplete or overtaken -> publish its labels
- *        -> commit the complete saves in order, each with its labels
+ *     2. empty its trash -> delete the saves that are incomplete or overtaken -> finish its intents
+ *        -> commit the complete saves in order, each with its names
  *
  * Every step is a rename or can be done again, so a recovery that is killed leaves the rest to the
  * next. A save is dropped, with a warning, only on proof that it is incomplete or does not fit
@@ -16,7 +16,7 @@
 
 #include "common/fs/lockfile.h"
 #include "common/repo/commit.h"
-#include "common/repo/label.h"
+#include "common/repo/naming.h"
 #include "common/repo/rank_set.h"
 #include "common/repo/trash.h"
 #include "common/store/posix.h"
@@ -147,6 +147,7 @@ typedef ARRAY(complete_save) complete_saves;
 /* An older epoch that has been fenced. */
 typedef struct fenced_epoch {
     const folder *run;
+    catalog *list;
     folder directory;
     uint64_t number;
     const ckptd_hooks *hooks;
@@ -163,8 +164,10 @@ static ckptd_code list_or_discard(const fenced_epoch *old, const short_name *nam
                                   complete_saves *complete, ckptd_error *error)
 {
     folder save;
-    catalog_head head;
-    TRY(catalog_find_head(old->run, &head, error));
+    catalog_item *newest = NULL;
+    TRY(catalog_refresh(old->run, old->list, error));
+    TRY(catalog_find_head(old->list, &newest, error));
+    const save_meta head = newest != NULL ? newest->root.meta : (save_meta){0};
     TRY(folder_open_in(&old->directory, name->text, &save, error));
     manifest gathered;
     const ckptd_code code = manifest_gather(posix_store(&save), &gathered, error);
@@ -229,8 +232,8 @@ static ckptd_code commit_complete_save(const fenced_epoch *old, const char *name
     commit_result result;
     ckptd_code code = folder_open_in(&old->directory, name, &save, error);
     if (code == CKPTD_OK) {
-        code = commit_save(old->run, name_epoch_path(old->number, true).text, name, &save, &result,
-                           error);
+        code = commit_save(old->run, old->list, name_epoch_path(old->number, true).text, name,
+                           &save, &result, error);
     }
     folder_close(&save);
     if (code == CKPTD_ERR_MISMATCH) {
@@ -241,13 +244,13 @@ static ckptd_code commit_complete_save(const fenced_epoch *old, const char *name
 }
 
 /* A daemon that died between its rename and its sync left a checkpoint that is not durable, so the
- * run is synced in any case. A label whose name is taken is lost, as it would have been with a live
- * daemon. */
-static ckptd_code publish_labels(const folder *run, uint64_t number, ckptd_error *error)
+ * run is synced in any case. */
+static ckptd_code finish_names(const fenced_epoch *old, ckptd_error *error)
 {
-    TRY(folder_sync(run, error));
-    const ckptd_code code = label_publish(run, name_epoch_path(number, true).text, error);
-    return code == CKPTD_ERR_INVALID ? CKPTD_OK : code;
+    TRY(folder_sync(old->run, error));
+    const short_name path = name_epoch_path(old->number, true);
+    const ckptd_hooks hooks = {.warn = old->hooks->warn, .user = old->hooks->user};
+    return naming_finish_all(&(namer){old->run, old->list, path.text, &hooks}, old->number, error);
 }
 
 /* All deleting comes before any commit, which needs a little space. */
@@ -256,18 +259,18 @@ static ckptd_code finish_saves(const fenced_epoch *old, complete_saves *saves, c
     ckptd_error ignored;
     trash_empty(old->run, &old->directory, &ignored);
     TRY(find_complete_saves(old, saves, error));
-    TRY(publish_labels(old->run, old->number, error));
+    TRY(finish_names(old, error));
     for (size_t i = 0; i < saves->count; i++) {
         TRY(commit_complete_save(old, saves->items[i].name.text, error));
-        TRY(publish_labels(old->run, old->number, error));
+        TRY(finish_names(old, error));
     }
     return CKPTD_OK;
 }
 
-static ckptd_code settle_fenced(const folder *run, uint64_t number, const ckptd_hooks *hooks,
-                                ckptd_error *error)
+static ckptd_code settle_fenced(const folder *run, catalog *list, uint64_t number,
+                                const ckptd_hooks *hooks, ckptd_error *error)
 {
-    fenced_epoch old = {.run = run, .number = number, .hooks = hooks};
+    fenced_epoch old = {.run = run, .list = list, .number = number, .hooks = hooks};
     TRY(folder_open_in(run, name_epoch_path(number, true).text, &old.directory, error));
     complete_saves saves = {0};
     const ckptd_code code = finish_saves(&old, &saves, error);
@@ -276,8 +279,9 @@ static ckptd_code settle_fenced(const folder *run, uint64_t number, const ckptd_
     return code;
 }
 
-ckptd_code recovery_settle(const folder *run, const folder *pending, uint64_t timeout_ms,
-                           const ckptd_hooks *hooks, uint64_t *highest, ckptd_error *error)
+ckptd_code recovery_settle(const folder *run, catalog *list, const folder *pending,
+                           uint64_t timeout_ms, const ckptd_hooks *hooks, uint64_t *highest,
+                           ckptd_error *error)
 {
     *highest = 0;
     numbers live = {0};
@@ -293,7 +297,7 @@ ckptd_code recovery_settle(const folder *run, const folder *pending, uint64_t ti
     for (size_t i = 0; code == CKPTD_OK && i < fenced.count; i++) {
         assert(fenced.items[i] >= *highest);
         *highest = fenced.items[i];
-        code = settle_fenced(run, fenced.items[i], hooks, error);
+        code = settle_fenced(run, list, fenced.items[i], hooks, error);
     }
 done:
     free(fenced.items);

@@ -1,124 +1,156 @@
 #include "common/repo/removal.h"
 
+#include <stdlib.h>
 #include <string.h>
 
-#include "common/repo/label.h"
 #include "common/repo/retention.h"
 #include "common/repo/trash.h"
+#include "common/util/hooks.h"
 
 typedef struct remover {
-    const folder *run;
+    const namer *writer;
     const removal *asked;
-    label_list labels;
-    catalog all;
-    catalog chosen;
+    const label *link; /* the label that was asked for, if it is one */
+    catalog_items chosen;
 } remover;
 
-static bool is_asked_label(const remover *self, const label *link)
+static bool is_asked(const remover *self, const catalog_item *item)
 {
-    return self->asked->label != NULL && strcmp(link->name, self->asked->label) == 0;
+    const namer *writer = self->writer;
+    const char *name = self->asked->label;
+    if (name == NULL) {
+        return item->step == self->asked->step;
+    }
+    const bool bears_name = !self->asked->displaced && strcmp(item->name, name) == 0;
+    bool is_meant = bears_name;
+    if (self->asked->displaced) {
+        is_meant = item->naming == NAMING_DEFAULT && meta_has_name(&item->root.meta, name);
+    } else if (self->link != NULL) {
+        is_meant = self->asked->with_checkpoint && strcmp(self->link->target, item->name) == 0;
+    }
+    if (!is_meant) {
+        return false;
+    }
+    const label *keeper = label_list_find_keeper(writer->run, &writer->list->links, item->name,
+                                                 self->link != NULL ? name : NULL);
+    if (keeper != NULL && bears_name) {
+        hooks_warn(writer->hooks, "%s/%s is not removed, since the link %s points at it",
+                   writer->run->path, name, keeper->name);
+    }
+    return keeper == NULL;
 }
 
-static bool is_asked_checkpoint(const remover *self, catalog_item item)
-{
-    if (self->asked->label == NULL) {
-        return item.step == self->asked->step;
-    }
-    size_t own = 0;
-    size_t others = 0;
-    for (size_t i = 0; i < self->labels.count; i++) {
-        if (label_points_at(&self->labels.items[i], item)) {
-            ++*(is_asked_label(self, &self->labels.items[i]) ? &own : &others);
-        }
-    }
-    return self->asked->with_checkpoint && own > 0 && others == 0;
-}
+/* What stays, and what goes, of the checkpoints that have been looked at. */
+typedef struct survivors {
+    bool one_stays;
+    bool healthy_stays;
+    bool healthy_goes;
+} survivors;
 
-static ckptd_code is_in_lineage(const remover *self, catalog_item item, bool *is_in,
-                                bool *is_healthy, ckptd_error *error)
+static ckptd_code weigh(remover *self, catalog_item *item, survivors *seen, ckptd_error *error)
 {
-    manifest parsed;
-    *is_in = false;
-    if (item.is_link) {
+    const bool is_healthy = item->root.totals.nan_tensors == 0;
+    if (is_asked(self, item)) {
+        seen->healthy_goes |= is_healthy;
+        return array_push(&self->chosen, item) ? CKPTD_OK : error_no_memory(error);
+    }
+    if (seen->healthy_stays || (seen->one_stays && !is_healthy)) {
         return CKPTD_OK;
     }
-    const ckptd_code code = catalog_open(self->run, item, NULL, &parsed, error);
-    if (code != CKPTD_OK) {
-        return catalog_failure_may_pass(code) ? code : CKPTD_OK;
+    const ckptd_code code =
+        retention_check_whole(self->writer->run, item, &self->asked->policy, error);
+    if (catalog_failure_may_pass(code)) {
+        return code;
     }
-    *is_in = parsed.meta.lineage == self->asked->lineage;
-    *is_healthy = parsed.totals.nan_tensors == 0;
-    manifest_free(&parsed);
+    seen->one_stays |= code == CKPTD_OK;
+    seen->healthy_stays = code == CKPTD_OK && is_healthy;
     return CKPTD_OK;
 }
 
 static ckptd_code choose(remover *self, ckptd_error *error)
 {
-    bool one_stays = false;
-    bool healthy_stays = false;
-    bool healthy_goes = false;
-    for (size_t i = self->all.count; i-- > 0;) {
-        const catalog_item item = self->all.items[i];
-        const bool asked = is_asked_checkpoint(self, item);
-        bool is_in = false;
-        bool is_healthy = false;
-        if (asked || !healthy_stays) {
-            TRY(is_in_lineage(self, item, &is_in, &is_healthy, error));
+    const catalog *list = self->writer->list;
+    survivors seen = {0};
+    for (size_t i = list->count; i-- > 0;) {
+        catalog_item *item = list->items[i];
+        if (item->membership == CKPTD_MEMBER && catalog_failure_may_pass(item->status)) {
+            return error_set(error, item->status, "%s", item->problem);
         }
-        if (is_in && asked) {
-            healthy_goes |= is_healthy;
-            if (!array_push(&self->chosen, item)) {
-                return error_no_memory(error);
-            }
-        } else if (is_in && (is_healthy || !one_stays)) {
-            const ckptd_code code =
-                retention_check_whole(self->run, item, &self->asked->policy, error);
-            if (catalog_failure_may_pass(code)) {
-                return code;
-            }
-            one_stays |= code == CKPTD_OK;
-            healthy_stays = code == CKPTD_OK && is_healthy;
+        if (catalog_item_is_sound_member(item) && !item->is_link &&
+            item->root.meta.lineage == self->asked->lineage) {
+            TRY(weigh(self, item, &seen, error));
         }
     }
-    if (self->chosen.count == 0 || (healthy_goes ? healthy_stays : one_stays)) {
+    if (self->chosen.count == 0 || (seen.healthy_goes ? seen.healthy_stays : seen.one_stays)) {
+        return CKPTD_OK;
+    }
+    if (self->asked->displaced) {
+        self->chosen.count = 0;
         return CKPTD_OK;
     }
     return error_set(error, CKPTD_ERR_INVALID, "%s/%s is the last %s of its lineage, so it stays",
-                     self->run->path, catalog_name(self->chosen.items[0]).text,
-                     one_stays ? "checkpoint without NaN" : "whole checkpoint");
+                     self->writer->run->path, self->chosen.items[0]->name,
+                     seen.one_stays ? "checkpoint without NaN" : "whole checkpoint");
 }
 
 /* Labels go first, and durably, so that none is ever left pointing at nothing. */
-static ckptd_code carry_out(remover *self, const char *epoch_path, ckptd_error *error)
+static ckptd_code remove_labels(const remover *self, ckptd_error *error)
 {
-    TRY(label_list_read(self->run, &self->labels, error));
-    TRY(catalog_list(self->run, &self->all, error));
-    TRY(choose(self, error));
-    for (size_t i = 0; i < self->labels.count; i++) {
-        const label *link = &self->labels.items[i];
-        bool goes = is_asked_label(self, link);
-        for (size_t k = 0; k < self->chosen.count; k++) {
-            goes |= label_points_at(link, self->chosen.items[k]);
+    const namer *writer = self->writer;
+    const label_list *links = &writer->list->links;
+    for (size_t i = 0; i < links->count; i++) {
+        const label *link = &links->items[i];
+        bool goes = link == self->link;
+        for (size_t k = 0; link->is_label && k < self->chosen.count; k++) {
+            goes |= strcmp(link->target, self->chosen.items[k]->name) == 0;
         }
         if (goes) {
-            TRY(label_remove(self->run, epoch_path, link->name, error));
+            TRY(label_remove(writer->run, writer->work_path, link->name, error));
         }
     }
-    TRY(folder_sync(self->run, error));
-    TRY(trash_put(self->run, epoch_path, &self->chosen, error));
+    return folder_sync(writer->run, error);
+}
+
+/* An intent that power loss brought back would give a removed name again. */
+static ckptd_code sync_epoch(const namer *writer, ckptd_error *error)
+{
+    folder epoch;
+    TRY(folder_open_in(writer->run, writer->work_path, &epoch, error));
+    const ckptd_code code = folder_sync(&epoch, error);
+    folder_close(&epoch);
+    return code;
+}
+
+static ckptd_code carry_out(remover *self, ckptd_error *error)
+{
+    const namer *writer = self->writer;
+    const char *name = self->asked->label;
+    catalog_forget(writer->list, name);
+    TRY(catalog_refresh(writer->run, writer->list, error));
+    TRY(retention_add_inner_links(writer->run, writer->list, error));
+    const label_list *links = &writer->list->links;
+    for (size_t i = 0; name != NULL && !self->asked->displaced && i < links->count; i++) {
+        if (links->items[i].is_label && strcmp(links->items[i].name, name) == 0) {
+            self->link = &links->items[i];
+        }
+    }
+    TRY(choose(self, error));
+    if (self->link != NULL || self->chosen.count > 0) {
+        TRY(sync_epoch(writer, error));
+    }
+    TRY(remove_labels(self, error));
     if (self->chosen.count == 0) {
         return CKPTD_OK;
     }
-    return folder_sync(self->run, error);
+    TRY(trash_put(writer->run, writer->work_path, &self->chosen, error));
+    return folder_sync(writer->run, error);
 }
 
-ckptd_code removal_apply(const folder *run, const char *epoch_path, const removal *asked,
-                         ckptd_error *error)
+ckptd_code removal_apply(const namer *writer, const removal *asked, ckptd_error *error)
 {
-    remover self = {.run = run, .asked = asked};
-    const ckptd_code code = carry_out(&self, epoch_path, error);
-    catalog_free(&self.chosen);
-    catalog_free(&self.all);
-    label_list_free(&self.labels);
+    remover self = {.writer = writer, .asked = asked};
+    const ckptd_code code = carry_out(&self, error);
+    free((void *)self.chosen.items);
+    writer->list->is_listed = false;
     return code;
 }

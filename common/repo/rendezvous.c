@@ -119,7 +119,7 @@ static ckptd_code find_outcome(const rendezvous *place, bool *decided, commit_re
         clear_own(place);
         return read_cause(place, error);
     }
-    TRY(commit_find(place->run, place->meta, decided, result, error));
+    TRY(commit_find(place->run, place->list, place->meta, decided, result, error));
     if (*decided) {
         return folder_sync(place->run, error);
     }
@@ -151,7 +151,7 @@ ckptd_code rendezvous_enter(const rendezvous *place, folder *save, ckptd_error *
     }
     if (!found) {
         commit_result ignored;
-        TRY(commit_find(place->run, place->meta, &found, &ignored, error));
+        TRY(commit_find(place->run, place->list, place->meta, &found, &ignored, error));
     }
     if (found) {
         return CKPTD_OK;
@@ -239,8 +239,8 @@ static ckptd_code commit(const rendezvous *place, commit_result *result, ckptd_e
     assert(place->rank == 0);
     folder save;
     TRY(folder_open_in(place->epoch, own_name(place).text, &save, error));
-    const ckptd_code code =
-        commit_save(place->run, place->epoch_path, own_name(place).text, &save, result, error);
+    const ckptd_code code = commit_save(place->run, place->list, place->epoch_path,
+                                        own_name(place).text, &save, result, error);
     folder_close(&save);
     return code;
 }

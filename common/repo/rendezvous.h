@@ -9,6 +9,7 @@
 
 typedef struct rendezvous {
     const folder *run;
+    catalog *list;
     const folder *epoch;
     const char *epoch_path;
     const save_meta *meta;

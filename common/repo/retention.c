@@ -1,37 +1,43 @@
-/* Reads the manifests, checks the checkpoints that the rules ask about, and reads the labels last.
+/* The rules first decide as if every checkpoint were whole. If that lets none go, nothing is read.
+ * Otherwise those that are kept in another's place are checked: all that this catalog has not yet
+ * found whole, and a few of the rest in turn. So a prune costs the same however many are kept.
+ *
  * Whatever cannot be read or checked, be it for a passing reason, errs on the side of keeping more.
  */
 #include "common/repo/retention.h"
 
-#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/repo/label.h"
 #include "common/repo/retention_rules.h"
+#include "common/repo/trash.h"
 #include "common/store/posix.h"
+
+enum { CHECKS_IN_TURN = 8 };
+
+/* A larger directory is taken for data, and is not searched for links. */
+#define MAX_INNER_FOLDER_BYTES (64 * KIB)
 
 typedef ARRAY(retention_item) retention_items;
 
-ckptd_code retention_check_whole(const folder *run, catalog_item item,
+ckptd_code retention_check_whole(const folder *run, catalog_item *item,
                                  const retention_policy *policy, ckptd_error *error)
 {
-    if (retention_rules_passed_over(policy, item.commit)) {
+    if (meta_was_passed_over(policy, &item->root.meta, item->commit)) {
         return error_set(error, CKPTD_ERR_DAMAGED, "a restore passed over %s/%s", run->path,
-                         catalog_name(item).text);
+                         item->name);
     }
     folder checkpoint;
-    TRY(folder_open_in(run, catalog_name(item).text, &checkpoint, error));
+    TRY(catalog_item_open(run, item, &checkpoint, error));
     manifest gathered;
-    const ckptd_code code = manifest_gather(posix_store(&checkpoint), &gathered, error);
+    ckptd_code code = manifest_gather(posix_store(&checkpoint), &gathered, error);
+    if (code == CKPTD_OK && !meta_is_same_save(&gathered.meta, &item->root.meta)) {
+        code =
+            error_set(error, CKPTD_ERR_DAMAGED, "%s has another save's indexes", checkpoint.path);
+    }
     manifest_free(&gathered);
     folder_close(&checkpoint);
     return code;
-}
-
-static catalog_item catalog_item_of(const retention_item *item)
-{
-    return (catalog_item){.commit = item->commit, .step = item->step};
 }
 
 static double best_metric_of(const save_meta *meta, const retention_policy *policy)
@@ -44,92 +50,179 @@ static double best_metric_of(const save_meta *meta, const retention_policy *poli
     return metric != NULL ? metric->value : NAN;
 }
 
-static ckptd_code read_manifests(const folder *run, const retention_policy *policy, uint64_t newest,
-                                 retention_items *found, ckptd_error *error)
+static bool is_prunable(const catalog_item *item)
 {
-    catalog list;
-    TRY(catalog_list(run, &list, error));
-    ckptd_code code = CKPTD_OK;
-    const bool all_stay = list.count <= policy->keep_last;
-    for (size_t i = 0; !all_stay && code == CKPTD_OK && i < list.count; i++) {
-        const catalog_item listed = list.items[i];
-        manifest parsed;
-        if (listed.commit > newest || listed.is_link ||
-            catalog_open(run, listed, NULL, &parsed, error) != CKPTD_OK) {
+    return catalog_item_is_sound_member(item) && !item->is_link;
+}
+
+static ckptd_code gather_facts(const catalog *list, const retention_policy *policy,
+                               uint64_t lineage, uint64_t newest, retention_items *found,
+                               ckptd_error *error)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        const catalog_item *listed = list->items[i];
+        const save_meta *meta = &listed->root.meta;
+        if (listed->commit > newest || !is_prunable(listed) || listed->duplicate_of != NULL ||
+            meta->lineage != lineage) {
             continue;
         }
-        const retention_item item = {.commit = listed.commit,
-                                     .step = listed.step,
-                                     .lineage = parsed.meta.lineage,
-                                     .metric = best_metric_of(&parsed.meta, policy),
-                                     .has_nan = parsed.totals.nan_tensors > 0};
-        manifest_free(&parsed);
+        const bool is_broken = meta_was_passed_over(policy, meta, listed->commit);
+        const retention_item item = {.position = i,
+                                     .step = listed->step,
+                                     .metric = best_metric_of(meta, policy),
+                                     .has_nan = listed->root.totals.nan_tensors > 0,
+                                     .integrity =
+                                         is_broken ? RETENTION_BROKEN : RETENTION_UNCHECKED};
         if (!array_push(found, item)) {
-            code = error_no_memory(error);
+            return error_no_memory(error);
         }
     }
-    catalog_free(&list);
-    return code;
+    return CKPTD_OK;
 }
 
-static void check_those_asked(const folder *run, const retention_policy *policy,
-                              retention_items *all)
+static void check(const folder *run, catalog *list, const retention_policy *policy,
+                  retention_item *item)
+{
+    ckptd_error ignored;
+    catalog_item *listed = list->items[item->position];
+    const bool is_whole = retention_check_whole(run, listed, policy, &ignored) == CKPTD_OK;
+    item->integrity = is_whole ? RETENTION_WHOLE : RETENTION_BROKEN;
+    listed->whole_at = is_whole ? list->retention_rounds : 0;
+}
+
+/* Of those that the rules ask about, the one that was found whole longest ago; or NULL. */
+static retention_item *next_in_turn(const catalog *list, const retention_items *all)
+{
+    retention_item *next = NULL;
+    for (size_t i = 0; i < all->count; i++) {
+        retention_item *item = &all->items[i];
+        if (item->decision == RETENTION_CHECK && item->integrity == RETENTION_UNCHECKED &&
+            (next == NULL ||
+             list->items[item->position]->whole_at < list->items[next->position]->whole_at)) {
+            next = item;
+        }
+    }
+    return next;
+}
+
+static void check_those_asked(const folder *run, catalog *list, const retention_policy *policy,
+                              const retention_items *all)
 {
     for (size_t i = 0; i < all->count; i++) {
         retention_item *item = &all->items[i];
-        if (item->decision == RETENTION_CHECK) {
-            ckptd_error ignored;
-            const ckptd_code code =
-                retention_check_whole(run, catalog_item_of(item), policy, &ignored);
-            item->integrity = code == CKPTD_OK ? RETENTION_WHOLE : RETENTION_BROKEN;
+        if (item->decision == RETENTION_CHECK && list->items[item->position]->whole_at == 0) {
+            check(run, list, policy, item);
         }
     }
-}
-
-static ckptd_code read_labels(const folder *run, retention_items *all, ckptd_error *error)
-{
-    label_list labels;
-    const ckptd_code code = label_list_read(run, &labels, error);
+    retention_item *next = NULL;
+    for (int checks = 0; checks < CHECKS_IN_TURN && (next = next_in_turn(list, all)) != NULL;
+         checks++) {
+        check(run, list, policy, next);
+    }
     for (size_t i = 0; i < all->count; i++) {
         retention_item *item = &all->items[i];
-        for (size_t k = 0; !item->has_label && k < labels.count; k++) {
-            item->has_label = label_points_at(&labels.items[k], catalog_item_of(item));
+        if (item->decision == RETENTION_CHECK && item->integrity == RETENTION_UNCHECKED) {
+            item->integrity = RETENTION_WHOLE;
         }
     }
-    label_list_free(&labels);
-    return code;
 }
 
-ckptd_code retention_choose(const folder *run, const retention_policy *policy, uint64_t lineage,
-                            uint64_t newest, catalog *expired, ckptd_error *error)
+ckptd_code retention_add_inner_links(const folder *run, catalog *list, ckptd_error *error)
 {
-    *expired = (catalog){0};
-    if (!meta_policy_prunes(policy)) {
+    ckptd_code code = CKPTD_OK;
+    for (size_t i = 0; !catalog_failure_may_pass(code) && i < list->plain_folders.count; i++) {
+        const char *name = list->plain_folders.items[i];
+        struct stat status;
+        code = folder_stat(run, name, &status, error);
+        if (code == CKPTD_OK && (uint64_t)status.st_size <= MAX_INNER_FOLDER_BYTES) {
+            code = label_list_add_all(run, name, &list->links, error);
+        }
+    }
+    label_list_sort(&list->links);
+    return catalog_failure_may_pass(code) ? code : CKPTD_OK;
+}
+
+/* A save's duplicates lie just before it, and those that are members go with it. */
+static ckptd_code list_expired(const folder *run, const catalog *list, const retention_items *all,
+                               catalog_items *expired, ckptd_error *error)
+{
+    expired->count = 0;
+    for (size_t i = 0; i < all->count; i++) {
+        const size_t last = all->items[i].position;
+        size_t first = last;
+        while (first > 0 && list->items[first - 1]->duplicate_of == list->items[last]) {
+            first--;
+        }
+        for (size_t at = first; all->items[i].decision == RETENTION_PRUNE && at <= last; at++) {
+            catalog_item *item = list->items[at];
+            if (is_prunable(item) &&
+                label_list_find_keeper(run, &list->links, item->name, NULL) == NULL &&
+                !array_push(expired, item)) {
+                return error_no_memory(error);
+            }
+        }
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code decide(const folder *run, catalog *list, const retention_policy *policy,
+                         const retention_items *all, catalog_items *expired, ckptd_error *error)
+{
+    size_t unchecked = retention_rules_decide(policy, all->items, all->count);
+    TRY(list_expired(run, list, all, expired, error));
+    if (expired->count == 0) {
         return CKPTD_OK;
     }
+    list->retention_rounds++;
+    while (unchecked > 0) {
+        check_those_asked(run, list, policy, all);
+        unchecked = retention_rules_decide(policy, all->items, all->count);
+    }
+    TRY(retention_add_inner_links(run, list, error));
+    return list_expired(run, list, all, expired, error);
+}
+
+ckptd_code retention_choose(const folder *run, catalog *list, const retention_policy *policy,
+                            uint64_t lineage, uint64_t newest, catalog_items *expired,
+                            ckptd_error *error)
+{
+    *expired = (catalog_items){0};
     retention_items all = {0};
-    ckptd_code code = read_manifests(run, policy, newest, &all, error);
-    if (code != CKPTD_OK || all.count == 0) {
-        goto done;
+    ckptd_code code = gather_facts(list, policy, lineage, newest, &all, error);
+    if (code == CKPTD_OK) {
+        code = decide(run, list, policy, &all, expired, error);
     }
-    while (retention_rules_decide(policy, lineage, all.items, all.count) > 0) {
-        check_those_asked(run, policy, &all);
-    }
-    code = read_labels(run, &all, error);
     if (code != CKPTD_OK) {
-        goto done;
+        expired->count = 0;
     }
-    const size_t unchecked = retention_rules_decide(policy, lineage, all.items, all.count);
-    assert(unchecked == 0); /* a label keeps a checkpoint, but never makes one count */
-    for (size_t i = 0; i < all.count; i++) {
-        if (all.items[i].decision == RETENTION_PRUNE &&
-            !array_push(expired, catalog_item_of(&all.items[i]))) {
-            catalog_free(expired);
-            code = error_no_memory(error);
-            break;
-        }
-    }
-done:
     free(all.items);
     return code;
+}
+
+/* Whoever makes a label looks for its checkpoint afterwards, and this looks for links afterwards.
+ * So one of the two always sees the other. */
+ckptd_code retention_prune(const folder *run, const char *trash_path, catalog_items *expired,
+                           ckptd_error *error)
+{
+    ckptd_code result = trash_put(run, trash_path, expired, error);
+    if (expired->count == 0) {
+        return result;
+    }
+    label_list links = {0};
+    if (label_list_add_all(run, NULL, &links, error) != CKPTD_OK) {
+        result = error_code(error);
+    }
+    label_list_sort(&links);
+    size_t pruned = 0;
+    for (size_t i = 0; i < expired->count; i++) {
+        catalog_item *item = expired->items[i];
+        if (label_list_find_keeper(run, &links, item->name, NULL) == NULL) {
+            expired->items[pruned++] = item;
+        } else if (trash_take_back(run, trash_path, item, error) != CKPTD_OK) {
+            result = error_code(error);
+        }
+    }
+    expired->count = pruned;
+    label_list_free(&links);
+    return result;
 }

@@ -4,15 +4,23 @@
 
 #include "common/repo/catalog.h"
 
-/* Lists in `expired`, oldest first, the checkpoints that `policy` does not keep, among those of
+/* Lists in `expired`, oldest first, the folders that `policy` does not keep, among the members of
  * `lineage` up to the commit `newest`. A link, or one whose manifest cannot be read, is neither
- * counted nor listed. On failure there is nothing to free. */
-ckptd_code retention_choose(const folder *run, const retention_policy *policy, uint64_t lineage,
-                            uint64_t newest, catalog *expired, ckptd_error *error);
+ * counted nor listed. The catalog must be listed. The caller frees expired->items. */
+ckptd_code retention_choose(const folder *run, catalog *list, const retention_policy *policy,
+                            uint64_t lineage, uint64_t newest, catalog_items *expired,
+                            ckptd_error *error);
+
+/* As trash_put, but any that has been given a link meanwhile stays. */
+ckptd_code retention_prune(const folder *run, const char *trash_path, catalog_items *expired,
+                           ckptd_error *error);
+
+/* Adds to the catalog's links those in the folders beside the checkpoints, such as run/pinned/. */
+ckptd_code retention_add_inner_links(const folder *run, catalog *list, ckptd_error *error);
 
 /* Checks that a checkpoint is good enough to be kept in another's place. Its chunks are not read.
  */
-ckptd_code retention_check_whole(const folder *run, catalog_item item,
+ckptd_code retention_check_whole(const folder *run, catalog_item *item,
                                  const retention_policy *policy, ckptd_error *error);
 
 #endif

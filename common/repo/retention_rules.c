@@ -5,17 +5,12 @@
 
 #include "common/util/size.h"
 
-/* The items of one lineage. Each rule sorts them as it needs, and keeps some. */
+/* The items of one lineage. Each rule keeps some, and the later ones sort them as they need. */
 typedef struct candidates {
     const retention_policy *policy;
     retention_item *items;
     size_t count;
 } candidates;
-
-bool retention_rules_passed_over(const retention_policy *policy, uint64_t commit)
-{
-    return commit >= policy->damaged_from && commit <= policy->damaged_to;
-}
 
 static void keep(retention_item *item)
 {
@@ -25,10 +20,10 @@ static void keep(retention_item *item)
 }
 
 /* Keeps it, and returns whether it counts, so that another may go in its place. */
-static bool keep_and_count(const retention_policy *policy, retention_item *item)
+static bool keep_and_count(retention_item *item)
 {
     keep(item);
-    if (item->integrity == RETENTION_BROKEN || retention_rules_passed_over(policy, item->commit)) {
+    if (item->integrity == RETENTION_BROKEN) {
         return false;
     }
     if (item->integrity == RETENTION_UNCHECKED) {
@@ -41,7 +36,7 @@ static int by_commit(const void *left, const void *right)
 {
     const retention_item *a = left;
     const retention_item *b = right;
-    return a->commit != b->commit ? COMPARE(a->commit, b->commit) : COMPARE(a->step, b->step);
+    return COMPARE(a->position, b->position);
 }
 
 /* Of one step, the later commit comes first. */
@@ -81,10 +76,9 @@ static int highest_first(const void *left, const void *right)
 
 static void keep_newest(const candidates *all, uint64_t wanted, bool without_nan)
 {
-    qsort(all->items, all->count, sizeof *all->items, by_commit);
     for (size_t i = all->count; wanted > 0 && i-- > 0;) {
         retention_item *item = &all->items[i];
-        if (!(without_nan && item->has_nan) && keep_and_count(all->policy, item)) {
+        if (!(without_nan && item->has_nan) && keep_and_count(item)) {
             wanted--;
         }
     }
@@ -92,11 +86,14 @@ static void keep_newest(const candidates *all, uint64_t wanted, bool without_nan
 
 static void keep_best(const candidates *all)
 {
+    uint64_t wanted = all->policy->keep_best;
+    if (wanted == 0) {
+        return;
+    }
     qsort(all->items, all->count, sizeof *all->items,
           all->policy->best_is_max ? highest_first : lowest_first);
-    uint64_t wanted = all->policy->keep_best;
     for (size_t i = 0; wanted > 0 && i < all->count && may_be_best(&all->items[i]); i++) {
-        if (keep_and_count(all->policy, &all->items[i])) {
+        if (keep_and_count(&all->items[i])) {
             wanted--;
         }
     }
@@ -118,35 +115,30 @@ static void keep_milestones(const candidates *all)
         }
         keep(item);
         const bool has_earlier_commit = i + 1 < all->count && item[1].step == item->step;
-        if (has_earlier_commit && keep_and_count(all->policy, item)) {
+        if (has_earlier_commit && keep_and_count(item)) {
             kept_step = item->step;
         }
     }
 }
 
-size_t retention_rules_decide(const retention_policy *policy, uint64_t lineage,
-                              retention_item *items, size_t count)
+size_t retention_rules_decide(const retention_policy *policy, retention_item *items, size_t count)
 {
-    if (count == 0) {
+    const bool prunes = meta_policy_prunes(policy);
+    for (size_t i = 0; i < count; i++) {
+        items[i].decision = prunes ? RETENTION_PRUNE : RETENTION_KEEP;
+    }
+    if (count == 0 || !prunes) {
         return 0;
     }
-    candidates all = {.policy = policy, .items = items};
-    for (size_t i = 0; i < count; i++) {
-        retention_item item = items[i];
-        if (item.lineage != lineage || !meta_policy_prunes(policy)) {
-            items[i].decision = RETENTION_KEEP;
-            continue;
-        }
-        item.decision = item.has_label ? RETENTION_KEEP : RETENTION_PRUNE;
-        items[i] = items[all.count];
-        items[all.count++] = item;
-    }
+    const candidates all = {policy, items, count};
     keep_newest(&all, size_max(policy->keep_last, 1), false);
     keep_newest(&all, 1, true);
     keep_best(&all);
     keep_milestones(&all);
 
-    qsort(items, count, sizeof *items, by_commit);
+    if (policy->keep_best > 0 || policy->keep_every > 0) {
+        qsort(items, count, sizeof *items, by_commit);
+    }
     size_t to_check = 0;
     for (size_t i = 0; i < count; i++) {
         to_check += items[i].decision == RETENTION_CHECK;

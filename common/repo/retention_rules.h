@@ -18,27 +18,20 @@ typedef enum retention_decision {
 } retention_decision;
 
 typedef struct retention_item {
-    uint64_t commit;
+    size_t position; /* in commit order */
     int64_t step;
-    uint64_t lineage;
     double metric; /* the policy's best_metric; NaN if it has none */
     bool has_nan;
-    bool has_label;
     retention_integrity integrity;
 
     retention_decision decision; /* the output */
 } retention_item;
 
-/* Decides each item, and leaves them in commit order. Only those of `lineage` are counted or
- * pruned. Whatever the policy, it keeps the newest whole one, the newest whole one without NaN, and
- * any that has a label.
+/* Decides each item of one lineage. They come, and are left, in commit order. Whatever the policy,
+ * it keeps the newest whole one, and the newest whole one without NaN.
  *
  * Checking a checkpoint is dear, so items may come unchecked. Returns how many are RETENTION_CHECK.
  * Nothing may be pruned until that is 0: fill in their integrity, and call it again. */
-size_t retention_rules_decide(const retention_policy *policy, uint64_t lineage,
-                              retention_item *items, size_t count);
-
-/* Whether the job's restore found that commit damaged. It then counts as broken. */
-bool retention_rules_passed_over(const retention_policy *policy, uint64_t commit);
+size_t retention_rules_decide(const retention_policy *policy, retention_item *items, size_t count);
 
 #endif

@@ -19,10 +19,10 @@ static void send_outcome(client *trainer, const job *work)
         client_send_event(trainer, &(event_message){.kind = EVENT_REMOVED, .sequence = sequence});
         return;
     }
-    const short_name name = catalog_name(work->result.commit.item);
     const index_totals *totals = &work->result.commit.totals;
-    const durable_event durable = {job_step(work), name.text, totals->raw_bytes,
-                                   totals->stored_bytes, totals->nan_tensors};
+    const durable_event durable = {job_step(work),      work->result.commit.name.text,
+                                   totals->raw_bytes,   totals->stored_bytes,
+                                   totals->nan_tensors, work->result.prunes};
     client_send_event(trainer, &(event_message){EVENT_DURABLE, sequence, .durable = durable});
 }
 
@@ -56,6 +56,9 @@ void client_events_observe(const client_list *clients, const session_event *even
     case SESSION_EVENT_SUPERSEDED:
         message.kind = EVENT_SUPERSEDED;
         message.sequence = work->request.sequence;
+        break;
+    case SESSION_EVENT_PRUNED:
+        message.kind = EVENT_PRUNED;
         break;
     case SESSION_EVENT_WARNING:
         message.kind = EVENT_WARNING;

@@ -111,7 +111,7 @@ static json_out describe_durable(const session *source, const job *work)
 {
     const index_totals *totals = &work->result.commit.totals;
     json_out out = begin_with_step("durable", source, job_step(work));
-    json_add_text(&out, out.root, "checkpoint", catalog_name(work->result.commit.item).text);
+    json_add_text(&out, out.root, "checkpoint", work->result.commit.name.text);
     json_add_count(&out, out.root, "raw_bytes", totals->raw_bytes);
     json_add_count(&out, out.root, "stored_bytes", totals->stored_bytes);
     json_add_count(&out, out.root, "new_bytes", index_new_bytes(totals));

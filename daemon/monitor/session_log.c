@@ -13,12 +13,12 @@ static void log_outcome(const char *path, const job *work)
         log_line(LOG_LEVEL_ERROR, "%s: %s", path, work->result.failure.message);
     } else if (job_is_save(work)) {
         log_line(LOG_LEVEL_INFO, "%s/%s is durable: %s stored of %s in %" PRIu64 " ms", path,
-                 catalog_name(commit->item).text, text_size(commit->totals.stored_bytes).text,
+                 commit->name.text, text_size(commit->totals.stored_bytes).text,
                  text_size(commit->totals.raw_bytes).text, job_duration_ms(work));
     } else if (work->request.repeated) {
         return;
     } else if (removal->label != NULL) {
-        log_line(LOG_LEVEL_INFO, "%s: the removal of the label %s is done", path, removal->label);
+        log_line(LOG_LEVEL_INFO, "%s: the removal of %s is done", path, removal->label);
     } else {
         log_line(LOG_LEVEL_INFO, "%s: the removal of step %" PRId64 " is done", path,
                  removal->step);

@@ -8,7 +8,6 @@
 
 #include "common/codec/chunk.h"
 #include "common/format/index_entry.h"
-#include "common/repo/catalog.h"
 #include "common/store/posix.h"
 #include "common/tensor/name_map.h"
 #include "proto/message.h"
@@ -161,26 +160,35 @@ static ckptd_code match_index(matcher *self, uint32_t rank, const file_record *e
     return code;
 }
 
-ckptd_code base_index_load(const folder *run, uint32_t rank, ckptd_codec codec, chunk_list *list,
-                           base_index *loaded, ckptd_error *error)
+static ckptd_code open_head(const folder *run, catalog *checkpoints, catalog_item **head,
+                            folder *opened, ckptd_error *error)
+{
+    TRY(catalog_ensure(run, checkpoints, error));
+    TRY(catalog_find_head(checkpoints, head, error));
+    if (*head == NULL || (*head)->is_link) {
+        return error_set(error, CKPTD_ERR_EMPTY, "there is no checkpoint to link to");
+    }
+    return catalog_item_open(run, *head, opened, error);
+}
+
+ckptd_code base_index_load(const folder *run, catalog *checkpoints, uint32_t rank,
+                           ckptd_codec codec, chunk_list *list, base_index *loaded,
+                           ckptd_error *error)
 {
     *loaded = (base_index){.checkpoint.fd = -1};
-    catalog_head head;
-    TRY(catalog_find_head(run, &head, error));
-    if (!head.found || head.item.is_link) {
-        return error_set(error, CKPTD_ERR_NOT_FOUND, "there is no checkpoint to link to");
+    catalog_item *head = NULL;
+    ckptd_code code = open_head(run, checkpoints, &head, &loaded->checkpoint, error);
+    if (code == CKPTD_ERR_NOT_FOUND || code == CKPTD_ERR_DAMAGED) {
+        checkpoints->is_listed = false; /* it has changed since the last save */
+        code = open_head(run, checkpoints, &head, &loaded->checkpoint, error);
     }
-    manifest parsed;
-    TRY(catalog_open(run, head.item, &loaded->checkpoint, &parsed, error));
+    TRY(code);
+    if (rank >= head->root.meta.ranks) {
+        return error_set(error, CKPTD_ERR_NOT_FOUND, "it had fewer ranks");
+    }
     matcher self = {.list = list, .loaded = loaded, .codec = codec};
-    ckptd_code code = CKPTD_OK;
-    if (rank < parsed.meta.ranks) {
-        code = match_index(&self, rank, &parsed.indexes[rank], error);
-    } else {
-        code = error_set(error, CKPTD_ERR_NOT_FOUND, "it had fewer ranks");
-    }
+    code = match_index(&self, rank, &head->root.indexes[rank], error);
     free(self.matched);
-    manifest_free(&parsed);
     return code;
 }
 

@@ -3,6 +3,7 @@
 #ifndef CKPTD_DAEMON_PIPELINE_BASE_INDEX_H
 #define CKPTD_DAEMON_PIPELINE_BASE_INDEX_H
 
+#include "common/repo/catalog.h"
 #include "daemon/pipeline/chunk_list.h"
 
 #define BASE_INDEX_END SIZE_MAX
@@ -26,8 +27,9 @@ typedef struct base_index {
 /* Gives each chunk that has one its place in the base, and in has_nan its tensor's flag. It fails,
  * and leaves the chunks without, if there is no sound part of that rank and codec in the run
  * itself. Whatever the result, base_index_free must follow. */
-ckptd_code base_index_load(const folder *run, uint32_t rank, ckptd_codec codec, chunk_list *list,
-                           base_index *loaded, ckptd_error *error);
+ckptd_code base_index_load(const folder *run, catalog *checkpoints, uint32_t rank,
+                           ckptd_codec codec, chunk_list *list, base_index *loaded,
+                           ckptd_error *error);
 
 void base_index_free(base_index *loaded);
 

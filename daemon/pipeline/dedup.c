@@ -369,8 +369,8 @@ ckptd_code dedup_link_unchanged(dedup_history *history, const dedup_input *input
     ckptd_error ignored;
     if (enough_looks_same(history, list) &&
         folder_stat(input->save, input->model_name, &self.model, &ignored) == CKPTD_OK &&
-        base_index_load(input->run, input->rank, input->codec, list, &self.base, &ignored) ==
-            CKPTD_OK) {
+        base_index_load(input->run, input->checkpoints, input->rank, input->codec, list, &self.base,
+                        &ignored) == CKPTD_OK) {
         code = link_from_base(&self, error);
     }
     base_index_free(&self.base);

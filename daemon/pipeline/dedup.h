@@ -4,6 +4,7 @@
 #ifndef CKPTD_DAEMON_PIPELINE_DEDUP_H
 #define CKPTD_DAEMON_PIPELINE_DEDUP_H
 
+#include "common/repo/catalog.h"
 #include "daemon/pipeline/encode_pool.h"
 #include "daemon/pipeline/fingerprint.h"
 #include "daemon/pipeline/heartbeat.h"
@@ -30,6 +31,7 @@ typedef struct dedup_input {
     encode_pool *encoders; /* its threads hash the slot */
     pool *io;              /* its threads read packs back */
     const folder *run;
+    catalog *checkpoints; /* the run's */
     const folder *save;
     const char *model_name; /* a file made in `save`: a link must have its mode and owner */
     uint32_t rank;

@@ -425,6 +425,7 @@ static ckptd_code link_packs(part_writer *self, ckptd_error *error)
     const dedup_input asked = {.encoders = input->shared,
                                .io = input->io,
                                .run = input->run,
+                               .checkpoints = input->list,
                                .save = input->save,
                                .model_name = self->index.draft.name,
                                .rank = input->rank,

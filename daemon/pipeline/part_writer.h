@@ -10,6 +10,7 @@ typedef struct part_writer_input {
     encode_pool *shared;
     pool *io;
     const folder *run;
+    catalog *list; /* the run's */
     const folder *save;
     dedup_history *history;
     uint32_t rank;

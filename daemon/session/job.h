@@ -73,6 +73,7 @@ typedef struct job_result {
     ckptd_error failure; /* CKPTD_OK on success */
     ckptd_error warning;
     commit_result commit;
+    bool prunes; /* job_runner_prune is to follow */
 } job_result;
 
 typedef struct job {

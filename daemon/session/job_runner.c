@@ -1,6 +1,7 @@
 /* A save of one rank makes a folder in its epoch, writes its part there, and commits that by
  * renaming it into the run. With several ranks, each writes its part into a shared folder and then
- * awaits the commit; see common/repo/rendezvous.h. Rank 0 then moves the labels, and prunes.
+ * awaits the commit; see common/repo/rendezvous.h. Rank 0 then gives the names. It prunes once
+ * the save has been acknowledged.
  *
  * How it fails:
  * - A save that fails before its commit leaves nothing behind. With several ranks it fails for all.
@@ -14,11 +15,12 @@
 #include <assert.h>
 #include <errno.h>
 #include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
 #include "common/fs/lockfile.h"
-#include "common/repo/label.h"
 #include "common/repo/missing_ranks.h"
 #include "common/repo/removal.h"
 #include "common/repo/rendezvous.h"
@@ -97,6 +99,7 @@ static ckptd_code write_tensors(job_runner *self, job *work, const folder *targe
     part_writer_input input = {.shared = self->encoders,
                                .io = self->io,
                                .run = &self->run,
+                               .list = &self->list,
                                .save = target,
                                .history = &self->history,
                                .rank = self->id.rank,
@@ -146,10 +149,11 @@ static ckptd_code write_part(job_runner *self, job *work, const folder *target, 
 }
 
 /* Answers for a save that an earlier daemon, or an earlier message, has already dealt with. */
-static ckptd_code acknowledge_again(const job_runner *self, job *work, ckptd_error *error)
+static ckptd_code acknowledge_again(job_runner *self, job *work, ckptd_error *error)
 {
     bool found = false;
-    TRY(commit_find(&self->run, &work->request.save.meta, &found, &work->result.commit, error));
+    TRY(commit_find(&self->run, &self->list, &work->request.save.meta, &found, &work->result.commit,
+                    error));
     if (!found) {
         return error_set(error, CKPTD_ERR_DAEMON,
                          "it was sent again after it had failed or been overtaken by a later "
@@ -159,13 +163,22 @@ static ckptd_code acknowledge_again(const job_runner *self, job *work, ckptd_err
     return folder_sync(&self->run, error);
 }
 
+/* Whether the run has this writer's save of that sequence, or a later one. */
+static bool is_overtaken(const job_runner *self, uint64_t sequence)
+{
+    for (size_t i = self->list.count; i-- > 0;) {
+        const save_meta *meta = &self->list.items[i]->root.meta;
+        if (meta->epoch == self->id.epoch && strcmp(meta->writer.text, self->id.writer.text) == 0) {
+            return meta->sequence >= sequence;
+        }
+    }
+    return false;
+}
+
 static ckptd_code save_alone(job_runner *self, job *work, ckptd_error *error)
 {
-    catalog_head head;
-    TRY(catalog_find_head(&self->run, &head, error));
-    const bool head_is_own =
-        head.epoch == self->id.epoch && strcmp(head.writer.text, self->id.writer.text) == 0;
-    if (work->request.repeated || (head_is_own && head.sequence >= work->request.sequence)) {
+    TRY(catalog_ensure(&self->run, &self->list, error));
+    if (work->request.repeated || is_overtaken(self, work->request.sequence)) {
         return acknowledge_again(self, work, error);
     }
     const short_name epoch = epoch_path(self);
@@ -176,8 +189,8 @@ static ckptd_code save_alone(job_runner *self, job *work, ckptd_error *error)
     ckptd_error ignored;
     if (folder_make_in(&self->epoch, name.text, &pending, NULL, error) != CKPTD_OK ||
         write_part(self, work, &pending, error) != CKPTD_OK ||
-        commit_save(&self->run, epoch.text, name.text, &pending, &work->result.commit, error) !=
-            CKPTD_OK) {
+        commit_save(&self->run, &self->list, epoch.text, name.text, &pending, &work->result.commit,
+                    error) != CKPTD_OK) {
         folder_close(&pending);
         commit_discard(&self->run, epoch.text, name.text, &ignored);
         return error_code(error);
@@ -238,8 +251,8 @@ static ckptd_code save_together(job_runner *self, job *work, ckptd_error *error)
     const save_request *save = &work->request.save;
     const short_name path = epoch_path(self);
     rank_wait wait = {self, &work->progress, 0};
-    const rendezvous place = {&self->run,    &self->epoch,     path.text,  &save->meta,
-                              self->id.rank, save->timeout_ms, on_waiting, &wait};
+    const rendezvous place = {&self->run,    &self->list,      &self->epoch, path.text, &save->meta,
+                              self->id.rank, save->timeout_ms, on_waiting,   &wait};
     if (work->request.kind == JOB_SAVE && contribute_part(self, work, &place, error) != CKPTD_OK) {
         return rendezvous_fail(&place, &work->result.commit, error);
     }
@@ -254,18 +267,69 @@ static ckptd_code save_together(job_runner *self, job *work, ckptd_error *error)
     return code;
 }
 
-static ckptd_code make_durable(job_runner *self, job *work, ckptd_error *error)
+static void on_warning(void *context, const char *message)
 {
-    TRY(open_epoch(self, error));
-    TRY(self->id.ranks == 1 ? save_alone(self, work, error) : save_together(self, work, error));
-    if (self->id.rank == 0 && work->request.save.meta.label_count > 0 &&
-        label_publish(&self->run, epoch_path(self).text, error) != CKPTD_OK) {
+    ckptd_error *warning = &((job *)context)->result.warning;
+    if (warning->code == CKPTD_OK) {
+        error_format(warning, CKPTD_ERR_INVALID, "%s", message);
+    } else {
+        error_format_suffix(warning, ". Also: %s", message);
+    }
+}
+
+static void on_copying(void *context, uint64_t done_bytes, uint64_t total_bytes)
+{
+    (void)done_bytes;
+    (void)total_bytes;
+    atomic_fetch_add(&((job *)context)->progress.heartbeats, 1);
+}
+
+static ckptd_hooks hooks_of(job *work)
+{
+    return (ckptd_hooks){.warn = on_warning, .progress = on_copying, .user = work};
+}
+
+static ckptd_code give_names(job_runner *self, job *work, ckptd_error *error)
+{
+    const save_meta *meta = &work->request.save.meta;
+    const ckptd_hooks hooks = hooks_of(work);
+    const short_name path = epoch_path(self);
+    if (naming_finish(&(namer){&self->run, &self->list, path.text, &hooks}, meta->epoch,
+                      meta->sequence, error) != CKPTD_OK) {
         return error_suffix(error, " (the checkpoint itself is durable)");
+    }
+    bool found = false;
+    ckptd_error ignored; /* the name is only shown */
+    if (meta->name != NULL && strcmp(meta->name, work->result.commit.name.text) != 0) {
+        commit_find(&self->run, &self->list, meta, &found, &work->result.commit, &ignored);
     }
     return CKPTD_OK;
 }
 
-static ckptd_code apply_removal(job_runner *self, const job *work, ckptd_error *error)
+static void plan_pruning(job_runner *self, job *work)
+{
+    const save_meta *meta = &work->request.save.meta;
+    prune_request *next = &self->to_prune;
+    *next = (prune_request){meta->retention, "", meta->lineage, work->result.commit.commit};
+    if (next->policy.best_metric != NULL) {
+        snprintf(next->best_metric, sizeof next->best_metric, "%s", next->policy.best_metric);
+        next->policy.best_metric = next->best_metric;
+    }
+    work->result.prunes = meta_policy_prunes(&next->policy);
+}
+
+static ckptd_code make_durable(job_runner *self, job *work, ckptd_error *error)
+{
+    TRY(open_epoch(self, error));
+    TRY(self->id.ranks == 1 ? save_alone(self, work, error) : save_together(self, work, error));
+    if (self->id.rank == 0) {
+        TRY(give_names(self, work, error));
+        plan_pruning(self, work);
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code apply_removal(job_runner *self, job *work, ckptd_error *error)
 {
     /* The loop leaves a removal's state alone until the thread is done. */
     if (work->state == JOB_CANCELLED) {
@@ -277,12 +341,16 @@ static ckptd_code apply_removal(job_runner *self, const job *work, ckptd_error *
     }
     TRY(open_epoch(self, error));
     const remove_request *asked = &work->request.removal;
-    const removal what = {.label = asked->label,
-                          .with_checkpoint = asked->with_checkpoint,
-                          .step = asked->step,
-                          .lineage = asked->lineage,
-                          .policy = asked->retention};
-    return removal_apply(&self->run, epoch_path(self).text, &what, error);
+    removal what = {.label = asked->label,
+                    .with_checkpoint = asked->with_checkpoint,
+                    .displaced = asked->displaced,
+                    .step = asked->step,
+                    .lineage = asked->lineage,
+                    .policy = asked->retention};
+    what.policy.damaged_epoch = self->id.epoch;
+    const ckptd_hooks hooks = hooks_of(work);
+    const short_name path = epoch_path(self);
+    return removal_apply(&(namer){&self->run, &self->list, path.text, &hooks}, &what, error);
 }
 
 static bool is_fenced(const job_runner *self)
@@ -323,39 +391,38 @@ static void explain(const job_runner *self, const job *work, ckptd_error *error)
     }
 }
 
-static ckptd_code prune(const job_runner *self, const job *work, ckptd_error *error)
-{
-    const save_meta *meta = &work->request.save.meta;
-    catalog expired;
-    TRY(retention_choose(&self->run, &meta->retention, meta->lineage,
-                         work->result.commit.item.commit, &expired, error));
-    const ckptd_code code = trash_put(&self->run, epoch_path(self).text, &expired, error);
-    for (size_t i = 0; code == CKPTD_OK && i < expired.count; i++) {
-        log_line(LOG_LEVEL_INFO, "%s/%s is pruned", self->run.path,
-                 catalog_name(expired.items[i]).text);
-    }
-    catalog_free(&expired);
-    return code;
-}
-
 void job_runner_run(job_runner *self, job *work)
 {
-    job_result *result = &work->result;
     ckptd_error error;
     const ckptd_code code =
         job_is_save(work) ? make_durable(self, work, &error) : apply_removal(self, work, &error);
     if (code != CKPTD_OK) {
         explain(self, work, &error);
-        result->failure = error;
-        return;
+        work->result.failure = error;
+        self->list.is_listed = false;
     }
-    if (job_is_save(work) && self->id.rank == 0 && prune(self, work, &error) != CKPTD_OK) {
-        error_format_prefix(&error, "an old checkpoint could not be pruned");
-        if (result->warning.code != CKPTD_OK) {
-            error_format_prefix(&error, "%s. Also", result->warning.message);
-        }
-        result->warning = error;
+}
+
+ckptd_code job_runner_prune(job_runner *self, ckptd_error *error)
+{
+    const prune_request *asked = &self->to_prune;
+    catalog_items expired = {0};
+    ckptd_code code = catalog_ensure(&self->run, &self->list, error);
+    if (code == CKPTD_OK) {
+        code = retention_choose(&self->run, &self->list, &asked->policy, asked->lineage,
+                                asked->commit, &expired, error);
     }
+    if (code == CKPTD_OK) {
+        code = retention_prune(&self->run, epoch_path(self).text, &expired, error);
+    }
+    for (size_t i = 0; i < expired.count; i++) {
+        log_line(LOG_LEVEL_INFO, "%s/%s is pruned", self->run.path, expired.items[i]->name);
+    }
+    free((void *)expired.items);
+    if (code != CKPTD_OK) {
+        return error_prefix(error, "an old checkpoint could not be pruned");
+    }
+    return CKPTD_OK;
 }
 
 ckptd_code job_runner_empty_trash(job_runner *self, ckptd_error *error)
@@ -386,6 +453,7 @@ void job_runner_close(job_runner *self, bool for_good)
     }
     job_runner_drop_slots(self);
     dedup_history_free(&self->history);
+    catalog_free(&self->list);
     pool_free(self->io);
     self->io = NULL;
     folder_close(&self->epoch);

@@ -15,6 +15,14 @@ typedef struct writer_identity {
     uint32_t ranks;
 } writer_identity;
 
+/* What the last save asks of retention. */
+typedef struct prune_request {
+    retention_policy policy;
+    char best_metric[CKPTD_MAX_KEY_BYTES + 1]; /* the policy points at it */
+    uint64_t lineage;
+    uint64_t commit;
+} prune_request;
+
 typedef struct job_runner {
     /* These never change, so the loop may read them too. */
     writer_identity id;
@@ -25,6 +33,8 @@ typedef struct job_runner {
     bool lock_released; /* while a dead trainer's save awaits the other ranks */
     folder epoch;       /* opened by the first job */
     pool *io;           /* likewise */
+    catalog list;
+    prune_request to_prune;
     dedup_history history;
     int64_t highest_step; /* of which it has written a part, or -1 */
     slot_map_view views[MESSAGE_MAX_SLOTS];
@@ -34,11 +44,14 @@ typedef struct job_runner {
 void job_runner_init(job_runner *self, const open_request *opened, int run_fd, int live_fd,
                      encode_pool *encoders);
 
-/* Makes a save durable, and then moves the checkpoints that retention lets go out of sight. Or it
- * carries out a removal. The outcome is left in work->result. */
+/* Makes a save durable, or carries out a removal. The outcome is left in work->result. */
 void job_runner_run(job_runner *self, job *work);
 
-/* Deletes what job_runner_run moved out of sight. */
+/* After a job whose result asks for it: moves the checkpoints that retention lets go out of sight.
+ */
+ckptd_code job_runner_prune(job_runner *self, ckptd_error *error);
+
+/* Deletes what those two moved out of sight. */
 ckptd_code job_runner_empty_trash(job_runner *self, ckptd_error *error);
 
 /* Lets go of the client's memory, which is mapped again when it is next needed. */

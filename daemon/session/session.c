@@ -1,7 +1,7 @@
 /* A trainer attaches, reserves memory and sends jobs. Whenever the thread is idle, advance() gives
- * it the next task: the clean-up after the last job, else the next job, else, once the trainer is
- * done, closing the run. The thread wakes the loop when it has finished, and the loop tells the
- * observer the outcome.
+ * it the next task: the pruning and clean-up after the last job, else the next job, else, once the
+ * trainer is done, closing the run. The thread wakes the loop when it has finished, and the loop
+ * tells the observer the outcome.
  *
  * When things go wrong:
  * - A job that fails does not stop the later ones, except for removals that needed it.
@@ -31,9 +31,10 @@ static const state_row state_rows[] = {
 static const state_machine life = {"session", state_rows, COUNT_OF(state_rows)};
 
 static const state_row activity_rows[] = {
-    [SESSION_IDLE] = {"idle", STATE_BIT(SESSION_RUNNING_JOB) | STATE_BIT(SESSION_CLEANING) |
-                                  STATE_BIT(SESSION_CLOSING)},
+    [SESSION_IDLE] = {"idle", STATE_BIT(SESSION_RUNNING_JOB) | STATE_BIT(SESSION_PRUNING) |
+                                  STATE_BIT(SESSION_CLEANING) | STATE_BIT(SESSION_CLOSING)},
     [SESSION_RUNNING_JOB] = {"running a job", STATE_BIT(SESSION_IDLE)},
+    [SESSION_PRUNING] = {"pruning", STATE_BIT(SESSION_IDLE)},
     [SESSION_CLEANING] = {"cleaning", STATE_BIT(SESSION_IDLE)},
     [SESSION_CLOSING] = {"closing", 0},
 };
@@ -95,6 +96,8 @@ static void run_task(pool_task *base, unsigned worker)
     session_task *task = &self->task;
     if (task->activity == SESSION_RUNNING_JOB) {
         job_runner_run(&self->runner, task->work);
+    } else if (task->activity == SESSION_PRUNING) {
+        task->failure.code = job_runner_prune(&self->runner, &task->failure);
     } else if (task->activity == SESSION_CLEANING) {
         if (task->cleanup == SESSION_CLEANUP_SLOTS) {
             job_runner_drop_slots(&self->runner);
@@ -127,7 +130,10 @@ static void advance(session *self)
     if (task->activity != SESSION_IDLE) {
         return;
     }
-    if (self->cleanup_due != SESSION_CLEANUP_NONE) {
+    if (self->pruning_due) {
+        STATE_MOVE(&activities, task->activity, SESSION_PRUNING);
+        self->pruning_due = false;
+    } else if (self->cleanup_due != SESSION_CLEANUP_NONE) {
         STATE_MOVE(&activities, task->activity, SESSION_CLEANING);
         task->cleanup = self->cleanup_due;
         self->cleanup_due = SESSION_CLEANUP_NONE;
@@ -177,6 +183,7 @@ static void finish_job(session *self)
     job *ended = job_queue_finish(&self->queue);
     assert(ended == self->task.work);
     self->task.work = NULL;
+    self->pruning_due = ended->result.prunes;
     if (self->cleanup_due == SESSION_CLEANUP_NONE) {
         self->cleanup_due = SESSION_CLEANUP_TRASH;
     }
@@ -242,6 +249,9 @@ static void on_wake(uv_async_t *wake)
         finish_job(self);
     } else {
         emit_warning(self, &task->failure);
+    }
+    if (task->activity == SESSION_PRUNING) {
+        emit(self, SESSION_EVENT_PRUNED, NULL);
     }
     STATE_MOVE(&activities, task->activity, SESSION_IDLE);
     advance(self);

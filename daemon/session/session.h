@@ -28,6 +28,7 @@ typedef enum session_event_kind {
     SESSION_EVENT_SUPERSEDED, /* a held save is not needed any more */
     SESSION_EVENT_WARNING,
     SESSION_EVENT_SETTLED, /* the last word on a finished job, after all that it brought about */
+    SESSION_EVENT_PRUNED,  /* what the last save displaced is out of sight */
     SESSION_EVENT_ENDED    /* the session has left its table */
 } session_event_kind;
 
@@ -35,7 +36,7 @@ typedef enum session_event_kind {
 typedef struct session_event {
     session_event_kind kind;
     const session *source;
-    const job *about;           /* NULL for ATTACHED, WARNING and ENDED */
+    const job *about;           /* NULL for ATTACHED, WARNING, PRUNED and ENDED */
     const ckptd_error *warning; /* only for WARNING */
 } session_event;
 
@@ -82,6 +83,7 @@ typedef enum session_ending {
 typedef enum session_activity {
     SESSION_IDLE,
     SESSION_RUNNING_JOB, /* the first of the queue */
+    SESSION_PRUNING,
     SESSION_CLEANING,
     SESSION_CLOSING
 } session_activity;
@@ -98,9 +100,9 @@ typedef struct session_task {
     pool_task base;
     session_activity activity;
     job *work;               /* for SESSION_RUNNING_JOB */
-    session_cleanup cleanup; /* for SESSION_CLEANING, which leaves `failure` */
-    ckptd_error failure;
-    bool for_good; /* for SESSION_CLOSING */
+    session_cleanup cleanup; /* for SESSION_CLEANING */
+    ckptd_error failure;     /* of pruning or cleaning */
+    bool for_good;           /* for SESSION_CLOSING */
     atomic_bool finished;
 } session_task;
 
@@ -116,6 +118,7 @@ struct session {
     reservation reserved;
     job_queue queue;
     snapshot *last_saved; /* owned; goes to the cache if the trainer dies. NULL for none */
+    bool pruning_due;
     session_cleanup cleanup_due;
 
     job_runner runner;

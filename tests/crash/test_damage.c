@@ -14,7 +14,7 @@
 
 #define LONE_RUN SANDBOX_DISK "/lone"
 
-enum { OLDER = 1, NEWER = 2, MAX_FILE_BYTES = 2 * 65536 };
+enum { NEWEST_VERSION = '2', OLDER = 1, NEWER = 2, MAX_FILE_BYTES = 2 * 65536 };
 
 typedef struct victim {
     const char *run;
@@ -86,7 +86,7 @@ static bool claims_newer_format(const victim *file, size_t size_bytes)
     static const char key[] = "\"version\":";
     const unsigned char *found = memmem(file->bytes, size_bytes, key, strlen(key));
     return strstr(file->path, "manifest.json") != NULL && found != NULL &&
-           found[strlen(key)] > '1' && found[strlen(key)] <= '9';
+           found[strlen(key)] > NEWEST_VERSION && found[strlen(key)] <= '9';
 }
 
 /* A newer format may have another checksum, so the damage is not proven and nothing falls back. */

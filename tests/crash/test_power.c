@@ -12,7 +12,7 @@
 #include "tests/crash/tests.h"
 #include "tests/crash/workload.h"
 
-enum { USUAL_SEEDS = 2, FULL_SEEDS = 16, MAX_SEEN = 1 << 16, AFTERMATH_EVENTS = 45 };
+enum { USUAL_SEEDS = 2, FULL_SEEDS = 16, MAX_SEEN = 1 << 16, AFTERMATH_EVENTS = 55 };
 
 /* Training, and then a recovery from each wreck of it. */
 static history lives[1 + WRECK_COUNT];

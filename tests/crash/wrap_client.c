@@ -1,5 +1,6 @@
 /* What the driver replaces in the library, beyond storage calls and allocation. */
 #include <errno.h>
+#include <string.h>
 
 #include "common/codec/chunk.h"
 #include "common/format/side_file.h"
@@ -12,11 +13,12 @@
 static _Thread_local bool hurried;
 static _Thread_local time_t skipped_s;
 
-WRAP(ckptd_code, recovery_settle, const folder *run, const folder *pending, uint64_t timeout_ms,
-     const ckptd_hooks *hooks, uint64_t *highest, ckptd_error *error)
+WRAP(ckptd_code, recovery_settle, const folder *run, catalog *list, const folder *pending,
+     uint64_t timeout_ms, const ckptd_hooks *hooks, uint64_t *highest, ckptd_error *error)
 {
     hurried = !shared->real_time;
-    const ckptd_code code = __real_recovery_settle(run, pending, timeout_ms, hooks, highest, error);
+    const ckptd_code code =
+        __real_recovery_settle(run, list, pending, timeout_ms, hooks, highest, error);
     hurried = false;
     skipped_s = 0;
     return code;

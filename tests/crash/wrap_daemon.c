@@ -26,7 +26,7 @@ WRAP(ckptd_code, server_run, const daemon_config *config, listener *sockets, ckp
 }
 
 /* On a busy machine, workers at low priority would make each of thousands of cases slow. */
-WRAP(int, setpriority, int which, id_t who, int priority)
+WRAP(int, setpriority, __priority_which_t which, id_t who, int priority)
 {
     (void)priority;
     return __real_setpriority(which, who, getpriority(PRIO_PROCESS, who));

@@ -9,6 +9,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "common/fs/sys.h"
 #include "tests/crash/inject.h"
 
 static ino_t inode_at(int fd, const char *path)

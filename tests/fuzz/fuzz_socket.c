@@ -204,19 +204,18 @@ static void on_state(void *context, server_state state)
 /* Whatever was said, all that is listed is whole, and what was acknowledged left something. */
 static void check_run(void)
 {
-    catalog list;
-    MUST(catalog_list(&run_folder, &list, &harness_error));
+    catalog list = {0};
+    MUST(catalog_refresh(&run_folder, &list, &harness_error));
     REQUIRE(list.count > 0 || durable_count == 0);
     for (size_t i = 0; i < list.count; i++) {
         folder checkpoint;
-        manifest parsed;
+        const manifest *parsed = &list.items[i]->root;
         checkpoint_index loaded;
-        MUST(catalog_open(&run_folder, list.items[i], &checkpoint, &parsed, &harness_error));
-        MUST(checkpoint_index_load(posix_store(&checkpoint), parsed.indexes, parsed.meta.ranks, 0,
+        MUST(catalog_item_open(&run_folder, list.items[i], &checkpoint, &harness_error));
+        MUST(checkpoint_index_load(posix_store(&checkpoint), parsed->indexes, parsed->meta.ranks, 0,
                                    &loaded, &harness_error));
         REQUIRE(loaded.tensors.count == example_table.count);
         checkpoint_index_free(&loaded);
-        manifest_free(&parsed);
         folder_close(&checkpoint);
     }
     catalog_free(&list);

@@ -22,7 +22,8 @@ enum {
     TAKES_TIMEOUT = 1 << 10,
     TAKES_INTERVAL = 1 << 11,
     TAKES_STOPPING = 1 << 12,
-    TAKES_AGE = 1 << 13
+    TAKES_AGE = 1 << 13,
+    TAKES_REPAIR = 1 << 14
 };
 
 #define MAX_OPERANDS 2
@@ -44,6 +45,7 @@ typedef struct arguments {
     bool all;
     bool check;
     bool stop;
+    bool repair;
     uint64_t max_age_ms; /* each duration is 0 if it was not given */
     uint64_t timeout_ms;
     uint64_t interval_ms;

@@ -74,6 +74,13 @@ static bool set_max_shard_size(arguments *args, const char *value)
     return text_parse_size(value, 0, &args->max_shard_bytes) && args->max_shard_bytes > 0;
 }
 
+static bool set_repair(arguments *args, const char *value)
+{
+    (void)value;
+    args->repair = true;
+    return true;
+}
+
 static bool set_force(arguments *args, const char *value)
 {
     (void)value;
@@ -210,6 +217,8 @@ const option_spec option_specs[] = {
     {"lineage", TAKES_PRUNING, "N", "prune this lineage; default: the latest checkpoint's",
      POSITIVE, set_lineage, false},
     {"dry-run", TAKES_PRUNING, NULL, "only say what would be removed", NULL, set_dry_run, false},
+    {"repair", TAKES_REPAIR, NULL, "mend a damaged file from an intact copy in the run", NULL,
+     set_repair, false},
     {"all", TAKES_ALL, NULL, "every daemon on this node", NULL, set_all, false},
     {"check", TAKES_CHECKING, NULL, "exit with 1 for a failed or overdue run", NULL, set_check,
      false},

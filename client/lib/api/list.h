@@ -4,8 +4,8 @@
 
 #include "common/reader/source.h"
 
-/* Those of `items` that are still there. */
-ckptd_code list_make(const source *from, const catalog *items, ckptd_listing **listing,
-                     ckptd_error *error);
+/* Of `items`, which lie in `from`. On success the listing has taken `from` over, and closed it. */
+ckptd_code list_make(source *from, catalog_item *const *items, size_t count,
+                     ckptd_listing **listing, ckptd_error *error);
 
 #endif

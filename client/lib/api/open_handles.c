@@ -133,3 +133,16 @@ ckptd_code open_handles_await_saves(const char *path, const ckptd_hooks *hooks, 
     give_back(handle, false);
     return code;
 }
+
+ckptd_code open_handles_await_pruning(const char *path, ckptd_error *error)
+{
+    ckptd *handle = borrow(path, 0);
+    if (handle == NULL) {
+        return CKPTD_OK;
+    }
+    sync_lock(&handle->sync);
+    const ckptd_code code = wait_until_pruned(handle, &(ckptd_hooks){0}, error);
+    sync_unlock(&handle->sync);
+    give_back(handle, false);
+    return code;
+}

@@ -5,6 +5,7 @@
  * the next prune that removes something empties. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "client/lib/api/list.h"
 #include "client/lib/base/abi.h"
@@ -13,20 +14,23 @@
 
 #define PRUNED_PATH NAME_PENDING "/" NAME_PRUNED
 
-/* The newest checkpoint of the lineage, or of any if that is 0. */
-static ckptd_code find_newest(const source *from, uint64_t lineage, catalog_item *item,
-                              manifest *parsed, ckptd_error *error)
+/* The newest member of the lineage, or of any if that is 0. */
+static ckptd_code find_newest(const source *from, uint64_t lineage, const catalog_item **newest,
+                              ckptd_error *error)
 {
+    bool has_member = false;
     for (size_t i = from->list.count; i-- > 0;) {
-        *item = from->list.items[i];
-        const ckptd_code code = catalog_open(&from->top, *item, NULL, parsed, error);
-        if (code == CKPTD_OK && (lineage == 0 || parsed->meta.lineage == lineage)) {
+        const catalog_item *item = from->list.items[i];
+        if (item->membership != CKPTD_MEMBER) {
+            continue;
+        }
+        has_member = true;
+        if (item->status == CKPTD_OK && (lineage == 0 || item->root.meta.lineage == lineage)) {
+            *newest = item;
             return CKPTD_OK;
         }
-        if (code == CKPTD_OK) {
-            manifest_free(parsed);
-        } else if (code != CKPTD_ERR_DAMAGED && code != CKPTD_ERR_NOT_FOUND) {
-            return code;
+        if (item->status != CKPTD_OK && item->status != CKPTD_ERR_DAMAGED) {
+            return error_set(error, item->status, "%s", item->problem);
         }
     }
     if (lineage != 0) {
@@ -36,14 +40,20 @@ static ckptd_code find_newest(const source *from, uint64_t lineage, catalog_item
     if (from->list.count == 0) {
         return error_set(error, CKPTD_ERR_EMPTY, "nothing was saved in %s yet", from->top.path);
     }
+    if (!has_member) {
+        return error_set(
+            error, CKPTD_ERR_EMPTY,
+            "every checkpoint in %s was copied in or renamed, and those are never pruned",
+            from->top.path);
+    }
     return error_set(error, CKPTD_ERR_DAMAGED, "no checkpoint in %s can be read", from->top.path);
 }
 
 /* A daemon that prunes has just written the newest checkpoint. Here it may have rotted since. */
-static ckptd_code verify(const source *from, catalog_item item, ckptd_error *error)
+static ckptd_code verify(const source *from, const catalog_item *item, ckptd_error *error)
 {
-    char path[PATH_MAX + sizeof(short_name) + 1];
-    snprintf(path, sizeof path, "%s/%s", from->top.path, catalog_name(item).text);
+    char path[PATH_MAX + sizeof(entry_name) + 1];
+    snprintf(path, sizeof path, "%s/%s", from->top.path, item->name);
     ckptd_reader *reader = NULL;
     ckptd_code code = ckptd_reader_open(path, NULL, &reader, error);
     if (code == CKPTD_OK) {
@@ -61,15 +71,13 @@ static ckptd_code verify(const source *from, catalog_item item, ckptd_error *err
 static ckptd_code require_metric(const source *from, uint64_t lineage, const char *name,
                                  ckptd_error *error)
 {
-    ckptd_listing *listing = NULL;
-    TRY(list_make(from, &from->list, &listing, error));
     bool found = false;
-    for (size_t i = 0; !found && i < ckptd_listing_count(listing); i++) {
-        const ckptd_info *info = ckptd_listing_get(listing, i);
-        found = info->lineage == lineage &&
-                meta_find_metric(info->metrics, info->metric_count, name) != NULL;
+    for (size_t i = 0; !found && i < from->list.count; i++) {
+        const catalog_item *item = from->list.items[i];
+        const save_meta *meta = &item->root.meta;
+        found = catalog_item_is_sound_member(item) && meta->lineage == lineage &&
+                meta_find_metric(meta->metrics, meta->metric_count, name) != NULL;
     }
-    ckptd_listing_free(listing);
     if (!found) {
         return error_set(error, CKPTD_ERR_INVALID,
                          "no checkpoint of lineage %" PRIu64 " in %s has the metric '%s'", lineage,
@@ -78,7 +86,7 @@ static ckptd_code require_metric(const source *from, uint64_t lineage, const cha
     return CKPTD_OK;
 }
 
-static ckptd_code choose(const source *from, const ckptd_prune_options *options, catalog *expired,
+static ckptd_code choose(source *from, const ckptd_prune_options *options, catalog_items *expired,
                          ckptd_error *error)
 {
     if ((unsigned)options->best_mode > CKPTD_MAX) {
@@ -94,25 +102,23 @@ static ckptd_code choose(const source *from, const ckptd_prune_options *options,
         return error_set(error, CKPTD_ERR_INVALID, "%s is one checkpoint, not a run",
                          from->top.path);
     }
-    catalog_item newest;
-    manifest parsed;
-    TRY(find_newest(from, options->lineage, &newest, &parsed, error));
-    const uint64_t lineage = parsed.meta.lineage;
-    given.damaged_from = parsed.meta.retention.damaged_from;
-    given.damaged_to = parsed.meta.retention.damaged_to;
-    const retention_policy *policy = meta_policy_prunes(&given) ? &given : &parsed.meta.retention;
-    ckptd_code code = retention_choose(&from->top, policy, lineage, newest.commit, expired, error);
-    manifest_free(&parsed);
-    if (code == CKPTD_OK && given.keep_best > 0) {
-        code = require_metric(from, lineage, given.best_metric, error);
+    const catalog_item *newest = NULL;
+    TRY(find_newest(from, options->lineage, &newest, error));
+    const save_meta *meta = &newest->root.meta;
+    given.damaged_from = meta->retention.damaged_from;
+    given.damaged_to = meta->retention.damaged_to;
+    given.damaged_epoch = meta->retention.damaged_epoch;
+    given.damaged_sequence = meta->retention.damaged_sequence;
+    const retention_policy *policy = meta_policy_prunes(&given) ? &given : &meta->retention;
+    if (given.keep_best > 0) {
+        TRY(require_metric(from, meta->lineage, given.best_metric, error));
     }
-    if (code != CKPTD_OK || expired->count == 0) {
-        return code;
-    }
-    return verify(from, newest, error);
+    TRY(retention_choose(&from->top, &from->list, policy, meta->lineage, newest->commit, expired,
+                         error));
+    return expired->count > 0 ? verify(from, newest, error) : CKPTD_OK;
 }
 
-static ckptd_code remove_expired(const folder *run, const catalog *expired, ckptd_error *error)
+static ckptd_code remove_expired(const folder *run, catalog_items *expired, ckptd_error *error)
 {
     folder pending;
     folder trash = FOLDER_CLOSED;
@@ -122,7 +128,7 @@ static ckptd_code remove_expired(const folder *run, const catalog *expired, ckpt
         code = folder_make_in(&pending, NAME_PRUNED, &trash, NULL, error);
     }
     if (code == CKPTD_OK) {
-        code = trash_put(run, PRUNED_PATH, expired, error);
+        code = retention_prune(run, PRUNED_PATH, expired, error);
         ckptd_error emptying;
         if (trash_empty(run, &trash, &emptying) != CKPTD_OK && code == CKPTD_OK) {
             *error = emptying;
@@ -134,19 +140,18 @@ static ckptd_code remove_expired(const folder *run, const catalog *expired, ckpt
     return code;
 }
 
-/* Whatever the result, the caller frees *listing. */
-static ckptd_code prune(const source *from, const ckptd_prune_options *options,
-                        ckptd_listing **listing, ckptd_error *error)
+static ckptd_code prune(source *from, const ckptd_prune_options *options, ckptd_listing **listing,
+                        ckptd_error *error)
 {
-    catalog expired = {0};
+    catalog_items expired = {0};
     ckptd_code code = choose(from, options, &expired, error);
-    if (code == CKPTD_OK) {
-        code = list_make(from, &expired, listing, error);
-    }
     if (code == CKPTD_OK && options->dry_run == 0 && expired.count > 0) {
         code = remove_expired(&from->top, &expired, error);
     }
-    catalog_free(&expired);
+    if (code == CKPTD_OK) {
+        code = list_make(from, expired.items, expired.count, listing, error);
+    }
+    free((void *)expired.items);
     return code;
 }
 

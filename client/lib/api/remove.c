@@ -14,15 +14,16 @@ static ckptd_code check_removal(const ckptd_removal *asked, ckptd_error *error)
 static void encode_request(const ckptd *handle, const ckptd_removal *asked, pending_save *removal)
 {
     const pending_save *oldest = ledger_oldest(&handle->saves);
-    const uint64_t lineage = handle->history.lineage;
     const request_message request = {
         .op = REQUEST_REMOVE,
         .remove = {.sequence = removal->sequence,
                    .needs_from = oldest != NULL ? oldest->sequence : removal->sequence,
-                   .lineage = lineage != 0 ? lineage : handle->run.epoch.head.lineage,
+                   .lineage =
+                       save_history_lineage_so_far(&handle->history, &handle->run.epoch.head),
                    .retention = save_history_retention(&handle->history, &handle->config),
                    .label = asked->label,
                    .with_checkpoint = asked->with_checkpoint != 0,
+                   .displaced = asked->displaced != 0,
                    .step = asked->step}};
     request_encode(&request, &removal->message);
 }

@@ -27,10 +27,11 @@ void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader)
     if (reader == NULL || !reader->loaded) {
         return;
     }
-    resume_result result = {.lineage = reader->info.lineage,
-                            .memory_bytes = atomic_load(&reader->current.counters.cached_bytes),
-                            .ranks = reader->info.ranks,
-                            .index = &reader->current.index};
+    /* What is not a member has its lineage in another run, so it starts one here. */
+    const bool is_member = reader->info.membership == CKPTD_MEMBER;
+    resume_result result = {.lineage =
+                                is_member ? reader->info.lineage : reader->from.list.next_commit,
+                            .memory_bytes = atomic_load(&reader->current.counters.cached_bytes)};
     if (reader->damaged_count > 0 || reader->options.before_commit != 0) {
         result.damaged_from = reader->info.commit + 1;
         result.damaged_to = reader->from.list.next_commit - 1;

@@ -3,7 +3,6 @@
 #ifndef CKPTD_LIB_API_RESUME_H
 #define CKPTD_LIB_API_RESUME_H
 
-#include "common/format/checkpoint_index.h"
 #include "common/fs/folder.h"
 
 typedef struct resume_source {
@@ -35,12 +34,10 @@ typedef struct resume_result {
     uint64_t damaged_from;
     uint64_t damaged_to;
     uint64_t memory_bytes; /* read from the inherited slot */
-    uint32_t ranks;        /* that wrote the checkpoint */
-    const checkpoint_index *index;
 } resume_result;
 
-/* Has the next saves continue the restored checkpoint, and has slots made for them in the
- * background. It does nothing for a handle that is NULL or another process's. */
+/* Has the next saves continue the restored checkpoint. It does nothing for a handle that is NULL or
+ * another process's. */
 void resume_end(ckptd *handle, const resume_result *result);
 
 #endif

@@ -61,7 +61,6 @@ static ckptd_code make_meta(save_call *self, int64_t step, uint64_t repeat,
     self->meta = (save_meta){
         .epoch = handle->run.epoch.number,
         .writer = handle->run.epoch.writer,
-        .lineage = save_history_lineage_for(&handle->history, &handle->run.epoch.head, step),
         .step = step,
         .time_ms = clock_wall_ms(),
         .ranks = handle->config.ranks,
@@ -71,6 +70,9 @@ static ckptd_code make_meta(save_call *self, int64_t step, uint64_t repeat,
         .metric_count = options->metric_count,
         .labels = options->labels,
         .label_count = options->label_count,
+        .name = options->name,
+        .second_name = options->second_name,
+        .joins_folder = options->joins_folder != 0,
     };
     TRY(meta_check(&self->meta, error));
     if (options->memory_only != 0 && options->label_count > 0) {
@@ -116,6 +118,9 @@ static ckptd_code describe(save_call *self, int64_t step, const ckptd_tensor *te
     TRY(make_meta(self, step, repeat, &options, error));
     TRY(layout_make(tensors, count, self->supplier == NULL, ranks, &self->layout, error));
     self->layout.supplier = self->supplier;
+    self->meta.lineage =
+        save_history_lineage_for(&handle->history, &handle->run.epoch.head, step,
+                                 self->layout.table.tensors, self->layout.table.count);
     TRY(fit_to_rank(self, &options, error));
     TRY(layout_check(&self->layout, 0, &handle->devices, error));
 
@@ -260,13 +265,14 @@ static void warn_of_missing_metric(ckptd *handle, const save_meta *meta)
 
 static void adopt_lineage(ckptd *handle, const save_meta *meta)
 {
-    const catalog_head *head = &handle->run.epoch.head;
+    const epoch_head *head = &handle->run.epoch.head;
     if (handle->history.lineage == 0 && head->found && meta->lineage != head->lineage) {
         sync_warn(&handle->sync,
                   "%s is at step %" PRId64 ", and this job saves step %" PRId64
-                  " without having restored. It starts a new lineage, which never prunes the "
+                  "%s without having restored. It starts a new lineage, which never prunes the "
                   "earlier checkpoints, but its own now count as the latest",
-                  handle->config.run_path, head->item.step, meta->step);
+                  handle->config.run_path, head->step, meta->step,
+                  meta->step > head->step ? ", with other tensors," : "");
     }
     handle->history.lineage = meta->lineage;
 }

@@ -26,9 +26,20 @@ static ckptd_code wait_for(ckptd *handle, const ckptd_hooks *hooks, uint64_t las
     }
 }
 
+ckptd_code wait_until_pruned(ckptd *handle, const ckptd_hooks *hooks, ckptd_error *error)
+{
+    const uint64_t sequence = handle->daemon.sent.pruning_after;
+    waiter wait = waiter_begin_with(&handle->sync, hooks);
+    while (sequence != 0 && handle->daemon.sent.pruning_after == sequence) {
+        TRY(waiter_pause(&wait, "old checkpoints to be pruned", error));
+    }
+    return CKPTD_OK;
+}
+
 ckptd_code wait_until_settled(ckptd *handle, const ckptd_hooks *hooks, ckptd_error *error)
 {
-    return wait_for(handle, hooks, handle->saves.last_sequence, GOAL_SETTLED, error);
+    TRY(wait_for(handle, hooks, handle->saves.last_sequence, GOAL_SETTLED, error));
+    return wait_until_pruned(handle, hooks, error);
 }
 
 void ckptd_flush(ckptd *handle)
@@ -51,6 +62,7 @@ static ckptd_code wait_and_report(ckptd *handle, ckptd_ticket ticket, ckptd_erro
     const ckptd_hooks *hooks = &handle->config.hooks;
     if (ticket == CKPTD_ALL_SAVES) {
         TRY(wait_for(handle, hooks, saves->last_sequence, GOAL_DURABLE, error));
+        TRY(wait_until_pruned(handle, hooks, error));
         return outcomes_report_all(&saves->settled, error);
     }
     if (ticket > saves->last_sequence) {

@@ -43,8 +43,6 @@ struct cuda_upload {
     upload_lane lanes[];
 };
 
-static _Thread_local int latest_device = -1;
-
 /* It polls, since CUDA has no wait with a time limit. Call it under a guard for the event's
  * device. */
 static ckptd_code await(cuda_upload *upload, const cuda_api *api, cuda_event event,
@@ -198,16 +196,8 @@ ckptd_code cuda_upload_begin(const ckptd_tensor *tensors, size_t count, unsigned
         upload_free(made, false);
         return code;
     }
-    latest_device = made->pin_device;
     *upload = made;
     return CKPTD_OK;
-}
-
-int cuda_upload_take_device(void)
-{
-    const int device = latest_device;
-    latest_device = -1;
-    return device;
 }
 
 static ckptd_code buffer_map(const cuda_upload *upload, upload_buffer *buffer, ckptd_error *error)

@@ -27,7 +27,4 @@ ckptd_code cuda_upload_send(cuda_upload *upload, unsigned lane, int device, void
  * caller's thread, once the lanes are idle. */
 ckptd_code cuda_upload_end(cuda_upload *upload, ckptd_error *error);
 
-/* A device to which this thread has begun an upload since it last asked, or -1. */
-int cuda_upload_take_device(void);
-
 #endif

@@ -295,6 +295,7 @@ static ckptd_code take_reply(daemon_sync *self, const cJSON *json, ckptd_error *
 static void note_durable(daemon_sync *self, const pending_save *save, const durable_event *event)
 {
     const handle_config *config = self->sync->config;
+    self->sent.pruning_after = event->prunes ? save->sequence : 0;
     self->last_raw_bytes = event->raw_bytes;
     self->last_stored_bytes = event->stored_bytes;
     if (event->nan_tensors > 0 && config->rank == 0 && sync_is_worth_warning(++self->nan_saves)) {
@@ -311,6 +312,10 @@ static ckptd_code take_event(daemon_sync *self, const cJSON *json, ckptd_error *
     TRY(event_decode(json, &event, error));
     if (event.kind == EVENT_WARNING) {
         sync_warn(self->sync, "%s", event.warning.message);
+        return CKPTD_OK;
+    }
+    if (event.kind == EVENT_PRUNED) {
+        self->sent.pruning_after = 0;
         return CKPTD_OK;
     }
     pending_save *save = find_with_daemon(self, event.sequence);
@@ -402,6 +407,7 @@ static void on_lost(void *context)
                            connection_is_accepted(&self->conn);
     ledger_rewind(self->saves);
     self->sent = (sent_state){0};
+    sync_notify(self->sync);
     if (!lost_work) {
         return;
     }
@@ -539,11 +545,6 @@ void daemon_sync_offer_report(daemon_sync *self)
     if (is_report_due(self)) {
         connection_wake(&self->conn);
     }
-}
-
-bool daemon_sync_was_accepted(const daemon_sync *self)
-{
-    return self->conn.accepted > 0;
 }
 
 void daemon_sync_explain(const daemon_sync *self, ckptd_error *error)

@@ -19,6 +19,7 @@ typedef struct sent_state {
     uint64_t reserve_number;    /* of the reservation's request that awaits its reply, or 0 */
     slot_request reserve;       /* what that was */
     slot_request counted;       /* the slots that the daemon counts for this job */
+    uint64_t pruning_after;     /* the durable save after which it is pruning now, or 0 */
 } sent_state;
 
 typedef struct daemon_sync {
@@ -66,9 +67,6 @@ void daemon_sync_flush(daemon_sync *self, uint64_t last);
 
 /* The trainer's report may have news. That is no reason to look for a daemon. */
 void daemon_sync_offer_report(daemon_sync *self);
-
-/* Whether any daemon has ever accepted this job. */
-bool daemon_sync_was_accepted(const daemon_sync *self);
 
 /* Appends to a timeout's message what is behind, and what is known of the daemon. */
 void daemon_sync_explain(const daemon_sync *self, ckptd_error *error);

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "common/format/signature.h"
+
 ckptd_code save_history_count_call(save_history *self, int64_t step, uint64_t *repeat,
                                    ckptd_error *error)
 {
@@ -12,14 +14,24 @@ ckptd_code save_history_count_call(save_history *self, int64_t step, uint64_t *r
     return array_push(&self->called_steps, step) ? CKPTD_OK : error_no_memory(error);
 }
 
-/* A job that restored nothing, and saves a step that the run has passed already, has probably been
- * launched afresh by mistake. Its saves must not push the earlier job's out. */
-uint64_t save_history_lineage_for(const save_history *self, const catalog_head *head, int64_t step)
+/* A job that restored nothing has probably been launched afresh by mistake, unless it saves the
+ * same model at a higher step. Its saves must not push the earlier job's out. */
+uint64_t save_history_lineage_for(const save_history *self, const epoch_head *head, int64_t step,
+                                  const ckptd_tensor *tensors, size_t count)
 {
     if (self->lineage != 0) {
         return self->lineage;
     }
-    return head->found && step > head->item.step ? head->lineage : head->next_commit;
+    if (head->found && step > head->step &&
+        signature_of_tensors(tensors, count) == head->signature) {
+        return head->lineage;
+    }
+    return head->next_commit;
+}
+
+uint64_t save_history_lineage_so_far(const save_history *self, const epoch_head *head)
+{
+    return self->lineage != 0 ? self->lineage : head->lineage;
 }
 
 retention_policy save_history_retention(const save_history *self, const handle_config *config)
@@ -27,6 +39,7 @@ retention_policy save_history_retention(const save_history *self, const handle_c
     retention_policy policy = config->retention;
     policy.damaged_from = self->damaged_from;
     policy.damaged_to = self->damaged_to;
+    policy.damaged_sequence = self->damaged_sequence;
     return policy;
 }
 

@@ -4,13 +4,14 @@
 #define CKPTD_LIB_SESSION_SAVE_HISTORY_H
 
 #include "client/lib/base/config.h"
-#include "common/repo/catalog.h"
+#include "common/repo/epoch.h"
 
 /* Zeroed, nothing has happened. */
 typedef struct save_history {
     uint64_t lineage;      /* 0 until a restore or the first save settles it */
-    uint64_t damaged_from; /* these two are as in retention_policy */
+    uint64_t damaged_from; /* these three are as in retention_policy */
     uint64_t damaged_to;
+    uint64_t damaged_sequence;
     uint64_t restores_begun;
     ARRAY(int64_t) called_steps; /* with several ranks */
     bool warned_of_metric;
@@ -21,8 +22,12 @@ typedef struct save_history {
 ckptd_code save_history_count_call(save_history *self, int64_t step, uint64_t *repeat,
                                    ckptd_error *error);
 
-/* `head` is the run's newest checkpoint when it was opened. */
-uint64_t save_history_lineage_for(const save_history *self, const catalog_head *head, int64_t step);
+/* The lineage of a save of those tensors. `head` is the run as it was when it was opened. */
+uint64_t save_history_lineage_for(const save_history *self, const epoch_head *head, int64_t step,
+                                  const ckptd_tensor *tensors, size_t count);
+
+/* The lineage that a removal is about. */
+uint64_t save_history_lineage_so_far(const save_history *self, const epoch_head *head);
 
 /* The options' policy, with the commits that a restore passed over. */
 retention_policy save_history_retention(const save_history *self, const handle_config *config);

@@ -13,6 +13,7 @@ from ckptd._api.convert import from_torch, to_torch
 from ckptd._api.export import export
 from ckptd._api.history import Checkpoint, checkpoints, prune, steps
 from ckptd._api.load import load, load_files
+from ckptd._api.read_only import restore
 from ckptd._session.session import Stats
 from ckptd._state.placeholders import Placeholder, Record
 from ckptd._state.registry import register
@@ -88,6 +89,7 @@ __all__ = [
     "load_files",
     "prune",
     "register",
+    "restore",
     "steps",
     "to_torch",
 ]

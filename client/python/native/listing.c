@@ -14,6 +14,16 @@ static PyObject *describe_label(const void *info, size_t index)
     return call_text(((const ckptd_info *)info)->labels[index]);
 }
 
+static PyObject *describe_saved_label(const void *info, size_t index)
+{
+    return call_text(((const ckptd_info *)info)->saved_labels[index]);
+}
+
+static PyObject *text_or_none(const char *text)
+{
+    return text != NULL ? call_text(text) : Py_NewRef(Py_None);
+}
+
 static PyObject *tuple_of(const void *source, size_t count,
                           PyObject *(*describe)(const void *source, size_t index))
 {
@@ -32,11 +42,14 @@ static PyObject *tuple_of(const void *source, size_t count,
 static PyObject *describe_checkpoint(const void *listing, size_t index)
 {
     const ckptd_info *info = ckptd_listing_get(listing, index);
-    PyObject *problem = info->status == CKPTD_OK ? Py_NewRef(Py_None) : call_text(info->problem);
     return Py_BuildValue(
-        "{sN sN sN sN sK sK sK sK sK sK sK sK sK}", "path", PyUnicode_DecodeFSDefault(info->path),
-        "problem", problem, "metrics", tuple_of(info, info->metric_count, describe_metric),
-        "labels", tuple_of(info, info->label_count, describe_label), COUNT(step), COUNT(commit),
+        "{sN sN sN sN sN sN sN sN sK sK sK sK sK sK sK sK sK sK}", "path",
+        PyUnicode_DecodeFSDefault(info->path), "problem", text_or_none(info->problem), "metrics",
+        tuple_of(info, info->metric_count, describe_metric), "labels",
+        tuple_of(info, info->label_count, describe_label), "saved_labels",
+        tuple_of(info, info->saved_label_count, describe_saved_label), "name",
+        text_or_none(info->name), "second_name", text_or_none(info->second_name), "duplicate_of",
+        text_or_none(info->duplicate_of), COUNT(membership), COUNT(step), COUNT(commit),
         COUNT(lineage), COUNT(time_ms), COUNT(tensor_count), COUNT(nan_tensors), COUNT(raw_bytes),
         COUNT(stored_bytes), COUNT(new_bytes));
 }

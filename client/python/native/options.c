@@ -69,6 +69,8 @@ bool options_for_read(PyObject *given, ckptd_read_options *options)
         {NUMBER(ckptd_read_options, rank)},
         {NUMBER(ckptd_read_options, commit)},
         {NUMBER(ckptd_read_options, before_commit)},
+        {NUMBER(ckptd_read_options, world_size)},
+        {NUMBER(ckptd_read_options, timeout_ms)},
         {NULL, 0, 0},
     };
     *options = CKPTD_READ_OPTIONS_INIT;
@@ -81,6 +83,7 @@ bool options_for_removal(PyObject *given, ckptd_removal *options)
         {TEXT(ckptd_removal, label)},
         {NUMBER(ckptd_removal, with_checkpoint)},
         {NUMBER(ckptd_removal, step)},
+        {NUMBER(ckptd_removal, displaced)},
         {NULL, 0, 0},
     };
     *options = CKPTD_REMOVAL_INIT;
@@ -150,9 +153,10 @@ static bool take_files(PyObject *files, ckptd_save_options *options)
 bool options_for_save(PyObject *given, PyObject *metrics, PyObject *labels, PyObject *files,
                       ckptd_save_options *options)
 {
-    static const field fields[] = {{NUMBER(ckptd_save_options, memory_only)},
-                                   {NUMBER(ckptd_save_options, began_ns)},
-                                   {NULL, 0, 0}};
+    static const field fields[] = {
+        {NUMBER(ckptd_save_options, memory_only)},  {NUMBER(ckptd_save_options, began_ns)},
+        {TEXT(ckptd_save_options, name)},           {TEXT(ckptd_save_options, second_name)},
+        {NUMBER(ckptd_save_options, joins_folder)}, {NULL, 0, 0}};
     *options = CKPTD_SAVE_OPTIONS_INIT;
     options->metrics = rows_parse_metrics(metrics);
     options->metric_count = (size_t)PyTuple_Size(metrics);

@@ -70,7 +70,7 @@ def test_a_damaged_side_file_is_never_returned(run, harm):
 @pytest.mark.usefixtures("saved")
 def test_a_newer_format_raises_and_does_not_fall_back(run):
     manifest = next(run.glob("*-step-2/manifest.json"))
-    manifest.write_text(re.sub(r'("version":\s*)1', r"\g<1>99", manifest.read_text()))
+    manifest.write_text(re.sub(r'("version":\s*)2', r"\g<1>99", manifest.read_text()))
     with pytest.raises(ckptd.UnsupportedError, match="99"):
         ckptd.load(run)
     with pytest.raises(ckptd.UnsupportedError, match="99"), ckptd.Checkpointer(run) as ckpt:

@@ -253,7 +253,7 @@ Test(api, pinning_may_take_longer_than_the_timeout)
     ASSERT_COUNT(CUDA_SIM_REGISTRATIONS, 3);
 }
 
-Test(api, a_restore_to_devices_pins_the_slots_for_the_first_save)
+Test(api, a_restore_makes_no_slots_and_prepare_pins_them_for_the_first_save)
 {
     make_state();
     open_run(0);
@@ -262,7 +262,9 @@ Test(api, a_restore_to_devices_pins_the_slots_for_the_first_save)
 
     open_run(0);
     MUST(ckptd_restore(handle, state, COUNT, NULL, NULL, &fixture_error));
-    EVENTUALLY(stats().pinned == 2);
+    cr_assert_eq(stats().slots, 0);
+    MUST(ckptd_prepare(handle, state, COUNT, 0, &fixture_error));
+    cr_assert_eq(stats().pinned, 2);
     const uint64_t registrations = cuda_sim_count(CUDA_SIM_REGISTRATIONS);
     cr_assert_eq(save_between_steps(2), ON_DEVICES);
     ASSERT_COUNT(CUDA_SIM_REGISTRATIONS, registrations);

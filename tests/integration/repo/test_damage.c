@@ -117,7 +117,7 @@ Test(damage, a_run_that_is_all_damaged_is_not_an_empty_one)
 
 Test(damage, a_newer_format_is_not_skipped)
 {
-    tamper_edit(NEWER MANIFEST, "\"version\":1", "\"version\":2");
+    tamper_edit(NEWER MANIFEST, "\"version\":2", "\"version\":3");
     state_fill(&state, 99);
     MUST_FAIL(restore(false), CKPTD_ERR_UNSUPPORTED, "upgrade ckptd");
     cr_assert(state_holds(&state, 99));

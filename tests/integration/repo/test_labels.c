@@ -77,18 +77,24 @@ Test(labels, a_failed_save_moves_none)
     expect_link("run/best", "000001-step-1");
 }
 
-Test(labels, something_foreign_in_the_way_is_left_alone_and_reported)
+Test(labels, something_foreign_in_the_way_is_kept_aside_with_a_warning)
 {
     tamper_write("run/best", "mine", 4);
+    tamper_write("run/best.stock", "older", 5);
     cr_assert_eq(symlink("../elsewhere", "run/last"), 0);
-    MUST_FAIL(commit(1, COMMAND("best", "free"), 2), CKPTD_ERR_INVALID, "best is in the way");
-    MUST_HOLD(fixture_error.message, "the checkpoint itself is durable");
-    expect_link("run/free", "000001-step-1");
-    MUST_FAIL(commit(2, COMMAND("last"), 1), CKPTD_ERR_INVALID, "last is in the way");
-    MUST(commit(3, COMMAND("free"), 1));
-    cr_assert(tamper_holds("run/best", "mine"));
-    expect_link("run/last", "../elsewhere");
-    job_expect_run("run", &state, "3");
+    MUST(commit(1, COMMAND("best", "last"), 2));
+    MUST_HOLD(fixture_warnings, "kept as best.stock.2");
+    MUST_HOLD(fixture_warnings, "kept as last.stock");
+    expect_link("run/best", "000001-step-1");
+    expect_link("run/last", "000001-step-1");
+    cr_assert(tamper_holds("run/best.stock", "older"));
+    cr_assert(tamper_holds("run/best.stock.2", "mine"));
+    expect_link("run/last.stock", "../elsewhere");
+
+    tamper_remove("run/best");
+    tamper_write("run/best", "again", 5);
+    MUST(commit(2, COMMAND("last"), 1));
+    job_expect_run("run", &state, "2");
 }
 
 Test(labels, bad_names_are_refused_before_anything_is_saved)

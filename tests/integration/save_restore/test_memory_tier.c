@@ -88,7 +88,8 @@ Test(memory_tier, a_slot_of_the_same_step_with_other_bytes_is_not_believed)
     MUST(ckptd_save(handle, 1, state.items, state.count, NULL, NULL, &fixture_error));
     job_close(handle);
     child_expect_killed(COMMAND(TRAINER_PATH, "run", "1", "wait", "die"));
-    cr_assert_eq(rename("other/000001-step-1", "run/000002-step-1"), 0);
+    tamper_remove("run/000001-step-1");
+    cr_assert_eq(rename("other/000001-step-1", "run/000001-step-1"), 0);
 
     handle = open_greeted();
     cr_assert_eq(count_slots(), 1);

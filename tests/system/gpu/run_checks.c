@@ -12,7 +12,7 @@
 #include "common/util/text.h"
 #include "tests/system/gpu/harness.h"
 
-enum { TENSORS = 256, SHORT_TIMEOUT_MS = 1000, PINNING_LIMIT_MS = 120000 };
+enum { TENSORS = 256, SHORT_TIMEOUT_MS = 1000 };
 
 /* A run whose tensors are equal slices of one allocation. */
 typedef struct trainer {
@@ -350,10 +350,10 @@ void check_pinning(void)
 
     own->handle = open_run("pinning", 0);
     REQUIRE(trainer_restore(own) == 1, "step 1 is not the latest");
-    for (start_ns = clock_ns(); !are_slots_pinned(own); clock_sleep_ms(10)) {
-        REQUIRE(ms_since(start_ns) < PINNING_LIMIT_MS, "the restore did not have the slots pinned");
-    }
-    note("the slots were pinned %.0f ms after a restore", ms_since(start_ns));
+    start_ns = clock_ns();
+    REQUIRE_OK(ckptd_prepare(own->handle, own->tensors, TENSORS, 0, &error));
+    REQUIRE(are_slots_pinned(own), "prepare did not pin the slots");
+    note("prepare pinned the slots in %.0f ms", ms_since(start_ns));
     REQUIRE_OK(ckptd_close(own->handle, &error));
 }
 

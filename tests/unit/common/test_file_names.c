@@ -58,7 +58,8 @@ Test(file_names, each_avoids_the_formats_names_in_its_own_folder)
     for (size_t i = 0; i < COUNT_OF(members); i++) {
         MUST_FAIL(check_side_file(members[i]), CKPTD_ERR_INVALID, "the format uses such names");
     }
-    MUST_FAIL(check_label("000042-step-1000"), CKPTD_ERR_INVALID, "like a checkpoint's name");
+    MUST_FAIL(check_label("000042-step-1000"), CKPTD_ERR_INVALID,
+              "like a checkpoint's default name");
     MUST(check_side_file("000042-step-1000"));
     MUST(check_label("step-1000"));
 }

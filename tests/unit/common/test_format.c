@@ -93,8 +93,11 @@ Test(format, manifest_rules)
     static const rule rules[] = {
         {"\"features\"", "\"unknown\":1,\"features\"", CKPTD_OK, ""},
         {"\"ckptd\"", "\"other\"", CKPTD_ERR_DAMAGED, "\"format\""},
-        {"\"version\":1", "\"version\":0", CKPTD_ERR_DAMAGED, "\"version\""},
-        {"\"version\":1", "\"version\":2", CKPTD_ERR_UNSUPPORTED, "version 2"},
+        {"\"version\":2", "\"version\":1", CKPTD_OK, ""},
+        {"\"version\":2", "\"version\":0", CKPTD_ERR_DAMAGED, "\"version\""},
+        {"\"version\":2", "\"version\":3", CKPTD_ERR_UNSUPPORTED, "version 3"},
+        {"\"commit\":0", "\"commit\":-1", CKPTD_ERR_DAMAGED, "\"commit\""},
+        {"\"commit\":0", "\"run\":{\"id\":\"x\"}", CKPTD_ERR_DAMAGED, "\"id\""},
         {"\"features\":[]", "\"features\":[\"x\"]", CKPTD_ERR_UNSUPPORTED, "feature 'x'"},
         {"\"features\":[]", "\"features\":1", CKPTD_ERR_DAMAGED, "\"features\""},
         {"\"step\":7", "\"step\":-7", CKPTD_ERR_DAMAGED, "\"step\""},

@@ -6,28 +6,25 @@
 
 TestSuite(retention_rules, .timeout = TEST_LIMIT_S);
 
-enum { MAX_ITEMS = 16, LINEAGE = 1 };
+enum { MAX_ITEMS = 16 };
 
 typedef struct history {
     retention_item items[MAX_ITEMS];
     size_t count;
 } history;
 
-/* One letter per checkpoint, oldest first, with commits from 1 and steps 10, 20 and so on: "w" is
- * whole, "b" broken, "u" unchecked, and the rest are whole: "n" has NaN, "l" a label, and "o" is of
- * another lineage. */
+/* One letter per checkpoint, oldest first, with steps 10, 20 and so on: "w" is
+ * whole, "b" broken, "u" unchecked, and "n" whole but with NaN. */
 static history history_of(const char *letters)
 {
     history made = {.count = strlen(letters)};
     cr_assert_leq(made.count, MAX_ITEMS);
     for (size_t i = 0; i < made.count; i++) {
         retention_item *item = &made.items[i];
-        *item = (retention_item){.commit = i + 1,
+        *item = (retention_item){.position = i,
                                  .step = 10 * (int64_t)(i + 1),
-                                 .lineage = letters[i] == 'o' ? LINEAGE + 1 : LINEAGE,
                                  .metric = NAN,
                                  .has_nan = letters[i] == 'n',
-                                 .has_label = letters[i] == 'l',
                                  .integrity = RETENTION_WHOLE};
         if (letters[i] == 'b') {
             item->integrity = RETENTION_BROKEN;
@@ -50,13 +47,13 @@ static history with_metrics(const char *letters, const double *metrics)
 /* In `expected`, "." is pruned, "K" kept and "?" to be checked. */
 static void expect(retention_policy policy, history run, const char *expected)
 {
-    const size_t to_check = retention_rules_decide(&policy, LINEAGE, run.items, run.count);
+    const size_t to_check = retention_rules_decide(&policy, run.items, run.count);
     static const char marks[] = {
         [RETENTION_PRUNE] = '.', [RETENTION_KEEP] = 'K', [RETENTION_CHECK] = '?'};
     char found[MAX_ITEMS + 1] = {0};
     size_t marked = 0;
     for (size_t i = 0; i < run.count; i++) {
-        cr_assert_eq(run.items[i].commit, i + 1, "they are not in commit order");
+        cr_assert_eq(run.items[i].position, i, "they are not in commit order");
         found[i] = marks[run.items[i].decision];
         marked += found[i] == '?';
     }
@@ -78,25 +75,10 @@ Test(retention_rules, keeps_the_last)
     expect(last_two, history_of("wwwww"), "...KK");
 }
 
-Test(retention_rules, takes_the_items_in_any_order)
-{
-    history run = history_of("wowww");
-    const retention_item oldest = run.items[0];
-    run.items[0] = run.items[4];
-    run.items[4] = oldest;
-    expect(last_two, run, ".K.KK");
-}
-
 Test(retention_rules, a_broken_one_takes_nobodys_place)
 {
     expect(last_two, history_of("bwwbw"), "..KKK");
     expect(last_two, history_of("bbb"), "KKK");
-}
-
-Test(retention_rules, nor_does_one_that_a_restore_passed_over)
-{
-    expect((retention_policy){.keep_last = 2, .damaged_from = 3, .damaged_to = 4},
-           history_of("wwwuw"), ".KKKK");
 }
 
 Test(retention_rules, keeps_the_newest_without_nan)
@@ -104,12 +86,6 @@ Test(retention_rules, keeps_the_newest_without_nan)
     expect(last_two, history_of("wwnnn"), ".K.KK");
     expect(last_two, history_of("wwbnn"), ".KKKK");
     expect(last_two, history_of("nnn"), ".KK");
-}
-
-Test(retention_rules, labels_and_other_lineages_stay_besides)
-{
-    expect(last_two, history_of("lwwww"), "K..KK");
-    expect(last_two, history_of("wowwoo"), ".KKKKK");
 }
 
 Test(retention_rules, keeps_milestones_and_the_newest)

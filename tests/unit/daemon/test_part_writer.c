@@ -80,9 +80,11 @@ static ckptd_code write_part(const folder *target, int64_t step, uint64_t reveri
                             .ranks = 1};
     _Atomic uint64_t done_bytes = 0;
     _Atomic uint64_t heartbeats = 0;
+    catalog list = {0};
     const part_writer_input input = {.shared = &encoders,
                                      .io = io,
                                      .run = &directory,
+                                     .list = &list,
                                      .save = target,
                                      .history = &history,
                                      .meta = &meta,
@@ -95,6 +97,7 @@ static ckptd_code write_part(const folder *target, int64_t step, uint64_t reveri
                                      .warning = &warning};
     const ckptd_code code = part_writer_write(&input, &failure);
     stream_window_destroy(window);
+    catalog_free(&list);
     cr_assert(code != CKPTD_OK || done_bytes == sizeof slot);
     return code;
 }

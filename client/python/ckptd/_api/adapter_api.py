@@ -1,10 +1,12 @@
 """What adapters need of a Checkpointer beyond its public methods."""
 
 import contextlib
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ckptd._api import history
-from ckptd._api.checkpointer import Checkpointer
+from ckptd._api.checkpointer import Checkpointer, Ticket
 from ckptd._session import fence, validation
 from ckptd._session.process_group import Ranks
 from ckptd._session.restore import Restore
@@ -31,6 +33,28 @@ class AdapterCheckpointer(Checkpointer):
     def is_open(self) -> bool:
         """False once it is closed, and in any process but the one that opened it."""
         return self._run.is_open
+
+    def save_named(
+        self,
+        step: int,
+        state: Any,
+        name: str | None,
+        *,
+        second_name: str | None = None,
+        joins_folder: bool = False,
+        metrics: Mapping[str, Any] | None = None,
+        labels: Iterable[str] | None = None,
+        files: Mapping[str, bytes | str] | None = None,
+        sources: Sequence[Any] = (),
+    ) -> Ticket:
+        """`save`, with the further options of the library's ckptd_save_options."""
+        naming = functools.partial(validation.naming, name, second_name, joins_folder)
+        return self._save(step, state, metrics, labels, files, sources, naming)
+
+    def remove_displaced(self, name: str) -> Ticket:
+        """Queue the removal of the checkpoints that have lost `name` to a later one."""
+        removal = validation.removal(name, False) | {"displaced": True}
+        return Ticket(self, self._run.exclusive(lambda: self._run.remove(removal)), None)
 
     def continue_from(self, commit: int, was_latest: bool) -> None:
         """Join the lineage of a checkpoint that was loaded, as `restore` would have."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Final, Literal
@@ -13,9 +13,9 @@ from ckptd import _native, _plugins
 from ckptd._session import collective, shutdown, validation
 from ckptd._session.fence import Deferred, deferrable, fence_all
 from ckptd._session.process_group import find_ranks
-from ckptd._session.restore import Restore
+from ckptd._session.restore import Restore, check_target
 from ckptd._session.session import ALL_SAVES, Run, Save, State, Stats
-from ckptd._state import arrays, gc_pause, handlers, live_state, model_info, names
+from ckptd._state import arrays, gc_pause, handlers, model_info, names
 from ckptd._state.encoder import Encoder
 from ckptd.errors import EmptyError, Error, InvalidError, UnsavableError, UnsupportedError, warn
 
@@ -137,7 +137,7 @@ class Checkpointer:
             handle = collective.open_run(self._ranks, settings)
         else:
             handle = _native.open_run(*settings())
-        self._run = Run(handle, os.fsdecode(dir), os.getpid(), overlap)
+        self._run = Run(handle, os.fsdecode(validation.path(dir)), os.getpid(), overlap)
         shutdown.register(self, self._run)
 
     def _encode(self, state: Any, files: model_info.Files = ()) -> tuple[Encoder, model_info.Files]:
@@ -205,13 +205,15 @@ class Checkpointer:
         metrics: Mapping[str, Any] | None = None,
         persist: bool = True,
         *,
+        name: str | None = None,
         labels: str | Iterable[str] | None = None,
         files: Mapping[str, bytes | str] | None = None,
         sources: Sequence[Any] = (),
     ) -> Ticket:
         """Copy the state and hand it to the daemon. Without overlap it may then be changed at once.
 
-        `metrics` are numbers or one-element tensors. `labels` become links in the run, and `files`
+        `name` is that of the checkpoint's folder, by default like "000042-step-1000". `metrics` are
+        numbers or one-element tensors. `labels` become symbolic links in the run, and `files`
         lie in the checkpoint's folder as they are. With `persist=False` the save stays in memory
         until a later one supersedes it, and is written out if this process closes or dies first.
         `sources` tells `overlap` of the modules and optimizers whose state dicts are in the state.
@@ -219,6 +221,25 @@ class Checkpointer:
         If an earlier save failed and nothing has reported that yet, this one is accepted and then
         raises that failure, or warns of it under `on_error="warn"`.
         """
+
+        def options() -> validation.Options:
+            return validation.naming(name) | {
+                "memory_only": not validation.flag("persist", persist)
+            }
+
+        return self._save(step, state, metrics, labels, files, sources, options)
+
+    def _save(
+        self,
+        step: int,
+        state: Any,
+        metrics: Mapping[str, Any] | None,
+        labels: str | Iterable[str] | None,
+        files: Mapping[str, bytes | str] | None,
+        sources: Sequence[Any],
+        options: Callable[[], validation.Options],
+    ) -> Ticket:
+        """`options` checks the other arguments."""
         began_ns = time.monotonic_ns()
         step = self._checked_step(step)
         was_missed = step in self._missed_steps
@@ -230,7 +251,7 @@ class Checkpointer:
                 validation.metrics(metrics),
                 validation.labels(labels),
                 validation.files(files),
-                {"memory_only": not validation.flag("persist", persist), "began_ns": began_ns},
+                options() | {"began_ns": began_ns},
             )
             handlers.check_sources(sources)
             encoder, all_files = self._encode(state, extras.files)
@@ -267,10 +288,10 @@ class Checkpointer:
             raise
 
     def remove(self, step_or_label: int | str, with_checkpoint: bool = False) -> Ticket:
-        """Queue the removal of a step or a label behind the saves so far, and not if one fails.
+        """Queue the removal of a step, a name or a label behind the saves so far, unless one fails.
 
-        `with_checkpoint` also removes a label's checkpoint, unless that has another label. The
-        last whole checkpoint is never removed, nor any of another lineage.
+        `with_checkpoint` also removes a label's checkpoint, unless another link keeps it. The last
+        whole checkpoint is never removed, nor one that is no member of this job's lineage.
         """
         removal = validation.removal(step_or_label, with_checkpoint)
         step = None if isinstance(step_or_label, str) else validation.step(step_or_label)
@@ -290,12 +311,7 @@ class Checkpointer:
 
         def request() -> tuple[validation.Options, Restore]:
             options = validation.reading(step, healthy)
-            is_absent = state is None and size > 1
-            if not (is_absent or isinstance(state, tuple) or live_state.can_be_refilled(state)):
-                raise InvalidError(
-                    f"cannot restore into a {names.of_type(state)}; pass a dict, a list or an "
-                    "object with state_dict and load_state_dict"
-                )
+            check_target(state, self._ranks)
             return options, Restore(state, strict, self._allow_pickle, self._ranks, self._timeout_s)
 
         def work() -> int | None:

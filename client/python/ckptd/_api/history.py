@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final, Literal
 
 from ckptd import _native
 from ckptd._session import fence, validation
 from ckptd.errors import NotFoundError, warn
+
+_MEMBERSHIPS: Final = ("alone", "member", "copied", "renamed")  # in the order of the library's enum
 
 
 @dataclass(frozen=True)
@@ -26,32 +28,51 @@ class Checkpoint:
     raw_bytes: int
     stored_bytes: int
     new_bytes: int  # of stored_bytes, those that are not links to an earlier checkpoint's
+    # Only members are pruned. "alone" is for a checkpoint that was listed by its own path.
+    membership: Literal["member", "copied", "renamed", "alone"]
+    saved_names: tuple[str, ...]  # the folder names and labels that its save gave it
 
     @property
     def healthy(self) -> bool:
         return self.nan_tensors == 0
 
 
-def _describe(listing: Iterable[dict[str, Any]]) -> list[Checkpoint]:
+def _describe(listing: Iterable[dict[str, Any]], with_duplicates: bool) -> list[Checkpoint]:
     found = []
     for fields in listing:
-        if (problem := fields.pop("problem")) is None:
-            found.append(Checkpoint(metrics=dict(fields.pop("metrics")), **fields))
-        else:
+        is_duplicate = fields.pop("duplicate_of") is not None
+        if (problem := fields.pop("problem")) is not None:
             warn(f"{fields['path']} is left out of the steps: {problem}")
+        elif with_duplicates or not is_duplicate:
+            given = (fields.pop("name"), fields.pop("second_name"), *fields.pop("saved_labels"))
+            fields["saved_names"] = tuple(name for name in given if name is not None)
+            fields["membership"] = _MEMBERSHIPS[fields["membership"]]
+            fields["metrics"] = dict(fields["metrics"])
+            found.append(Checkpoint(**fields))
     return found
 
 
-def checkpoints(dir: validation.Path) -> list[Checkpoint]:
-    """The checkpoints of a run, in commit order. A run that does not exist yet has none."""
+def _list(dir: validation.Path) -> Iterable[dict[str, Any]]:
     directory = validation.path(dir)
     try:
-        listing = _native.list_run(directory)
+        return _native.list_run(directory)
     except NotFoundError:
         if os.path.islink(directory):
             raise
-        return []
-    return _describe(listing)
+        return ()
+
+
+def checkpoints(dir: validation.Path) -> list[Checkpoint]:
+    """The checkpoints of a run, in commit order. A run that does not exist yet has none.
+
+    Those that were renamed or copied in are among them. A save with several folders comes once.
+    """
+    return _describe(_list(dir), with_duplicates=False)
+
+
+def folders(dir: validation.Path) -> list[Checkpoint]:
+    """As `checkpoints`, but with every folder of a save."""
+    return _describe(_list(dir), with_duplicates=True)
 
 
 def steps(dir: validation.Path) -> list[int]:
@@ -79,4 +100,4 @@ def prune(
         "dry_run": validation.flag("dry_run", dry_run),
     }
     fence.fence_all()  # it may open a reader
-    return _describe(_native.prune(validation.path(dir), options))
+    return _describe(_native.prune(validation.path(dir), options), with_duplicates=True)

@@ -1,6 +1,7 @@
 """Opening and restoring with several ranks: every step succeeds on all of them, or on none."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -8,7 +9,9 @@ from ckptd import _native
 from ckptd._session.process_group import Ranks
 from ckptd._session.restore import Restore
 from ckptd._session.validation import Options
-from ckptd.errors import DamagedError, EmptyError, InvalidError, warn
+from ckptd.errors import DamagedError, EmptyError, InvalidError, NotFoundError, warn
+
+_MOST_RESTARTS = 100  # after a writer has pruned what was chosen
 
 
 def open_run(ranks: Ranks, settings: Callable[[], tuple[bytes, Options]]) -> _native.Handle:
@@ -34,7 +37,7 @@ def open_run(ranks: Ranks, settings: Callable[[], tuple[bytes, Options]]) -> _na
 
 
 class CheckpointSource(Protocol):
-    """Where a restore gets its readers: a run's handle, or an adapter's reader without a lock."""
+    """Where a restore gets its readers: a run's handle, or a path that is read without a lock."""
 
     def restore_begin(self, options: Options, /) -> _native.Reader: ...
 
@@ -43,7 +46,10 @@ class CheckpointSource(Protocol):
 
 
 class JointRestore:
-    """Rank 0 chooses the checkpoint. If any rank finds it damaged, all take an older one."""
+    """Rank 0 chooses the checkpoint. If any rank finds it damaged, all take an older one.
+
+    If any finds it pruned, rank 0 chooses again.
+    """
 
     def __init__(
         self, ranks: Ranks, source: CheckpointSource, request: Callable[[], tuple[Options, Restore]]
@@ -53,16 +59,25 @@ class JointRestore:
         self._source = source
         self._request = request
         self._options: Options = {}
+        self._may_be_empty = True
         self._restore: Restore
         self._reader: _native.Reader | None = None
 
     def run(self) -> int | None:
+        """The step, or None if nothing was saved yet."""
         asked = self._ranks.run_on_all("call restore", self._take_request)
         with self._restore.guarded():
             try:
                 return self._run(asked)
             finally:
                 self._close_reader()
+
+    def run_or_raise(self) -> int:
+        """As `run`, but a source with no checkpoint raises EmptyError."""
+        self._may_be_empty = False
+        step = self.run()
+        assert step is not None
+        return step
 
     def _take_request(self) -> Options:
         self._options, self._restore = self._request()
@@ -72,8 +87,18 @@ class JointRestore:
         chosen = self._ranks.run_on_all("choose a checkpoint", lambda: self._choose(asked, 0))
         if chosen is None:
             return None
-        while (damage := self._attempt(*chosen)) is not None:
-            chosen = self._fall_back(asked, chosen, damage)
+        before_commit = restarts = 0
+        while (failure := self._attempt(*chosen)) is not None:
+            self._close_reader()
+            if isinstance(failure, DamagedError):
+                before_commit = chosen[2]
+                chosen = self._fall_back(asked, chosen, failure)
+                continue
+            restarts += 1
+            choose = functools.partial(self._choose, asked, before_commit)
+            chosen = self._ranks.run_on_all("choose another checkpoint", choose)
+            if chosen is None or restarts > _MOST_RESTARTS:
+                raise failure
         self._ranks.run_on_all(f"load {chosen[0]} into their objects", self._finish)
         return int(chosen[1])
 
@@ -85,22 +110,23 @@ class JointRestore:
         try:
             self._reader = self._source.restore_begin(asked | {"before_commit": before_commit})
         except EmptyError:
-            if "step" in asked or before_commit:
+            if "step" in asked or before_commit or not self._may_be_empty:
                 raise
             return None
         return self._reader.info()[:3]
 
-    def _attempt(self, path: str, step: int, commit: int) -> DamagedError | None:
+    def _attempt(self, path: str, step: int, commit: int) -> DamagedError | NotFoundError | None:
         def check() -> None:
-            self._reader = self._reader or self._source.restore_begin({"commit": commit})
+            options: Options = {"commit": commit, "has_step": True, "step": step}
+            self._reader = self._reader or self._source.restore_begin(options)
             self._restore.check(self._reader)
 
         try:
             self._ranks.run_on_all(f"compare {path} with their state", check)
             self._restore.check_across_ranks()
             self._ranks.run_on_all(f"read {path}", self._restore.read)
-        except DamagedError as error:
-            if "step" in self._options:
+        except (DamagedError, NotFoundError) as error:
+            if isinstance(error, DamagedError) and ("step" in self._options or not commit):
                 raise
             return error.with_traceback(None)  # its frames hold the attempt's tensors
         return None
@@ -111,7 +137,6 @@ class JointRestore:
             warn(f"step {chosen[1]} is damaged, so all ranks go back to an older one: {damage}")
             return older
 
-        self._close_reader()
         try:
             return self._ranks.run_on_all("choose an older checkpoint", choose)
         except DamagedError as error:

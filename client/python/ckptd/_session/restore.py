@@ -20,13 +20,31 @@ from ckptd._restore.matcher import RestorePlan
 from ckptd._restore.reading import read_tree, with_fall_back
 from ckptd._session import fence
 from ckptd._session.process_group import Ranks
-from ckptd._state import names, tree
+from ckptd._session.validation import Options
+from ckptd._state import live_state, names, tree
 from ckptd._state.arrays import TIMEOUT_S
 from ckptd._state.class_lookup import ClassLookup
 from ckptd.errors import Error, InvalidError, MismatchError, warn
 
 _OVERWRITTEN = "partly overwritten"
 _MOST_SHOWN = 10
+
+
+def check_target(state: Any, ranks: Ranks) -> None:
+    """Refuse what cannot be restored in place. One of several ranks may pass None."""
+    is_absent = state is None and ranks.size > 1
+    if not (is_absent or isinstance(state, tuple) or live_state.can_be_refilled(state)):
+        raise InvalidError(
+            f"cannot restore into a {names.of_type(state)}; pass a dict, a list or an "
+            "object with state_dict and load_state_dict"
+        )
+
+
+def _open_again(reader: _native.Reader, rank: int) -> "contextlib.closing[_native.Reader]":
+    """The same checkpoint, as another rank sees it. Its name may have passed to a newer one."""
+    where, step, _, _ = reader.info()
+    options: Options = {"rank": rank, "has_step": True, "step": step}
+    return contextlib.closing(fence.open_reader(os.fsencode(where), options))
 
 
 def _refuse_shards(plan: RestorePlan) -> None:
@@ -129,15 +147,16 @@ class Restore:
 
         def compare() -> None:
             if ranks.rank == min(live_parts) and self.attempt is not None:
-                where, _, _, count = self.attempt.reader.info()
-                trees = (self._tree_of(where, rank) for rank in range(count))
+                reader = self.attempt.reader
+                where, _, _, count = reader.info()
+                trees = (self._tree_of(reader, rank) for rank in range(count))
                 frozen_base = _plugins.FROZEN_BASE.load("torch")
                 self.report_mismatches(where, frozen_base.compare_all(trees, live_parts.values()))
 
         ranks.run_on_all("compare the frozen weights", compare)
 
-    def _tree_of(self, where: str, rank: int) -> tree.Node:
-        with contextlib.closing(fence.open_reader(os.fsencode(where), {"rank": rank})) as reader:
+    def _tree_of(self, original: _native.Reader, rank: int) -> tree.Node:
+        with _open_again(original, rank) as reader:
             return read_tree(reader, Builder(self.classes, self.allow_pickle))
 
     def report_mismatches(self, where: str, mismatches: list[str]) -> None:
@@ -175,11 +194,13 @@ class Restore:
             )
         for _, module, path in plan.objects if drifted else ():
             if path in writers:
-                self._corrections.append(self._read_module(where, writers[path], module, path))
+                self._corrections.append(self._read_module(reader, writers[path], module, path))
 
-    def _read_module(self, where: str, rank: int, module: Any, path: str) -> RestorePlan:
+    def _read_module(
+        self, original: _native.Reader, rank: int, module: Any, path: str
+    ) -> RestorePlan:
         plan = RestorePlan(self.classes, self.allow_pickle, self._strict)
-        with contextlib.closing(fence.open_reader(os.fsencode(where), {"rank": rank})) as reader:
+        with _open_again(original, rank) as reader:
             saved = tree.walk_paths(read_tree(reader, plan))
             plan.match_root(next(node for at, node in saved if at == path), module, path)
             plan.reads.assign_memory()

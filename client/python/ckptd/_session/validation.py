@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ckptd import _native
 from ckptd._state import names
-from ckptd.errors import InvalidError
+from ckptd.errors import InvalidError, warn
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 KeepBest: TypeAlias = tuple[str, Literal["min", "max"], int]
@@ -24,15 +24,27 @@ _MODES = ("min", "max")
 _LONGEST_TIMEOUT_S = 10**9
 
 
+def _lies_in_run(location: bytes) -> bool:
+    places = (location, os.path.join(location, b".."))
+    return any(os.path.isdir(os.path.join(place, b".pending")) for place in places)
+
+
 def path(value: Path) -> bytes:
-    """The path exactly as it was given, so that the library can recognise a URL."""
+    """The path as it was given, so that the library can recognise a URL, but with "~" expanded."""
     try:
         encoded = os.fsencode(value)
     except (TypeError, UnicodeError):
         encoded = b""
     if not encoded or b"\0" in encoded:
         raise InvalidError(f"{value!r} is not a path")
-    return encoded
+    expanded = os.path.expanduser(encoded)
+    if expanded != encoded and _lies_in_run(encoded):
+        warn(
+            f"{os.fsdecode(encoded)} is taken as {os.fsdecode(os.path.abspath(encoded))}, since "
+            "that holds a run; move it if you mean the home directory"
+        )
+        return encoded
+    return expanded
 
 
 def _integer(name: str, value: Any, lowest: int) -> int:
@@ -101,6 +113,12 @@ def removal(target: int | str, with_checkpoint: bool) -> Options:
     if isinstance(target, str):
         return {"label": _name("a label", target), "with_checkpoint": with_checkpoint}
     return {"step": step(target)}
+
+
+def naming(name: str | None, second_name: str | None = None, joins_folder: bool = False) -> Options:
+    given = {"name": name, "second_name": second_name}
+    options: Options = {key: _name(key, each) for key, each in given.items() if each is not None}
+    return options | {"joins_folder": joins_folder}
 
 
 def flag(name: str, value: Any) -> bool:

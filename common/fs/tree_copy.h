@@ -1,0 +1,13 @@
+/* Copying a folder with all that is in it. */
+#ifndef CKPTD_FS_TREE_COPY_H
+#define CKPTD_FS_TREE_COPY_H
+
+#include "common/fs/file.h"
+
+/* Makes the folder `name` in `parent`, with bytes of its own for every file in `original`, and
+ * syncs all of it. Links are copied as links. The `progress` hook gets the bytes so far, and a
+ * total of 0. After a failure the caller removes what there is. */
+ckptd_code tree_copy(const folder *original, const folder *parent, const char *name,
+                     const ckptd_hooks *hooks, ckptd_error *error);
+
+#endif
