@@ -138,6 +138,32 @@ static ckptd_code settle_items(catalog *list, size_t first_new, ckptd_error *err
     return code;
 }
 
+/* A label moves to its checkpoint's default name before the checkpoint does, and may be left there
+ * by a failure. It still stands for that checkpoint. */
+static void follow_labels_ahead(catalog *list)
+{
+    bool has_changed = false;
+    for (size_t i = 0; i < list->links.count; i++) {
+        label *link = &list->links.items[i];
+        uint64_t commit = 0;
+        int64_t step = 0;
+        if (!link->is_label || !name_parse_checkpoint(link->target, &commit, &step) ||
+            catalog_find(list, link->target) != NULL) {
+            continue;
+        }
+        for (size_t k = 0; k < list->count; k++) {
+            const catalog_item *item = list->items[k];
+            if (item->commit == commit && item->step == step && item->membership == CKPTD_MEMBER) {
+                link->target = item->name;
+                has_changed = true;
+            }
+        }
+    }
+    if (has_changed) {
+        label_list_sort(&list->links);
+    }
+}
+
 static void put_in_order(catalog *list)
 {
     list->resumable = membership_assign(list->items, list->count, &list->id);
@@ -193,6 +219,7 @@ ckptd_code catalog_refresh(const folder *run, catalog *list, ckptd_error *error)
     const ckptd_code code = list_until_steady(run, list, error);
     list->is_listed = code == CKPTD_OK;
     put_in_order(list);
+    follow_labels_ahead(list);
     return code;
 }
 

@@ -4,9 +4,9 @@
  *     point the holder's labels at the name that it will get -> sync -> move the holder aside
  *     -> sync -> rename the new folder or link -> sync
  *
- * A member moves to its default name, and anything else to NAME.stock. Nothing is ever deleted
- * here. Each step first looks whether it is done, so recovery or the next daemon can repeat all of
- * it. A name that a later save has claimed is left to that one. */
+ * A member moves to its default name, or into the trash if its save has another whole folder.
+ * Anything else moves to NAME.stock. Each step first looks whether it is done, so recovery or the
+ * next daemon can repeat all of it. A name that a later save has claimed is left to that one. */
 #include "common/repo/naming.h"
 
 #include <inttypes.h>
@@ -15,11 +15,14 @@
 #include <string.h>
 
 #include "common/fs/tree_copy.h"
+#include "common/repo/retention.h"
+#include "common/repo/trash.h"
 #include "common/util/hooks.h"
 
 #define INTENT_PREFIX "intent."
 #define FORMAT_1_INTENT_PREFIX "label."
 #define NAME_SECOND_COPY "second"
+#define LACKS_NAME "a checkpoint of an earlier job lacks one of its names: "
 #define NEWEST 0 /* in place of a sequence */
 
 enum { MAX_SPARE_NAMES = 10000, MAX_ATTEMPTS = 3 };
@@ -63,17 +66,21 @@ static ckptd_code move(const namer *self, const char *from, const char *to, ckpt
 }
 
 /* The labels go first. If they went last, recovery could not tell whose they were. */
-static ckptd_code move_with_labels(const namer *self, const char *from, const char *to,
-                                   ckptd_error *error)
+static ckptd_code move_labels(const namer *self, const char *from, const char *to,
+                              ckptd_error *error)
 {
     const label *labels = NULL;
     const size_t count = label_list_find(&self->list->links, from, &labels);
     for (size_t i = 0; i < count; i++) {
         TRY(label_set(self->run, self->work_path, labels[i].name, to, error));
     }
-    if (count > 0) {
-        TRY(folder_sync(self->run, error));
-    }
+    return count > 0 ? folder_sync(self->run, error) : CKPTD_OK;
+}
+
+static ckptd_code move_with_labels(const namer *self, const char *from, const char *to,
+                                   ckptd_error *error)
+{
+    TRY(move_labels(self, from, to, error));
     return move(self, from, to, error);
 }
 
@@ -99,11 +106,57 @@ static ckptd_code set_aside(const namer *self, const char *name, ckptd_error *er
                      name);
 }
 
+/* Another member that holds the same save, and is whole; or NULL. */
+static ckptd_code find_twin(const namer *self, const catalog_item *item, const catalog_item **twin,
+                            ckptd_error *error)
+{
+    *twin = NULL;
+    for (size_t i = self->list->count; *twin == NULL && i-- > 0;) {
+        catalog_item *other = self->list->items[i];
+        if (other->commit != item->commit || other == item || other->is_link) {
+            continue;
+        }
+        if (catalog_failure_may_pass(other->status)) {
+            return error_set(error, other->status, "%s", other->problem);
+        }
+        if (!catalog_item_is_sound_member(other) ||
+            !meta_is_same_save(&other->root.meta, &item->root.meta)) {
+            continue;
+        }
+        const ckptd_code code =
+            retention_check_whole(self->run, other, &(retention_policy){0}, error);
+        if (catalog_failure_may_pass(code)) {
+            return code;
+        }
+        *twin = code == CKPTD_OK ? other : NULL;
+    }
+    return CKPTD_OK;
+}
+
+static ckptd_code displace_member(const namer *self, catalog_item *holder, ckptd_error *error)
+{
+    const catalog_item *twin = NULL;
+    TRY(find_twin(self, holder, &twin, error));
+    if (twin != NULL) {
+        TRY(move_labels(self, holder->name, twin->name, error));
+        TRY(trash_put(self->run, self->work_path, &(catalog_items){&holder, 1, 1}, error));
+        return folder_sync(self->run, error);
+    }
+    const short_name fallback = catalog_item_default_name(holder);
+    struct stat status;
+    bool is_taken = false;
+    TRY(look_up(self->run, fallback.text, &status, &is_taken, error));
+    if (is_taken) {
+        return set_aside(self, holder->name, error);
+    }
+    return move_with_labels(self, holder->name, fallback.text, error);
+}
+
 static ckptd_code vacate_folder(const namer *self, const char *name, ckptd_error *error)
 {
     catalog_forget(self->list, name);
     TRY(catalog_refresh(self->run, self->list, error));
-    const catalog_item *holder = catalog_find(self->list, name);
+    catalog_item *holder = catalog_find(self->list, name);
     if (holder == NULL && folder_remove_empty(self->run, fenced(self, name).text)) {
         return folder_sync(self->run, error);
     }
@@ -111,13 +164,7 @@ static ckptd_code vacate_folder(const namer *self, const char *name, ckptd_error
         return error_set(error, holder->status, "%s", holder->problem);
     }
     if (holder != NULL && catalog_item_is_sound_member(holder)) {
-        const short_name fallback = catalog_item_default_name(holder);
-        struct stat status;
-        bool is_taken = false;
-        TRY(look_up(self->run, fallback.text, &status, &is_taken, error));
-        if (!is_taken) {
-            return move_with_labels(self, name, fallback.text, error);
-        }
+        return displace_member(self, holder, error);
     }
     return set_aside(self, name, error);
 }
@@ -181,7 +228,8 @@ static ckptd_code take_in_files(const namer *self, const char *name, const char 
 typedef struct heir {
     catalog_item *own;
     uint64_t commit;
-    entry_name place; /* where it lies now */
+    entry_name place;   /* where it lies now */
+    bool may_lack_copy; /* a full disk is then a warning */
 } heir;
 
 static bool is_claimed_later(const catalog *list, uint64_t commit, const char *name)
@@ -276,12 +324,17 @@ static ckptd_code give_second_name(const namer *self, const heir *named, ckptd_e
         return CKPTD_OK;
     }
     const inner_path copy = name_in(self->work_path, NAME_SECOND_COPY);
-    if (copy_into_epoch(self, named, error) != CKPTD_OK ||
-        vacate(self, name, false, error) != CKPTD_OK ||
+    const ckptd_code copying = copy_into_epoch(self, named, error);
+    if (copying != CKPTD_OK || vacate(self, name, false, error) != CKPTD_OK ||
         folder_rename(self->run, copy.text, name, error) != CKPTD_OK) {
         ckptd_error ignored;
         folder_remove(self->run, copy.text, &ignored);
-        return error_prefix(error, "copying it to '%s'", name);
+        error_format_prefix(error, "copying step %" PRId64 " to '%s'", meta->step, name);
+        if (copying != CKPTD_ERR_NO_SPACE || !named->may_lack_copy) {
+            return error_code(error);
+        }
+        hooks_warn(self->hooks, LACKS_NAME "%s", error->message);
+        return CKPTD_OK;
     }
     catalog_forget(self->list, name);
     return folder_sync(self->run, error);
@@ -305,7 +358,8 @@ static ckptd_code find_saved(const catalog *list, uint64_t epoch, uint64_t seque
     return CKPTD_OK;
 }
 
-static ckptd_code give_all(const namer *self, uint64_t epoch, uint64_t sequence, ckptd_error *error)
+static ckptd_code give_all(const namer *self, uint64_t epoch, uint64_t sequence, bool is_recovery,
+                           ckptd_error *error)
 {
     const catalog_item *saved = NULL;
     TRY(catalog_ensure(self->run, self->list, error));
@@ -313,7 +367,8 @@ static ckptd_code give_all(const namer *self, uint64_t epoch, uint64_t sequence,
     if (saved == NULL) {
         return CKPTD_OK;
     }
-    heir named = {.commit = saved->commit, .place = name_entry(saved->name)};
+    heir named = {
+        .commit = saved->commit, .place = name_entry(saved->name), .may_lack_copy = is_recovery};
     const folder_item child = {.name = named.place.text, .is_link = saved->is_link};
     TRY(catalog_item_read(self->run, &child, &named.own, error));
     ckptd_code code = CKPTD_OK;
@@ -338,7 +393,7 @@ ckptd_code naming_finish(const namer *self, uint64_t epoch, uint64_t sequence, c
     if (!is_intended) {
         return CKPTD_OK;
     }
-    TRY(give_all(self, epoch, sequence, error));
+    TRY(give_all(self, epoch, sequence, false, error));
     return folder_remove(self->run, intent.text, error);
 }
 
@@ -358,10 +413,9 @@ ckptd_code naming_finish_all(const namer *self, uint64_t epoch, ckptd_error *err
             strncmp(name, FORMAT_1_INTENT_PREFIX, strlen(FORMAT_1_INTENT_PREFIX)) != 0) {
             continue;
         }
-        code = give_all(self, epoch, sequence, error);
-        if (code != CKPTD_OK && !catalog_failure_may_pass(code)) {
-            hooks_warn(self->hooks, "a checkpoint of an earlier job lacks one of its names: %s",
-                       error->message);
+        code = give_all(self, epoch, sequence, true, error);
+        if (code != CKPTD_OK && code != CKPTD_ERR_NO_SPACE && !catalog_failure_may_pass(code)) {
+            hooks_warn(self->hooks, LACKS_NAME "%s", error->message);
             code = CKPTD_OK;
         }
         if (code == CKPTD_OK) {

@@ -37,7 +37,7 @@ else()
   set(effort --rounds=40)
 endif()
 foreach(test failing_calls failing_memory kills power_loss lost_syncs damage without_syncs
-             without_checksums full_disk hung_folder soak ranks power_loss_of_ranks)
+             without_checksums full_disk hung_folder soak names ranks power_loss_of_ranks)
   add_test(NAME faults_${test} COMMAND faults ${test} ${effort})
   set_tests_properties(faults_${test} PROPERTIES LABELS faults TIMEOUT 600)
 endforeach()

@@ -4,16 +4,23 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/util/size.h"
 #include "tests/crash/job.h"
 #include "tests/crash/sandbox.h"
+
+static const struct {
+    const char *text;
+    unsigned flag; /* of the saves that take it */
+} names[] = {{JOB_LABEL, JOB_BEST}, {JOB_NAME, JOB_NAMED}, {JOB_SECOND_NAME, JOB_TWICE}};
 
 /* What a run holds. */
 typedef struct survey {
     int64_t newest;
-    int64_t best;
-    uint64_t commits[MAX_STEPS]; /* by step; 0 if it is not listed */
+    int64_t holders[COUNT_OF(names)]; /* the step that each name leads to, or 0 */
+    uint64_t commits[MAX_STEPS];      /* by step; 0 if it is not listed */
 } survey;
 
 static bool check_whole(const ckptd_info *info)
@@ -35,10 +42,20 @@ static bool note_listed(const ckptd_info *info, survey *seen)
     PASS(check_whole(info));
     EXPECT(info->step < MAX_STEPS && shared->promised.steps[info->step].tried != 0,
            "%s was never saved", info->path);
+    EXPECT(info->membership == CKPTD_MEMBER, "%s is no member of its run", info->path);
+    const bool has_label = info->label_count > 0;
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        if (names[i].flag == JOB_BEST ? has_label
+                                      : strcmp(strrchr(info->path, '/') + 1, names[i].text) == 0) {
+            seen->holders[i] = info->step;
+        }
+    }
+    if (info->duplicate_of != NULL) {
+        return true;
+    }
     EXPECT(info->step > seen->newest, "%s was committed twice, or out of order", info->path);
     seen->newest = info->step;
     seen->commits[info->step] = info->commit;
-    seen->best = info->label_count > 0 ? info->step : seen->best;
     return true;
 }
 
@@ -78,33 +95,59 @@ static bool check_promises(const survey *seen, bool recovered)
     return true;
 }
 
-/* Until recovery, the label may lag behind a checkpoint that was not acknowledged. */
-static bool check_label(const char *run, const survey *seen, bool recovered)
+/* The step that a reader gets by that name, or 0 if nothing has it. */
+static bool follow_name(const char *run, const char *name, int64_t *step)
 {
-    char target[8];
-    EXPECT(seen->best != 0 ||
-               readlink(sandbox_join(run, JOB_LABEL).text, target, sizeof target) < 0,
-           "the label points at nothing");
-    EXPECT(seen->best == 0 || shared->promised.steps[seen->best].is_best,
-           "the label points at step %" PRId64 ", which never had it", seen->best);
-    for (int64_t step = MAX_STEPS - 1; step > seen->best; step--) {
+    const sandbox_path path = sandbox_join(run, name);
+    ckptd_error error;
+    ckptd_reader *reader = NULL;
+    struct stat status;
+    *step = 0;
+    if (job_open_reader(path.text, 0, &reader, &error) == CKPTD_OK) {
+        *step = ckptd_reader_info(reader)->step;
+        ckptd_reader_close(reader);
+    }
+    EXPECT(*step != 0 || lstat(path.text, &status) != 0, "'%s' leads to nothing: %s", name,
+           error.message);
+    return true;
+}
+
+/* Until recovery, a name may be on its way to a checkpoint that was not acknowledged. Only our own
+ * readers find it then. */
+static bool check_name(const char *run, const survey *seen, size_t which, bool recovered)
+{
+    const char *name = names[which].text;
+    const unsigned flag = names[which].flag;
+    int64_t reached = 0;
+    PASS(follow_name(run, name, &reached));
+    EXPECT(reached == 0 || (shared->promised.steps[reached].flags & flag) != 0,
+           "'%s' leads to step %" PRId64 ", which never had it", name, reached);
+    const bool is_under_way = !recovered && shared->promised.steps[seen->newest].durable == 0;
+    const int64_t holder = is_under_way ? reached : seen->holders[which];
+    for (int64_t step = MAX_STEPS - 1; step > holder; step--) {
         const promise *made = &shared->promised.steps[step];
-        if (made->is_best && made->removal_asked != 0) {
-            break; /* it may have taken the label with it */
+        if ((made->flags & flag) == 0) {
+            continue;
+        }
+        if (made->removal_asked != 0 ||
+            (flag != JOB_BEST && seen->commits[step] == 0 && step < seen->newest)) {
+            break; /* it took the name with it */
         }
         const bool owed =
             made->durable != 0 || (recovered && seen->commits[step] != 0 && made->failed == 0);
-        EXPECT(!made->is_best || !owed,
-               "the label is at step %" PRId64 ", and should have moved to %" PRId64, seen->best,
-               step);
+        EXPECT(!owed, "'%s' is at step %" PRId64 ", and should have moved to %" PRId64, name,
+               holder, step);
     }
     return true;
 }
 
 static bool check_contents(const char *run, survey *seen, bool recovered)
 {
-    return take_survey(run, seen) && check_promises(seen, recovered) &&
-           check_label(run, seen, recovered);
+    PASS(take_survey(run, seen) && check_promises(seen, recovered));
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        PASS(check_name(run, seen, i, recovered));
+    }
+    return true;
 }
 
 static bool finds_none(const char *run, const char *pattern)
@@ -120,7 +163,8 @@ static bool finds_none(const char *run, const char *pattern)
 
 bool checker_finds_no_leftovers(const char *run)
 {
-    return finds_none(run, ".pending/*/*/") && finds_none(run, "*/.draft-*");
+    return finds_none(run, ".pending/*/*/") && finds_none(run, "*/.draft-*") &&
+           finds_none(run, "*.stock*");
 }
 
 static bool check_first_recovery(const char *run, survey *seen)

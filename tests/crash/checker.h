@@ -5,7 +5,7 @@
 #include "tests/crash/control.h"
 
 /* Before recovery and after it: everything listed verifies and restores byte for byte; each
- * acknowledged checkpoint that retention keeps is there, once; the label is not behind. Then:
+ * acknowledged checkpoint that retention keeps is there, once; no name or label is behind. Then:
  * nothing is left over, a second recovery changes nothing, and a new save works. */
 bool checker_run(const char *run);
 

@@ -88,7 +88,7 @@ typedef struct promise {
     uint32_t failed;
     uint32_t removal_asked;
     uint32_t removed;
-    bool is_best;
+    unsigned flags; /* of job_save */
 } promise;
 
 typedef struct record {

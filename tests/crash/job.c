@@ -1,5 +1,6 @@
 #include "tests/crash/job.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
@@ -8,8 +9,6 @@
 
 #include "common/util/error.h"
 #include "common/util/size.h"
-
-#define SIDE_NAME "config.json"
 
 enum {
     TENSORS = 5,
@@ -79,11 +78,18 @@ static void make_state(state *made, int64_t step, uint64_t seed)
     snprintf(made->side, sizeof made->side, "{\"seed\": %20" PRIu64 "}\n", seed);
 }
 
+/* A full disk may cost a save that was never acknowledged its names, and recovery then says so. */
 static void count_warning(void *user, const char *message)
 {
     (void)user;
-    (void)message;
     warnings++;
+    const bool lacks_names = strstr(message, "lacks one of its names") != NULL &&
+                             shared->hits > 0 &&
+                             (shared->planned.number == ENOSPC || shared->planned.number == EDQUOT);
+    for (size_t step = 0; lacks_names && step < MAX_STEPS; step++) {
+        promise *made = &shared->promised.steps[step];
+        made->failed = made->durable == 0 ? made->tried : made->failed;
+    }
 }
 
 unsigned job_warnings(void)
@@ -156,15 +162,16 @@ ckptd_code job_save(ckptd *handle, int64_t step, unsigned flags, ckptd_ticket *t
     if ((flags & (JOB_RANK_0 | JOB_RANK_1)) != 0) {
         take_share(&expected, (flags & JOB_RANK_1) != 0);
     }
-    const ckptd_file side_file = {SIDE_NAME, expected.side, SIDE_BYTES};
+    const ckptd_file side_file = {JOB_SIDE_NAME, expected.side, SIDE_BYTES};
     ckptd_save_options options = CKPTD_SAVE_OPTIONS_INIT;
     options.files = &side_file;
     options.file_count = 1;
     options.labels = labels;
     options.label_count = (flags & JOB_BEST) != 0;
     options.memory_only = (flags & JOB_MEMORY_ONLY) != 0;
-    shared->promised.steps[step] =
-        (promise){.tried = control_now(), .is_best = (flags & JOB_BEST) != 0};
+    options.name = (flags & JOB_NAMED) != 0 ? JOB_NAME : NULL;
+    options.second_name = (flags & JOB_TWICE) != 0 ? JOB_SECOND_NAME : NULL;
+    shared->promised.steps[step] = (promise){.tried = control_now(), .flags = flags};
     if ((flags & JOB_DEFERRED) == 0) {
         return ckptd_save(handle, step, expected.tensors, TENSORS, &options, ticket, error);
     }
@@ -201,7 +208,7 @@ static ckptd_code read_once(ckptd_reader *reader, int64_t step, ckptd_error *err
     const ckptd_file *side_file = ckptd_reader_file(reader, 0);
     const bool has_side = side_file != NULL && side_file->size_bytes == SIDE_BYTES;
     if (has_side) {
-        TRY(ckptd_reader_read_file(reader, SIDE_NAME, found.side, error));
+        TRY(ckptd_reader_read_file(reader, JOB_SIDE_NAME, found.side, error));
     }
     make_state(&expected, step, (uint64_t)step);
     if (!has_side || memcmp(found.side, expected.side, SIDE_BYTES) != 0 ||

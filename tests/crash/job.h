@@ -6,12 +6,23 @@
 #include "tests/crash/control.h"
 
 #define JOB_LABEL "best"
+#define JOB_NAME "last"
+#define JOB_SECOND_NAME "copy"
+#define JOB_SIDE_NAME "seed.txt"
 
 enum { JOB_KEEP_LAST = 2, JOB_TIMEOUT_MS = 30000, JOB_RANKS = 2 };
 
 /* Flags of a save. With a rank, only its share of the state is saved. A deferred save is fenced
  * at once, and its tensors are then overwritten. */
-enum { JOB_BEST = 1, JOB_MEMORY_ONLY = 2, JOB_RANK_0 = 4, JOB_RANK_1 = 8, JOB_DEFERRED = 16 };
+enum {
+    JOB_BEST = 1,
+    JOB_MEMORY_ONLY = 2,
+    JOB_RANK_0 = 4,
+    JOB_RANK_1 = 8,
+    JOB_DEFERRED = 16,
+    JOB_NAMED = 32,
+    JOB_TWICE = 64
+};
 
 /* A state is a few KiB, but about 10 MiB at the steps that end in 9. */
 bool job_is_large(int64_t step);

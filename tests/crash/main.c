@@ -18,6 +18,7 @@ static const struct {
     {"failing_memory", test_failing_memory, false},
     {"kills", test_kills, false},
     {"power_loss", test_power_loss, false},
+    {"names", test_names, false},
     {"ranks", test_ranks, false},
     {"power_loss_of_ranks", test_power_loss_of_ranks, false},
     {"lost_syncs", test_lost_syncs, false},

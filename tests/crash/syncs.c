@@ -12,7 +12,11 @@ static const sync_role roles[SYNC_KIND_COUNT] = {
     [SYNC_SAVE_BEFORE_INDEX] = {"the save's folder before the index is named", true},
     [SYNC_SAVE_BEFORE_MANIFEST] = {"the save's folder before the manifest is named", true},
     [SYNC_SAVE_BEFORE_COMMIT] = {"the save's folder before the commit", false},
-    [SYNC_LABEL_DRAFTS] = {"the labels' drafts", false},
+    [SYNC_RUN_ID] = {"the run's id", false},
+    [SYNC_SECOND_COPY] = {"the copy for a second name", false},
+    [SYNC_INTENT] = {"an intent", false},
+    [SYNC_RUN_AFTER_ID] = {"the run after its id is stored", true},
+    [SYNC_RUN_AFTER_NAME] = {"the run after a folder changes its name", false},
     [SYNC_RUN_AFTER_COMMIT] = {"the run after a commit", false},
     [SYNC_RUN_AFTER_LABEL] = {"the run after a label moves", false},
     [SYNC_RUN_AFTER_UNLABEL] = {"the run after a label goes", false},
@@ -63,6 +67,12 @@ static sync_kind classify_run(const trace *log, uint32_t at)
         return SYNC_RUN_IN_RECOVERY;
     }
     const bool is_label = creation_of(log, before->node)->kind == EVENT_LINK;
+    if (names(before, NAME_RUN_ID)) {
+        return SYNC_RUN_AFTER_ID;
+    }
+    if (before->from == sync->node && before->folder == sync->node) {
+        return SYNC_RUN_AFTER_NAME;
+    }
     if (before->folder == sync->node) {
         return is_label ? SYNC_RUN_AFTER_LABEL : SYNC_RUN_AFTER_COMMIT;
     }
@@ -76,6 +86,13 @@ sync_kind syncs_classify(const trace *log, uint32_t at)
     }
     const event *made = creation_of(log, log->events[at].node);
     const event *next = rename_near(log, at, 1);
+    if (names(made, "second") ||
+        (made->folder != 0 && names(creation_of(log, made->folder), "second"))) {
+        return SYNC_SECOND_COPY;
+    }
+    if (made->kind == EVENT_FILE && names(next, NAME_RUN_ID)) {
+        return SYNC_RUN_ID;
+    }
     if (made->kind == EVENT_FILE && names(made, ".draft-")) {
         return names(next, NAME_MANIFEST) ? SYNC_MANIFEST : SYNC_INDEX;
     }
@@ -89,7 +106,7 @@ sync_kind syncs_classify(const trace *log, uint32_t at)
         return SYNC_NEW_EPOCH;
     }
     if (names(creation_of(log, made->folder), NAME_PENDING)) {
-        return SYNC_LABEL_DRAFTS;
+        return SYNC_INTENT;
     }
     return names(next, ".jsonl")        ? SYNC_SAVE_BEFORE_INDEX
            : names(next, NAME_MANIFEST) ? SYNC_SAVE_BEFORE_MANIFEST

@@ -171,6 +171,30 @@ bool test_kills(void)
     return run_sweeps(all, COUNT_OF(all)) && sweep_windows(&windows);
 }
 
+/* Names that change hands: in the daemon, and in a recovery that has all of that left to do. */
+bool test_names(void)
+{
+    static const sweep all[] = {
+        {{"EIO once", CALL_STORAGE, EFFECT_FAIL, EIO, false, 0}, 7, 5},
+        {{"ENOSPC for good", CALL_SPACE, EFFECT_FAIL, ENOSPC, true, 0}, 5, 3},
+        {{"no memory once", CALL_MEMORY, EFFECT_FAIL, ENOMEM, false, 0}, 97, 61},
+        {{"killed", CALL_SPACE, EFFECT_KILL, 0, false, 0}, 1, 1},
+        {{"killed with the trainer", CALL_SPACE, EFFECT_KILL_BOTH, 0, false, 0}, 2, 0},
+    };
+    static history training;
+    PASS(history_record(&training, workload_train_named));
+    const scene recovery = {"recovery, with names", SIDE_CLIENT, workload_resume, &training,
+                            WRECK_BEFORE_SYNC};
+    for (size_t i = 0; i < COUNT_OF(all); i++) {
+        uint64_t cases = 0;
+        PASS(sweep_daemon(&all[i], "daemon, with names", workload_train_named));
+        PASS(all[i].client_stride == 0 ||
+             (run_scene(&recovery, &all[i].planned, all[i].client_stride, &cases) &&
+              report(&all[i].planned, recovery.name, cases)));
+    }
+    return true;
+}
+
 /* The calls of both daemons are counted together, in whatever order they come. */
 bool test_ranks(void)
 {

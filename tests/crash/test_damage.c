@@ -172,7 +172,7 @@ bool test_without_checksums(void)
         const char *files;
     } mutants[] = {{CHECKSUM_TRAILER, "manifest.json"},
                    {CHECKSUM_CHUNK, "*.pack"},
-                   {CHECKSUM_SIDE, "config.json"}};
+                   {CHECKSUM_SIDE, JOB_SIDE_NAME}};
     PASS(save_steps(SANDBOX_RUN, OLDER));
     for (size_t i = 0; i < sizeof mutants / sizeof *mutants; i++) {
         shared->ignored = mutants[i].ignored;

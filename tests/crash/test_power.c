@@ -14,8 +14,10 @@
 
 enum { USUAL_SEEDS = 2, FULL_SEEDS = 16, MAX_SEEN = 1 << 16, AFTERMATH_EVENTS = 55 };
 
-/* Training, and then a recovery from each wreck of it. */
-static history lives[1 + WRECK_COUNT];
+enum { LIVES_EACH = 1 + WRECK_COUNT };
+
+/* Training, and then a recovery from each wreck of it. Then the same with names. */
+static history lives[2 * LIVES_EACH];
 
 static struct {
     uint64_t hashes[MAX_SEEN];
@@ -86,14 +88,19 @@ static bool has_links(const history *past)
     return true;
 }
 
-static bool record_lives(void)
+static bool record_with_wrecks(history *made, bool (*life)(void))
 {
-    PASS(history_record(&lives[0], workload_train) && has_links(&lives[0]));
+    PASS(sandbox_reset() && history_record(made, life) && has_links(made));
     for (wreck moment = 0; moment < WRECK_COUNT; moment++) {
-        PASS(history_wreck(&lives[0], moment) &&
-             history_record(&lives[1 + moment], workload_resume));
+        PASS(history_wreck(made, moment) && history_record(&made[1 + moment], workload_resume));
     }
     return true;
+}
+
+static bool record_lives(void)
+{
+    return record_with_wrecks(lives, workload_train) &&
+           record_with_wrecks(&lives[LIVES_EACH], workload_train_named);
 }
 
 bool test_power_loss(void)
@@ -188,9 +195,10 @@ static bool survives_without(const history *past, sync_kind kind, unsigned *omit
 static bool is_missed(sync_kind kind, unsigned *omitted)
 {
     seen.count = 0;
-    const bool recovery_only = kind == SYNC_RUN_IN_RECOVERY;
-    for (size_t i = recovery_only; i < (recovery_only ? COUNT_OF(lives) : 1); i++) {
-        if (!survives_without(&lives[i], kind, omitted)) {
+    for (size_t i = 0; i < COUNT_OF(lives); i++) {
+        const bool is_recovery = i % LIVES_EACH != 0;
+        if (is_recovery == (kind == SYNC_RUN_IN_RECOVERY) &&
+            !survives_without(&lives[i], kind, omitted)) {
             return true;
         }
     }

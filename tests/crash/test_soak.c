@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/util/clock.h"
+#include "common/util/size.h"
 #include "tests/crash/checker.h"
 #include "tests/crash/job.h"
 #include "tests/crash/sandbox.h"
@@ -19,8 +20,9 @@ static target victim;
 
 static bool take_step(ckptd *handle, int64_t step)
 {
-    static const unsigned kinds[] = {0, 0, JOB_BEST, JOB_MEMORY_ONLY, JOB_MEMORY_ONLY};
-    const unsigned flags = job_is_large(step) ? 0 : kinds[random_next(&seed) % 5];
+    static const unsigned kinds[] = {0,        JOB_NAMED,       JOB_NAMED | JOB_TWICE,
+                                     JOB_BEST, JOB_MEMORY_ONLY, JOB_MEMORY_ONLY};
+    const unsigned flags = job_is_large(step) ? 0 : kinds[random_next(&seed) % COUNT_OF(kinds)];
     const unsigned deferred = random_next(&seed) % 2 == 0 ? JOB_DEFERRED : 0;
     ckptd_error error;
     ckptd_ticket ticket = 0;

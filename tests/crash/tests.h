@@ -20,6 +20,7 @@ bool test_failing_calls(void);
 bool test_failing_memory(void);
 bool test_kills(void);
 bool test_power_loss(void);
+bool test_names(void);
 bool test_ranks(void);
 bool test_power_loss_of_ranks(void);
 bool test_lost_syncs(void);

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "common/util/error.h"
+#include "common/util/size.h"
 #include "tests/crash/job.h"
 #include "tests/crash/sandbox.h"
 
@@ -148,6 +149,24 @@ bool workload_train(void)
     return save(&self, 4, JOB_MEMORY_ONLY) && save(&self, 5, JOB_MEMORY_ONLY) && close_on(&self, 5);
 }
 
+bool workload_train_named(void)
+{
+    static const unsigned flags[] = {0, JOB_NAMED | JOB_TWICE, JOB_NAMED | JOB_BEST,
+                                     JOB_NAMED | JOB_TWICE, JOB_NAMED | JOB_BEST};
+    trainer self = {0};
+    PASS(open_run(&self));
+    if (self.handle == NULL) {
+        return true;
+    }
+    for (int64_t step = 1; step < (int64_t)COUNT_OF(flags); step++) {
+        if (is_beaten(&self)) {
+            return save_once_healed(&self, step);
+        }
+        PASS(save(&self, step, flags[step]) && await(&self, step));
+    }
+    return close_on(&self, 0);
+}
+
 bool workload_train_in_windows(void)
 {
     trainer self = {0};
@@ -171,14 +190,15 @@ bool workload_defer(void)
 }
 
 /* A rank may fail for want of the other's part, if that one knows the cause. Rank 1 is asked first,
- * since its word must hold whatever rank 0's daemon has yet to do, but for the label. */
+ * since its word must hold whatever rank 0's daemon has yet to do, but for the names. */
 static bool await_ranks(trainer *ranks, int64_t step)
 {
     ckptd_error second;
     ckptd_error first;
     promise *made = &shared->promised.steps[step];
     second.code = ckptd_wait(ranks[1].handle, ranks[1].tickets[step], &second);
-    const uint32_t told = second.code == CKPTD_OK && !made->is_best ? control_now() : 0;
+    const uint32_t told =
+        second.code == CKPTD_OK && (made->flags & (JOB_BEST | JOB_NAMED)) == 0 ? control_now() : 0;
     made->durable = told;
     first.code = job_wait(ranks[0].handle, step, ranks[0].tickets[step], &first);
     made->durable = told != 0 ? told : made->durable;
@@ -195,11 +215,13 @@ bool workload_train_ranks(void)
     ckptd_error error;
     EXPECT(job_open_ranks(SANDBOX_RUN, handles, &error) == CKPTD_OK, "opening: %s", error.message);
     trainer ranks[] = {{.handle = handles[0]}, {.handle = handles[1]}};
-    return save(&ranks[0], 1, JOB_BEST | JOB_RANK_0) && save(&ranks[1], 1, JOB_BEST | JOB_RANK_1) &&
+    const unsigned first = JOB_BEST | JOB_NAMED;
+    return save(&ranks[0], 1, first | JOB_RANK_0) && save(&ranks[1], 1, first | JOB_RANK_1) &&
            save(&ranks[1], 2, JOB_RANK_1) && save(&ranks[0], 2, JOB_RANK_0) &&
-           await_ranks(ranks, 1) && await_ranks(ranks, 2) && save(&ranks[0], 3, JOB_RANK_0) &&
-           save(&ranks[1], 3, JOB_RANK_1) && await_ranks(ranks, 3) && close_on(&ranks[1], 0) &&
-           close_on(&ranks[0], 0);
+           await_ranks(ranks, 1) && await_ranks(ranks, 2) &&
+           save(&ranks[0], 3, JOB_NAMED | JOB_RANK_0) &&
+           save(&ranks[1], 3, JOB_NAMED | JOB_RANK_1) && await_ranks(ranks, 3) &&
+           close_on(&ranks[1], 0) && close_on(&ranks[0], 0);
 }
 
 /* No fault of the reader's own may make it pass a checkpoint over. */

@@ -12,13 +12,16 @@
  * memory, of which the second is written out at close. */
 bool workload_train(void);
 
+/* Saves that take a name, a second name and a label from one another. */
+bool workload_train_named(void);
+
 /* One save, and then one too large for a daemon with CKPTD_MEMORY=1M. */
 bool workload_train_in_windows(void);
 
 /* A save with deferred tensors, which alone meets the fault, and one more after it. */
 bool workload_defer(void);
 
-/* Two ranks save two steps, of which the first has the label. */
+/* Two ranks save three steps. The first has the label, and two have one name. */
 bool workload_train_ranks(void);
 
 /* Opens the run, which recovers it; then restores and verifies the latest checkpoint. */
