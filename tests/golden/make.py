@@ -1,6 +1,6 @@
 """Writes the golden runs that no folder has, with the installed ckptd, and lists their hashes.
 
-    python tests/golden/make.py tests/golden/unreleased PATH_OF_GOLDEN_WRITER [RUN...]
+    python tests/golden/make.py tests/golden/format-2 PATH_OF_GOLDEN_WRITER [RUN...]
 
 A run that exists is never written again: it stands for the files that users already have.
 """
@@ -56,6 +56,17 @@ def make_history(run):
         ckpt.save(3, {"w": golden.ramp(2, start=3)})
     save(run, {"w": golden.ramp(2, start=4)})
     shutil.rmtree(damaged)
+
+
+def make_names(run):
+    """The first loses its name to the third, which has two, and the second is renamed."""
+    from ckptd._api.adapter_api import AdapterCheckpointer
+
+    with AdapterCheckpointer(run) as ckpt:
+        ckpt.save(1, {"w": golden.ramp(2, start=1)}, name="last", labels="best").wait()
+        ckpt.save(2, {"w": golden.ramp(2, start=2)}, name="checkpoint-2").wait()
+        ckpt.save_named(3, {"w": golden.ramp(2, start=3)}, "checkpoint-3", second_name="last")
+    os.rename(f"{run}/checkpoint-2", f"{run}/renamed")
 
 
 class Bare:
@@ -276,8 +287,10 @@ def makers(writer):
 
 
 def publish(run, folder):
-    """Leaves out the run's hidden files, since its lock names the host."""
-    shutil.copytree(run, folder / run, symlinks=True, ignore=shutil.ignore_patterns(".*"))
+    """Leaves out the run's locks, since they name the host."""
+    shutil.copytree(
+        run, folder / run, symlinks=True, ignore=shutil.ignore_patterns(".lock", ".pending")
+    )
     with folder.with_suffix(".sha256").open("a") as hashes:
         for path in sorted((folder / run).rglob("*")):
             if path.is_file() and not path.parent.is_symlink():

@@ -15,7 +15,7 @@ import golden_values as golden
 import numpy as np
 import pytest
 import torch
-from golden_support import GOLDEN, UNRELEASED
+from golden_support import FORMAT_2, GOLDEN
 from omegaconf import DictConfig, OmegaConf
 from python_support import assert_same
 
@@ -26,7 +26,7 @@ from ckptd._state import arrays, tree, value_types
 ROOT = Path(__file__).parents[2]
 HASHES = dict(
     line.split()[::-1]
-    for folder in (GOLDEN, UNRELEASED)
+    for folder in (GOLDEN, FORMAT_2)
     for line in folder.with_suffix(".sha256").read_text().splitlines()
 )
 RUNS = sorted({"/".join(name.split("/")[:2]) for name in HASHES})
@@ -59,7 +59,7 @@ def restore(name, state, run):
 def test_no_file_has_changed():
     found = {
         str(path.relative_to(GOLDEN.parent)): hashlib.sha256(path.read_bytes()).hexdigest()
-        for path in (*GOLDEN.rglob("*"), *UNRELEASED.rglob("*"))
+        for path in (*GOLDEN.rglob("*"), *FORMAT_2.rglob("*"))
         if path.is_file() and not path.parent.is_symlink()
     }
     assert found == HASHES
@@ -219,7 +219,7 @@ def test_every_kind_of_value():
 def test_strides_views_and_further_kinds_of_value(run):
     import jax
 
-    loaded, expected = ckptd.load(UNRELEASED / "more-values"), golden.more_values()
+    loaded, expected = ckptd.load(FORMAT_2 / "more-values"), golden.more_values()
     assert_same(loaded["views"], expected["views"])
     assert loaded["views"][1].data_ptr() == loaded["views"][0][6:].data_ptr()
     assert_same(loaded["channels_last"], expected["channels_last"])
@@ -234,7 +234,7 @@ def test_strides_views_and_further_kinds_of_value(run):
     assert loaded["pytree"]["w"].tolist() == [0, 1, 2]
 
     state = {"partial": functools.partial(math.log, 1), "trainable": None}
-    shutil.copytree(UNRELEASED / "more-values", run)
+    shutil.copytree(FORMAT_2 / "more-values", run)
     with ckptd.Checkpointer(run, timeout=30) as ckpt:
         with pytest.raises(ckptd.MismatchError, match=r"0\.weight': it was frozen"):
             ckpt.restore(state | {"trainable": ckptd.Trainable(golden.frozen_base(start=1))})
@@ -245,12 +245,29 @@ def test_strides_views_and_further_kinds_of_value(run):
 
 @pytest.mark.parametrize("rank", [0, 1, 2, 3])
 def test_several_shards_on_a_rank_and_several_sets_of_ranks(rank):
-    loaded = ckptd.load(UNRELEASED / "more-ranks", rank=rank)
+    loaded = ckptd.load(FORMAT_2 / "more-ranks", rank=rank)
     assert_same(loaded.pop("own")["local"], golden.ramp(1, 2, start=rank))
     whole = {"strided": golden.ramp(8, 2), "sets": golden.ramp(2, start=rank // 2)}
     assert_same(loaded, whole | {"replica": golden.ramp(3)})
-    features = manifest(UNRELEASED / "more-ranks/000001-step-1")["features"]
+    features = manifest(FORMAT_2 / "more-ranks/000001-step-1")["features"]
     assert features == ["several_shards", "shard_sets"]
+
+
+def test_names_members_and_a_second_name():
+    run = FORMAT_2 / "names"
+    listed = [
+        (Path(each.path).name, each.commit, each.step, each.membership, each.labels)
+        for each in ckptd.checkpoints(run)
+    ]
+    assert listed == [
+        ("000001-step-1", 1, 1, "member", ("best",)),
+        ("renamed", 2, 2, "renamed", ()),
+        ("checkpoint-3", 3, 3, "member", ()),
+    ]
+    for name, step in (("", 3), ("best", 1), ("renamed", 2), ("last", 3)):
+        assert_same(ckptd.load(run / name), {"w": golden.ramp(2, start=step)})
+    root = manifest(run / "last")
+    assert (root["version"], root["run"]["id"]) == (2, json.loads((run / ".run").read_text())["id"])
 
 
 def tagged_nodes(node):
@@ -270,7 +287,7 @@ def tagged_nodes(node):
 def test_no_tag_or_kind_lacks_a_golden_value():
     """For a new one, add a run to make.py that holds it, and look in that run too."""
     found = []
-    for run in (GOLDEN / "values", UNRELEASED / "more-values", UNRELEASED / "more-ranks"):
+    for run in (GOLDEN / "values", FORMAT_2 / "more-values", FORMAT_2 / "more-ranks"):
         folder, lines = index(run)
         (line,) = (line for line in lines if line.get("tensor") == "%structure")
         found += tagged_nodes(json.loads(stored_chunk(folder, line)[1:])["root"])

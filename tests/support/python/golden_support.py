@@ -3,4 +3,4 @@
 from pathlib import Path
 
 GOLDEN = Path(__file__).parents[2] / "golden/format-1"
-UNRELEASED = GOLDEN.with_name("unreleased")
+FORMAT_2 = GOLDEN.with_name("format-2")
