@@ -17,6 +17,8 @@ TABLES = (
         "commit_s": "commit",
         "plan_s": "restore planning",
         "status_s": "status",
+        "ls_s": "ls",
+        "pruned_s": "durable and pruned",
     },
     {"step_s": "step without a save", "turn_steps": "steps in a turn"},
     {
@@ -34,10 +36,7 @@ TABLES = (
         "daemon_cpu_s": "daemon CPU",
         "trainer_extra_bytes": "trainer's extra",
         "daemon_peak_bytes": "daemon's own",
-        "peak_bytes": "peak until it returns",
-        "early_slot_bytes": "slots at its return",
-        "slot_bytes": "slots once warm",
-        "settled_bytes": "all once warm",
+        "peak_bytes": "peak",
     },
 )
 GROWTH = {"stall_s": "steady stall", "durable_s": "durable", "restore_s": "warm restore"}

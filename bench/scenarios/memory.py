@@ -64,27 +64,23 @@ def save(root: Path, scale: float) -> list[int]:
 
 
 def restore(root: Path, scale: float, checksums: list[int]) -> Scenario:
-    """The peak is the kernel's high-water mark, so that no spike is missed. That makes it an upper
-    bound: it includes as much of the slots as was warmed before the mark could be read."""
+    """The peak is the kernel's high-water mark, so that no spike is missed."""
     state = trainer(scale, seed=1)
     _give_back_free_memory()
     system.reset_peak_memory()
-    resting_bytes, shared_bytes = _own_bytes("VmRSS"), _own_bytes("RssShmem")
+    resting_bytes = _own_bytes("VmRSS")
     with ckptd.Checkpointer(root / "run") as checkpointer:
         checkpointer.restore(state)
-        figures = {"peak_bytes": _own_bytes("VmHWM") - resting_bytes}
-        figures["early_slot_bytes"] = _own_bytes("RssShmem") - shared_bytes
         system.wait_until_idle([os.getpid()])
-        figures["slot_bytes"] = _own_bytes("RssShmem") - shared_bytes
-        figures["settled_bytes"] = _own_bytes("VmRSS") - resting_bytes
+        peak_bytes = _own_bytes("VmHWM") - resting_bytes
     if checksums_of(state) != checksums:
         raise BenchError("ckptd restored the module or its optimizer wrongly")
 
     size = f"{sum(tensor.nbytes for tensor in tensors_of(state)) / 1e9:.2f} GB"
-    peak_mib = figures["peak_bytes"] / MIB
+    peak_mib = peak_bytes / MIB
     return Scenario(
         f"Extra resident memory to restore {size} into a module and an AdamW that has state.\n"
-        "As it ends, it starts to warm the slots for later saves. The page cache is left out.",
-        {"ckptd": {figure: [value] for figure, value in figures.items()}},
+        "The page cache is left out.",
+        {"ckptd": {"peak_bytes": [peak_bytes]}},
         [target(f"peak extra MiB to restore {size}", peak_mib, LIMIT_MIB, strict=True)],
     )
