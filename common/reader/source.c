@@ -41,31 +41,28 @@ static ckptd_code removed_meanwhile(const folder *opened, ckptd_error *error)
                      opened->path);
 }
 
-/* Opens `top` if the path is a name or a label that is on its way to a checkpoint. Returns whether
- * the path lies in a run. */
-static bool open_heir(const char *path, folder *top)
+/* Opens the checkpoint that a name or a label is on its way to, and otherwise the path itself. */
+static ckptd_code open_top(const char *path, folder *top, bool *is_in_run, ckptd_error *error)
 {
     char parent[PATH_MAX];
     char name[PATH_MAX];
     snprintf(parent, sizeof parent, "%s", path);
     snprintf(name, sizeof name, "%s", path);
-    folder run;
-    ckptd_error ignored;
-    if (folder_open(dirname(parent), &run, &ignored) != CKPTD_OK) {
-        return false;
-    }
-    const bool is_in_run = holds(&run, NAME_PENDING);
+    folder run = FOLDER_CLOSED;
     catalog list = {0};
-    if (is_in_run && naming_is_under_way(&run) &&
+    const catalog_item *heir = NULL;
+    ckptd_error ignored;
+    *is_in_run =
+        folder_open(dirname(parent), &run, &ignored) == CKPTD_OK && holds(&run, NAME_PENDING);
+    if (*is_in_run && naming_is_under_way(&run) &&
         catalog_refresh(&run, &list, &ignored) == CKPTD_OK) {
-        const catalog_item *heir = naming_find_heir(&run, &list, basename(name));
-        if (heir != NULL) {
-            folder_open_in(&run, heir->name, top, &ignored);
-        }
+        heir = naming_find_heir(&run, &list, basename(name));
     }
+    const ckptd_code code =
+        heir != NULL ? folder_follow(&run, heir->name, top, error) : folder_open(path, top, error);
     catalog_free(&list);
     folder_close(&run);
-    return is_in_run;
+    return code;
 }
 
 /* A run may hold a manifest.json of the user's own, so that is the last sign to go by. */
@@ -106,11 +103,8 @@ static ckptd_code follow_path(source *opened, ckptd_error *error)
 {
     for (int openings = 1;; openings++) {
         source_close(opened);
-        const bool is_in_run = open_heir(opened->asked, &opened->top);
-        ckptd_code code = CKPTD_OK;
-        if (opened->top.fd < 0) {
-            code = folder_open(opened->asked, &opened->top, error);
-        }
+        bool is_in_run = false;
+        ckptd_code code = open_top(opened->asked, &opened->top, &is_in_run, error);
         if (code == CKPTD_OK) {
             code = read_top(opened, error);
         }

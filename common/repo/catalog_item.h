@@ -34,6 +34,7 @@ typedef struct catalog_item {
     bool is_stale;
     bool is_listed;
     uint64_t whole_at; /* the round of retention that last found it whole, or 0 */
+    bool is_damaged;   /* by the run's records, as of the last damage_review */
 
     char name[];
 } catalog_item;

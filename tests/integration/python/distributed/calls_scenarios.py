@@ -99,6 +99,22 @@ def damaged(folder):
     return results
 
 
+def read_only(folder):
+    """The ranks read a run that they have open, by its name and after damage to one part."""
+    run, results = folder / "read_only", {}
+    results["nothing"] = outcome(ckptd.restore, run, _state(0))
+    with ckptd.Checkpointer(run, timeout=60) as ckpt:
+        results["empty"] = outcome(ckptd.restore, run, _state(0))
+        for step in (1, 2):
+            ckpt.save(step, _state(step), name=f"a-step-{step}", labels="best").wait()
+            results[step] = ckptd.restore(run / "best", state := _state(0)), _step_in(state)
+        if dist.get_rank() == 0:
+            _flip(run, 2, 3)
+        results["run"] = outcome(ckptd.restore, run, state := _state(0)), _step_in(state)
+        results["label"] = outcome(ckptd.restore, run / "best", _state(0))
+    return results
+
+
 def raising(folder):
     """One rank leaves by an exception while the others are elsewhere."""
 
@@ -172,6 +188,6 @@ def dying(folder):
 
 
 SCENARIOS = (
-    *(uneven_saves, absent_rank, refusals, unshared, damaged),
+    *(uneven_saves, absent_rank, refusals, unshared, damaged, read_only),
     *(raising, signalled, stale_daemon, dying),
 )

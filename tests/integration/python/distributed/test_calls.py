@@ -79,6 +79,15 @@ def test_damage_to_one_part_takes_all_ranks_back_together(four_ranks):
         assert_raised(rank[1][0], ckptd.DamagedError, "every checkpoint", "partly overwritten")
 
 
+def test_all_ranks_restore_together_without_a_checkpointer(four_ranks):
+    for rank in four_ranks.results("read_only"):
+        assert_raised(rank["nothing"], ckptd.NotFoundError, "read_only")
+        assert_raised(rank["empty"], ckptd.EmptyError, "nothing was saved")
+        assert (rank[1], rank[2]) == ((1, 1), (2, 2))
+        assert (rank["run"][0].value, rank["run"][1]) == (1, 1), rank["run"]
+        assert_raised(rank["label"], ckptd.DamagedError, "rank-00003")
+
+
 def test_leaving_on_an_exception_waits_for_no_rank_and_keeps_the_save(four_ranks, folder):
     assert [result.error for result in four_ranks.results("raising")] == [
         None,
