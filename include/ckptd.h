@@ -361,6 +361,14 @@ typedef struct ckptd_removal {
     /* Leave what is called `label` now. Remove the checkpoints that have lost that name or label to
      * a later one, unless a link keeps them. */
     uint64_t displaced;
+    /* For a framework that rotates by name, on a handle without keep_ options. Only the name goes:
+     * a label is removed, and a folder moves to its default name. Then this job's checkpoints that
+     * have default names are pruned by the next two, with a keep_last of at least 1. Those that
+     * still have a name or a link count, and stay. `displaced` skips the first step.
+     * `with_checkpoint` also takes a folder that was copied in, or is of another lineage. */
+    uint64_t releases;
+    uint64_t keep_last;
+    uint64_t keep_every;
 } ckptd_removal;
 
 #define CKPTD_REMOVAL_INIT CKPTD_SIZED_(ckptd_removal)

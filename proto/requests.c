@@ -260,6 +260,9 @@ static void encode_remove(const remove_request *asked, json_out *out)
         if (asked->displaced) {
             json_add_flag(out, out->root, "displaced", true);
         }
+        if (asked->releases) {
+            json_add_flag(out, out->root, "releases", true);
+        }
     } else {
         json_add_count(out, out->root, "step", (uint64_t)asked->step);
     }
@@ -273,6 +276,7 @@ static ckptd_code decode_remove(json_in *in, const cJSON *json, arena *memory,
     asked->lineage = json_count(in, json, "lineage");
     asked->with_checkpoint = json_flag(in, json, "with_checkpoint");
     asked->displaced = json_flag(in, json, "displaced");
+    asked->releases = json_flag(in, json, "releases") && json_find(json, "label") != NULL;
     TRY(meta_read_policy(in, json, memory, &asked->retention));
     if (json_find(json, "label") == NULL) {
         asked->step = (int64_t)json_count(in, json, "step");

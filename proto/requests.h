@@ -86,8 +86,9 @@ typedef struct remove_request {
     uint64_t lineage;
     retention_policy retention;
     const char *label;    /* NULL to remove `step` */
-    bool with_checkpoint; /* these two only with a label */
+    bool with_checkpoint; /* these three only with a label */
     bool displaced;
+    bool releases;
     int64_t step;
 } remove_request;
 

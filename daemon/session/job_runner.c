@@ -22,7 +22,7 @@
 
 #include "common/fs/lockfile.h"
 #include "common/repo/missing_ranks.h"
-#include "common/repo/removal.h"
+#include "common/repo/release.h"
 #include "common/repo/rendezvous.h"
 #include "common/repo/retention.h"
 #include "common/repo/trash.h"
@@ -350,7 +350,11 @@ static ckptd_code apply_removal(job_runner *self, job *work, ckptd_error *error)
     what.policy.damaged_epoch = self->id.epoch;
     const ckptd_hooks hooks = hooks_of(work);
     const short_name path = epoch_path(self);
-    return removal_apply(&(namer){&self->run, &self->list, path.text, &hooks}, &what, error);
+    const namer writer = {&self->run, &self->list, path.text, &hooks};
+    if (asked->releases) {
+        return release_apply(&writer, &what, error);
+    }
+    return removal_apply(&writer, &what, error);
 }
 
 static bool is_fenced(const job_runner *self)

@@ -4,6 +4,12 @@
 
 static ckptd_code check_removal(const ckptd_removal *asked, ckptd_error *error)
 {
+    if (asked->releases != 0 && asked->label == NULL) {
+        return error_set(error, CKPTD_ERR_INVALID, "`releases` needs a name in `label`");
+    }
+    TRY(meta_check_policy(
+        &(retention_policy){.keep_last = asked->keep_last, .keep_every = asked->keep_every},
+        error));
     if (asked->label != NULL) {
         return meta_check_label(asked->label, error);
     }
@@ -14,7 +20,7 @@ static ckptd_code check_removal(const ckptd_removal *asked, ckptd_error *error)
 static void encode_request(const ckptd *handle, const ckptd_removal *asked, pending_save *removal)
 {
     const pending_save *oldest = ledger_oldest(&handle->saves);
-    const request_message request = {
+    request_message request = {
         .op = REQUEST_REMOVE,
         .remove = {.sequence = removal->sequence,
                    .needs_from = oldest != NULL ? oldest->sequence : removal->sequence,
@@ -24,7 +30,14 @@ static void encode_request(const ckptd *handle, const ckptd_removal *asked, pend
                    .label = asked->label,
                    .with_checkpoint = asked->with_checkpoint != 0,
                    .displaced = asked->displaced != 0,
+                   .releases = asked->releases != 0,
                    .step = asked->step}};
+    if (request.remove.releases) {
+        /* A job that has neither saved nor restored has no lineage to prune. */
+        request.remove.lineage = handle->history.lineage;
+        request.remove.retention.keep_last = size_max(asked->keep_last, 1);
+        request.remove.retention.keep_every = asked->keep_every;
+    }
     request_encode(&request, &removal->message);
 }
 

@@ -80,11 +80,10 @@ bool options_for_read(PyObject *given, ckptd_read_options *options)
 bool options_for_removal(PyObject *given, ckptd_removal *options)
 {
     static const field fields[] = {
-        {TEXT(ckptd_removal, label)},
-        {NUMBER(ckptd_removal, with_checkpoint)},
-        {NUMBER(ckptd_removal, step)},
-        {NUMBER(ckptd_removal, displaced)},
-        {NULL, 0, 0},
+        {TEXT(ckptd_removal, label)},        {NUMBER(ckptd_removal, with_checkpoint)},
+        {NUMBER(ckptd_removal, step)},       {NUMBER(ckptd_removal, displaced)},
+        {NUMBER(ckptd_removal, releases)},   {NUMBER(ckptd_removal, keep_last)},
+        {NUMBER(ckptd_removal, keep_every)}, {NULL, 0, 0},
     };
     *options = CKPTD_REMOVAL_INIT;
     return fill(given, fields, options);

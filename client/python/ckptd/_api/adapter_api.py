@@ -56,6 +56,21 @@ class AdapterCheckpointer(Checkpointer):
         removal = validation.removal(name, False) | {"displaced": True}
         return Ticket(self, self._run.exclusive(lambda: self._run.remove(removal)), None)
 
+    def release(
+        self,
+        name: str,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        *,
+        displaced: bool = False,
+        with_checkpoint: bool = False,
+    ) -> Ticket:
+        """Queue a removal with the library's `releases`: the name goes, and retention the rest."""
+        removal = validation.removal(name, with_checkpoint)
+        removal |= validation.retention(keep_last, keep_every, None)
+        removal |= {"releases": True, "displaced": displaced}
+        return Ticket(self, self._run.exclusive(lambda: self._run.remove(removal)), None)
+
     def continue_from(self, commit: int, was_latest: bool) -> None:
         """Join the lineage of a checkpoint that was loaded, as `restore` would have."""
         # Newer ones than the latest were damaged, and must not count towards keep_last.
