@@ -504,6 +504,9 @@ typedef struct ckptd_info {
     const char *second_name;
     const char *const *saved_labels; /* that its save set; they may have moved since */
     size_t saved_label_count;
+    /* In the listing of a run, a restore takes this one, unless it finds damage past the manifest.
+     */
+    uint64_t is_latest;
 } ckptd_info;
 
 typedef struct ckptd_listing ckptd_listing;
@@ -535,6 +538,82 @@ typedef struct ckptd_prune_options {
  * needs no daemon, and is safe beside a job that writes the run. `removed` may be NULL. */
 CKPTD_API ckptd_code ckptd_prune(const char *path, const ckptd_prune_options *options,
                                  ckptd_listing **removed, ckptd_error *error);
+
+/* ---- Deleting, copying and labelling --------------------------------------------------------- */
+
+/* These need no handle and no daemon, and are safe beside a job that writes the run. Each first
+ * waits for saves to that run that this process has under way, and is durable when it returns.
+ * `options` and the listing may be NULL. */
+
+typedef struct ckptd_delete_options {
+    size_t struct_size;
+    ckptd_hooks hooks;
+    /* With names or a step, `path` is a run. A name is a checkpoint's or a label's. A step means
+     * every folder of it that the run may resume from, in the lineage that saved it last. */
+    const char *const *names;
+    size_t name_count;
+    int64_t step; /* read only if has_step is set */
+    uint32_t has_step;
+    /* Also delete a checkpoint that a link keeps, or the last whole one. What is not there is then
+     * fine. */
+    uint32_t force;
+    uint64_t dry_run; /* delete nothing */
+} ckptd_delete_options;
+
+#define CKPTD_DELETE_OPTIONS_INIT CKPTD_SIZED_(ckptd_delete_options)
+
+/* Deletes the checkpoint whose folder or label `path` is, with its labels, and lists it. It goes
+ * out of sight in one step, which needs no free space, and may be damaged. Of a link to a
+ * checkpoint elsewhere, only the link is deleted.
+ *
+ * Nothing is deleted, and the result is CKPTD_ERR_INVALID, if anything that is named is no
+ * checkpoint, if a link that is not named keeps one, or if no other checkpoint of the run verifies
+ * though one of these does. */
+CKPTD_API ckptd_code ckptd_delete(const char *path, const ckptd_delete_options *options,
+                                  ckptd_listing **deleted, ckptd_error *error);
+
+typedef struct ckptd_copy_options {
+    size_t struct_size;
+    ckptd_hooks hooks;
+    int64_t step;      /* read only if has_step is set */
+    uint32_t has_step; /* default: the latest checkpoint */
+    uint32_t force;    /* replace a checkpoint that has the copy's path. Nothing else ever is */
+} ckptd_copy_options;
+
+#define CKPTD_COPY_OPTIONS_INIT CKPTD_SIZED_(ckptd_copy_options)
+
+/* Copies the checkpoint at `path`, which is as for ckptd_reader_open, with all else in its folder,
+ * and lists the copy. If `destination` ends in "/", or is a folder and no checkpoint, the copy goes
+ * into it under the checkpoint's own name. Otherwise that is the copy's path. Missing folders are
+ * made.
+ *
+ * The copy shares no file with the original, and appears only once it is synced and verified. After
+ * a failure or an interruption nothing of it is left. Damage is CKPTD_ERR_DAMAGED: there is no
+ * falling back. If the original is pruned meanwhile, the call warns and copies what `path` means
+ * then, or fails with CKPTD_ERR_NOT_FOUND. */
+CKPTD_API ckptd_code ckptd_copy(const char *path, const char *destination,
+                                const ckptd_copy_options *options, ckptd_listing **copy,
+                                ckptd_error *error);
+
+typedef struct ckptd_label_options {
+    size_t struct_size;
+    ckptd_hooks hooks;
+    int64_t step;      /* read only if has_step is set */
+    uint64_t has_step; /* default: the latest checkpoint */
+} ckptd_label_options;
+
+#define CKPTD_LABEL_OPTIONS_INIT CKPTD_SIZED_(ckptd_label_options)
+
+/* Points a label at the checkpoint at `path`, which is as for ckptd_reader_open, and lists that
+ * checkpoint. The label lies beside it, and has the rules of a save's. One that exists is moved in
+ * one step, and anything else of that name is CKPTD_ERR_INVALID. After CKPTD_OK the checkpoint is
+ * not pruned; if it was pruned first, the result is CKPTD_ERR_NOT_FOUND. */
+CKPTD_API ckptd_code ckptd_label(const char *path, const char *label_name,
+                                 const ckptd_label_options *options, ckptd_listing **labelled,
+                                 ckptd_error *error);
+
+/* Removes a label, and leaves its checkpoint. ckptd_list shows the labels that there are. */
+CKPTD_API ckptd_code ckptd_unlabel(const char *run, const char *label_name, ckptd_error *error);
 
 /* ---- Restoring ------------------------------------------------------------------------------- */
 

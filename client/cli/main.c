@@ -12,13 +12,23 @@
 #include "client/cli/ui/escape.h"
 
 /* In the order of the help. */
-static const command *const commands[] = {&command_ls,     &command_show,
-                                          &command_verify, &command_diff,
-                                          &command_prune,  &command_export,
-                                          &command_import, &command_doctor,
-                                          &command_status, &command_top,
-                                          &command_watch,  &command_metrics,
-                                          &command_drain,  NULL};
+static const command *const commands[] = {&command_ls,
+                                          &command_show,
+                                          &command_verify,
+                                          &command_diff,
+                                          &command_cp,
+                                          &command_rm,
+                                          &command_label,
+                                          &command_prune,
+                                          &command_export,
+                                          &command_import,
+                                          &command_doctor,
+                                          &command_status,
+                                          &command_top,
+                                          &command_watch,
+                                          &command_metrics,
+                                          &command_drain,
+                                          NULL};
 
 static void print_problem(const char *problem, const char *word)
 {

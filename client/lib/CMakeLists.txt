@@ -1,7 +1,7 @@
 # CUDA is loaded at run time, so this needs no Toolkit.
 ckptd_library(ckptd_cuda cuda ckptd_util ${CMAKE_DL_LIBS})
 
-ckptd_sources(sources api base export ledger session slots staging transport)
+ckptd_sources(sources api base edit export ledger session slots staging transport)
 add_library(ckptd_objects OBJECT ${sources})
 target_link_libraries(ckptd_objects PUBLIC ckptd_proto ckptd_reader ckptd_cuda)
 

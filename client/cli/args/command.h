@@ -23,16 +23,22 @@ enum {
     TAKES_INTERVAL = 1 << 11,
     TAKES_STOPPING = 1 << 12,
     TAKES_AGE = 1 << 13,
-    TAKES_REPAIR = 1 << 14
+    TAKES_REPAIR = 1 << 14,
+    TAKES_REMOVING = 1 << 15,
+    TAKES_COPYING = 1 << 16,
+    TAKES_LABELLING = 1 << 17
 };
 
 #define MAX_OPERANDS 2
 
 typedef struct arguments {
     const char *path;        /* the first operand */
-    const char *second_path; /* the second */
+    const char *second_path; /* the second, or NULL */
+    char *const *operands;   /* all of them */
+    size_t operand_count;
     const char *socket_path; /* NULL for the default */
     const char *key;         /* NULL for the default */
+    const char *name;        /* NULL for the default */
     int64_t step;
     bool has_step;
     int64_t second_step;
@@ -41,6 +47,7 @@ typedef struct arguments {
     ckptd_dtype dtype;
     uint64_t max_shard_bytes;
     bool force;
+    bool deletes;
     bool json;
     bool all;
     bool check;
@@ -68,8 +75,22 @@ typedef struct command {
     const char *summary; /* one line */
     const char *details; /* paragraphs, and examples */
     operand operands[MAX_OPERANDS];
+    size_t optional_operands; /* how many of the last may be left out */
+    bool repeats_first_operand;
+    /* The short options of the tool that it is named after, or NULL: -f is --force and -d is
+     * --delete. The others, such as -r, ask for what it does anyway. */
+    const char *letters;
     unsigned takes;
     exit_status (*run)(const arguments *args);
 } command;
+
+static inline size_t command_operand_count(const command *chosen)
+{
+    size_t count = 0;
+    while (count < MAX_OPERANDS && chosen->operands[count].placeholder != NULL) {
+        count++;
+    }
+    return count;
+}
 
 #endif

@@ -6,9 +6,10 @@ enum { SPELLING_COLUMNS = 16 };
 
 void help_print(FILE *stream, const command *const *commands)
 {
-    fputs("Usage: ckptctl COMMAND [PATH...] [OPTION...]\n\n"
-          "Inspects, prunes and converts checkpoints, and watches the ckptd daemon.\n\nCommands:\n",
-          stream);
+    fputs(
+        "Usage: ckptctl COMMAND [PATH...] [OPTION...]\n\n"
+        "Inspects, manages and converts checkpoints, and watches the ckptd daemon.\n\nCommands:\n",
+        stream);
     for (size_t i = 0; commands[i] != NULL; i++) {
         fprintf(stream, "  %-8s %s\n", commands[i]->name, commands[i]->summary);
     }
@@ -40,8 +41,11 @@ static void print_option(const option_spec *spec)
 void help_print_command(const command *chosen)
 {
     printf("Usage: ckptctl %s", chosen->name);
-    for (size_t i = 0; i < MAX_OPERANDS && chosen->operands[i].placeholder != NULL; i++) {
-        printf(" %s", chosen->operands[i].placeholder);
+    const size_t count = command_operand_count(chosen);
+    for (size_t i = 0; i < count; i++) {
+        printf(i < count - chosen->optional_operands ? " %s%s" : " [%s%s]",
+               chosen->operands[i].placeholder,
+               i == 0 && chosen->repeats_first_operand ? "..." : "");
     }
     printf(" [OPTION...]\n\n%s.\n\nOptions:\n", chosen->summary);
     for (size_t i = 0; i < option_count; i++) {

@@ -88,6 +88,19 @@ static bool set_force(arguments *args, const char *value)
     return true;
 }
 
+static bool set_delete(arguments *args, const char *value)
+{
+    (void)value;
+    args->deletes = true;
+    return true;
+}
+
+static bool set_name(arguments *args, const char *value)
+{
+    args->name = value;
+    return true;
+}
+
 static bool set_socket(arguments *args, const char *value)
 {
     args->socket_path = value;
@@ -202,6 +215,17 @@ const option_spec option_specs[] = {
      "a key path in UTF-8", set_key, false},
     {"force", TAKES_IMPORTING, NULL, "add it to a run that has checkpoints, as its latest", NULL,
      set_force, false},
+    {"name", TAKES_IMPORTING, "NAME", "of its folder; default: like 000001-step-0", "a name",
+     set_name, false},
+    {"step", TAKES_REMOVING, "N", "remove step N of the run", NUMBER, set_step, false},
+    {"force", TAKES_REMOVING, NULL, "also a kept or the last checkpoint; ignore what is not there",
+     NULL, set_force, false},
+    {"step", TAKES_COPYING | TAKES_LABELLING, "N", "default: the latest checkpoint", NUMBER,
+     set_step, false},
+    {"force", TAKES_COPYING, NULL, "replace a checkpoint that has the copy's path", NULL, set_force,
+     false},
+    {"delete", TAKES_LABELLING, NULL, "remove the label, and leave its checkpoint", NULL,
+     set_delete, false},
     {"step-a", TAKES_COMPARING, "N", "the step of A; default: its latest", NUMBER, set_step, false},
     {"step-b", TAKES_COMPARING, "N", "the step of B; default: its latest", NUMBER, set_second_step,
      false},
@@ -216,7 +240,8 @@ const option_spec option_specs[] = {
      "METRIC:min or METRIC:max, and then perhaps :N", set_keep_best, false},
     {"lineage", TAKES_PRUNING, "N", "prune this lineage; default: the latest checkpoint's",
      POSITIVE, set_lineage, false},
-    {"dry-run", TAKES_PRUNING, NULL, "only say what would be removed", NULL, set_dry_run, false},
+    {"dry-run", TAKES_PRUNING | TAKES_REMOVING, NULL, "only say what would be removed", NULL,
+     set_dry_run, false},
     {"repair", TAKES_REPAIR, NULL, "mend a damaged file from an intact copy in the run", NULL,
      set_repair, false},
     {"all", TAKES_ALL, NULL, "every daemon on this node", NULL, set_all, false},

@@ -42,8 +42,10 @@ static parse_result parse_options(const command *chosen, int argc, char **argv, 
 {
     struct option options[MAX_OPTIONS + 2];
     list_options(chosen, options);
+    char letters[16];
+    snprintf(letters, sizeof letters, ":h%s", chosen->letters != NULL ? chosen->letters : "");
     optind = 0; /* getopt starts afresh */
-    for (int found; (found = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
+    for (int found; (found = getopt_long(argc, argv, letters, options, NULL)) != -1;) {
         if (found == 'h') {
             return PARSE_HELP;
         }
@@ -57,6 +59,11 @@ static parse_result parse_options(const command *chosen, int argc, char **argv, 
             refuse(error, word, "this command has no option");
             error->suggestion = suggest_option(chosen, word);
             return PARSE_USAGE_ERROR;
+        }
+        if (found < FIRST_OPTION) {
+            args->force |= found == 'f';
+            args->deletes |= found == 'd';
+            continue;
         }
         const size_t index = (size_t)(found - FIRST_OPTION);
         assert(index < option_count);
@@ -83,13 +90,19 @@ parse_result parse_arguments(const command *chosen, int argc, char **argv, argum
     const char **operands[MAX_OPERANDS] = {&args->path, &args->second_path};
     const char *previous = chosen->name;
     char **words = argv + optind;
-    for (size_t i = 0; i < MAX_OPERANDS && chosen->operands[i].placeholder != NULL; i++) {
+    args->operands = words;
+    args->operand_count = (size_t)(argc - optind);
+    const size_t count = command_operand_count(chosen);
+    for (size_t i = 0; i < count; i++) {
+        if (*words == NULL && i >= count - chosen->optional_operands) {
+            break;
+        }
         if (*words == NULL) {
             return refuse(error, previous, "%s must follow", chosen->operands[i].meaning);
         }
         previous = *operands[i] = *words++;
     }
-    if (*words != NULL) {
+    if (*words != NULL && !chosen->repeats_first_operand) {
         return refuse(error, *words, "unexpected argument");
     }
 

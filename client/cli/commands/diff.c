@@ -10,6 +10,7 @@
 #include "client/cli/ui/output.h"
 #include "client/cli/ui/progress.h"
 #include "client/cli/ui/table.h"
+#include "client/lib/internal/internal.h"
 #include "common/tensor/tensor.h"
 #include "common/util/buffer.h"
 
@@ -33,24 +34,19 @@ typedef struct comparison {
     bool fell_back;
 } comparison;
 
-static void note_warning(void *user, const char *message)
-{
-    output_diagnostic("%s", message);
-    ((comparison *)user)->fell_back = true;
-}
-
 static ckptd_code open_side(comparison *all, compare_side *side, const arguments *args,
                             ckptd_error *error)
 {
     const bool is_first = side == &all->a;
     ckptd_read_options options = CKPTD_READ_OPTIONS_INIT;
-    options.hooks = (ckptd_hooks){.warn = note_warning, .user = all};
+    options.hooks.warn = output_warning;
     options.step = is_first ? args->step : args->second_step;
     options.has_step = is_first ? args->has_step : args->has_second_step;
     options.rank = args->rank;
     side->piece = alloc_check(malloc(COMPARE_PIECE_BYTES));
     TRY(ckptd_reader_open(is_first ? args->path : args->second_path, &options, &side->reader,
                           error));
+    all->fell_back |= reader_passed_over_damage(side->reader);
     const ckptd_info *info = ckptd_reader_info(side->reader);
     if (args->rank >= info->ranks) {
         return error_set(error, CKPTD_ERR_NOT_FOUND,

@@ -155,6 +155,7 @@ static ckptd_code save(import_job *job, const arguments *args, ckptd_error *erro
     ckptd *handle = NULL;
     TRY(ckptd_open(args->second_path, &options, &handle, error));
     ckptd_save_options saving = CKPTD_SAVE_OPTIONS_INIT;
+    saving.name = args->name;
     saving.files = job->extras.files;
     saving.file_count = job->extras.file_count;
     const save_supplier supplier = {read_tensor, job};
@@ -188,7 +189,8 @@ static void print_text(const import_job *job, const arguments *args)
     printf(" as step %" PRId64 " of ", args->step);
     escape_print(stdout, args->second_path);
     for (size_t i = 0; i < job->extras.file_count; i++) {
-        printf("%s%s", i == 0 ? "\nside files: " : ", ", job->extras.files[i].name);
+        fputs(i == 0 ? "\nside files: " : ", ", stdout);
+        escape_print(stdout, job->extras.files[i].name);
     }
     for (size_t i = 0; i < job->extras.attachments.count; i++) {
         fputs(i == 0 ? "\nkept for an export: " : ", ", stdout);

@@ -1,5 +1,6 @@
 /* ckptctl ls */
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "client/cli/checkpoint/select.h"
 #include "client/cli/commands/commands.h"
@@ -36,6 +37,7 @@ typedef struct optional_columns {
     bool lineage;
     bool nan;
     bool labels;
+    bool role;
 } optional_columns;
 
 static optional_columns choose_columns(const ckptd_listing *listing)
@@ -44,6 +46,8 @@ static optional_columns choose_columns(const ckptd_listing *listing)
     uint64_t lineage = 0;
     for (size_t i = 0; i < ckptd_listing_count(listing); i++) {
         const ckptd_info *info = ckptd_listing_get(listing, i);
+        shown.role |= info->membership == CKPTD_COPIED || info->membership == CKPTD_RENAMED ||
+                      info->duplicate_of != NULL;
         if (info->status == CKPTD_OK) {
             shown.lineage |= lineage != 0 && info->lineage != lineage;
             shown.ranks |= info->ranks > 1;
@@ -60,8 +64,11 @@ static void add_row(table *rows, const ckptd_info *info, optional_columns shown)
 {
     table_add(rows, "%s", checkpoint_name(info));
     table_add(rows, "%" PRId64, info->step);
+    if (shown.role) {
+        checkpoint_add_role(rows, info);
+    }
     if (info->status != CKPTD_OK) {
-        for (size_t column = 2; rows->alignment[column + 1] != '\0'; column++) {
+        for (size_t column = shown.role ? 3 : 2; rows->alignment[column + 1] != '\0'; column++) {
             table_add(rows, "-");
         }
         table_add(rows, "%s: %s", checkpoint_verdict(info->status), info->problem);
@@ -92,39 +99,58 @@ static void add_row(table *rows, const ckptd_info *info, optional_columns shown)
     add_metrics(rows, info);
 }
 
-static void print_text(const char *path, const selection *chosen)
+typedef ARRAY(const ckptd_info *) info_list;
+
+/* The folders that the run does not resume from come first, so that the last row is the newest that
+ * it does. */
+static info_list put_in_order(const selection *chosen)
 {
-    if (chosen->first == chosen->end) {
+    const ckptd_membership resumable = select_resumable(chosen->listing);
+    info_list ordered = {0};
+    for (int pass = 0; pass < 2; pass++) {
+        for (size_t i = chosen->first; i < chosen->end; i++) {
+            const ckptd_info *info = ckptd_listing_get(chosen->listing, i);
+            if ((info->membership == resumable) == (pass == 1)) {
+                alloc_push(&ordered, info);
+            }
+        }
+    }
+    return ordered;
+}
+
+static void print_text(const char *path, const ckptd_listing *listing, const info_list *listed)
+{
+    if (listed->count == 0) {
         fputs("no checkpoints in ", stdout);
         escape_print(stdout, path);
         putchar('\n');
         return;
     }
-    const optional_columns shown = choose_columns(chosen->listing);
+    const optional_columns shown = choose_columns(listing);
     char alignment[TABLE_MAX_COLUMNS];
     char header[128];
-    snprintf(alignment, sizeof alignment, "lrl%s%srrrr%s%s%sl", shown.ranks ? "r" : "",
-             shown.links ? "r" : "", shown.lineage ? "r" : "", shown.nan ? "l" : "",
-             shown.labels ? "l" : "");
+    snprintf(alignment, sizeof alignment, "lr%sl%s%srrrr%s%s%sl", shown.role ? "l" : "",
+             shown.ranks ? "r" : "", shown.links ? "r" : "", shown.lineage ? "r" : "",
+             shown.nan ? "l" : "", shown.labels ? "l" : "");
     snprintf(
-        header, sizeof header, "CHECKPOINT STEP SAVED %sTENSORS RAW STORED %sRATIO %s%s%sMETRICS",
-        shown.ranks ? "RANKS " : "", shown.links ? "NEW " : "", shown.lineage ? "LINEAGE " : "",
-        shown.nan ? "FLAGS " : "", shown.labels ? "LABELS " : "");
+        header, sizeof header, "CHECKPOINT STEP %sSAVED %sTENSORS RAW STORED %sRATIO %s%s%sMETRICS",
+        shown.role ? "ROLE " : "", shown.ranks ? "RANKS " : "", shown.links ? "NEW " : "",
+        shown.lineage ? "LINEAGE " : "", shown.nan ? "FLAGS " : "", shown.labels ? "LABELS " : "");
     table rows = {.alignment = alignment};
     table_add_words(&rows, header);
-    for (size_t i = chosen->first; i < chosen->end; i++) {
-        add_row(&rows, ckptd_listing_get(chosen->listing, i), shown);
+    for (size_t i = 0; i < listed->count; i++) {
+        add_row(&rows, listed->items[i], shown);
     }
     table_print(&rows, stdout);
 }
 
-static void print_json(const selection *chosen, bool all_read)
+static void print_json(const info_list *listed, bool all_read)
 {
     cJSON *reply = cJSON_CreateObject();
     cJSON_AddBoolToObject(reply, "ok", all_read);
     cJSON *list = cJSON_AddArrayToObject(reply, "checkpoints");
-    for (size_t i = chosen->first; i < chosen->end; i++) {
-        const ckptd_info *info = ckptd_listing_get(chosen->listing, i);
+    for (size_t i = 0; i < listed->count; i++) {
+        const ckptd_info *info = listed->items[i];
         cJSON_AddItemToArray(list, checkpoint_json(info, info->status, info->problem));
     }
     output_json(reply);
@@ -137,15 +163,17 @@ static exit_status run_ls(const arguments *args)
     if (select_checkpoints(args, &chosen, &error) != CKPTD_OK) {
         return output_failure(args->json, &error);
     }
+    const info_list listed = put_in_order(&chosen);
     bool all_read = true;
-    for (size_t i = chosen.first; i < chosen.end; i++) {
-        all_read &= ckptd_listing_get(chosen.listing, i)->status == CKPTD_OK;
+    for (size_t i = 0; i < listed.count; i++) {
+        all_read &= listed.items[i]->status == CKPTD_OK;
     }
     if (args->json) {
-        print_json(&chosen, all_read);
+        print_json(&listed, all_read);
     } else {
-        print_text(args->path, &chosen);
+        print_text(args->path, chosen.listing, &listed);
     }
+    free((void *)listed.items);
     ckptd_listing_free(chosen.listing);
     return all_read ? EXIT_OK : EXIT_FAILED;
 }
@@ -156,6 +184,8 @@ const command command_ls = {
     .details =
         "PATH is a run, a label or one checkpoint's folder. Only manifests are read. If one\n"
         "cannot be read, its checkpoint is listed with the cause, and the exit status is 1.\n"
+        "Folders that the run does not resume from come first, so the last row is its latest.\n"
+        "ROLE (a member, which the run may prune, or a folder that was copied in or renamed),\n"
         "RANKS, NEW (stored bytes that are not links to an earlier checkpoint's), LINEAGE,\n"
         "FLAGS (tensors with NaN) and LABELS appear only in runs that need them.\n"
         "\nExamples:\n"

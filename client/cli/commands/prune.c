@@ -1,6 +1,7 @@
 /* ckptctl prune */
 #include "client/cli/checkpoint/select.h"
 #include "client/cli/commands/commands.h"
+#include "client/cli/ui/escape.h"
 #include "client/cli/ui/output.h"
 
 static void print_text(const ckptd_listing *removed, bool dry_run)
@@ -10,7 +11,9 @@ static void print_text(const ckptd_listing *removed, bool dry_run)
     uint64_t stored_bytes = 0;
     for (size_t i = 0; i < count; i++) {
         const ckptd_info *info = ckptd_listing_get(removed, i);
-        printf("%s %s\n", verb, checkpoint_name(info));
+        printf("%s ", verb);
+        escape_print(stdout, checkpoint_name(info));
+        putchar('\n');
         stored_bytes += info->stored_bytes;
     }
     if (count == 0) {
@@ -50,8 +53,9 @@ const command command_prune = {
     .summary = "Remove the checkpoints that a retention policy does not keep",
     .details = "PATH is a run. With no --keep option, the policy is the one that the job saved\n"
                "with, which may be to keep everything. The newest checkpoint, the newest without\n"
-               "NaN, those with a label and those of other lineages always stay. Nothing is\n"
-               "removed unless the newest verifies. It is safe beside a job that writes the run.\n"
+               "NaN, those that a link leads to, those of other lineages and folders that were\n"
+               "copied in or renamed always stay. Nothing is removed unless the newest verifies.\n"
+               "It is safe beside a job that writes the run.\n"
                "\nExamples:\n"
                "  ckptctl prune runs/gpt2 --keep-last 3 --keep-every 10000 --dry-run\n"
                "  ckptctl prune runs/gpt2 --keep-best loss:min:2\n",

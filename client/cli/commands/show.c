@@ -2,11 +2,14 @@
 #include <inttypes.h>
 #include <libgen.h>
 #include <limits.h>
+#include <string.h>
 
 #include "client/cli/checkpoint/select.h"
 #include "client/cli/commands/commands.h"
 #include "client/cli/ui/output.h"
 #include "client/cli/ui/table.h"
+#include "client/lib/internal/internal.h"
+#include "common/fs/folder.h"
 
 static void add_labels_and_files(table *rows, const ckptd_reader *reader, const ckptd_info *info)
 {
@@ -26,6 +29,14 @@ static void print_summary(const ckptd_reader *reader, const ckptd_info *info)
     table rows = {.alignment = "ll"};
     table_add(&rows, "checkpoint");
     table_add(&rows, "%s", info->path);
+    if (info->name != NULL) {
+        table_add(&rows, "saved as");
+        table_add(&rows, "%s", info->name);
+    }
+    if (info->membership != CKPTD_ALONE) {
+        table_add(&rows, "role");
+        checkpoint_add_role(&rows, info);
+    }
     table_add(&rows, "step");
     table_add(&rows, "%" PRId64, info->step);
     table_add(&rows, "saved");
@@ -139,38 +150,39 @@ static void print_json(const ckptd_reader *reader, const ckptd_info *info)
     output_json(reply);
 }
 
-/* Labels lie in the run, beside the checkpoint. They last as long as the listing, which may be
- * NULL. */
-static ckptd_listing *find_labels(ckptd_info *info)
+/* Only the run knows the labels of a checkpoint, and what it is to the run. They last as long as
+ * the listing, which may be NULL. */
+static ckptd_listing *ask_run(ckptd_info *info)
 {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s", info->path);
-    ckptd_listing *listing = NULL;
-    if (info->commit != 0) {
-        ckptd_list(dirname(path), &listing, NULL);
+    ckptd_error error;
+    if (info->membership == CKPTD_ALONE &&
+        folder_resolve_path(info->path, path, &error) != CKPTD_OK) {
+        return NULL;
     }
+    char last[PATH_MAX];
+    memcpy(last, path, sizeof last);
+    const char *name = basename(last);
+    ckptd_listing *listing = NULL;
+    ckptd_list(dirname(path), &listing, NULL);
     for (size_t i = 0; i < ckptd_listing_count(listing); i++) {
         const ckptd_info *listed = ckptd_listing_get(listing, i);
-        if (listed->commit == info->commit && listed->time_ms == info->time_ms) {
+        if (strcmp(checkpoint_name(listed), name) == 0 && listed->time_ms == info->time_ms) {
             info->labels = listed->labels;
             info->label_count = listed->label_count;
+            info->membership = listed->membership;
+            info->duplicate_of = listed->duplicate_of;
+            info->is_latest = listed->is_latest;
         }
     }
     return listing;
 }
 
-/* A reader warns when it passes over a newer checkpoint. */
-static void note_warning(void *status, const char *message)
-{
-    output_diagnostic("%s", message);
-    *(exit_status *)status = EXIT_FAILED;
-}
-
 static exit_status run_show(const arguments *args)
 {
-    exit_status status = EXIT_OK;
     ckptd_read_options options = CKPTD_READ_OPTIONS_INIT;
-    options.hooks = (ckptd_hooks){.warn = note_warning, .user = &status};
+    options.hooks.warn = output_warning;
     options.step = args->step;
     options.has_step = args->has_step;
     ckptd_reader *reader = NULL;
@@ -179,7 +191,8 @@ static exit_status run_show(const arguments *args)
         return output_failure(args->json, &error);
     }
     ckptd_info info = *ckptd_reader_info(reader);
-    ckptd_listing *listing = find_labels(&info);
+    ckptd_listing *listing = ask_run(&info);
+    const exit_status status = reader_passed_over_damage(reader) ? EXIT_FAILED : EXIT_OK;
     (args->json ? print_json : print_text)(reader, &info);
     ckptd_listing_free(listing);
     ckptd_reader_close(reader);

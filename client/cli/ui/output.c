@@ -34,12 +34,20 @@ exit_status output_failure(bool as_json, const ckptd_error *error)
 {
     output_diagnostic("%s", error->message);
     if (as_json) {
-        cJSON *reply = cJSON_CreateObject();
-        cJSON_AddFalseToObject(reply, "ok");
-        output_add_error(reply, error->code, error->message);
-        output_json(reply);
+        output_json(output_outcome(error));
     }
     return EXIT_FAILED;
+}
+
+cJSON *output_outcome(const ckptd_error *failure)
+{
+    const bool failed = failure != NULL && failure->code != CKPTD_OK;
+    cJSON *reply = cJSON_CreateObject();
+    cJSON_AddBoolToObject(reply, "ok", !failed);
+    if (failed) {
+        output_add_error(reply, failure->code, failure->message);
+    }
+    return reply;
 }
 
 void output_add_count(cJSON *parent, const char *name, uint64_t count)

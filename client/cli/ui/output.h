@@ -20,6 +20,9 @@ void output_warning(void *user, const char *message);
 /* Reports why a command could not do its work, and returns EXIT_FAILED. */
 exit_status output_failure(bool as_json, const ckptd_error *error);
 
+/* A reply with "ok", and with "error" unless `failure` is NULL or its code is CKPTD_OK. */
+cJSON *output_outcome(const ckptd_error *failure);
+
 /* Adds an integer that is printed in full. `name` is NULL if `parent` is an array. */
 void output_add_count(cJSON *parent, const char *name, uint64_t count);
 

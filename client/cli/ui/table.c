@@ -61,6 +61,13 @@ void table_print(table *rows, FILE *stream)
             fputc('\n', stream);
             blanks = 0;
         }
+    }
+    table_free(rows);
+}
+
+void table_free(table *rows)
+{
+    for (size_t i = 0; i < rows->count; i++) {
         free(rows->cells[i]);
     }
     free(rows->cells);

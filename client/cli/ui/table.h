@@ -26,4 +26,7 @@ void table_add_words(table *rows, const char *words);
 /* Prints the rows, of which the last must be full, and frees them. */
 void table_print(table *rows, FILE *stream);
 
+/* For rows that are not to be printed. */
+void table_free(table *rows);
+
 #endif

@@ -13,6 +13,18 @@ struct ckptd_listing {
     arena memory;
 };
 
+/* A restore passes over a damaged manifest, and stops at any other that it cannot read. */
+static const catalog_item *find_latest(const source *from)
+{
+    for (size_t i = from->list.count; from->is_run && i-- > 0;) {
+        const catalog_item *item = from->list.items[i];
+        if (item->membership == from->list.resumable && item->status != CKPTD_ERR_DAMAGED) {
+            return item;
+        }
+    }
+    return NULL;
+}
+
 static ckptd_code add(ckptd_listing *listing, const source *from, const catalog_item *item,
                       ckptd_error *error)
 {
@@ -43,11 +55,13 @@ ckptd_code list_make(source *from, catalog_item *const *items, size_t count,
         free(made);
         return error_no_memory(error);
     }
+    const catalog_item *latest = find_latest(from);
     for (size_t i = 0; i < count; i++) {
         if (add(made, from, items[i], error) != CKPTD_OK) {
             ckptd_listing_free(made);
             return error_code(error);
         }
+        made->items[i].is_latest = items[i] == latest;
     }
     made->list = from->list;
     from->list = (catalog){0};

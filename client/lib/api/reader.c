@@ -3,6 +3,7 @@
 #include "client/lib/api/open_handles.h"
 #include "client/lib/base/abi.h"
 #include "client/lib/cuda/upload.h"
+#include "client/lib/internal/internal.h"
 #include "proto/message.h"
 
 #include <stdlib.h>
@@ -43,6 +44,11 @@ void ckptd_reader_close(ckptd_reader *reader)
 const ckptd_info *ckptd_reader_info(const ckptd_reader *reader)
 {
     return is_loaded(reader) ? &reader->info : NULL;
+}
+
+bool reader_passed_over_damage(const ckptd_reader *reader)
+{
+    return reader->damaged_count > 0;
 }
 
 size_t ckptd_reader_count(const ckptd_reader *reader)

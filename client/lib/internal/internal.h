@@ -23,6 +23,11 @@ ckptd_code save_supplied(ckptd *handle, int64_t step, const ckptd_tensor *tensor
                          const ckptd_save_options *options, const save_supplier *supplier,
                          ckptd_ticket *ticket, ckptd_error *error);
 
+/* ---- Reading ---- */
+
+/* Whether the reader has passed over a damaged checkpoint. Not every warning means that. */
+bool reader_passed_over_damage(const ckptd_reader *reader);
+
 /* ---- Probes: single steps of a save, done as a trainer would do them ---- */
 
 typedef struct probe_daemon {

@@ -1,0 +1,263 @@
+/* A job may prune the checkpoint, or give its name to a newer one, while it is being labelled.
+ * Pruning looks for links after it has moved a checkpoint away, and this looks for the checkpoint
+ * after it has made a link, so one of the two always sees the other:
+ *
+ *     pin the checkpoint with a hidden link -> check it -> set the label -> check the label
+ *     -> sync -> remove the pin
+ *
+ * The pin comes first so that a label is not moved off its old checkpoint for one that is gone. If
+ * a check finds that the checkpoint has a new name, all is done again with that one. */
+#include "client/lib/edit/labelling.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "client/lib/edit/lookup.h"
+#include "client/lib/edit/scratch.h"
+#include "common/store/posix.h"
+#include "common/util/clock.h"
+#include "common/util/hooks.h"
+
+/* Pruning may have moved the checkpoint away, and be about to bring it back. */
+enum { MAX_ATTEMPTS = 20, RETRY_MS = 25 };
+
+/* Which save is meant. It outlasts the listing. */
+static save_meta identity_of(const catalog_item *item)
+{
+    save_meta meta = item->root.meta;
+    meta.metric_count = 0;
+    meta.label_count = 0;
+    meta.name = NULL;
+    meta.second_name = NULL;
+    meta.retention = (retention_policy){0};
+    return meta;
+}
+
+static ckptd_code check_leads_to(const folder *run, const char *name, const save_meta *wanted,
+                                 ckptd_error *error)
+{
+    folder opened;
+    manifest found;
+    TRY(folder_follow(run, name, &opened, error));
+    const ckptd_code code = manifest_read(posix_store(&opened), &found, error);
+    folder_close(&opened);
+    if (code != CKPTD_OK && code != CKPTD_ERR_DAMAGED) {
+        return code;
+    }
+    const bool is_same = code == CKPTD_OK && meta_is_same_save(&found.meta, wanted);
+    if (code == CKPTD_OK) {
+        manifest_free(&found);
+    }
+    return is_same ? CKPTD_OK : error_set(error, CKPTD_ERR_NOT_FOUND, "%s has changed", name);
+}
+
+/* CKPTD_ERR_NOT_FOUND if nothing has that name. */
+static ckptd_code require_label(const folder *run, const char *name, ckptd_error *error)
+{
+    bool is_label = false;
+    TRY(label_probe(run, name, &is_label, error));
+    if (!is_label) {
+        return error_set(error, CKPTD_ERR_INVALID, "%s/%s is not a label, so it is left alone",
+                         run->path, name);
+    }
+    return CKPTD_OK;
+}
+
+typedef struct labeller {
+    source *run;
+    const char *name;
+    save_meta wanted;
+    entry_name target; /* what the checkpoint is called now */
+    scratch work;
+    bool has_linked;
+} labeller;
+
+static ckptd_code link_and_check(labeller *self, ckptd_error *error)
+{
+    const folder *run = &self->run->top;
+    TRY(check_leads_to(run, self->target.text, &self->wanted, error));
+    TRY(label_set(run, self->work.name.text, self->name, self->target.text, error));
+    self->has_linked = true;
+    lookup_await_names(run); /* a job that listed the links before this one does not move it */
+    return check_leads_to(run, self->name, &self->wanted, error);
+}
+
+/* The pin's target ends in "/.", so that it is no label, and no job moves it. */
+static ckptd_code try_pinned(labeller *self, ckptd_error *error)
+{
+    const folder *run = &self->run->top;
+    const short_name pin = scratch_pin_name();
+    TRY(folder_make_link(run, pin.text, name_in(self->target.text, ".").text, error));
+    const ckptd_code code = link_and_check(self, error);
+    ckptd_error ignored;
+    folder_remove(run, pin.text, &ignored);
+    return code;
+}
+
+static catalog_item *find_again(const labeller *self)
+{
+    catalog_item *item = catalog_find(&self->run->list, self->target.text);
+    if (item != NULL && item->status == CKPTD_OK &&
+        meta_is_same_save(&item->root.meta, &self->wanted)) {
+        return item;
+    }
+    return catalog_find_save(&self->run->list, &self->wanted);
+}
+
+static ckptd_code link_while_it_moves(labeller *self, const ckptd_hooks *hooks, ckptd_error *error)
+{
+    for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
+        const ckptd_code code = try_pinned(self, error);
+        if (code != CKPTD_ERR_NOT_FOUND) {
+            return code;
+        }
+        TRY(hooks_check(hooks, error));
+        clock_sleep_ms(RETRY_MS);
+        catalog_forget(&self->run->list, self->target.text);
+        TRY(lookup_refresh(self->run, error));
+        const catalog_item *item = find_again(self);
+        if (item != NULL) {
+            self->target = name_entry(item->name);
+        }
+    }
+    return error_set(error, CKPTD_ERR_NOT_FOUND, "%s/%s was removed before it could be labelled",
+                     self->run->top.path, self->target.text);
+}
+
+/* Has the label point where it did, if that is still there. */
+static void undo(const labeller *self, const char *earlier)
+{
+    const folder *run = &self->run->top;
+    struct stat status;
+    ckptd_error ignored;
+    if (earlier[0] != '\0' && folder_stat(run, earlier, &status, &ignored) == CKPTD_OK) {
+        label_set(run, self->work.name.text, self->name, earlier, &ignored);
+    } else {
+        labelling_drop(run, self->name, self->target.text, &ignored);
+    }
+}
+
+static ckptd_code set_label(labeller *self, const ckptd_hooks *hooks, ckptd_error *error)
+{
+    const folder *run = &self->run->top;
+    ckptd_code code = require_label(run, self->name, error);
+    if (code != CKPTD_OK && code != CKPTD_ERR_NOT_FOUND) {
+        return code;
+    }
+    entry_name earlier = {""};
+    ckptd_error ignored;
+    folder_read_link(run, self->name, earlier.text, sizeof earlier.text, &ignored);
+    scratch_sweep(run, &ignored);
+    code = scratch_begin(run, &self->work, error);
+    if (code == CKPTD_OK) {
+        code = link_while_it_moves(self, hooks, error);
+    }
+    if (code != CKPTD_OK && self->has_linked) {
+        undo(self, earlier.text);
+    }
+    scratch_end(&self->work);
+    TRY(code);
+    return folder_sync(run, error);
+}
+
+/* Opens the folder that holds the checkpoint at `path`. A link from outside a run is followed,
+ * since only a label beside the checkpoint would keep it. */
+static ckptd_code open_parent(const char *path, source *run, catalog_item **item,
+                              ckptd_error *error)
+{
+    split_path split;
+    TRY(lookup_split(path, &split, error));
+    TRY(lookup_open_run(split.parent, run, error));
+    *item = catalog_find(&run->list, lookup_follow_labels(&run->list, split.name.text));
+    if (*item == NULL || ((*item)->is_link && (*item)->membership != CKPTD_MEMBER)) {
+        char real[PATH_MAX];
+        source_close(run);
+        TRY(folder_resolve_path(path, real, error));
+        TRY(lookup_split(real, &split, error));
+        TRY(lookup_open_run(split.parent, run, error));
+        *item = catalog_find(&run->list, split.name.text);
+    }
+    if (*item == NULL) {
+        return error_set(error, CKPTD_ERR_NOT_FOUND, "%s is not among the checkpoints of %s", path,
+                         split.parent);
+    }
+    if ((*item)->status != CKPTD_OK) {
+        return error_set(error, (*item)->status, "%s", (*item)->problem);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code labelling_set(const char *path, const char *name, const ckptd_label_options *options,
+                         source *run, catalog_item **labelled, ckptd_error *error)
+{
+    *run = (source){.top.fd = -1};
+    TRY(meta_check_label(name, error));
+    catalog_item *item = NULL;
+    TRY(source_open(path, run, error));
+    TRY(lookup_choose(run, options->has_step != 0, options->step, &options->hooks, &item, error));
+    if (!run->is_run) {
+        source_close(run);
+        TRY(open_parent(path, run, &item, error));
+    }
+    labeller self = {
+        .run = run, .name = name, .wanted = identity_of(item), .target = name_entry(item->name)};
+    TRY(set_label(&self, &options->hooks, error));
+    TRY(lookup_refresh(run, error));
+    *labelled = find_again(&self);
+    if (*labelled == NULL) {
+        return error_set(error, CKPTD_ERR_NOT_FOUND, "%s/%s was removed just after it was labelled",
+                         run->top.path, self.target.text);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code labelling_remove(const char *path, const char *name, ckptd_error *error)
+{
+    TRY(meta_check_file_name(name, "label", error));
+    folder run;
+    TRY(folder_open(path, &run, error));
+    ckptd_code code = require_label(&run, name, error);
+    if (code == CKPTD_ERR_NOT_FOUND) {
+        error_format(error, code, "%s has no label '%s'", run.path, name);
+    }
+    if (code == CKPTD_OK) {
+        code = labelling_drop(&run, name, NULL, error);
+    }
+    if (code == CKPTD_OK) {
+        code = folder_sync(&run, error);
+    }
+    folder_close(&run);
+    return code;
+}
+
+static bool points_at(const folder *run, const char *name, const char *target)
+{
+    label_list found = {0};
+    bool is_label = false;
+    ckptd_error ignored;
+    const bool does = label_list_add(run, name, &found, &is_label, &ignored) == CKPTD_OK &&
+                      is_label && (target == NULL || strcmp(found.items[0].target, target) == 0);
+    label_list_free(&found);
+    return does;
+}
+
+/* A job may give the name to a newer link or folder at any moment. So what bears it is moved aside,
+ * and looked at there. */
+ckptd_code labelling_drop(const folder *run, const char *name, const char *target,
+                          ckptd_error *error)
+{
+    if (!points_at(run, name, target)) {
+        return CKPTD_OK;
+    }
+    short_name hidden;
+    const ckptd_code code = scratch_hide(run, name, &hidden, error);
+    if (code != CKPTD_OK) {
+        return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
+    }
+    struct stat status;
+    if (points_at(run, hidden.text, target) ||
+        folder_stat(run, hidden.text, &status, error) == CKPTD_ERR_NOT_FOUND) {
+        return folder_remove(run, hidden.text, error);
+    }
+    return folder_rename(run, hidden.text, name, error);
+}

@@ -1,0 +1,111 @@
+#include "client/lib/edit/scratch.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "common/fs/lockfile.h"
+#include "common/util/clock.h"
+#include "common/util/forkguard.h"
+#include "common/util/token.h"
+
+#define WORK_PREFIX ".ckptd-work-"
+#define PIN_PREFIX ".ckptd-pin-"
+#define HIDDEN_PREFIX ".ckptd-gone-"
+#define NAME_LOCK ".live"
+
+/* With no lock to go by, what is older than this was left behind. */
+enum { ABANDONED_AFTER_S = 3600 };
+
+static short_name fresh_name(const char *prefix)
+{
+    short_name name;
+    snprintf(name.text, sizeof name.text, "%s%s", prefix, token_make().text);
+    return name;
+}
+
+static bool is_of_kind(const char *name, const char *prefix)
+{
+    token ignored;
+    return strncmp(name, prefix, strlen(prefix)) == 0 &&
+           token_parse(name + strlen(prefix), &ignored);
+}
+
+ckptd_code scratch_begin(const folder *parent, scratch *made, ckptd_error *error)
+{
+    *made = (scratch){parent, fresh_name(WORK_PREFIX), FOLDER_CLOSED, -1};
+    lock_owner owner;
+    TRY(folder_make_in(parent, made->name.text, &made->opened, NULL, error));
+    return lockfile_take(&made->opened, NAME_LOCK, &made->lock_fd, &owner, error);
+}
+
+void scratch_end(scratch *made)
+{
+    ckptd_error ignored;
+    forkguard_close(&made->lock_fd); /* NFS would keep an open file under another name */
+    folder_close(&made->opened);
+    folder_remove(made->parent, made->name.text, &ignored);
+}
+
+short_name scratch_pin_name(void)
+{
+    return fresh_name(PIN_PREFIX);
+}
+
+ckptd_code scratch_hide(const folder *parent, const char *name, short_name *hidden,
+                        ckptd_error *error)
+{
+    *hidden = fresh_name(HIDDEN_PREFIX);
+    return folder_rename(parent, name, hidden->text, error);
+}
+
+static bool is_old(const folder *parent, const char *name)
+{
+    struct stat status;
+    ckptd_error ignored;
+    return folder_stat(parent, name, &status, &ignored) == CKPTD_OK &&
+           status.st_mtim.tv_sec + ABANDONED_AFTER_S < (time_t)(clock_wall_ms() / 1000);
+}
+
+static bool is_abandoned(const folder *parent, const char *name)
+{
+    if (!is_of_kind(name, WORK_PREFIX)) {
+        return is_of_kind(name, PIN_PREFIX) && is_old(parent, name);
+    }
+    lock_state state = LOCK_UNSURE;
+    lock_owner owner;
+    ckptd_error ignored;
+    return lockfile_probe(parent, name_in(name, NAME_LOCK).text, &state, &owner, &ignored) ==
+               CKPTD_OK &&
+           (state == LOCK_FREE || (state == LOCK_ABSENT && is_old(parent, name)));
+}
+
+/* It is renamed first, so that no other process can bring a part of it back into sight. */
+static ckptd_code delete_child(const folder *parent, const char *name, ckptd_error *error)
+{
+    short_name own;
+    const ckptd_code code = scratch_hide(parent, name, &own, error);
+    if (code != CKPTD_OK) {
+        return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
+    }
+    TRY(folder_sync(parent, error));
+    return folder_remove(parent, own.text, error);
+}
+
+ckptd_code scratch_sweep(const folder *parent, ckptd_error *error)
+{
+    folder_items children;
+    TRY(folder_list(parent, &children, error));
+    ckptd_code result = CKPTD_OK;
+    for (size_t i = 0; i < children.count; i++) {
+        const char *name = children.items[i].name;
+        const bool is_hidden = is_of_kind(name, HIDDEN_PREFIX);
+        ckptd_error failure;
+        if ((is_hidden || is_abandoned(parent, name)) &&
+            delete_child(parent, name, &failure) != CKPTD_OK && is_hidden) {
+            *error = failure;
+            result = error_code(error);
+        }
+    }
+    folder_items_free(&children);
+    return result;
+}
