@@ -59,7 +59,7 @@ def arm(moment):
 
     import ckptd
 
-    real_save, saves = ckptd.Checkpointer.save, itertools.count()
+    real_save, saves = ckptd.Checkpointer._save, itertools.count()
 
     def save(self, *arguments, **options):
         is_due = next(saves) >= moment.saves_before
@@ -73,4 +73,4 @@ def arm(moment):
             register_optimizer_step_post_hook(lambda *_: _die(moment, self))
         return ticket
 
-    ckptd.Checkpointer.save = save
+    ckptd.Checkpointer._save = save
