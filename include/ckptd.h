@@ -310,7 +310,9 @@ typedef struct ckptd_save_options {
     /* The daemon also copies the folder to this name, such as "last.ckpt", before the save counts
      * as durable. Retention takes the two for one checkpoint. */
     const char *second_name;
-    /* If `name` is a folder that is no checkpoint, what it holds is moved into this one. */
+    /* Files that others have put into the folder `name` are moved into this checkpoint, if that
+     * folder is no checkpoint, or one of this lineage that no link keeps. A stock DCP checkpoint's
+     * files are not. */
     uint64_t joins_folder;
 } ckptd_save_options;
 
@@ -365,7 +367,7 @@ typedef struct ckptd_removal {
      * a label is removed, and a folder moves to its default name. Then this job's checkpoints that
      * have default names are pruned by the next two, with a keep_last of at least 1. Those that
      * still have a name or a link count, and stay. `displaced` skips the first step.
-     * `with_checkpoint` also takes a folder that was copied in, or is of another lineage. */
+     * A folder that is no member keeps its name. */
     uint64_t releases;
     uint64_t keep_last;
     uint64_t keep_every;

@@ -31,9 +31,12 @@ void buffer_free(buffer *out);
 
 bool array_make_room(void *items_pointer, size_t count, size_t *capacity, size_t item_size);
 
+/* The items may well be pointers. NOLINTNEXTLINE(bugprone-sizeof-expression) */
+#define array_item_size(array) (sizeof *(array)->items)
+
 /* Appends a value; false if memory ran out. Free an array with free(array.items). */
 #define array_push(array, value)                                                                  \
-    (array_make_room(&(array)->items, (array)->count, &(array)->capacity, sizeof *(array)->items) \
+    (array_make_room(&(array)->items, (array)->count, &(array)->capacity, array_item_size(array)) \
          ? ((array)->items[(array)->count++] = (value), true)                                     \
          : false)
 

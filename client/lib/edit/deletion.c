@@ -27,7 +27,7 @@ typedef struct deleter {
     catalog_items *chosen;
     ARRAY(const char *) dangling; /* labels that were named, and lead nowhere */
     bool needs_survivor;
-    ARRAY(short_name) hidden; /* for the first of `chosen` */
+    ARRAY(short_name) hidden; /* for the first of `chosen`; empty if a job was quicker */
 } deleter;
 
 static bool is_chosen(const deleter *self, const char *name)
@@ -54,8 +54,13 @@ static ckptd_code refuse_other(const folder *run, const char *name, ckptd_error 
 {
     folder opened;
     catalog inner = {0};
-    const bool is_run = folder_follow(run, name, &opened, error) == CKPTD_OK &&
-                        catalog_refresh(&opened, &inner, error) == CKPTD_OK && inner.count > 0;
+    if (folder_follow(run, name, &opened, error) == CKPTD_OK) {
+        catalog_refresh(&opened, &inner, error);
+    }
+    bool is_run = false;
+    for (size_t i = 0; i < inner.count; i++) {
+        is_run |= !inner.items[i]->is_link;
+    }
     catalog_free(&inner);
     folder_close(&opened);
     return error_set(error, CKPTD_ERR_INVALID, "%s/%s is %s", run->path, name,
@@ -227,21 +232,49 @@ static ckptd_code drop_labels(const deleter *self, const label_list *links, bool
     return folder_sync(run, error);
 }
 
-/* The listing may be older than the folder: a job may have pruned it, or given its name away. */
+/* The listing may be older than the folder, which a job may have given a newer save. */
+static ckptd_code hide_item(const folder *run, catalog_item *item, short_name *hidden,
+                            ckptd_error *error)
+{
+    if (item->status == CKPTD_OK && !item->is_link) {
+        folder opened;
+        TRY(catalog_item_open(run, item, &opened, error));
+        folder_close(&opened);
+    }
+    return scratch_hide(run, item->name, hidden, error);
+}
+
+/* For one that is no longer where it was listed. It is fine if a job has pruned it, as that may
+ * follow from the loss of its labels. */
+static ckptd_code check_pruned(const folder *run, const catalog_item *item, ckptd_error *error)
+{
+    catalog now = {0};
+    lookup_await_names(run);
+    ckptd_code code = catalog_refresh(run, &now, error);
+    const catalog_item *moved = catalog_find_save(&now, &item->root.meta);
+    if (code == CKPTD_OK && moved != NULL) {
+        code = error_set(error, CKPTD_ERR_NOT_FOUND, "%s/%s has become %s meanwhile, and stays",
+                         run->path, item->name, moved->name);
+    }
+    catalog_free(&now);
+    return code;
+}
+
 static ckptd_code hide_chosen(deleter *self, ckptd_error *error)
 {
     const folder *run = &self->run->top;
     for (size_t i = 0; i < self->chosen->count; i++) {
-        catalog_item *item = self->chosen->items[i];
-        if (item->status == CKPTD_OK && !item->is_link) {
-            folder opened;
-            TRY(catalog_item_open(run, item, &opened, error));
-            folder_close(&opened);
-        }
         if (!array_push(&self->hidden, (short_name){""})) {
             return error_no_memory(error);
         }
-        TRY(scratch_hide(run, item->name, &self->hidden.items[i], error));
+        ckptd_code code = hide_item(run, self->chosen->items[i], &self->hidden.items[i], error);
+        if (code != CKPTD_OK) {
+            self->hidden.items[i] = (short_name){""};
+        }
+        if (code == CKPTD_ERR_NOT_FOUND) {
+            code = check_pruned(run, self->chosen->items[i], error);
+        }
+        TRY(code);
     }
     return CKPTD_OK;
 }
@@ -280,27 +313,42 @@ static ckptd_code look_again(const deleter *self, ckptd_error *error)
     return code;
 }
 
-/* Under its default name if another has taken its own. A link is made only where there is none. */
+/* Where that checkpoint lies now, or NULL. */
+static const catalog_item *find_again(const catalog *now, const catalog_item *item)
+{
+    const catalog_item *same_name = catalog_find(now, item->name);
+    if (item->status != CKPTD_OK ||
+        (same_name != NULL && meta_is_same_save(&same_name->root.meta, &item->root.meta))) {
+        return same_name;
+    }
+    return catalog_find_save(now, &item->root.meta);
+}
+
+/* A folder takes its default name if another has taken its own, and a link is made only where there
+ * is none. */
 static void put_back(const deleter *self)
 {
     const folder *run = &self->run->top;
-    const label_list *links = &self->run->list.links;
-    struct stat status;
     ckptd_error ignored;
     for (size_t i = 0; i < self->hidden.count; i++) {
         const catalog_item *item = self->chosen->items[i];
         const char *hidden = self->hidden.items[i].text;
-        if (folder_rename(run, hidden, item->name, &ignored) != CKPTD_OK) {
+        if (hidden[0] != '\0' && folder_rename(run, hidden, item->name, &ignored) != CKPTD_OK) {
             folder_rename(run, hidden, catalog_item_default_name(item).text, &ignored);
         }
     }
-    for (size_t i = 0; i < links->count; i++) {
-        const label *link = &links->items[i];
+    const catalog *then = &self->run->list;
+    catalog now = {0};
+    catalog_refresh(run, &now, &ignored);
+    for (size_t i = 0; i < then->links.count; i++) {
+        const label *link = &then->links.items[i];
         const char *kept = link->is_label ? kept_by(self, link) : NULL;
-        if (kept != NULL && folder_stat(run, kept, &status, &ignored) == CKPTD_OK) {
-            folder_make_link(run, link->name, link->target, &ignored);
+        const catalog_item *item = kept != NULL ? find_again(&now, catalog_find(then, kept)) : NULL;
+        if (item != NULL) {
+            folder_make_link(run, link->name, item->name, &ignored);
         }
     }
+    catalog_free(&now);
     folder_sync(run, &ignored);
 }
 

@@ -67,7 +67,8 @@ typedef struct labeller {
     source *run;
     const char *name;
     save_meta wanted;
-    entry_name target; /* what the checkpoint is called now */
+    entry_name target;   /* what the checkpoint is called now */
+    catalog_item *found; /* in the latest listing, or NULL */
     scratch work;
     bool has_linked;
 } labeller;
@@ -108,17 +109,21 @@ static ckptd_code link_while_it_moves(labeller *self, const ckptd_hooks *hooks, 
 {
     for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
         const ckptd_code code = try_pinned(self, error);
-        if (code != CKPTD_ERR_NOT_FOUND) {
+        if (code != CKPTD_OK && code != CKPTD_ERR_NOT_FOUND) {
             return code;
         }
-        TRY(hooks_check(hooks, error));
-        clock_sleep_ms(RETRY_MS);
         catalog_forget(&self->run->list, self->target.text);
         TRY(lookup_refresh(self->run, error));
-        const catalog_item *item = find_again(self);
-        if (item != NULL) {
-            self->target = name_entry(item->name);
+        self->found = find_again(self);
+        if (self->found != NULL && code == CKPTD_OK) {
+            return CKPTD_OK;
         }
+        if (self->found != NULL) {
+            self->target = name_entry(self->found->name);
+        } else {
+            clock_sleep_ms(RETRY_MS);
+        }
+        TRY(hooks_check(hooks, error));
     }
     return error_set(error, CKPTD_ERR_NOT_FOUND, "%s/%s was removed before it could be labelled",
                      self->run->top.path, self->target.text);
@@ -202,12 +207,7 @@ ckptd_code labelling_set(const char *path, const char *name, const ckptd_label_o
     labeller self = {
         .run = run, .name = name, .wanted = identity_of(item), .target = name_entry(item->name)};
     TRY(set_label(&self, &options->hooks, error));
-    TRY(lookup_refresh(run, error));
-    *labelled = find_again(&self);
-    if (*labelled == NULL) {
-        return error_set(error, CKPTD_ERR_NOT_FOUND, "%s/%s was removed just after it was labelled",
-                         run->top.path, self.target.text);
-    }
+    *labelled = self.found;
     return CKPTD_OK;
 }
 
