@@ -1,0 +1,1 @@
+from python_fixtures import *  # noqa: F403
