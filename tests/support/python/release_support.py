@@ -1,6 +1,6 @@
 """Release 0.1.0, built from this repository's history, for tests that run it beside this code.
 
-A test module imports the fixture: `from release_support import release  # noqa: F401`.
+A folder's conftest.py imports the fixture `release` from here.
 """
 
 import dataclasses
