@@ -66,6 +66,9 @@ def main() -> None:
     if latest(options.run) is not None:
         load({"training": training}, storage_reader=Reader(options.run))
         print(f"resumed from step {training.step}")
+    # This warms the slots, so that the first save is as fast as the rest.
+    first = Writer(f"{options.run}/step-{training.step}", keep_last=3)
+    first.prepare({"training": training}, process_group=group)
     while training.step < options.steps:
         loss = training.advance(rank)
         if training.step % 10 == 0:

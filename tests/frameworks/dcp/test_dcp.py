@@ -279,6 +279,7 @@ def test_the_path_appears_once_durable_and_can_be_saved_again(run, frozen):
         latest(run / "step-1")
     assert [ckptd.load(run / name)["step"] for name in ("step-1", "step-02")] == [3, 2]
     assert [loaded(run / name) for name in ("step-1", "best-1", "top-7", "step-4")] == [3, 1, 1, 4]
+    assert not any(path.is_symlink() for path in run.glob("step-*"))
 
 
 @pytest.mark.parametrize(

@@ -86,4 +86,5 @@ def test_the_example_resumes_and_reshards(launch, run):
     launch(EXAMPLE, run / "b", "--steps=10").wait()
     assert losses(launch(EXAMPLE, run / "b", "--steps=20").wait()) == unbroken[1:]
     assert "resumed from step 20" in launch(EXAMPLE, run / "b", "--steps=40", ranks=2).wait().output
-    assert ckptd.steps(run / "b") == [20, 30, 40]
+    launch(EXAMPLE, run / "b", "--steps=50").wait()
+    assert sorted(path.name for path in run.glob("b/*step-*")) == ["step-30", "step-40", "step-50"]

@@ -52,7 +52,9 @@ def assert_is_stock(trainer, **options):
 
 
 def folders(directory):
-    return sorted(int(path.name.split("-")[1]) for path in directory.glob("checkpoint-*"))
+    found = [path for path in directory.glob("checkpoint-*") if not path.suffix]
+    assert not any(path.is_symlink() for path in found)
+    return sorted(int(path.name.split("-")[1]) for path in found)
 
 
 def limit_files(trainer, size_bytes):
@@ -109,20 +111,23 @@ def test_a_path_may_be_an_older_checkpoint_of_any_run_or_a_copy(run):
 
 def test_a_relaunch_removes_nothing_older_and_its_steps_are_told_apart(run):
     train(run, stop=2)
-    older = ckptd.checkpoints(run)[-1].path
     with pytest.warns(ckptd.CheckpointWarning, match="new lineage"):
         train(run, stop=2, learning_rate=1.0, save_total_limit=1)
     assert ckptd.steps(run) == [1, 2, 2]
-    assert_is_stock(train(run, resume=older, save_strategy="no"))
+    assert_is_stock(train(run, resume=run / "000002-step-2", save_strategy="no"))
 
 
 def test_a_folder_may_mix_stock_checkpoints_with_ours(run):
     train(run, stock=True, stop=3, best=2)
     (run / "checkpoint-3/trainer_state.json").unlink()  # as if its job had been killed
-    with pytest.warns(ckptd.CheckpointWarning, match="neither counts nor removes"):
+    with (
+        pytest.warns(ckptd.CheckpointWarning, match="neither counts nor removes"),
+        pytest.warns(ckptd.CheckpointWarning, match=r"kept as checkpoint-3\.stock"),
+    ):
         train(run, resume=True, stop=3, best=2, save_total_limit=2)
-    assert ckptd.checkpoints(run)[0].labels == ("checkpoint-3.ckptd",)
-    assert (run / "checkpoint-3/model.safetensors").exists()
+    assert [each.path for each in ckptd.checkpoints(run)] == [str(run / "checkpoint-3")]
+    assert (run / "checkpoint-3.stock/model.safetensors").exists()
+    assert not (run / "checkpoint-3/model.safetensors").exists()
 
     assert_is_stock(train(run, resume=True, best=2), stop=2, best=2)
     assert ckptd.steps(run) == [3, 4, 5, 6, 7, 8]
@@ -138,7 +143,7 @@ def test_output_dir_may_hold_a_model_from_a_stock_run(run):
 @pytest.mark.parametrize("stock", [True, False], ids=["stock", "ours"])
 def test_a_higher_step_that_an_earlier_job_left_is_not_the_latest(run, stock):
     train(run, stock=stock, stop=4, learning_rate=1.0)
-    warnings.filterwarnings("ignore", ".*new lineage")
+    warnings.filterwarnings("ignore", r".*(new lineage|kept as checkpoint-\d\.stock)")
     train(run, stop=2)
     last = transformers.trainer_utils.get_last_checkpoint(run)
     with pytest.warns(ckptd.CheckpointWarning, match="checkpoint-4 has the highest step"):
@@ -219,7 +224,7 @@ def test_a_damaged_latest_checkpoint_is_passed_over_unless_it_is_named(run):
     damage(run, 6)
     with pytest.raises(ckptd.DamagedError):
         train(run, resume=str(run / "checkpoint-6"), **options)
-    with pytest.warns(ckptd.CheckpointWarning, match="step-6"):
+    with pytest.warns(ckptd.CheckpointWarning, match="checkpoint-6"):
         trainer = train(run, resume=True, save_steps=3, save_total_limit=3, **options)
     assert_is_stock(trainer, **options)
     assert folders(run) == [3, 6, 8]
@@ -228,7 +233,7 @@ def test_a_damaged_latest_checkpoint_is_passed_over_unless_it_is_named(run):
 def test_a_damaged_trainer_state_is_passed_over(run):
     train(run, stop=3)
     (run / "checkpoint-3/trainer_state.json").write_text('{"global_step": 7}')
-    with pytest.warns(ckptd.CheckpointWarning, match="step-3"):
+    with pytest.warns(ckptd.CheckpointWarning, match="checkpoint-3"):
         trainer = train(run, resume=True)
     assert_is_stock(trainer)
 
@@ -244,7 +249,7 @@ def test_what_cannot_be_resumed_is_an_error(run):
     damage(run, 1)
     with pytest.raises(ckptd.DamagedError):
         train(run, resume=True)
-    with ckptd.Checkpointer(run) as checkpointer:
+    with ckptd.Checkpointer(run) as checkpointer, pytest.warns(match="new lineage"):
         checkpointer.save(2, {"x": 1})
     with pytest.raises(ckptd.NotFoundError, match="no Trainer saved it"):
         train(run, resume=True)

@@ -34,7 +34,7 @@ def test_a_killed_fine_tune_ends_as_the_unbroken_one_and_exports(downloaded, lau
     launch(SCRIPT, run / "stock", 1, OPTIM, "stock").wait()
     killed = launch(SCRIPT, run / "ours", 1, OPTIM, moment=Moment("in a step", 0, 0, False))
     assert killed.wait(check=False).returncode == -signal.SIGKILL, killed.output
-    assert "-step-2" in launch(SCRIPT, run / "ours", 2, OPTIM).wait().output
+    assert "checkpoint-2" in launch(SCRIPT, run / "ours", 2, OPTIM).wait().output
 
     expected = torch.load(run / "stock.pt")
     assert_same(torch.load(run / "ours.pt"), expected)

@@ -12,6 +12,7 @@ from python_support import assert_same
 import ckptd
 
 from frameworks.transformers.transformers_training import build_model
+from frameworks.travelling import names, travel
 
 SCRIPT = Path(__file__).with_name("transformers_training.py")
 EXAMPLE = Path(__file__).parents[3] / "client/examples/transformers/finetune.py"
@@ -63,6 +64,7 @@ def test_two_ranks_resume_rotate_and_load_the_best(launch, run, strategy):
             ours | {"enable_jit_checkpoint": True, "sigterm_at": 3, "save_steps": 5},
         ),
         ("jit", "resumed", ours | {"resume": True, "notes": True}),
+        ("jit", "rolled-back", ours | {"resume": str(run / "jit/checkpoint-5")}),
         ("mixed", "half", stock | {"save_strategy": "steps", "save_steps": 3, "stop": 3}),
         ("mixed", "mixed", ours | {"resume": True}),
         ("stock", "lora-at-3", stock | {"lora": True, "best": 3, "stop": 3}),
@@ -83,20 +85,23 @@ def test_two_ranks_resume_rotate_and_load_the_best(launch, run, strategy):
         ("scaled", "scaled", ours | {"scaled": True, "resume": True}),
     )
     launch(SCRIPT, strategy, plans, ranks=2).wait()
-    best = {"resume": str(run / "grown/checkpoint-5"), "model_seed": 3, "best": 5}
+    best = {"resume": True, "model_seed": 3, "best": 5}
+    travel("cp -r", run / "grown/checkpoint-5", run / "three/checkpoint-5")
     plans = runs(run, ("grown", "none", other_base), ("three", "three", ours | grown | best))
     launch(SCRIPT, strategy, plans, ranks=3).wait()
 
     resumed = assert_same_end(run, "resumed", "stock")
     assert (resumed["ranks"], WRAPPERS[strategy] in resumed["wrapper"]) == (2, True)
     assert torch.load(run / "stopped.pt")["step"] == 3
-    assert ckptd.steps(run / "jit") == [5, 6]
+    assert names(run / "jit") == {"checkpoint-5", "checkpoint-6"}
     assert (run / "jit/checkpoint-6/notes.txt").is_file()  # by a callback on one rank only
+    assert_same_end(run, "rolled-back", "stock")
     assert_same_end(run, "mixed", "stock")
     assert_same_end(run, "lora", "lora-at-3")
     assert ckptd.steps(run / "lora") == [3, 6]
     assert_same_end(run, "grown", "grown-at-5")
     assert assert_same_end(run, "three", "grown-at-5")["ranks"] == 3
+    assert names(run / "three") == {"checkpoint-5", "checkpoint-6"}
     assert_same_end(run, "scaled", "scaled-stock")
 
     def model_of(saved):
@@ -131,6 +136,6 @@ def test_the_example_carries_on_from_its_last_checkpoint(launch, run):
     second = launch(EXAMPLE, run, "--steps=20").wait()
 
     assert "starting afresh" in first.output
-    assert "step-10" in second.output
+    assert "checkpoint-10" in second.output
     assert ckptd.steps(run) == [15, 20]
     assert (run / "final/model.safetensors").is_file()

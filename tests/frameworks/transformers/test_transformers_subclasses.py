@@ -184,7 +184,7 @@ def test_extra_state_goes_back_with_the_rest_after_damage(run, loader):
     kind = keeping("_save", loader)
     train(mixed(kind), run, stop=3)
     damage(run, 3)
-    with pytest.warns(ckptd.CheckpointWarning, match="step-3"):
+    with pytest.warns(ckptd.CheckpointWarning, match="checkpoint-3"):
         resumed = train(mixed(kind), run, resume=True)
     assert_same(weights(resumed), weights(train(kind, run.parent / "stock", save_strategy="no")))
 

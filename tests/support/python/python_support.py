@@ -74,7 +74,9 @@ def run_python(code, *arguments):
 
 def damage(run, step):
     """Flips a byte in the middle of that step's largest pack, and returns the pack."""
-    pack = max(run.glob(f"*-step-{step}/*.pack"), key=lambda path: path.stat().st_size)
+    names = (f"*-step-{step}", f"step-{step}", f"checkpoint-{step}")
+    packs = [pack for name in names for pack in run.glob(f"{name}/*.pack")]
+    pack = max(packs, key=lambda path: path.stat().st_size)
     data = bytearray(pack.read_bytes())
     data[len(data) // 2] ^= 0xFF
     pack.write_bytes(data)

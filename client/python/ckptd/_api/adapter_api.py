@@ -5,13 +5,12 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ckptd._api import history
 from ckptd._api.checkpointer import Checkpointer, Ticket
 from ckptd._session import fence, validation
 from ckptd._session.process_group import Ranks
 from ckptd._session.restore import Restore
 from ckptd._state import gc_pause
-from ckptd.errors import DamagedError, EmptyError
+from ckptd.errors import DamagedError, EmptyError, NotFoundError
 
 
 class AdapterCheckpointer(Checkpointer):
@@ -63,22 +62,25 @@ class AdapterCheckpointer(Checkpointer):
         keep_every: int | None = None,
         *,
         displaced: bool = False,
-        with_checkpoint: bool = False,
     ) -> Ticket:
         """Queue a removal with the library's `releases`: the name goes, and retention the rest."""
-        removal = validation.removal(name, with_checkpoint)
+        removal = validation.removal(name, False)
         removal |= validation.retention(keep_last, keep_every, None)
         removal |= {"releases": True, "displaced": displaced}
         return Ticket(self, self._run.exclusive(lambda: self._run.remove(removal)), None)
 
     def continue_from(self, commit: int, was_latest: bool) -> None:
-        """Join the lineage of a checkpoint that was loaded, as `restore` would have."""
+        """Join the lineage of a member that was loaded, as `restore` would have, if it is there."""
         # Newer ones than the latest were damaged, and must not count towards keep_last.
         options: validation.Options = (
             {"before_commit": commit + 1} if was_latest else {"commit": commit}
         )
-        if any(each.commit == commit for each in history.checkpoints(self._run.directory)):
-            self._run.fenced(lambda: self._join_lineage(options))
+
+        def join() -> None:
+            with contextlib.suppress(NotFoundError, DamagedError):
+                self._join_lineage(options)
+
+        self._run.fenced(join)
 
     def continue_from_latest(self) -> None:
         """Join the lineage of the latest checkpoint that is not damaged, if there is one."""

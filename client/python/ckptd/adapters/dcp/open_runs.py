@@ -7,15 +7,15 @@ import os
 import re
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from ckptd._api import history, load
+from ckptd._api import history, load, run_folders
 from ckptd._api.adapter_api import AdapterCheckpointer
 from ckptd._api.checkpointer import Checkpointer, Ticket
 from ckptd._session import validation
 from ckptd._session.process_group import find_ranks
 from ckptd.adapters.dcp import uploads
-from ckptd.errors import DamagedError, Error, InvalidError, UnsupportedError, warn
+from ckptd.errors import DamagedError, Error, InvalidError, NotFoundError, UnsupportedError, warn
 
 NAMING_FILE = "dcp-naming.txt"
 TIMEOUT_S = 300
@@ -34,7 +34,11 @@ class Location:
     run: str
     step: int | None = None
     series: str | None = None
-    name: str | None = None  # that the caller gave the checkpoint, if it lies in the run
+    name: str | None = None  # of the checkpoint's folder in the run, as the caller gave it
+
+    @property
+    def folder(self) -> str | None:
+        return None if self.name is None else os.path.join(self.run, self.name)
 
     @property
     def naming(self) -> str:
@@ -45,26 +49,22 @@ class Location:
 
     def is_latest(self, checkpoint: str) -> bool:
         """Whether that checkpoint was opened as the run's latest, and not by a name of its own."""
-        run = os.path.dirname(os.path.realpath(checkpoint))
+        run = os.path.realpath(os.path.dirname(checkpoint))
         return self.step is None and run == os.path.realpath(self.run)
 
 
-def _is_ours(path: str) -> bool:
-    """Whether the folder is a checkpoint, or a run that has one."""
-    if glob.glob(f"{glob.escape(path)}/rank-*-*.pack"):
-        return True
+class _Loaded(NamedTuple):
+    checkpoint: history.Checkpoint
+    was_latest: bool
+
+
+def _is_run(path: str) -> bool:
+    """Whether the folder holds a checkpoint, and is none itself."""
+    if not os.path.isdir(path) or run_folders.is_checkpoint(path):
+        return False
     with contextlib.suppress(Error):
         return bool(history.steps(path))
     return False
-
-
-def _links_to_its_step(path: str, place: Location) -> bool:
-    """Whether the path is the label that a Writer gave, and not one of the user's."""
-    if not os.path.islink(path) or not re.fullmatch(rf"\d+-step-{place.step}", os.readlink(path)):
-        return False
-    with contextlib.suppress(Error):
-        return load.load_files(path).get(NAMING_FILE) == place.naming.encode()
-    return True  # damaged, so it may be saved again
 
 
 def locate(path: validation.Path, step: int | None) -> Location:
@@ -75,22 +75,19 @@ def locate(path: validation.Path, step: int | None) -> Location:
     if step is not None:
         return Location(text, step)
     parent, name = os.path.split(text)
-    exists = os.path.isdir(text) and _is_ours(text)
-    if match := _NUMBERED.fullmatch(name):
-        place = Location(parent, int(match[2]), match[1], name)
-        if not exists or _links_to_its_step(text, place):
-            return place
-    if exists:
+    if _is_run(text):
         return Location(text)
+    if match := _NUMBERED.fullmatch(name):
+        return Location(parent, int(match[2]), match[1], name)
     root, parent_name = os.path.split(parent)
-    if match := _NUMBERED_PARENT.fullmatch(parent_name):
-        return Location(os.path.join(root, name), int(match[2]), match[1])
+    if (match := _NUMBERED_PARENT.fullmatch(parent_name)) and not run_folders.is_checkpoint(text):
+        return Location(os.path.join(root, name), int(match[2]), match[1], parent_name)
     return Location(text)
 
 
 def refuse_stock(path: validation.Path) -> None:
     """For a path at which no checkpoint of ours was found."""
-    top = glob.escape(os.fsdecode(path))
+    top = glob.escape(os.fsdecode(validation.path(path)))
     if found := glob.glob(f"{top}/*.distcp") or glob.glob(f"{top}/*/*.distcp"):
         raise UnsupportedError(
             f"{os.path.dirname(max(found, key=os.path.getmtime))} is a checkpoint of torch's "
@@ -99,11 +96,10 @@ def refuse_stock(path: validation.Path) -> None:
         )
 
 
-def _saved_naming(run: str) -> str | None:
-    if not history.steps(run):
-        return None
-    with contextlib.suppress(DamagedError):
-        return load.load_files(run).get(NAMING_FILE, _BY_STEP.encode()).decode()
+def _saved_naming(members: list[history.Checkpoint]) -> str | None:
+    for each in reversed(members):
+        with contextlib.suppress(DamagedError, NotFoundError):
+            return load.load_files(each.path).get(NAMING_FILE, _BY_STEP.encode()).decode()
     return None
 
 
@@ -115,14 +111,17 @@ class OpenRun:
     """A Checkpointer that outlives the writers, so that its slots stay warm."""
 
     def __init__(self, place: Location, group: dict[str, Any], options: dict[str, Any]) -> None:
-        self.naming = _saved_naming(place.run) or place.naming
+        earlier = run_folders.members(place.run)
+        self.naming = _saved_naming(earlier) or place.naming
         self._check_naming(place)
         overwrites = place.step is None and not _prunes(options)
         defaults: dict[str, Any] = {"keep_last": 1} if overwrites else {}
         self.checkpointer = AdapterCheckpointer(place.run, **group, **(defaults | options))
         self.members = _members(group)
         self.options = options
-        self.last_step = max(history.steps(place.run), default=-1)
+        self._steps = set(history.steps(place.run))  # that it has had; opening may have added one
+        self.last_step = max(self._steps, default=-1)
+        self._compared: list[_Loaded] = []  # with its members
         self.awaited: Ticket | None = None  # whose outcome DCP passes to every rank
         self._tickets: list[Ticket] = []  # of the saves that may not be on disk yet
 
@@ -146,24 +145,34 @@ class OpenRun:
                 "prune those checkpoints; give it a directory of its own"
             )
 
-    def note_save(self, ticket: Ticket) -> None:
+    def note_save(self, ticket: Ticket, name: str | None) -> None:
+        """As with the stock writer, it replaces what this lineage has saved under that name."""
         pending = (each for each in self._tickets if each.state in ("accepted", "staged"))
         self._tickets = [*pending, ticket]
+        if name is not None and self.last_step in self._steps:
+            self.checkpointer.remove_displaced(name)
+        self._steps.add(self.last_step)
 
     def has_checkpoint(self, place: Location) -> bool:
         """Whether a save to that place would replace one, on disk or on its way there."""
         steps = [each.step for each in self._tickets if each.state in ("accepted", "staged")]
-        steps += history.steps(place.run)
+        steps += [each.step for each in run_folders.resumable(place.run)]
+        if place.folder is not None and run_folders.is_checkpoint(place.folder):
+            return True
         return bool(steps) if place.step is None else place.step in steps
 
-    def labels_for(self, place: Location) -> list[str]:
-        """The caller's name for it, unless that is taken, or would keep it from being pruned."""
-        if place.name is None or place.name.startswith("."):
-            return []
-        path = os.path.join(place.run, place.name)
-        if os.path.lexists(path):
-            return [place.name] if _links_to_its_step(path, place) else []
-        return [] if _prunes(self.options) else [place.name]
+    def join_loaded(self, run: str) -> None:
+        """Joins the lineage of the member that was loaded last, be it from a copy elsewhere."""
+        fresh = {key: each for key, each in _loaded.items() if each not in self._compared}
+        self._compared = list(_loaded.values())
+        members = run_folders.members(run) if fresh else []
+        has_joined = False
+        for key, (loaded, was_latest) in reversed(fresh.items()):
+            if (member := run_folders.find_original(members, loaded)) is not None:
+                del _loaded[key]
+                if not has_joined:
+                    self.checkpointer.continue_from(member.commit, was_latest and key == run)
+                has_joined = True
 
     def forget_reported(self) -> None:
         """A failure that the coordinator has passed on is not raised a second time."""
@@ -181,7 +190,7 @@ class OpenRun:
 
 
 _runs: dict[str, OpenRun] = {}
-_loaded: dict[str, tuple[int, bool]] = {}
+_loaded: dict[str, _Loaded] = {}  # the last from each directory, oldest first
 # The options of the runs that were closed for a successor.
 _superseded: dict[str, dict[str, Any]] = {}
 _lock = threading.RLock()
@@ -227,17 +236,21 @@ def acquire(place: Location, group: dict[str, Any], options: dict[str, Any]) -> 
         key = os.path.realpath(place.run)
         if (run := _find(place.run)) is None:
             run = _runs[key] = OpenRun(place, group, options or _superseded.get(key, {}))
+            if key in _superseded and (members := run_folders.members(key)):  # it is the same job
+                run.checkpointer.continue_from(members[-1].commit, was_latest=False)
             _close_predecessors(key, run)
         run.check(place, group, options)
         run.forget_reported()
-        if (loaded := _loaded.pop(key, None)) is not None:
-            run.checkpointer.continue_from(*loaded)
+        run.join_loaded(key)
         return run
 
 
-def note_loaded(place: Location, checkpoint: str, commit: int) -> None:
-    run = os.path.dirname(os.path.realpath(checkpoint))
-    _loaded[run] = (commit, place.is_latest(checkpoint))
+def note_loaded(place: Location, path: str) -> None:
+    if (checkpoint := run_folders.describe(path)) is not None:
+        directory = os.path.realpath(os.path.dirname(path))
+        with _lock:
+            _loaded.pop(directory, None)
+            _loaded[directory] = _Loaded(checkpoint, place.is_latest(path))
 
 
 def _known_runs(path: validation.Path | None) -> list[str]:
@@ -245,7 +258,7 @@ def _known_runs(path: validation.Path | None) -> list[str]:
     known = sorted({*_runs, *uploads.runs_with_losses(), *_superseded})
     if path is None:
         return known
-    top, place = os.path.realpath(os.fsdecode(path)), locate(path, None)
+    top, place = os.path.realpath(os.fsdecode(validation.path(path))), locate(path, None)
     is_checkpoint = place.step is not None and top not in known
     named = os.path.realpath(place.run) if is_checkpoint else top
     return [key for key in known if key == named or os.path.commonpath([key, top]) == top]
@@ -265,7 +278,7 @@ def finish(run: validation.Path | None, close: bool) -> None:
 
 def _warn_of_inner_runs(run: str) -> None:
     """Saves to `root/step-7/model` leave `root` itself with no checkpoint."""
-    if found := glob.glob(f"{glob.escape(run)}/*/*-step-*/{NAMING_FILE}"):
+    if found := glob.glob(f"{glob.escape(run)}/*/*/{NAMING_FILE}"):
         inner = os.path.dirname(os.path.dirname(max(found)))
         warn(f"{run} has no checkpoint of its own, but {inner} has; pass that to latest to resume")
 
@@ -274,8 +287,9 @@ def latest(run: str, process_group: Any, distributed: bool) -> int | None:
     def look() -> int | None:
         if os.path.isdir(run) and _find(run) is None:
             Checkpointer(run, distributed=False).close()  # settles a killed job's saves
-        if steps := history.steps(run):
-            return steps[-1]
+        if listed := run_folders.resumable(run):
+            return listed[-1].step
+        run_folders.warn_of_renamed(run)
         refuse_stock(run)
         _warn_of_inner_runs(run)
         return None

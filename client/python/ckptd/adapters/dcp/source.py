@@ -1,6 +1,7 @@
 """Opens the checkpoint that a DCP path stands for, and shows it as DCP's flat keys."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Callable, Collection, Iterator
@@ -10,10 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 from torch.distributed.checkpoint.metadata import StorageMeta
 
 from ckptd import _native
-from ckptd._api import history
+from ckptd._api import run_folders
+from ckptd._api.read_only import PathSource
 from ckptd._restore.builder import Builder, child_path
 from ckptd._restore.reading import read_tree, with_fall_back
 from ckptd._session import fence, validation
+from ckptd._session.process_group import Ranks
 from ckptd._state import names
 from ckptd._state.class_lookup import ClassLookup
 from ckptd._state.tree import Mapping, Node, Object, Sequence
@@ -24,6 +27,7 @@ from ckptd.errors import DamagedError, NotFoundError, warn
 _T = TypeVar("_T")
 
 DETAILS_FILE = "dcp-details.json"
+_MOST_ATTEMPTS = 100
 
 
 def details_file(meta: StorageMeta | None, unequal: Collection[str]) -> dict[str, str]:
@@ -62,8 +66,8 @@ class Contents:
     def __init__(self, source: "Source", reader: _native.Reader, stack: contextlib.ExitStack):
         self._source = source
         self._stack = stack
-        self._where, _, _, self._count = reader.info()
-        self._own = source.rank % self._count
+        self._where, _, self._commit, self._count = reader.info()
+        self._own = source.ranks.rank % self._count
         self.tree = read_tree(reader, Builder(ClassLookup(), False))
         self._leaves = {self._own: self._flat(self.tree, reader)}
         self.details: dict[str, Any] = json.loads(reader.files().get(DETAILS_FILE, "{}"))
@@ -94,7 +98,8 @@ class Contents:
     def _by_rank(self, first: int) -> Iterator[dict[str, Leaf]]:
         for rank in (first, *(other for other in range(self._count) if other != first)):
             if rank not in self._leaves:
-                reader = fence.open_reader(validation.path(self._where), {"rank": rank})
+                options: validation.Options = {"rank": rank, "commit": self._commit}
+                reader = fence.open_reader(validation.path(self._where), options)
                 self._stack.callback(reader.close)
                 tree = read_tree(reader, Builder(ClassLookup(), False))
                 self._leaves[rank] = self._flat(tree, reader)
@@ -115,21 +120,38 @@ class Contents:
         return found
 
 
+def _is_plain_folder(path: str) -> bool:
+    return not (os.path.islink(path) or run_folders.is_checkpoint(path)) and os.path.isdir(path)
+
+
 class Source:
-    """Opens checkpoints as a handle does, but with no lock and no daemon."""
+    """The folder that the path names. If there is none, the run's checkpoint of that step."""
 
     def __init__(
-        self, place: open_runs.Location, rank: int, deep: bool, objects: Collection[str]
+        self,
+        place: open_runs.Location,
+        ranks: Ranks,
+        deep: bool,
+        objects: Collection[str],
+        timeout_ms: int,
     ) -> None:
         """`deep` says that dicts are flattened. The keys in `objects` are not, even then."""
         self.place = place
         self.step: int | None = None  # once loaded
-        self.rank = rank
+        self.ranks = ranks
         self.deep = deep
         self.objects = objects
+        self._open = functools.partial(PathSource, ranks=ranks, timeout_ms=timeout_ms)
 
     def restore_begin(self, options: validation.Options) -> _native.Reader:
-        reader = fence.open_reader(validation.path(self.place.run), options | {"rank": self.rank})
+        folder = self.place.folder
+        if folder is not None and not _is_plain_folder(folder):
+            try:  # whatever its step, since it may have been renamed
+                return self._open(folder).restore_begin(options | {"has_step": False})
+            except NotFoundError:
+                if os.path.lexists(folder):
+                    raise
+        reader = self._open(self.place.run).restore_begin(options)
         with contextlib.ExitStack() as stack:
             stack.callback(reader.close)
             if (series := self.place.series) is not None:
@@ -159,11 +181,14 @@ class Source:
                     if not self.place.is_latest(path) or not self._has_older(commit):
                         raise
                     warn(f"step {step} is damaged, so an older one is loaded: {error}")
-            options = options | {"before_commit": commit}
+                    options = options | {"before_commit": commit}
+                except NotFoundError:  # a writer has replaced or pruned it
+                    if len(tried) > _MOST_ATTEMPTS:
+                        raise
 
     def _has_older(self, commit: int) -> bool:
-        return any(each.commit < commit for each in history.checkpoints(self.place.run))
+        return any(each.commit < commit for each in run_folders.resumable(self.place.run))
 
     def restore_end(self, reader: _native.Reader) -> None:
-        path, self.step, commit, _ = reader.info()
-        open_runs.note_loaded(self.place, path, commit)
+        path, self.step, _, _ = reader.info()
+        open_runs.note_loaded(self.place, path)

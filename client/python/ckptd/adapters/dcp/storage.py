@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, SavePlanner
@@ -27,7 +26,7 @@ from ckptd import _native
 from ckptd._api.checkpointer import Checkpointer, Ticket
 from ckptd._backends.torch.tensors import cuda
 from ckptd._session import collective, validation
-from ckptd._session.process_group import find_ranks
+from ckptd._session.process_group import Ranks, find_ranks
 from ckptd._state import gc_pause, handlers
 from ckptd.adapters.dcp import _compat, load_plan, nesting, open_runs, save_plan, source, uploads
 from ckptd.errors import Error, InvalidError, NotFoundError, UnsupportedError
@@ -95,7 +94,7 @@ class _Storage:
 
     @property
     def path(self) -> Path:
-        return Path(os.fsdecode(_given(self.checkpoint_id)))
+        return Path(os.fsdecode(validation.path(_given(self.checkpoint_id))))
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.checkpoint_id = checkpoint_id or self.checkpoint_id
@@ -110,7 +109,7 @@ class _Storage:
 
 
 class Writer(_Storage, StorageWriter, AsyncStager):
-    """In the place of `FileSystemWriter`. `root/step-7` is step 7 of the run `root`.
+    """In the place of `FileSystemWriter`. The folder `root/step-7` is step 7 of the run `root`.
 
     With `step`, or with no number in its name, the path is the run. `dcp.save` returns once the
     state is copied, or with `durable` once it is on disk. The future of `dcp.async_save` always
@@ -247,7 +246,7 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         call, place = _compat.require("_save_state_dict"), self._target
         group, streams, self._streams = _compat.group(call), self._streams, []
         run = open_runs.acquire(place, group, self._options)
-        ranks, labels = run.checkpointer.ranks, [*self._labels, *run.labels_for(place)]
+        ranks = run.checkpointer.ranks
         leaves = save_plan.Leaves(planner, self._held, plan, ranks, self._planned_together)
 
         def resolve() -> None:
@@ -265,15 +264,18 @@ class Writer(_Storage, StorageWriter, AsyncStager):
                 run.checkpointer.prepare(state)
                 return
             run.last_step = run.last_step + 1 if place.step is None else place.step
-            self.ticket = run.checkpointer.save(
+            name = None if place.name is None or place.name.startswith(".") else place.name
+            self.ticket = run.checkpointer.save_named(
                 run.last_step,
                 state,
-                self._metrics,
-                labels=labels,
+                name,
+                joins_folder=True,
+                metrics=self._metrics,
+                labels=[label for label in self._labels if label != name],
                 files=files,
                 sources=self._sources,
             )
-        run.note_save(self.ticket)
+        run.note_save(self.ticket, name)
         run.awaited = self.ticket if self._durable or self._is_async else None
 
     def _check_overwrite(self, run: open_runs.OpenRun) -> None:
@@ -329,7 +331,8 @@ class Reader(_Storage, StorageReader):
         self.step: int | None = None
         self._healthy = validation.flag("healthy", healthy)
         self._allow_pickle = validation.flag("allow_pickle", allow_pickle)
-        self._timeout_s = validation.timeout_ms(timeout) / 1000
+        self._timeout_ms = validation.timeout_ms(timeout)
+        self._timeout_s = self._timeout_ms / 1000
         self._failure: Error | None = None
         self._live: load_plan.LiveState | None = None
 
@@ -349,15 +352,15 @@ class Reader(_Storage, StorageReader):
             return Metadata({}, planner_data={})
 
     def _describe(self, call: dict[str, Any] | None) -> Metadata:
-        rank, deep, live = 0, True, None
+        ranks, deep, live = Ranks(), True, None
         if call is not None:
-            rank = 0 if call["no_dist"] else dist.get_rank(call["process_group"])
+            ranks = find_ranks(**_compat.group(call), timeout_s=self._timeout_s)
             deep = getattr(call["planner"], "flatten_state_dict", True)
             given = (_compat.find("load") or call)["state_dict"]
             live = self._live = load_plan.LiveState(call["state_dict"], given, deep)
         uploads.await_newest()
-        place = self._place()
-        self._source = source.Source(place, rank, deep, live.objects if live else ())
+        place, objects = self._place(), live.objects if live else ()
+        self._source = source.Source(place, ranks, deep, objects, self._timeout_ms)
         self._request = validation.reading(place.step, self._healthy)
 
         def describe(reader: _native.Reader) -> Metadata:
@@ -394,8 +397,8 @@ class Reader(_Storage, StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        call, source = _compat.require("_load_state_dict"), self._source
-        ranks = find_ranks(**_compat.group(call), timeout_s=self._timeout_s)
+        _compat.require("_load_state_dict")
+        source, ranks = self._source, self._source.ranks
         live, self._live = self._live, None
         assert live is not None
         restore = load_plan.PlannedRestore(

@@ -1,20 +1,25 @@
-"""A Trainer's output_dir as a run: which checkpoints it has, and which of them may go."""
+"""A Trainer's output_dir as a run: which checkpoints it has, and resuming from and saving them."""
 
 import contextlib
 import json
 import os
 import re
+import shutil
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 from transformers.trainer_utils import get_last_checkpoint
 
-from ckptd._api import history
+from ckptd._api import history, run_folders
 from ckptd._api.adapter_api import AdapterCheckpointer
 from ckptd._api.checkpointer import Ticket
-from ckptd._api.load import load_files
+from ckptd._api.run_folders import is_checkpoint
+from ckptd._restore.reading import with_fall_back
 from ckptd._session import fence, validation
+from ckptd.adapters.transformers import stock_files
+from ckptd.adapters.transformers.rotation import Rotation, folder_name
 from ckptd.errors import (
     CheckpointWarning,
     DamagedError,
@@ -34,11 +39,25 @@ _REMEDY = (
 )
 
 
-def is_ours(path: str) -> bool:
-    """Whether this is a ckptd checkpoint, whole or not, or a label of one."""
-    return os.path.isfile(os.path.join(path, "manifest.json")) or bool(
-        re.fullmatch(r"\d+-step-\d+", os.path.basename(os.path.realpath(path)))
-    )
+def step_of(path: str | None) -> int | None:
+    """The step in a checkpoint's name."""
+    match = re.search(r"(?:checkpoint|\d-step)-(\d+)(\.ckptd)?$", path or "")
+    return int(match[1]) if match else None
+
+
+def read_state(path: str) -> dict[str, Any]:
+    """A checkpoint's TrainerState, unchecked. It is empty if it cannot be read."""
+    with contextlib.suppress(OSError, ValueError):
+        return dict(json.loads(Path(path, STATE_FILE).read_bytes()))
+    return {}
+
+
+def _is_ancestor(older: dict[str, Any], newer: dict[str, Any]) -> bool:
+    """Whether the TrainerState of a best checkpoint is from the training that led to `newer`."""
+    log = older.get("log_history")
+    if log and json.dumps(log) == json.dumps(newer["log_history"][: len(log)]):
+        return True
+    return bool(older) and older.get("best_metric") == newer["best_metric"]
 
 
 def top_keys(path: str, rank: int = 0) -> list[str]:
@@ -65,8 +84,10 @@ def partial_restore() -> Iterator[None]:
         yield
 
 
-def _saved_ms(stock_path: str) -> float:
-    return os.path.getmtime(os.path.join(stock_path, STATE_FILE)) * 1000
+def _saved_ms(path: str) -> float:
+    if is_checkpoint(path) and (ours := run_folders.describe(path)) is not None:
+        return ours.time_ms
+    return os.path.getmtime(os.path.join(path, STATE_FILE)) * 1000
 
 
 class OutputDir:
@@ -76,11 +97,12 @@ class OutputDir:
         """Opening settles the saves that a dead job left under way."""
         self.directory = directory
         self.checkpointer = AdapterCheckpointer(directory, **options)
-        self._lineage: int | None = None
-        self._damaged_after: int | None = None  # a commit
-        # The steps that rotation counts, oldest first, each with its saves. None is a durable one.
-        self._saves: dict[int, list[Ticket | None]] | None = None
-        self._removals: dict[int, Ticket] = {}
+        self.rotation = Rotation(directory, self.checkpointer)
+        self._names_at_open = set(os.listdir(directory) if self.checkpointer.rank == 0 else ())
+        self._before: dict[int, stock_files.Stamps] = {}  # for one step
+
+    def path_of(self, step: int) -> str:
+        return os.path.join(self.directory, folder_name(step))
 
     def on_rank_0(self, what: str, work: Callable[[], _T]) -> _T:
         """Rank 0's result, which must be JSON data, or its failure."""
@@ -96,56 +118,65 @@ class OutputDir:
                 re.fullmatch(r"checkpoint-(\d+)", name),
                 os.path.join(self.directory, name),
             )
-            if match and os.path.isfile(os.path.join(path, STATE_FILE)) and not is_ours(path):
+            if match and os.path.isfile(os.path.join(path, STATE_FILE)) and not is_checkpoint(path):
                 found[int(match[1])] = path
         return found
+
+    def _choose(self, step: int | None) -> tuple[str, dict[str, bytes]]:
+        """The folder that a restore of that step, or of the latest, opens; and its side files."""
+        options = validation.reading(step, False)
+        with contextlib.closing(fence.open_reader(os.fsencode(self.directory), options)) as reader:
+            return with_fall_back(reader, lambda: (reader.info()[0], reader.files()))
 
     def latest(self) -> str | None:
         """Our newest checkpoint, unless a stock one has a higher step and was saved since."""
         stock = self.stock_checkpoints()
         try:
-            step = json.loads(load_files(self.directory)[STATE_FILE])["global_step"]
+            path, files = self._choose(None)
         except EmptyError:
+            run_folders.warn_of_renamed(self.directory)
             return stock[max(stock)] if stock else None
-        except KeyError:
+        if STATE_FILE not in files:
             raise NotFoundError(
                 f"the latest checkpoint in {self.directory} has no {STATE_FILE}, so no Trainer "
                 "saved it; choose another output_dir"
-            ) from None
-        ours = self._newest_of(step)
+            )
+        ours = history.folders(path)[0]
+        step = ours.step
         higher = [stock[each] for each in sorted(stock) if each > step]
-        if since := [path for path in higher if _saved_ms(path) > ours.time_ms]:
+        if since := [each for each in higher if _saved_ms(each) > ours.time_ms]:
             return since[-1]
         if higher:
             warn(
-                f"{higher[-1]} has a higher step than {ours.path}, but was saved before it and is "
+                f"{higher[-1]} has a higher step than {path}, but was saved before it and is "
                 "passed over; to resume from it, give its path"
             )
-        return ours.path
+        return path
 
     def warn_if_left_behind(self, path: str) -> None:
         """get_last_checkpoint takes the highest step, which may be that of an earlier job."""
-        if self.checkpointer.rank or not (listed := history.checkpoints(self.directory)):
+        if self.checkpointer.rank or not (listed := run_folders.resumable(self.directory)):
             return
         highest, newest = get_last_checkpoint(self.directory), listed[-1]
         if (
             highest is not None
             and os.path.abspath(highest) == os.path.abspath(path)
             and int(highest.rpartition("-")[2]) > newest.step
-            and (is_ours(path) or _saved_ms(path) <= newest.time_ms)
+            and _saved_ms(path) <= newest.time_ms
         ):
             warn(
                 f"{path} has the highest step, but an earlier job left it: {newest.path} was saved "
                 "since. To go on from that, pass resume_from_checkpoint=True"
             )
 
-    def _newest_of(self, step: int) -> history.Checkpoint:
-        return [each for each in history.checkpoints(self.directory) if each.step == step][-1]
-
-    def label(self, step: int) -> str:
-        """A stock folder of the usual name is left as it is."""
-        path = os.path.join(self.directory, name := f"checkpoint-{step}")
-        return f"{name}.ckptd" if os.path.lexists(path) and not is_ours(path) else name
+    def find_best(self, resumed: str) -> str | None:
+        """The best checkpoint that `resumed` records, if output_dir has it, under any path."""
+        state = read_state(resumed)
+        if (step := step_of(state.get("best_model_checkpoint"))) is None:
+            return None
+        listed = [each.path for each in history.folders(self.directory) if each.step == step]
+        paths = (self.path_of(step), *reversed(listed))
+        return next((path for path in paths if _is_ancestor(read_state(path), state)), None)
 
     def own_keys(self, path: str) -> list[str] | None:
         """This rank's `top_keys`. None for damage, which a restore reports or passes over."""
@@ -159,89 +190,96 @@ class OutputDir:
         return found[0] if found else None
 
     def resume(self, path: str, state: dict[str, Any], may_go_back: bool) -> str:
-        """Restore `path`, or an older checkpoint if it is damaged. Returns which."""
+        """Restore `path`, or with `may_go_back` the latest that is not damaged. Returns which."""
 
-        def place() -> tuple[int, bool] | None:
-            """Its step and whether it is the newest, if the step names it in this run."""
-            listed = history.checkpoints(self.directory)
-            for each in {each.step: each for each in listed}.values():
-                if os.path.samefile(each.path, path):
-                    return each.step, each is listed[-1]
-            return None
+        def own_step() -> int | None:
+            """Its step, if that names it in this run."""
+            by_step = {each.step: each.path for each in run_folders.resumable(self.directory)}
+            return next((s for s, each in by_step.items() if os.path.samefile(each, path)), None)
 
         self.checkpointer.wait()
-        self._saves, self._removals = None, {}
-        if (found := self.on_rank_0("find the checkpoint", place)) is None:
-            self.read(path, state)
-            return path
-        with _with_remedy():
-            step = self.checkpointer.restore(state, None if may_go_back and found[1] else found[0])
-        assert step is not None
+        self.rotation = Rotation(self.directory, self.checkpointer)
+        step = None if may_go_back else self.on_rank_0("find the checkpoint", own_step)
+        if may_go_back or step is not None:
+            with _with_remedy():
+                step = self.checkpointer.restore(state, step)
+            restored = self.on_rank_0("find the checkpoint", lambda: self._choose(step)[0])
+            self.on_rank_0("list the lineage", lambda: self._adopt(restored, may_go_back))
+            return restored
+        self.read(path, state)
+        commit = self.on_rank_0("list the lineage", lambda: self._adopt(path, False))
+        if commit is not None:
+            self.checkpointer.continue_from(commit, was_latest=False)
+        return path
 
-        def adopt() -> str:
-            restored = self._newest_of(step)
-            self._lineage = restored.lineage
-            self._damaged_after = restored.commit if may_go_back else None
-            return restored.path
-
-        return self.on_rank_0("find the checkpoint", adopt)
+    def _adopt(self, path: str, was_latest: bool) -> int | None:
+        """If it is a member or a copy of one, rotation counts its lineage. Returns its commit."""
+        restored = run_folders.describe(path)
+        member = restored and run_folders.find_original(
+            run_folders.members(self.directory), restored
+        )
+        if member is None:
+            return None
+        self.rotation.continue_from(member, was_latest)
+        return member.commit
 
     def read(self, path: str, state: dict[str, Any], strict: bool = True) -> None:
         """Restore just this checkpoint, which may be of any run."""
         with _with_remedy():
             self.checkpointer.restore_from(path, state, strict)
 
-    def _earlier_steps(self, first_step: int) -> list[int]:
-        """Those of the lineage that this job saves into. Any that proved damaged go first."""
-        listed, lineage = history.checkpoints(self.directory), self._lineage
-        if lineage is None and listed and first_step > listed[-1].step:
-            lineage = listed[-1].lineage
-        limit = self._damaged_after
-        listed.sort(key=lambda each: limit is None or each.commit <= limit)
-        newest_first = [each.step for each in reversed(listed) if each.lineage == lineage]
-        return list(dict.fromkeys(newest_first))[::-1]
+    def note_folder(self, step: int) -> None:
+        """Notes what an earlier job left in that step's folder, before callbacks write to it."""
+        if step in self._before or folder_name(step) not in self._names_at_open:
+            return
+        if self.rotation.is_removing(step):  # what they write would go with it
+            self.checkpointer.wait()
+        self._before = {step: stock_files.stamps(self.path_of(step))}
+
+    def _holds_checkpoint(self, step: int) -> bool:
+        """Whether that step's folder is one of ours, or a stock one that an earlier job left."""
+        self.note_folder(step)
+        is_stock = stock_files.has_stock_state(self._before.get(step, ()))
+        return is_stock or is_checkpoint(self.path_of(step))
+
+    def early_files(self, step: int) -> dict[str, Any]:
+        """What this job has written for that step into an earlier job's checkpoint.
+
+        The core takes over only what lies in a plain folder, or in a checkpoint that it replaces.
+        """
+        if not self._holds_checkpoint(step) or step not in self._before:
+            return {}
+        return stock_files.read(self.path_of(step), unless_as_in=self._before[step])
 
     def save(
-        self,
-        step: int,
-        state: dict[str, Any],
-        label: str,
-        files: dict[str, Any],
-        sources: list[Any],
+        self, step: int, state: dict[str, Any], files: dict[str, Any], sources: list[Any]
     ) -> Ticket:
-        if self._saves is None:
-            earlier = [] if self.checkpointer.rank else self._earlier_steps(step)
-            self._saves = {each: [None] for each in earlier}
-        ticket = self.checkpointer.save(step, state, labels=label, files=files, sources=sources)
-        before = self._saves.pop(step, [])
-        self._saves[step] = [ticket] if self._removals.pop(step, None) else [*before, ticket]
+        name, path = folder_name(step), self.path_of(step)
+        if self.checkpointer.rank:
+            return self.checkpointer.save_named(step, state, name, sources=sources)
+        is_taken = self._holds_checkpoint(step)
+        for each in () if is_taken or not os.path.isdir(path) else files:
+            Path(path, each).unlink(missing_ok=True)  # the stock Trainer would overwrite it
+        joins = not is_taken or is_checkpoint(path)  # stock weights would pass for this step's
+        ticket = self.checkpointer.save_named(
+            step, state, name, joins_folder=joins, files=files, sources=sources
+        )
+        self.rotation.note_save(step, ticket, is_taken)
+        self._names_at_open.discard(name)
+        self._before = {}
         return ticket
 
-    def steps(self) -> list[int]:
-        """Those that are durable or under way, and not being removed, oldest first."""
-        saves = self._saves or {}
-        for step, removal in list(self._removals.items()):
-            if (outcome := removal.state) in ("durable", "failed"):
-                del self._removals[step]
-            if outcome == "durable":
-                del saves[step]
-        return [
-            step
-            for step, tickets in saves.items()
-            if step not in self._removals and any(not t or t.state != "failed" for t in tickets)
-        ]
-
-    def remove(self, steps: list[int]) -> None:
-        """The core does it once the saves so far are durable, and not if one of them fails."""
-        for step in steps if self.checkpointer.rank == 0 else ():
-            self._removals[step] = self.checkpointer.remove(step)
-
     def rotate(self, limit: int | None, best_step: int | None) -> None:
-        """As in the stock Trainer, the newest and the best stay whatever the limit."""
-        if limit is not None and limit > 0:
-            steps = self.steps()
-            spare = [step for step in steps[:-1] if step != best_step]
-            self.remove(spare[: max(len(steps) - limit, 0)])
+        if self.checkpointer.rank == 0 and limit is not None and limit > 0:
+            self.rotation.rotate(limit, best_step)
+
+    def keep_only(self, best: str) -> None:
+        """The stock clean-up after training with a limit of 1. It takes stock checkpoints too."""
+        if self.checkpointer.rank == 0:
+            self.rotation.keep_only(step_of(best))
+            for path in self.stock_checkpoints().values():
+                if os.path.exists(best) and not os.path.samefile(path, best):
+                    shutil.rmtree(path, ignore_errors=True)
 
     def warn_of_stock(self) -> None:
         if self.checkpointer.rank == 0 and (stock := self.stock_checkpoints()):

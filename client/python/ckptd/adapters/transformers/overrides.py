@@ -12,10 +12,13 @@ import shutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ckptd._api import history
 from ckptd._api.load import load
+from ckptd._api.run_folders import is_checkpoint
 from ckptd.adapters.transformers import _compat
 from ckptd.adapters.transformers import stock_files as files
-from ckptd.adapters.transformers.output_dir import OutputDir, is_ours, top_keys
+from ckptd.adapters.transformers.output_dir import OutputDir, top_keys
+from ckptd.adapters.transformers.rotation import folder_name
 from ckptd.errors import DamagedError
 
 FILES_KEY = "files"
@@ -68,23 +71,6 @@ class Overrides:
         self.model_source: str | None = None  # what an overridden loader has loaded the model from
         self._unpacked: tuple[str, str] | None = None  # a checkpoint, and the folder of its files
         self._scratch = os.path.join(trainer.args.output_dir, _SCRATCH)
-        self._before: dict[int, files.Stamps] = {}  # for one step
-
-    def _stock_path(self, step: int) -> str:
-        return os.path.join(self._trainer.args.output_dir, f"checkpoint-{step}")
-
-    def note_folder(self, step: int) -> None:
-        """What is in that step's folder before an overridden `_save_checkpoint` writes to it."""
-        if self.wraps_save and self._trainer.is_world_process_zero():
-            self._before = {step: files.stamps(self._stock_path(step))}
-
-    def _adopt_early_files(self, step: int, target: str) -> None:
-        """An override may fill the folder before it calls the base, where the label is to go."""
-        path = self._stock_path(step)
-        if step in self._before and os.path.isdir(path):
-            files.copy_changed(path, self._before[step], target)
-            if not self._before[step] and not is_ours(path):
-                shutil.rmtree(path)
 
     @contextlib.contextmanager
     def saved_files(self, step: int) -> Iterator[dict[str, Any]]:
@@ -93,10 +79,10 @@ class Overrides:
         savers = self.savers
         if trainer.args.save_only_model:
             savers = [name for name in savers if name == "save_model"]
-        if not savers and not (self.wraps_save and getattr(trainer, "needs_checkpoint", True)):
+        if not savers:
             yield {}
             return
-        target = os.path.join(self._scratch, "saving", f"checkpoint-{step}")
+        target = os.path.join(self._scratch, "saving", folder_name(step))
 
         def begin() -> None:
             shutil.rmtree(os.path.dirname(target), ignore_errors=True)
@@ -106,7 +92,6 @@ class Overrides:
         for name in savers:
             _compat.run_saver(trainer, name, target)
         trainer.accelerator.wait_for_everyone()
-        folder.on_rank_0("collect the stock files", lambda: self._adopt_early_files(step, target))
         is_first = trainer.is_world_process_zero()
         yield files.read(target) if is_first else {}
         if is_first:
@@ -116,14 +101,13 @@ class Overrides:
         """A folder with the files that the checkpoint holds, and those that were added to it."""
         if FILES_KEY not in top_keys(path):
             return path
-        step = os.path.basename(os.path.realpath(path)).rpartition("-")[2]
-        target = os.path.join(self._scratch, "loading", f"checkpoint-{step}")
+        target = os.path.join(self._scratch, "loading", folder_name(history.steps(path)[0]))
         shutil.rmtree(os.path.dirname(target), ignore_errors=True)
         shutil.copytree(
             path,
             target,
             ignore=lambda parent, names: [
-                name for name in names if parent == path and _is_internal(name)
+                name for name in names if parent == path and files.is_internal(name)
             ],
             copy_function=shutil.copyfile,
         )
@@ -131,7 +115,7 @@ class Overrides:
         return target
 
     def _folder_for(self, asked: Any) -> Any:
-        if asked is None or not is_ours(path := self.aliases.get(asked, asked)):
+        if asked is None or not is_checkpoint(path := self.aliases.get(asked, asked)):
             return asked
         if self._unpacked is None or self._unpacked[0] != path:
             unpacked = self._output_dir().on_rank_0(
@@ -149,7 +133,7 @@ class Overrides:
             self._unpacked[1]
         ):
             return self._unpacked[0]
-        return path if is_ours(path) else None
+        return path if is_checkpoint(path) else None
 
     def _load(self, loader: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
         loader(self._folder_for(path), *args, **kwargs)
@@ -191,7 +175,3 @@ class Overrides:
             own.update(earlier)
             if self._trainer.is_world_process_zero():
                 shutil.rmtree(self._scratch, ignore_errors=True)
-
-
-def _is_internal(name: str) -> bool:
-    return name == "manifest.json" or name.startswith("rank-")

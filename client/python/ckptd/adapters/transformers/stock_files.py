@@ -1,15 +1,17 @@
 """The files that stock code writes into a checkpoint's folder, carried in a ckptd checkpoint."""
 
+import contextlib
 import functools
 import os
 import re
-import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from ckptd._api.load import load_files
 
 Stamps = dict[str, tuple[int, int]]
 
@@ -17,6 +19,10 @@ Stamps = dict[str, tuple[int, int]]
 _MOST_SIDE_FILES = 32
 _MOST_SIDE_BYTES = 48 << 20
 _STOCK_WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-.*)?\.(safetensors|bin)(\.index\.json)?")
+_STOCK_STATE = re.compile(
+    r"trainer_state\.json|optimizer\.(pt|bin)|(global_step\d|pytorch_model_fsdp).*"
+)
+_INTERNAL = re.compile(r"manifest\.json|rank-\d{5,}(\.jsonl|-\d+\.pack)")
 
 
 def _walk(folder: str) -> Iterator[tuple[str, Path]]:
@@ -28,17 +34,31 @@ def _walk(folder: str) -> Iterator[tuple[str, Path]]:
 
 
 def stamps(folder: str) -> Stamps:
-    found = {name: path.stat() for name, path in _walk(folder)}
-    return {name: (each.st_mtime_ns, each.st_size) for name, each in found.items()}
+    found = {}
+    for name, path in _walk(folder):
+        with contextlib.suppress(FileNotFoundError):  # a link that leads nowhere
+            status = path.stat()
+            found[name] = (status.st_mtime_ns, status.st_size)
+    return found
 
 
-def read(folder: str) -> dict[str, Any]:
+def has_stock_state(names: Iterable[str]) -> bool:
+    """Whether these are the files of a stock checkpoint, which may have been cut short."""
+    return any(_STOCK_WEIGHTS.fullmatch(name) or _STOCK_STATE.fullmatch(name) for name in names)
+
+
+def is_internal(name: str) -> bool:
+    return _INTERNAL.fullmatch(name) is not None
+
+
+def read(folder: str, unless_as_in: Stamps | None = None) -> dict[str, Any]:
     """As arrays of bytes, which are mapped, since they may be as large as the model."""
     return {
-        name: np.asarray(np.memmap(path, np.uint8, "c"))
-        if path.stat().st_size
+        name: np.asarray(np.memmap(Path(folder, name), np.uint8, "c"))
+        if stamp[1]
         else np.empty(0, np.uint8)
-        for name, path in _walk(folder)
+        for name, stamp in stamps(folder).items()
+        if unless_as_in is None or unless_as_in.get(name) != stamp
     }
 
 
@@ -46,13 +66,15 @@ def as_arrays(files: Mapping[str, bytes]) -> dict[str, Any]:
     return {name: np.frombuffer(content, np.uint8) for name, content in files.items()}
 
 
-def add(checkpoint: str, files: Mapping[str, Any], with_weights: bool) -> None:
-    """Put them into a checkpoint's folder, whose own files must stay as they are.
+def without_weights(files: Mapping[str, Any]) -> dict[str, Any]:
+    """Given weights and no optimizer, the stock Trainer would silently resume with a fresh one."""
+    return {name: data for name, data in files.items() if not _STOCK_WEIGHTS.fullmatch(name)}
 
-    Given weights and no optimizer, the stock Trainer would silently resume with a fresh one.
-    """
-    wanted = [name for name in files if with_weights or not _STOCK_WEIGHTS.fullmatch(name)]
-    write(checkpoint, {n: files[n] for n in wanted if not Path(checkpoint, n).exists()})
+
+def add(checkpoint: str, files: Mapping[str, Any]) -> None:
+    """Put them into a checkpoint's folder, whose own files must stay as they are."""
+    own = load_files(checkpoint) if files else {}
+    write(checkpoint, {n: data for n, data in files.items() if not (n in own or is_internal(n))})
 
 
 def write(folder: str, files: Mapping[str, Any]) -> None:
@@ -61,14 +83,8 @@ def write(folder: str, files: Mapping[str, Any]) -> None:
             raise ValueError(f"the checkpoint holds a file {name!r}, which is outside its folder")
         path = Path(folder, name)
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # `content` may be mapped from it
         path.write_bytes(content)
-
-
-def copy_changed(folder: str, before: Stamps, target: str) -> None:
-    for name, stamp in stamps(folder).items():
-        if before.get(name) != stamp:
-            Path(target, name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(Path(folder, name), Path(target, name))
 
 
 class TokenizerFiles:

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,12 +16,14 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from ckptd._api import history
 from ckptd._api.checkpointer import Checkpointer, Ticket
 from ckptd._api.load import load_files
+from ckptd._api.run_folders import is_checkpoint
 from ckptd._backends.torch.modules.module_walk import unwrap
 from ckptd._backends.torch.optim.optimizers import innermost
+from ckptd._session import validation
 from ckptd._state.rng import RngState
 from ckptd._state.trainable import Trainable
 from ckptd.adapters.transformers import _compat, limits, stock_files
-from ckptd.adapters.transformers.output_dir import STATE_FILE, OutputDir, is_ours, partial_restore
+from ckptd.adapters.transformers.output_dir import STATE_FILE, OutputDir, partial_restore, step_of
 from ckptd.adapters.transformers.overrides import FILES_KEY, IgnoredFiles, Overrides
 from ckptd.errors import NotFoundError, UnsupportedError, warn
 
@@ -46,13 +47,14 @@ def _saved_part(wrapped: Any, model: Any = None) -> Any:
     return Trainable(wrapped) if is_peft else wrapped
 
 
+def _followed(path: str) -> str:
+    return os.path.realpath(path) if os.path.islink(path) else path
+
+
 class _Hooks(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: "CheckpointMixin", note_folder: Callable[[int], None]) -> None:
         self._trainer = trainer
         self._note_folder = note_folder
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._note_folder(state.global_step)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Integrations decide what to upload in on_train_begin, in any order."""
@@ -68,6 +70,14 @@ class _Hooks(transformers.TrainerCallback):  # type: ignore[misc]
             control.should_training_stop = True
             # If there is time, it is saved again with what the rest of this step changes.
             control.should_save |= control.should_evaluate or limits.acts_after(self._trainer, self)
+
+
+class _AtTrainEnd(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self, act: Callable[[], None]) -> None:
+        self._act = act
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._act()
 
 
 class _LastBase(transformers.Trainer):  # type: ignore[misc]
@@ -146,24 +156,25 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         limits.check_strategy(self)
         self._overrides = Overrides(self, self._output_dir)
         if self.args.enable_jit_checkpoint:
-            # The stock callback makes the checkpoint's folder itself, on a timer of each rank's.
+            # The stock callback saves on a timer of each rank's, and so at different steps.
             stock = self.pop_callback(JITCheckpointCallback)
             stock.on_train_end(self.args, self.state, self.control)  # gives SIGTERM back
         self.add_callback(_Hooks(self, self._note_folder))
 
     def _note_folder(self, step: int) -> None:
-        self._overrides.note_folder(step)
+        if self._open_output_dir is not None:
+            self._open_output_dir.note_folder(step)
 
     def _validate_args(self) -> None:
         limits.check_arguments(self.args)  # before the constructor creates a repository on the hub
         super()._validate_args()
 
     def _output_dir(self) -> OutputDir:
-        folder = self._open_output_dir
-        if folder is not None and folder.directory != os.fspath(self.args.output_dir):
+        folder, directory = self._open_output_dir, os.fspath(self.args.output_dir)
+        if folder is not None and folder.directory != directory:
             folder.checkpointer.close()
         if folder is None or not folder.checkpointer.is_open:
-            folder = OutputDir(os.fspath(self.args.output_dir), self._ckptd_options)
+            folder = OutputDir(directory, self._ckptd_options)
             self._open_output_dir = folder
         return folder
 
@@ -186,17 +197,19 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
             asked = latest
         if not asked:
             return None
-        path = os.fspath(asked)
+        path = os.fsdecode(validation.path(asked))
         self._output_dir().on_rank_0("check the checkpoint", lambda: self._check_resumable(path))
         if not self._may_go_back:
             self._output_dir().warn_if_left_behind(path)
-        return str(path)
+        if step_of(path) is None:  # a link such as "best" may move on while it is being read
+            return self._output_dir().on_rank_0("follow the link", lambda: _followed(path))
+        return path
 
     @staticmethod
     def _check_resumable(path: str) -> None:
         if not (
             STATE_FILE in load_files(path)
-            if is_ours(path)
+            if is_checkpoint(path)
             else os.path.isfile(os.path.join(path, STATE_FILE))
         ):
             raise NotFoundError(
@@ -259,8 +272,7 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         """Points the state at the best checkpoint whose save has not failed."""
         paths = [path for path, save in self._bests if save is None or save.state != "failed"]
         self.state.best_model_checkpoint = paths[-1] if paths else None
-        match = re.search(r"checkpoint-(\d+)(\.ckptd)?$", paths[-1]) if paths else None
-        return int(match[1]) if match else None
+        return step_of(self.state.best_model_checkpoint)
 
     def _save_state(self) -> None:
         step, is_first = self.state.global_step, self.is_world_process_zero()
@@ -272,35 +284,33 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         # To write a side file again would damage the checkpoint.
         side_files = {} if user else stock_files.side_files_among(tokenizer)
         with self._overrides.saved_files(step) as saved:
+            folder = self._output_dir()
+            early = folder.early_files(step) if is_first else {}
             others = {name: data for name, data in tokenizer.items() if name not in side_files}
-            label = self._submit(step, side_files, stock_files.as_arrays(others) | saved)
-            if user is None:
+            save = self._submit(step, side_files, stock_files.as_arrays(others) | saved)
+            if user is None and not early:
                 return
-            # It would find no folder, or make one where the label is to go.
-            self.checkpointer.wait()
-            path = os.path.join(self._output_dir().directory, label)
-            if is_first and is_ours(path):  # otherwise the save was lost, which has been reported
-                stock_files.add(path, others | saved, self._overrides.wraps_save)
-            self._overrides.note_folder(step)
+            self.checkpointer.wait()  # the folder appears once the save is durable
+            if is_first and save.state == "durable":  # a loss has been reported
+                shown = saved if self._overrides.wraps_save else stock_files.without_weights(saved)
+                stock_files.add(folder.path_of(step), early | others | shown)
 
-    def _submit(self, step: int, side_files: dict[str, bytes], files: dict[str, Any]) -> str:
-        """Returns the label."""
+    def _submit(self, step: int, side_files: dict[str, bytes], files: dict[str, Any]) -> Ticket:
         folder = self._output_dir()
-        label = folder.label(step)
         self._best_step()
         if is_best := self.state.best_global_step == step:
-            self.state.best_model_checkpoint = os.path.join(folder.directory, label)
+            self.state.best_model_checkpoint = folder.path_of(step)
         if self.is_world_process_zero():
             side_files = side_files | self._side_files()
         state = self._checkpoint_state(self.args.save_only_model)
         if files:
             state[FILES_KEY] = files
         is_left_out = self.args.save_only_model and isinstance(self.optimizer, Optimizer)
-        save = folder.save(step, state, label, side_files, [self.optimizer] if is_left_out else [])
+        save = folder.save(step, state, side_files, [self.optimizer] if is_left_out else [])
         if is_best:
             self._bests.append((self.state.best_model_checkpoint, save))
         folder.rotate(self.args.save_total_limit, self._best_step())
-        return label
+        return save
 
     def _warn_of_waiting(self, user: str | None) -> None:
         if self._has_warned_of_waiting or not self.is_world_process_zero():
@@ -327,10 +337,16 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
     ) -> Any:
         """Ours is restored first, since only that shows whether an older one must be taken."""
         self._rng.held = self._prepared = None
-        if path is not None and is_ours(path):
+        if path is not None and is_checkpoint(path):
             self._prepared = super()._prepare_for_training(max_steps, self._loader, None)
             path = self._restore(path)
         position = super()._init_training_state(max_steps, steps_per_epoch, epochs, path, trial)
+        if path is not None and self.state.best_global_step is not None:
+            folder = self._output_dir()
+            if found := folder.on_rank_0(
+                "find the best checkpoint", lambda: folder.find_best(path)
+            ):
+                self.state.best_model_checkpoint = found
         self._bests = [(best, None)] if (best := self.state.best_model_checkpoint) else []
         return position
 
@@ -413,7 +429,9 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         folder = self._open_output_dir
         if folder is None or not folder.checkpointer.is_open:
-            return super()._finalize_training(*args, **kwargs)
+            if self.state.best_model_checkpoint is None:
+                return super()._finalize_training(*args, **kwargs)
+            folder = self._output_dir()
 
         def settled_best() -> tuple[int | None, str | None]:
             return self._best_step(), self.state.best_model_checkpoint
@@ -425,10 +443,31 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
                 f"the best checkpoint, {self._bests[-1][0]}, was lost; the best that remains is "
                 f"{self.state.best_model_checkpoint}"
             )
-        output = super()._finalize_training(*args, **kwargs)
-        if self.args.save_total_limit == 1 and step in folder.steps():
-            folder.remove([other for other in folder.steps() if other != step])
-        return output
+        folder.rotate(self.args.save_total_limit, step)
+        with self._own_clean_up(folder):
+            return super()._finalize_training(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _own_clean_up(self, folder: OutputDir) -> Iterator[None]:
+        """With a limit of 1, the stock one deletes every checkpoint-N but the best.
+
+        That would take copies, pinned checkpoints and other jobs' too, and not in one step.
+        """
+        best, limit = self.state.best_model_checkpoint, self.args.save_total_limit
+
+        def clean_up() -> None:
+            self.args.save_total_limit = limit
+            if limit == 1 and best is not None:
+                folder.keep_only(best)
+            folder.checkpointer.wait()
+
+        self.callback_handler.callbacks.insert(0, callback := _AtTrainEnd(clean_up))
+        self.args.save_total_limit = None if limit == 1 else limit
+        try:
+            yield
+        finally:
+            self.args.save_total_limit = limit
+            self.callback_handler.callbacks.remove(callback)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         if history.checkpoints(self.args.output_dir):
