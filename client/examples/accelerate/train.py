@@ -36,6 +36,7 @@ def train(directory: str, epochs: int) -> None:
     with ckptd.Checkpointer(directory, keep_last=3) as ckpt:
         ckpt.should_stop()  # from here on, SIGTERM asks for a last save
         step = ckpt.restore(state) or 0
+        ckpt.prepare(state)  # so that the first save is as fast as the rest
         for _ in range(loader.iteration, epochs):
             for inputs, labels in loader:
                 with accelerator.accumulate(model):
