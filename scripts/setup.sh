@@ -18,6 +18,10 @@ have() {
     command -v "$1" >/dev/null
 }
 
+have_admin() {
+    PATH=$PATH:/usr/sbin:/sbin:/usr/lib/openssh have "$1"
+}
+
 # want PACKAGE PROBE...: notes the Debian package as missing unless the probe succeeds.
 want() {
     "${@:2}" &>/dev/null || missing+=("$1")
@@ -72,6 +76,15 @@ need_test_tools() {
     want socat have socat
     want groff-base have groff
     want jq have jq
+    want rsync have rsync
+    want zip have zip
+    want unzip have unzip
+    want fuse3 have fusermount3
+    want bindfs have bindfs
+    want sshfs have sshfs
+    want openssh-sftp-server have_admin sftp-server
+    want exfat-fuse have_admin mount.exfat-fuse
+    want exfatprogs have_admin mkfs.exfat
     want systemd have systemd-analyze
     if [[ $(uname -m) == x86_64 ]]; then
         want gcc-aarch64-linux-gnu have aarch64-linux-gnu-gcc

@@ -29,6 +29,9 @@ static void open_with(const folder *parent, const char *name, int flags, file *o
 {
     opened->parent = parent;
     snprintf(opened->name, sizeof opened->name, "%s", name);
+    if ((flags & O_CREAT) == 0) {
+        folder_refresh(parent, name);
+    }
     SYS_RETRY(opened->fd, sys_openat(parent->fd, name, flags | O_NOFOLLOW, parent->mode & 0666));
 }
 
@@ -48,6 +51,7 @@ ckptd_code file_open(const folder *parent, const char *name, file *opened, uint6
     }
     struct stat status;
     int result = 0;
+    sys_refresh(opened->fd, ""); /* a size that was seen while the file grew outlasts the opening */
     SYS_RETRY(result, sys_statat(opened->fd, "", &status));
     if (result != 0) {
         failure(opened, errno, "opening", error);
@@ -201,6 +205,16 @@ void file_touch(const file *opened)
     sys_touch(opened->fd);
 }
 
+static ckptd_code close_written(file *opened, ckptd_error *error)
+{
+    const int result = sys_close(opened->fd);
+    opened->fd = -1;
+    if (result != 0 && errno != EINTR) {
+        return failure(opened, errno, "closing", error);
+    }
+    return CKPTD_OK;
+}
+
 ckptd_code file_finish(file *opened, ckptd_error *error)
 {
     assert(opened->fd >= 0);
@@ -211,12 +225,7 @@ ckptd_code file_finish(file *opened, ckptd_error *error)
         file_close(opened);
         return code;
     }
-    result = sys_close(opened->fd);
-    opened->fd = -1;
-    if (result != 0 && errno != EINTR) {
-        return failure(opened, errno, "closing", error);
-    }
-    return CKPTD_OK;
+    return close_written(opened, error);
 }
 
 ckptd_code file_publish(file *draft, const char *name, ckptd_error *error)
@@ -225,6 +234,18 @@ ckptd_code file_publish(file *draft, const char *name, ckptd_error *error)
     TRY(file_finish(draft, error));
     TRY(folder_sync(draft->parent, error));
     return folder_rename(draft->parent, draft->name, name, error);
+}
+
+ckptd_code file_put(const folder *parent, const char *name, const void *data, size_t size,
+                    bool syncs, ckptd_error *error)
+{
+    file created;
+    TRY(file_create(parent, name, false, &created, error));
+    if (file_write(&created, data, size, 0, error) != CKPTD_OK) {
+        file_close(&created);
+        return error_code(error);
+    }
+    return syncs ? file_finish(&created, error) : close_written(&created, error);
 }
 
 void file_close(file *opened)

@@ -62,6 +62,11 @@ ckptd_code file_finish(file *opened, ckptd_error *error);
  * name can rely on this file and on all that was finished in the folder before it. */
 ckptd_code file_publish(file *draft, const char *name, ckptd_error *error);
 
+/* Creates a small file that must not exist. Other nodes can read it then, with or without a sync.
+ */
+ckptd_code file_put(const folder *parent, const char *name, const void *data, size_t size,
+                    bool syncs, ckptd_error *error);
+
 /* Closes without syncing. Closing a closed file does nothing. */
 void file_close(file *opened);
 

@@ -43,6 +43,13 @@ ckptd_code folder_follow(const folder *parent, const char *name, folder *opened,
 /* Closing a closed folder does nothing. */
 void folder_close(folder *opened);
 
+/* Has a filesystem that caches ask its server again about `parent`, and about each directory on the
+ * way to `path` in it. The functions here do so themselves. */
+void folder_refresh(const folder *parent, const char *path);
+
+/* Whether that directory has gone. It is dearer than folder_stat, but is not misled by sshfs. */
+bool folder_is_gone(const folder *parent, const char *name);
+
 /* An empty name means the folder itself. A link is not followed. */
 ckptd_code folder_stat(const folder *parent, const char *name, struct stat *status,
                        ckptd_error *error);
@@ -71,10 +78,12 @@ void folder_items_free(folder_items *list);
 /* Makes the folder's entries durable. */
 ckptd_code folder_sync(const folder *parent, ckptd_error *error);
 
-/* Both are paths relative to `parent`. A name that the filesystem refuses is CKPTD_ERR_INVALID. */
+/* Both are paths relative to `parent`. A name that the filesystem refuses is CKPTD_ERR_INVALID,
+ * and a directory that it cannot rename CKPTD_ERR_UNSUPPORTED. */
 ckptd_code folder_rename(const folder *parent, const char *from, const char *to,
                          ckptd_error *error);
 
+/* CKPTD_ERR_UNSUPPORTED if the filesystem has no symbolic links. */
 ckptd_code folder_make_link(const folder *parent, const char *name, const char *target,
                             ckptd_error *error);
 
@@ -87,7 +96,8 @@ bool folder_lacks_hard_links(int number);
 ckptd_code folder_read_link(const folder *parent, const char *name, char *target, size_t room,
                             ckptd_error *error);
 
-/* Removes a file, a link or a whole tree. One that is not there is fine. */
+/* Removes a file, a link or a whole tree. One that is not there is fine. So is a directory that NFS
+ * or FUSE keeps for a file that is still open: it stays, for a later call to remove. */
 ckptd_code folder_remove(const folder *parent, const char *name, ckptd_error *error);
 
 /* Whether it was an empty directory, and is removed. */

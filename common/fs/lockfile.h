@@ -8,6 +8,7 @@
 typedef struct lock_owner {
     char host[HOST_NAME_MAX + 1]; /* empty if unknown */
     uint64_t pid;
+    bool is_elsewhere; /* it signed on another host, or through another mount */
 } lock_owner;
 
 typedef enum lock_state {
@@ -22,6 +23,9 @@ typedef enum lock_state {
  * result is CKPTD_ERR_LOCKED and `owner` says which. */
 ckptd_code lockfile_take(const folder *parent, const char *name, int *fd, lock_owner *owner,
                          ckptd_error *error);
+
+/* Creates a signed file that must not exist, and does not lock it. */
+ckptd_code lockfile_create(const folder *parent, const char *name, ckptd_error *error);
 
 /* Takes a lock that others may hold too, on a file that exists. If *fd is open already,
  * its lock becomes such a one. */

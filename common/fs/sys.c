@@ -2,9 +2,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -71,6 +73,35 @@ int sys_flock(int fd, int operation)
 int sys_statat(int folder_fd, const char *name, struct stat *status)
 {
     return fstatat(folder_fd, name, status, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH);
+}
+
+/* sshfs remembers a link's target in its own process, until the link is changed from this node. So
+ * the link gets a new time of access, as from being read. */
+static void refresh_fuse_link(int folder_fd, const char *name)
+{
+    const int fd = openat(folder_fd, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    if (fd < 0) {
+        return;
+    }
+    struct statfs filesystem;
+    if (fstatfs(fd, &filesystem) == 0 && filesystem.f_type == FUSE_SUPER_MAGIC) {
+        const struct timespec times[] = {{.tv_nsec = UTIME_NOW}, {.tv_nsec = UTIME_OMIT}};
+        utimensat(folder_fd, name, times, AT_SYMLINK_NOFOLLOW);
+    }
+    close(fd);
+}
+
+int sys_refresh(int folder_fd, const char *name)
+{
+    struct statx status;
+    const int flags = AT_STATX_FORCE_SYNC | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH;
+    if (statx(folder_fd, name, flags, STATX_BASIC_STATS, &status) != 0) {
+        return -1;
+    }
+    if (S_ISLNK(status.stx_mode) && status.stx_dev_major == 0) {
+        refresh_fuse_link(folder_fd, name);
+    }
+    return 0;
 }
 
 int sys_stat(const char *path, struct stat *status)

@@ -24,6 +24,8 @@ int sys_drop_cache(int fd);
 int sys_flock(int fd, int operation);
 /* Does not follow a link. An empty name means folder_fd itself, which may be any file. */
 int sys_statat(int folder_fd, const char *name, struct stat *status);
+/* Has a filesystem that caches ask its server again about that name, taken as in sys_statat. */
+int sys_refresh(int folder_fd, const char *name);
 /* These two follow links. */
 int sys_stat(const char *path, struct stat *status);
 int sys_realpath(const char *path, char resolved[PATH_MAX]);

@@ -101,3 +101,24 @@ ckptd_code tree_copy(const folder *original, const folder *parent, const char *n
     free(self.piece);
     return code;
 }
+
+ckptd_code tree_move(const folder *parent, const char *from, const char *to, const char *draft,
+                     const ckptd_hooks *hooks, ckptd_error *error)
+{
+    const ckptd_code code = folder_rename(parent, from, to, error);
+    if (code != CKPTD_ERR_UNSUPPORTED) {
+        return code;
+    }
+    folder original;
+    TRY(folder_remove(parent, draft, error));
+    TRY(folder_open_in(parent, from, &original, error));
+    const ckptd_code copying = tree_copy(&original, parent, draft, hooks, error);
+    folder_close(&original);
+    if (copying != CKPTD_OK || folder_rename(parent, draft, to, error) != CKPTD_OK) {
+        ckptd_error ignored;
+        folder_remove(parent, draft, &ignored);
+        return error_code(error);
+    }
+    TRY(folder_sync(parent, error));
+    return folder_remove(parent, from, error);
+}

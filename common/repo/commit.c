@@ -73,7 +73,6 @@ static ckptd_code ensure_run_id(const committer *self, ckptd_error *error)
 static ckptd_code stamp(committer *self, ckptd_error *error)
 {
     const catalog *list = self->list;
-    TRY(catalog_refresh(self->run, self->list, error));
     for (size_t i = 0; i < list->count; i++) {
         const catalog_item *item = list->items[i];
         if (item->membership != CKPTD_RENAMED && item->stored_commit == 0 &&
@@ -88,7 +87,8 @@ static ckptd_code stamp(committer *self, ckptd_error *error)
                          self->run->path);
     }
     TRY(ensure_run_id(self, error));
-    self->gathered.commit = list->next_commit;
+    /* A lineage is numbered by its first commit, and may have been chosen to leave a gap. */
+    self->gathered.commit = size_max(list->next_commit, self->gathered.meta.lineage);
     self->gathered.run = list->id.id;
     return CKPTD_OK;
 }
@@ -110,9 +110,9 @@ static ckptd_code rename_into_run(const committer *self, entry_name *place, ckpt
     if (has_further_names) {
         TRY(intend(self, error));
     }
-    struct stat status;
+    entry_name target;
     if (meta->name != NULL &&
-        folder_stat(self->run, meta->name, &status, error) == CKPTD_ERR_NOT_FOUND &&
+        label_read(self->run, meta->name, &target, error) == CKPTD_ERR_NOT_FOUND &&
         folder_rename(self->run, self->save_path.text, meta->name, error) == CKPTD_OK) {
         *place = name_entry(meta->name);
         return CKPTD_OK;
@@ -133,6 +133,11 @@ static ckptd_code commit_gathered(committer *self, commit_result *result, ckptd_
                            error));
     }
     TRY(remove_drafts(self->save, error));
+    TRY(catalog_refresh(self->run, self->list, error));
+    /* The open folder may be a checkpoint by now, and must keep its manifest. */
+    if (catalog_find_save(self->list, &gathered->meta) != NULL) {
+        return error_set(error, CKPTD_ERR_NOT_FOUND, "another job has committed it");
+    }
     TRY(stamp(self, error));
     TRY(manifest_publish(self->save, gathered, error));
     TRY(folder_sync(self->save, error));
@@ -151,7 +156,15 @@ ckptd_code commit_save(const folder *run, catalog *list, const char *epoch_path,
 {
     committer self = {run, list, epoch_path, name_in(epoch_path, name), .save = save};
     TRY(manifest_gather(posix_store(save), &self.gathered, error));
-    const ckptd_code code = commit_gathered(&self, result, error);
+    ckptd_code code = commit_gathered(&self, result, error);
+    /* A job that opens the run commits what seems abandoned, and this daemon may have been slow. */
+    bool found = false;
+    ckptd_error ignored;
+    if (code == CKPTD_ERR_NOT_FOUND &&
+        commit_find(run, list, &self.gathered.meta, &found, result, &ignored) == CKPTD_OK &&
+        found) {
+        code = folder_sync(run, error);
+    }
     manifest_free(&self.gathered);
     return code;
 }

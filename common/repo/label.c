@@ -1,12 +1,53 @@
 #include "common/repo/label.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/format/names.h"
+#include "common/fs/file.h"
 #include "common/util/size.h"
 
 #define NAME_DRAFT "link"
+#define FILE_SUFFIX ".ckptd-label"
+
+/* A label's file has these as %XX in its name: FAT and SMB refuse all but the first. */
+#define ESCAPED "%\"*:<>?\\|"
+
+/* False if the name would be too long. */
+static bool name_file(const char *name, entry_name *file_name)
+{
+    size_t used = 0;
+    for (; *name != '\0' && used + 3 + sizeof FILE_SUFFIX <= sizeof file_name->text; name++) {
+        const bool is_escaped = strchr(ESCAPED, *name) != NULL;
+        used += (size_t)snprintf(file_name->text + used, sizeof file_name->text - used,
+                                 is_escaped ? "%%%02X" : "%c", *name);
+    }
+    snprintf(file_name->text + used, sizeof file_name->text - used, FILE_SUFFIX);
+    return *name == '\0';
+}
+
+/* Accepts exactly what name_file writes. */
+static bool parse_file_name(const char *file_name, entry_name *name)
+{
+    const size_t length = strlen(file_name);
+    if (length <= strlen(FILE_SUFFIX) ||
+        strcmp(file_name + length - strlen(FILE_SUFFIX), FILE_SUFFIX) != 0) {
+        return false;
+    }
+    size_t used = 0;
+    for (size_t at = 0; at < length - strlen(FILE_SUFFIX); at++) {
+        char next = file_name[at];
+        if (next == '%') {
+            const char digits[] = {file_name[at + 1], file_name[at + 2], '\0'};
+            next = (char)strtol(digits, NULL, 16);
+            at += 2;
+        }
+        name->text[used++] = next;
+    }
+    name->text[used] = '\0';
+    entry_name again;
+    return name_file(name->text, &again) && strcmp(again.text, file_name) == 0;
+}
 
 /* Cuts "./name/" down to "name", as a shell's completion writes it. NULL for any other path. */
 static const char *plain_name(char *target)
@@ -20,12 +61,79 @@ static const char *plain_name(char *target)
     return name;
 }
 
-ckptd_code label_probe(const folder *run, const char *name, bool *is_label, ckptd_error *error)
+/* CKPTD_ERR_NOT_FOUND unless the label has a file that holds a plain name. */
+static ckptd_code read_file(const folder *run, const char *name, entry_name *target,
+                            ckptd_error *error)
+{
+    entry_name file_name;
+    entry_name text = {""};
+    if (name_file(name, &file_name)) {
+        file opened;
+        uint64_t size_bytes = 0;
+        TRY(file_open(run, file_name.text, &opened, &size_bytes, error));
+        const ckptd_code code =
+            file_read(&opened, text.text, size_min(size_bytes, NAME_MAX), 0, error);
+        file_close(&opened);
+        TRY(code);
+    }
+    text.text[strcspn(text.text, "\r\n")] = '\0';
+    const char *sibling = plain_name(text.text);
+    if (sibling == NULL) {
+        return error_set(error, CKPTD_ERR_NOT_FOUND, "%s has no label '%s'", run->path, name);
+    }
+    *target = name_entry(sibling);
+    return CKPTD_OK;
+}
+
+ckptd_code label_read(const folder *run, const char *name, entry_name *target, ckptd_error *error)
 {
     char text[PATH_MAX];
-    TRY(folder_read_link(run, name, text, sizeof text, error));
-    *is_label = plain_name(text) != NULL;
+    *target = (entry_name){""};
+    const ckptd_code code = folder_read_link(run, name, text, sizeof text, error);
+    if (code == CKPTD_ERR_NOT_FOUND) {
+        return read_file(run, name, target, error);
+    }
+    TRY(code);
+    const char *sibling = plain_name(text);
+    if (sibling != NULL) {
+        *target = name_entry(sibling);
+    }
     return CKPTD_OK;
+}
+
+ckptd_code label_probe(const folder *run, const char *name, bool *is_label, ckptd_error *error)
+{
+    entry_name target;
+    const ckptd_code code = label_read(run, name, &target, error);
+    *is_label = target.text[0] != '\0';
+    return code;
+}
+
+static ckptd_code add(label_list *list, const char *name, const char *target, bool is_label,
+                      ckptd_error *error)
+{
+    const label next = {arena_strdup(&list->names, name), arena_strdup(&list->names, target),
+                        is_label};
+    if (next.name == NULL || next.target == NULL || !array_push(list, next)) {
+        return error_no_memory(error);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code label_list_add_file(const folder *run, const char *file_name, label_list *list,
+                               ckptd_error *error)
+{
+    entry_name name;
+    entry_name target;
+    if (!parse_file_name(file_name, &name)) {
+        return CKPTD_OK;
+    }
+    const ckptd_code code = read_file(run, name.text, &target, error);
+    if (code == CKPTD_ERR_NOT_FOUND) {
+        return CKPTD_OK;
+    }
+    TRY(code);
+    return add(list, name.text, target.text, true, error);
 }
 
 ckptd_code label_list_add(const folder *run, const char *name, label_list *list, bool *is_label,
@@ -35,12 +143,7 @@ ckptd_code label_list_add(const folder *run, const char *name, label_list *list,
     TRY(folder_read_link(run, name, text, sizeof text, error));
     const char *sibling = strchr(name, '/') == NULL ? plain_name(text) : NULL;
     *is_label = sibling != NULL;
-    const label next = {arena_strdup(&list->names, name),
-                        arena_strdup(&list->names, *is_label ? sibling : text), *is_label};
-    if (next.name == NULL || next.target == NULL || !array_push(list, next)) {
-        return error_no_memory(error);
-    }
-    return CKPTD_OK;
+    return add(list, name, *is_label ? sibling : text, *is_label, error);
 }
 
 ckptd_code label_list_add_all(const folder *run, const char *inner, label_list *list,
@@ -57,6 +160,8 @@ ckptd_code label_list_add_all(const folder *run, const char *inner, label_list *
         if (children.items[i].is_link) {
             code = label_list_add(run, inner != NULL ? name_in(inner, name).text : name, list,
                                   &is_label, error);
+        } else if (inner == NULL && !children.items[i].is_folder) {
+            code = label_list_add_file(run, name, list, error);
         }
         if (code == CKPTD_ERR_NOT_FOUND) {
             code = CKPTD_OK;
@@ -157,20 +262,63 @@ const label *label_list_find_keeper(const folder *run, const label_list *list, c
     return NULL;
 }
 
+static ckptd_code set_file(const folder *run, const char *draft, const char *name,
+                           const char *target, ckptd_error *error)
+{
+    entry_name file_name;
+    if (!name_file(name, &file_name)) {
+        return error_suffix(error, ", and the name is too long for a file in its place");
+    }
+    char text[NAME_MAX + 2];
+    snprintf(text, sizeof text, "%s\n", target);
+    TRY(file_put(run, draft, text, strlen(text), true, error));
+    return folder_rename(run, draft, file_name.text, error);
+}
+
+/* One that is not there is fine. */
+static ckptd_code take_away(const folder *run, const char *draft, const char *name,
+                            ckptd_error *error)
+{
+    struct stat status;
+    const ckptd_code code = folder_stat(run, name, &status, error);
+    if (code == CKPTD_ERR_NOT_FOUND) {
+        return CKPTD_OK;
+    }
+    TRY(code);
+    TRY(folder_rename(run, name, draft, error));
+    return folder_remove(run, draft, error);
+}
+
+static ckptd_code remove_file(const folder *run, const char *draft, const char *name,
+                              ckptd_error *error)
+{
+    entry_name file_name;
+    return name_file(name, &file_name) ? take_away(run, draft, file_name.text, error) : CKPTD_OK;
+}
+
 ckptd_code label_set(const folder *run, const char *work_path, const char *name, const char *target,
                      ckptd_error *error)
 {
     const inner_path draft = name_in(work_path, NAME_DRAFT);
     TRY(folder_remove(run, draft.text, error));
-    TRY(folder_make_link(run, draft.text, target, error));
-    return folder_rename(run, draft.text, name, error);
+    const ckptd_code code = folder_make_link(run, draft.text, target, error);
+    if (code == CKPTD_ERR_UNSUPPORTED) {
+        return set_file(run, draft.text, name, target, error);
+    }
+    TRY(code);
+    TRY(folder_rename(run, draft.text, name, error));
+    return remove_file(run, draft.text, name, error); /* of a run that came from such a disk */
 }
 
 ckptd_code label_remove(const folder *run, const char *work_path, const char *name,
                         ckptd_error *error)
 {
-    const inner_path discarded = name_in(work_path, NAME_DISCARDED);
-    TRY(folder_remove(run, discarded.text, error));
-    TRY(folder_rename(run, name, discarded.text, error));
-    return folder_remove(run, discarded.text, error);
+    const inner_path draft = name_in(work_path, NAME_DRAFT);
+    struct stat status;
+    TRY(remove_file(run, draft.text, name, error));
+    const ckptd_code code = folder_stat(run, name, &status, error);
+    if (code == CKPTD_OK && S_ISLNK(status.st_mode)) {
+        return take_away(run, draft.text, name, error);
+    }
+    return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
 }

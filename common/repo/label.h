@@ -1,8 +1,12 @@
 /* The symbolic links in a run. One whose target is a plain name, such as best -> checkpoint-500, is
- * a label, whoever made it. Any link that leads to a checkpoint keeps it from being pruned. */
+ * a label, whoever made it. Any link that leads to a checkpoint keeps it from being pruned.
+ *
+ * Where a filesystem has no symbolic links, a label is a file such as best.ckptd-label, which holds
+ * the target's name. It counts on any filesystem. */
 #ifndef CKPTD_REPO_LABEL_H
 #define CKPTD_REPO_LABEL_H
 
+#include "common/format/names.h"
 #include "common/fs/folder.h"
 
 typedef struct label {
@@ -23,6 +27,10 @@ typedef struct label_list {
 ckptd_code label_list_add(const folder *run, const char *name, label_list *list, bool *is_label,
                           ckptd_error *error);
 
+/* Adds the label that the run's plain file `file_name` stands for, if it stands for one. */
+ckptd_code label_list_add_file(const folder *run, const char *file_name, label_list *list,
+                               ckptd_error *error);
+
 /* Adds the links in the run's child folder `inner`, or in the run itself if that is NULL. */
 ckptd_code label_list_add_all(const folder *run, const char *inner, label_list *list,
                               ckptd_error *error);
@@ -38,7 +46,11 @@ size_t label_list_find(const label_list *list, const char *target, const label *
 const label *label_list_find_keeper(const folder *run, const label_list *list, const char *target,
                                     const char *except);
 
-/* Whether the run's child `name` is a label. */
+/* The name that the label points at. It is empty if the run's child `name` is something else. With
+ * neither such a child nor such a label, the result is CKPTD_ERR_NOT_FOUND. */
+ckptd_code label_read(const folder *run, const char *name, entry_name *target, ckptd_error *error);
+
+/* The same, but only whether it is a label. */
 ckptd_code label_probe(const folder *run, const char *name, bool *is_label, ckptd_error *error);
 
 /* These two go by way of the folder at `work_path` in the run. For a job that is its epoch, so a

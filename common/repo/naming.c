@@ -13,10 +13,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "common/fs/tree_copy.h"
 #include "common/repo/retention.h"
 #include "common/repo/trash.h"
+#include "common/repo/user_files.h"
 #include "common/util/hooks.h"
 
 #define INTENT_PREFIX "intent."
@@ -32,6 +34,21 @@ static short_name intent_name(uint64_t sequence)
     short_name name;
     snprintf(name.text, sizeof name.text, INTENT_PREFIX "%" PRIu64, sequence);
     return name;
+}
+
+static bool parse_intent(const char *name, uint64_t *sequence)
+{
+    *sequence = NEWEST;
+    if (strncmp(name, INTENT_PREFIX, strlen(INTENT_PREFIX)) == 0) {
+        return name_parse_number(name + strlen(INTENT_PREFIX), "", sequence);
+    }
+    return strncmp(name, FORMAT_1_INTENT_PREFIX, strlen(FORMAT_1_INTENT_PREFIX)) == 0;
+}
+
+bool naming_is_intent(const char *name)
+{
+    uint64_t sequence = NEWEST;
+    return parse_intent(name, &sequence);
 }
 
 ckptd_code naming_intend(const folder *epoch, uint64_t sequence, ckptd_error *error)
@@ -61,7 +78,8 @@ static ckptd_code move(const namer *self, const char *from, const char *to, ckpt
 {
     catalog_forget(self->list, from);
     catalog_forget(self->list, to);
-    TRY(folder_rename(self->run, fenced(self, from).text, to, error));
+    TRY(tree_move(self->run, fenced(self, from).text, to,
+                  name_in(self->work_path, NAME_MOVING).text, self->hooks, error));
     return folder_sync(self->run, error);
 }
 
@@ -133,7 +151,7 @@ static ckptd_code find_twin(const namer *self, const catalog_item *item, const c
     return CKPTD_OK;
 }
 
-static ckptd_code displace_member(const namer *self, catalog_item *holder, ckptd_error *error)
+ckptd_code naming_displace(const namer *self, catalog_item *holder, ckptd_error *error)
 {
     const catalog_item *twin = NULL;
     TRY(find_twin(self, holder, &twin, error));
@@ -152,19 +170,50 @@ static ckptd_code displace_member(const namer *self, catalog_item *holder, ckptd
     return move_with_labels(self, holder->name, fallback.text, error);
 }
 
-static ckptd_code vacate_folder(const namer *self, const char *name, ckptd_error *error)
+static bool is_plain_folder(const catalog *list, const char *name)
+{
+    for (size_t i = 0; i < list->plain_folders.count; i++) {
+        if (strcmp(list->plain_folders.items[i], name) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* The checkpoint that the existing folder `name` is, or NULL. A filesystem that ignores case may
+ * list it under another spelling. */
+static catalog_item *find_holder(const catalog *list, const char *name)
+{
+    catalog_item *holder = catalog_find(list, name);
+    if (holder != NULL || is_plain_folder(list, name)) {
+        return holder;
+    }
+    for (size_t i = 0; i < list->count; i++) {
+        if (strcasecmp(list->items[i]->name, name) == 0) {
+            return list->items[i];
+        }
+    }
+    return NULL;
+}
+
+static ckptd_code vacate_folder(const namer *self, const char *name, bool for_label,
+                                ckptd_error *error)
 {
     catalog_forget(self->list, name);
     TRY(catalog_refresh(self->run, self->list, error));
-    catalog_item *holder = catalog_find(self->list, name);
+    catalog_item *holder = find_holder(self->list, name);
     if (holder == NULL && folder_remove_empty(self->run, fenced(self, name).text)) {
         return folder_sync(self->run, error);
     }
     if (holder != NULL && catalog_failure_may_pass(holder->status)) {
         return error_set(error, holder->status, "%s", holder->problem);
     }
+    /* A label that is a file has a name of its own. */
+    if (holder != NULL && for_label && strcmp(holder->name, name) != 0) {
+        return CKPTD_OK;
+    }
     if (holder != NULL && catalog_item_is_sound_member(holder)) {
-        return displace_member(self, holder, error);
+        return naming_displace(self, holder, error);
     }
     return set_aside(self, name, error);
 }
@@ -176,13 +225,14 @@ static ckptd_code vacate(const namer *self, const char *name, bool keeps_label, 
     bool is_taken = false;
     bool is_label = false;
     TRY(look_up(self->run, name, &status, &is_taken, error));
-    if (!is_taken) {
+    if (is_taken && S_ISDIR(status.st_mode)) {
+        return vacate_folder(self, name, keeps_label, error);
+    }
+    const ckptd_code code = label_probe(self->run, name, &is_label, error);
+    if (code == CKPTD_ERR_NOT_FOUND) {
         return CKPTD_OK;
     }
-    if (S_ISDIR(status.st_mode)) {
-        return vacate_folder(self, name, error);
-    }
-    TRY(label_probe(self->run, name, &is_label, error));
+    TRY(code);
     if (!is_label) {
         return set_aside(self, name, error);
     }
@@ -191,37 +241,6 @@ static ckptd_code vacate(const namer *self, const char *name, bool keeps_label, 
     }
     TRY(label_remove(self->run, self->work_path, name, error));
     return folder_sync(self->run, error);
-}
-
-/* Moves what others have written to the plain folder `name` into the checkpoint. What would replace
- * one of its files stays. */
-static ckptd_code take_in_files(const namer *self, const char *name, const char *checkpoint,
-                                ckptd_error *error)
-{
-    struct stat status;
-    bool is_taken = false;
-    TRY(look_up(self->run, name, &status, &is_taken, error));
-    if (!is_taken || !S_ISDIR(status.st_mode) || catalog_find(self->list, name) != NULL) {
-        return CKPTD_OK;
-    }
-    folder plain;
-    folder_items children;
-    TRY(folder_open_in(self->run, name, &plain, error));
-    ckptd_code code = folder_list(&plain, &children, error);
-    for (size_t i = 0; code == CKPTD_OK && i < children.count; i++) {
-        const inner_path from = name_in(fenced(self, name).text, children.items[i].name);
-        const inner_path to = name_in(checkpoint, children.items[i].name);
-        code = look_up(self->run, to.text, &status, &is_taken, error);
-        if (code == CKPTD_OK && !is_taken) {
-            code = folder_rename(self->run, from.text, to.text, error);
-        }
-    }
-    folder_items_free(&children);
-    if (code == CKPTD_OK) {
-        code = folder_sync(&plain, error);
-    }
-    folder_close(&plain);
-    return code;
 }
 
 /* The checkpoint that is being named. The catalog changes meanwhile, so it has its own manifest. */
@@ -257,7 +276,8 @@ static ckptd_code give_name(const namer *self, heir *named, ckptd_error *error)
     ckptd_error refusal;
     for (int attempt = 0; is_taken && attempt < MAX_ATTEMPTS; attempt++) {
         if (meta->joins_folder) {
-            TRY(take_in_files(self, meta->name, named->place.text, error));
+            TRY(user_files_take_in(self->run, self->list, self->work_path, meta, named->place.text,
+                                   error));
         }
         TRY(vacate(self, meta->name, false, error));
         catalog_forget(self->list, meta->name);
@@ -407,10 +427,7 @@ ckptd_code naming_finish_all(const namer *self, uint64_t epoch, ckptd_error *err
     for (size_t i = 0; code == CKPTD_OK && i < children.count; i++) {
         const char *name = children.items[i].name;
         uint64_t sequence = NEWEST;
-        const bool is_intent = strncmp(name, INTENT_PREFIX, strlen(INTENT_PREFIX)) == 0 &&
-                               name_parse_number(name + strlen(INTENT_PREFIX), "", &sequence);
-        if (!is_intent &&
-            strncmp(name, FORMAT_1_INTENT_PREFIX, strlen(FORMAT_1_INTENT_PREFIX)) != 0) {
+        if (!parse_intent(name, &sequence)) {
             continue;
         }
         code = give_all(self, epoch, sequence, true, error);
@@ -485,7 +502,7 @@ const catalog_item *naming_find_heir(const folder *run, const catalog *list, con
     }
     entry_name target = {""};
     ckptd_error ignored;
-    folder_read_link(run, name, target.text, sizeof target.text, &ignored);
+    label_read(run, name, &target, &ignored);
     for (size_t i = list->count; target.text[0] != '\0' && i-- > 0;) {
         const catalog_item *item = list->items[i];
         if (catalog_item_is_sound_member(item) &&

@@ -10,6 +10,7 @@
 #include "common/repo/rendezvous.h"
 
 #include <assert.h>
+#include <errno.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -17,7 +18,6 @@
 #include "common/repo/missing_ranks.h"
 #include "common/util/clock.h"
 
-#define FAILED_SUFFIX ".failed"
 #define NAME_CAUSE ".cause" /* which no side file can be called */
 
 enum {
@@ -36,7 +36,7 @@ static short_name failed_name(const rendezvous *place)
 {
     short_name name = own_name(place);
     const size_t length = strlen(name.text);
-    snprintf(name.text + length, sizeof name.text - length, FAILED_SUFFIX);
+    snprintf(name.text + length, sizeof name.text - length, NAME_FAILED_SUFFIX);
     return name;
 }
 
@@ -123,8 +123,10 @@ static ckptd_code find_outcome(const rendezvous *place, bool *decided, commit_re
     if (*decided) {
         return folder_sync(place->run, error);
     }
-    struct stat status; /* in an epoch that was fenced, no outcome will come */
-    return folder_stat(place->run, place->epoch_path, &status, error);
+    if (folder_is_gone(place->run, place->epoch_path)) { /* fenced, so no outcome will come */
+        return error_errno(error, ENOENT, "%s/%s", place->run->path, place->epoch_path);
+    }
+    return CKPTD_OK;
 }
 
 /* A part that is whole may be committed at any moment, so an error must not pass for its absence.

@@ -61,6 +61,7 @@ static ckptd_code code_of_errno(int number)
     case EROFS:
         return CKPTD_ERR_DENIED;
     case ENOENT:
+    case ESTALE: /* another NFS client has removed it */
         return CKPTD_ERR_NOT_FOUND;
     default:
         return CKPTD_ERR_IO;

@@ -11,8 +11,7 @@
 #include "client/lib/base/abi.h"
 #include "common/repo/retention.h"
 #include "common/repo/trash.h"
-
-#define PRUNED_PATH NAME_PENDING "/" NAME_PRUNED
+#include "common/repo/work_folder.h"
 
 /* The newest member of the lineage, or of any if that is 0. */
 static ckptd_code find_newest(const source *from, uint64_t lineage, const catalog_item **newest,
@@ -120,23 +119,17 @@ static ckptd_code choose(source *from, const ckptd_prune_options *options, catal
 
 static ckptd_code remove_expired(const folder *run, catalog_items *expired, ckptd_error *error)
 {
-    folder pending;
-    folder trash = FOLDER_CLOSED;
+    folder trash;
+    short_name path;
     TRY(folder_sync(run, error)); /* the newest may be a daemon's, and not yet durable */
-    ckptd_code code = folder_make_in(run, NAME_PENDING, &pending, NULL, error);
-    if (code == CKPTD_OK) {
-        code = folder_make_in(&pending, NAME_PRUNED, &trash, NULL, error);
-    }
-    if (code == CKPTD_OK) {
-        code = retention_prune(run, PRUNED_PATH, expired, error);
-        ckptd_error emptying;
-        if (trash_empty(run, &trash, &emptying) != CKPTD_OK && code == CKPTD_OK) {
-            *error = emptying;
-            code = emptying.code;
-        }
+    TRY(work_folder_open(run, &trash, &path, error));
+    ckptd_code code = retention_prune(run, path.text, expired, error);
+    ckptd_error emptying;
+    if (trash_empty(run, &trash, &emptying) != CKPTD_OK && code == CKPTD_OK) {
+        *error = emptying;
+        code = emptying.code;
     }
     folder_close(&trash);
-    folder_close(&pending);
     return code;
 }
 

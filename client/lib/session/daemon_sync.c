@@ -73,11 +73,12 @@ static void fail_and_report(daemon_sync *self, pending_save *save, const ckptd_e
 static void compose_open(daemon_sync *self, outgoing *message)
 {
     const handle_config *config = self->sync->config;
+    const epoch *own = &self->run->epoch;
     request_message request = {.op = REQUEST_OPEN,
                                .open = {.path = self->run->absolute_path,
                                         .directory = self->run->key,
-                                        .epoch = self->run->epoch.number,
-                                        .writer = self->run->epoch.writer,
+                                        .epoch = own->number,
+                                        .writer = own->writer,
                                         .rank = config->rank,
                                         .ranks = config->ranks,
                                         .takes_slot = self->pool->memory.slot_bytes == 0}};
@@ -90,7 +91,7 @@ static void compose_open(daemon_sync *self, outgoing *message)
     }
     request_encode(&request, &message->bytes);
     message->fds[message->fd_count++] = self->run->folder.fd;
-    message->fds[message->fd_count++] = self->run->epoch.live_fd;
+    message->fds[message->fd_count++] = own->is_postponed ? self->run->folder.fd : own->live_fd;
     self->sent.open = true;
 }
 

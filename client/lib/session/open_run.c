@@ -37,11 +37,8 @@ ckptd_code open_run_enter_epoch(open_run *self, const handle_config *config, uin
         return epoch_join(&self->folder, joined_epoch, config->ranks, config->timeout_ms,
                           &config->hooks, &self->epoch, error);
     }
-    TRY(epoch_begin(&self->folder, config->timeout_ms, &config->hooks, &self->epoch, error));
-    if (config->ranks == 1) {
-        return CKPTD_OK;
-    }
-    return epoch_invite(&self->folder, &self->epoch, config->ranks, error);
+    return epoch_begin(&self->folder, config->ranks, config->timeout_ms, &config->hooks,
+                       &self->epoch, error);
 }
 
 void open_run_close(open_run *self, bool finished)

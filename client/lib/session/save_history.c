@@ -26,7 +26,7 @@ uint64_t save_history_lineage_for(const save_history *self, const epoch_head *he
         signature_of_tensors(tensors, count) == head->signature) {
         return head->lineage;
     }
-    return head->next_commit;
+    return head->new_lineage;
 }
 
 uint64_t save_history_lineage_so_far(const save_history *self, const epoch_head *head)

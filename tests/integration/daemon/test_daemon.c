@@ -196,8 +196,7 @@ Test(daemon, a_rank_that_reconnects_is_no_longer_taken_for_dead)
     peer first;
     peer_connect(&first);
     MUST(folder_create("run", &first.run, &fixture_error));
-    MUST(epoch_begin(&first.run, 1000, &hooks, &first.era, &fixture_error));
-    MUST(epoch_invite(&first.run, &first.era, 2, &fixture_error));
+    MUST(epoch_begin(&first.run, 2, 1000, &hooks, &first.era, &fixture_error));
     first.meta = (save_meta){
         .epoch = 1, .sequence = 1, .writer = first.era.writer, .lineage = 1, .ranks = 2};
     open_first_of_two_ranks(&first, &first);

@@ -112,7 +112,7 @@ ckptd_code peer_open_run(peer *self, const char *path)
 {
     const ckptd_hooks hooks = fixture_hooks();
     TRY(folder_create(path, &self->run, &fixture_error));
-    TRY(epoch_begin(&self->run, PATIENCE_MS, &hooks, &self->era, &fixture_error));
+    TRY(epoch_begin(&self->run, 1, PATIENCE_MS, &hooks, &self->era, &fixture_error));
     self->meta = (save_meta){
         .epoch = self->era.number, .sequence = 1, .writer = token_make(), .lineage = 1, .ranks = 1};
     json_out out = message_request("open");
