@@ -27,7 +27,7 @@ static bool was_removed(const folder *opened)
     struct stat now;
     ckptd_error probe;
     if (folder_stat(opened, "", &then, &probe) != CKPTD_OK) {
-        return false;
+        return probe.code == CKPTD_ERR_NOT_FOUND;
     }
     if (folder_stat_path(opened->path, &now, &probe) != CKPTD_OK) {
         return probe.code == CKPTD_ERR_NOT_FOUND;
@@ -58,8 +58,13 @@ static ckptd_code open_top(const char *path, folder *top, bool *is_in_run, ckptd
         catalog_refresh(&run, &list, &ignored) == CKPTD_OK) {
         heir = naming_find_heir(&run, &list, basename(name));
     }
-    const ckptd_code code =
+    ckptd_code code =
         heir != NULL ? folder_follow(&run, heir->name, top, error) : folder_open(path, top, error);
+    entry_name target;
+    if (code == CKPTD_ERR_NOT_FOUND && run.fd >= 0 &&
+        label_read(&run, basename(name), &target, &ignored) == CKPTD_OK && target.text[0] != '\0') {
+        code = folder_follow(&run, target.text, top, error); /* the label may be a file */
+    }
     catalog_free(&list);
     folder_close(&run);
     return code;
@@ -96,7 +101,10 @@ static ckptd_code read_top(source *opened, ckptd_error *error)
         catalog_item_free(item);
         return error_no_memory(error);
     }
-    return item->status != CKPTD_OK && was_removed(top) ? removed_meanwhile(top, error) : CKPTD_OK;
+    if (item->status != CKPTD_OK && (was_removed(top) || catalog_item_was_replaced(item, top))) {
+        return removed_meanwhile(top, error);
+    }
+    return CKPTD_OK;
 }
 
 static ckptd_code follow_path(source *opened, ckptd_error *error)
@@ -146,7 +154,8 @@ ckptd_code source_explain(const source *from, catalog_item *item, const folder *
     if (from->is_run) {
         return catalog_item_explain(&from->top, item, opened, error);
     }
-    if (error->code == CKPTD_ERR_DAMAGED && was_removed(opened)) {
+    if (error->code == CKPTD_ERR_DAMAGED &&
+        (was_removed(opened) || catalog_item_was_replaced(item, opened))) {
         return removed_meanwhile(opened, error);
     }
     return error_code(error);

@@ -89,7 +89,7 @@ static ckptd_code take_child(const folder *run, catalog *list, const folder_item
             return CKPTD_OK;
         }
     } else if (!child->is_folder) {
-        return CKPTD_OK;
+        return label_list_add_file(run, child->name, &list->links, error);
     }
     if (child->name[0] == '.' || strcmp(child->name, "lost+found") == 0) {
         return CKPTD_OK;

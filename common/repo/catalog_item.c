@@ -90,6 +90,23 @@ static bool is_absent(const folder *parent, const char *name)
     return folder_stat(parent, name, &status, &ignored) == CKPTD_ERR_NOT_FOUND;
 }
 
+bool catalog_item_was_replaced(const catalog_item *item, const folder *opened)
+{
+    manifest now;
+    ckptd_error ignored;
+    if (folder_is_gone(opened, ".")) {
+        return true;
+    }
+    if (manifest_read(posix_store(opened), &now, &ignored) != CKPTD_OK) {
+        return false;
+    }
+    const bool differs =
+        item->status == CKPTD_ERR_DAMAGED ||
+        (item->status == CKPTD_OK && !meta_is_same_save(&now.meta, &item->root.meta));
+    manifest_free(&now);
+    return differs;
+}
+
 /* Whether its name now leads to nothing, or to another folder than `opened`. */
 static bool has_moved(const folder *run, const catalog_item *item, const folder *opened)
 {
@@ -100,8 +117,9 @@ static bool has_moved(const folder *run, const catalog_item *item, const folder 
     if (code != CKPTD_OK) {
         return code == CKPTD_ERR_NOT_FOUND;
     }
-    return !item->is_link && folder_stat(opened, "", &then, &ignored) == CKPTD_OK &&
-           then.st_ino != now.st_ino;
+    return (!item->is_link && folder_stat(opened, "", &then, &ignored) == CKPTD_OK &&
+            then.st_ino != now.st_ino) ||
+           catalog_item_was_replaced(item, opened);
 }
 
 static ckptd_code was_removed(const folder *run, catalog_item *item, ckptd_error *error)

@@ -74,6 +74,10 @@ void catalog_item_free(catalog_item *item);
 ckptd_code catalog_item_open(const folder *run, catalog_item *item, folder *opened,
                              ckptd_error *error);
 
+/* Whether the open folder has gone, or is no longer what the item was read from. On FUSE an open
+ * folder stands for its path, whatever another node puts there, and inode numbers do not tell. */
+bool catalog_item_was_replaced(const catalog_item *item, const folder *opened);
+
 /* Call it when a read of `opened` failed. If that is because the checkpoint was removed, what
  * looked like damage becomes CKPTD_ERR_NOT_FOUND. */
 ckptd_code catalog_item_explain(const folder *run, catalog_item *item, const folder *opened,

@@ -22,7 +22,15 @@ static ckptd_code put_one(const folder *run, const char *trash_path, catalog_ite
         folder_close(&opened);
     }
     item->is_stale = true;
-    return folder_rename(run, item->name, path_in_trash(trash_path, item).text, error);
+    const ckptd_code code =
+        folder_rename(run, item->name, path_in_trash(trash_path, item).text, error);
+    if (code != CKPTD_ERR_NO_SPACE && code != CKPTD_ERR_UNSUPPORTED) {
+        return code;
+    }
+    /* The disk has no room for one more name, or it lies in an overlay's lower layer. A crash now
+     * leaves it listed as damaged. */
+    TRY(folder_sync(run, error));
+    return folder_remove(run, name_in(name_in(trash_path, "../..").text, item->name).text, error);
 }
 
 ckptd_code trash_put(const folder *run, const char *trash_path, catalog_items *expired,

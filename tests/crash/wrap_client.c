@@ -14,11 +14,11 @@ static _Thread_local bool hurried;
 static _Thread_local time_t skipped_s;
 
 WRAP(ckptd_code, recovery_settle, const folder *run, catalog *list, const folder *pending,
-     uint64_t timeout_ms, const ckptd_hooks *hooks, uint64_t *highest, ckptd_error *error)
+     uint64_t timeout_ms, const ckptd_hooks *hooks, uint64_t *standing, ckptd_error *error)
 {
     hurried = !shared->real_time;
     const ckptd_code code =
-        __real_recovery_settle(run, list, pending, timeout_ms, hooks, highest, error);
+        __real_recovery_settle(run, list, pending, timeout_ms, hooks, standing, error);
     hurried = false;
     skipped_s = 0;
     return code;

@@ -253,6 +253,12 @@ WRAP(int, sys_statat, int folder_fd, const char *name, struct stat *status)
     return inject(CALL_OTHER, folder_fd) ? -1 : __real_sys_statat(folder_fd, name, status);
 }
 
+/* It only empties caches, and no caller acts on its failure unless the name has gone. */
+WRAP(int, sys_refresh, int folder_fd, const char *name)
+{
+    return __real_sys_refresh(folder_fd, name);
+}
+
 WRAP(ssize_t, sys_getdents, int fd, void *entries, size_t size)
 {
     return inject(CALL_OTHER, fd) ? -1 : __real_sys_getdents(fd, entries, size);
