@@ -7,7 +7,7 @@ function(ckptd_sources variable)
   set(${variable} ${found} PARENT_SCOPE)
 endfunction()
 
-# ckptd_library(<name> <folder> <library>...): one folder as a static library.
+# ckptd_library(<name> <folder> <library>...): a folder, or a list of them, as a static library.
 function(ckptd_library name folder)
   ckptd_sources(sources ${folder})
   add_library(${name} STATIC ${sources})

@@ -5,6 +5,6 @@ add_subdirectory(codec)
 ckptd_library(ckptd_tensor tensor ckptd_codec)
 target_compile_options(ckptd_tensor PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>) # vectorised loops
 ckptd_library(ckptd_format format ckptd_tensor ckptd_store)
-ckptd_library(ckptd_repo repo ckptd_format)
+ckptd_library(ckptd_repo "repo;repo/integrity" ckptd_format)
 ckptd_library(ckptd_interop interop ckptd_format)
 ckptd_library(ckptd_reader reader ckptd_repo ckptd_interop)

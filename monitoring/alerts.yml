@@ -11,6 +11,14 @@ groups:
           summary: "Saves of {{ $labels.run }} (rank {{ $labels.rank }}) are failing"
           description: "No later save has become durable. ckptctl status shows the error."
 
+      - alert: CkptdCheckpointDamaged
+        expr: ckptd_run_damaged_checkpoints > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "Damage was found in {{ $value }} of the checkpoints of {{ $labels.run }}"
+          description: "ckptctl verify --repair names the files, and mends what it can. Check the disk."
+
       # A run that its trainer closed has no such series, so it is never overdue.
       - alert: CkptdCheckpointOverdue
         expr: time() - ckptd_run_unsaved_since_timestamp_seconds > 30 * 60 and ckptd_run_open == 1

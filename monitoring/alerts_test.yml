@@ -17,6 +17,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'ckptd_run_damaged_checkpoints{run="/rotten",rank="0"}', values: "0 2 2"}
+      - {series: 'ckptd_run_damaged_checkpoints{run="/mended",rank="0"}', values: "1 1 0"}
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: CkptdCheckpointDamaged
+        exp_alerts:
+          - exp_labels: {severity: critical, run: /rotten, rank: "0"}
+            exp_annotations:
+              summary: Damage was found in 2 of the checkpoints of /rotten
+              description: ckptctl verify --repair names the files, and mends what it can. Check the disk.
+
+  - interval: 1m
+    input_series:
       - {series: 'ckptd_run_unsaved_since_timestamp_seconds{run="/idle",rank="0"}', values: 0+0x40}
       - {series: 'ckptd_run_unsaved_since_timestamp_seconds{run="/busy",rank="0"}', values: 0+60x40}
       - {series: 'ckptd_run_unsaved_since_timestamp_seconds{run="/dead",rank="0"}', values: 0+0x40}

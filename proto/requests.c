@@ -68,8 +68,12 @@ static ckptd_code decode_open(json_in *in, const cJSON *json, open_request *aske
     if (protocol != PROTOCOL_VERSION) {
         return error_set(in->error, CKPTD_ERR_UNSUPPORTED,
                          "the client speaks protocol %" PRIu64
-                         ", and this daemon (ckptd " CKPTD_VERSION ") speaks %d",
-                         protocol, PROTOCOL_VERSION);
+                         ", and this daemon (ckptd " CKPTD_VERSION ") speaks %d%s",
+                         protocol, PROTOCOL_VERSION,
+                         protocol < PROTOCOL_VERSION
+                             ? "; upgrade the job's ckptd and restart the job, or set CKPTD_SOCKET "
+                               "to another path, where it starts a daemon of its own"
+                             : "");
     }
     asked->path = json_text(in, json, "path");
     asked->directory = text_or(in, json, "directory", "");

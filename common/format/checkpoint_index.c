@@ -16,7 +16,7 @@
 #include "common/format/coverage.h"
 #include "common/format/names.h"
 #include "common/format/required_file.h"
-#include "common/format/side_file.h"
+#include "common/format/side_edits.h"
 #include "common/tensor/tensor.h"
 
 typedef struct loader {
@@ -193,8 +193,8 @@ static ckptd_code read_file(void *context, json_in *in, const cJSON *object)
         json_reject(in, "file", "within the limits for side files");
     }
     TRY(in->code);
-    const stored_file next = {{arena_strdup(&loaded->memory, name), NULL, record.size_bytes},
-                              record};
+    const stored_file next = {
+        .entry = {arena_strdup(&loaded->memory, name), NULL, record.size_bytes}, .record = record};
     if (next.entry.name == NULL || !array_push(&loaded->files, next)) {
         return error_no_memory(in->error);
     }
@@ -364,8 +364,9 @@ static ckptd_code load_all(loader *self, store checkpoint, const file_record *in
     }
     /* Frameworks open side files by name, so they are checked now, while there is a way back. */
     for (size_t i = 0; i < self->loaded->files.count; i++) {
-        const stored_file *side = &self->loaded->files.items[i];
-        TRY(side_file_read(checkpoint, side->entry.name, &side->record, NULL, error));
+        stored_file *side = &self->loaded->files.items[i];
+        TRY(side_edits_check(checkpoint, side->entry.name, &side->record, &side->is_edited, error));
+        side->entry.size_bytes = side->record.size_bytes;
     }
     return CKPTD_OK;
 }

@@ -33,6 +33,7 @@ typedef struct stored_pack {
 typedef struct stored_file {
     ckptd_file entry;
     file_record record;
+    bool is_edited; /* the other two then describe what it holds now */
 } stored_file;
 
 typedef struct checkpoint_index {

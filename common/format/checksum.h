@@ -26,6 +26,11 @@ typedef struct file_record {
     hash128 hash;
 } file_record;
 
+static inline bool file_record_equal(const file_record *a, const file_record *b)
+{
+    return a->size_bytes == b->size_bytes && hash_equal(a->hash, b->hash);
+}
+
 /* Reads "size" and "hash". */
 file_record checksum_read_record(json_in *in, const cJSON *object);
 hash128 checksum_read_hash(json_in *in, const cJSON *item, const char *key);

@@ -92,8 +92,8 @@ typedef struct index_summary {
     file_record record;
 } index_summary;
 
-/* Also checks that every pack and side file is there at its full size. `meta` points into `memory`.
- */
+/* Also checks that every pack and side file is there at its full size, unless it may have been
+ * edited. `meta` points into `memory`. */
 ckptd_code index_summarize(store save, uint32_t rank, arena *memory, index_summary *summary,
                            ckptd_error *error);
 

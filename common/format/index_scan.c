@@ -9,7 +9,7 @@
 
 #include "common/format/names.h"
 #include "common/format/required_file.h"
-#include "common/format/side_file.h"
+#include "common/format/side_edits.h"
 
 #define READ_BYTES (64 * KIB)
 
@@ -134,7 +134,11 @@ static ckptd_code check_listed_file(const summarizer *self, json_in *in, const c
     const file_record record = checksum_read_record(in, line);
     TRY(in->code);
     store_object opened;
-    TRY(required_file_open(self->save, name, record.size_bytes, &opened, in->error));
+    if (json_find(line, "file") != NULL) {
+        TRY(side_edits_open(self->save, name, record.size_bytes, &opened, in->error));
+    } else {
+        TRY(required_file_open(self->save, name, record.size_bytes, &opened, in->error));
+    }
     store_close(&opened);
     return CKPTD_OK;
 }

@@ -10,6 +10,7 @@
 #define NAME_MANIFEST "manifest.json"
 #define NAME_PENDING ".pending"
 #define NAME_RUN_ID ".run"
+#define NAME_DAMAGE ".damage"
 #define NAME_RUN_LOCK ".lock"
 #define NAME_EPOCH_LOCK "live"
 #define NAME_PRUNED "pruned" /* in NAME_PENDING: the trash of ckptd_prune */

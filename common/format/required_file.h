@@ -15,12 +15,18 @@ ckptd_code required_file_open(store checkpoint, const char *name, uint64_t size_
 /* How required_file_check goes through a file. */
 typedef struct file_pass {
     char *buffer;
-    size_t read_bytes;              /* at a time */
-    bool keeps_all;                 /* `buffer` takes the whole file, and not just one read */
-    bool bypasses_cache;            /* the first two must then suit store_bypass_cache */
-    void (*on_read)(void *context); /* may be NULL */
+    size_t read_bytes;   /* at a time */
+    bool keeps_all;      /* `buffer` takes the whole file, and not just one read */
+    bool bypasses_cache; /* the first two must then suit store_bypass_cache */
+    /* It is given each piece, and may fail the pass. It may be NULL. */
+    ckptd_code (*on_read)(void *context, const char *bytes, size_t size_bytes, uint64_t offset,
+                          ckptd_error *error);
     void *context;
 } file_pass;
+
+/* Reads all of an open file. */
+ckptd_code required_file_hash(const store_object *opened, const file_pass *pass, hash128 *hash,
+                              ckptd_error *error);
 
 /* Reads all of a file, and checks it against its record. */
 ckptd_code required_file_check(store checkpoint, const char *name, const file_record *record,

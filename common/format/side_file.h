@@ -16,7 +16,7 @@ ckptd_code side_file_check_all(const ckptd_file *files, size_t count, ckptd_erro
 ckptd_code side_file_write(const folder *save, const ckptd_file *source, file_record *record,
                            ckptd_error *error);
 
-/* Checks one, and copies it to `data` unless that is NULL. */
+/* Checks one against exactly that record, and copies it to `data` unless that is NULL. */
 ckptd_code side_file_read(store checkpoint, const char *name, const file_record *record, void *data,
                           ckptd_error *error);
 

@@ -1,9 +1,11 @@
 #include "common/reader/checkpoint_reader.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/format/side_file.h"
 #include "common/reader/verify.h"
+#include "common/util/hooks.h"
 #include "common/util/thread.h"
 
 /* Even on two cores, four threads keep a cold disk busy while others decode. */
@@ -17,18 +19,44 @@ static unsigned thread_count(uint64_t wanted)
     return (unsigned)size_min(size_max(thread_cpu_count(), MIN_THREADS), MAX_THREADS);
 }
 
+void checkpoint_reader_warn_of_edits(const checkpoint_reader *reader, const ckptd_hooks *hooks)
+{
+    const checkpoint_index *index = &reader->index;
+    for (size_t i = 0; i < index->files.count; i++) {
+        if (index->files.items[i].is_edited) {
+            hooks_warn(hooks,
+                       "%s/%s has changed since it was saved. It is taken as edited by hand, and "
+                       "used as it is now",
+                       reader->checkpoint.location, index->files.items[i].entry.name);
+        }
+    }
+}
+
+static ckptd_code load(checkpoint_reader *reader, const manifest *root,
+                       const checkpoint_reader_options *options, ckptd_error *error)
+{
+    checkpoint_index *index = &reader->index;
+    const uint32_t ranks = root->meta.ranks;
+    TRY(checkpoint_index_load(reader->checkpoint, root->indexes, ranks,
+                              (uint32_t)(options->rank % ranks), index, error));
+    if (!options->opens_packs_lazily) {
+        TRY(checkpoint_index_check_packs(reader->checkpoint, index, error));
+    }
+    reader->failed_packs = calloc(index->packs.count + 1, sizeof *reader->failed_packs);
+    if (reader->failed_packs == NULL) {
+        return error_no_memory(error);
+    }
+    checkpoint_reader_warn_of_edits(reader, &reader->hooks);
+    return CKPTD_OK;
+}
+
 ckptd_code checkpoint_reader_open(checkpoint_reader *reader, store checkpoint, const manifest *root,
                                   const checkpoint_reader_options *options, ckptd_error *error)
 {
     *reader = (checkpoint_reader){.checkpoint = checkpoint,
                                   .threads = thread_count(options->threads),
                                   .hooks = options->hooks};
-    const uint32_t ranks = root->meta.ranks;
-    ckptd_code code = checkpoint_index_load(
-        checkpoint, root->indexes, ranks, (uint32_t)(options->rank % ranks), &reader->index, error);
-    if (code == CKPTD_OK && !options->opens_packs_lazily) {
-        code = checkpoint_index_check_packs(checkpoint, &reader->index, error);
-    }
+    const ckptd_code code = load(reader, root, options, error);
     if (code != CKPTD_OK) {
         checkpoint_reader_close(reader);
     }
@@ -37,7 +65,8 @@ ckptd_code checkpoint_reader_open(checkpoint_reader *reader, store checkpoint, c
 
 static read_pool_input pool_input(const checkpoint_reader *reader)
 {
-    return (read_pool_input){reader->checkpoint, &reader->index, reader->threads, &reader->hooks};
+    return (read_pool_input){reader->checkpoint, &reader->index, reader->threads, &reader->hooks,
+                             reader->failed_packs};
 }
 
 ckptd_code checkpoint_reader_read(checkpoint_reader *reader, const ckptd_tensor *tensors,
@@ -78,5 +107,6 @@ void checkpoint_reader_close(checkpoint_reader *reader)
 {
     checkpoint_reader_drop_cache(reader);
     checkpoint_index_free(&reader->index);
+    free(reader->failed_packs);
     *reader = (checkpoint_reader){0};
 }

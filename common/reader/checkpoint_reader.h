@@ -24,12 +24,16 @@ typedef struct checkpoint_reader {
     ckptd_hooks hooks;
     chunk_cache cache; /* the owner may set it while this is open; closing this closes it */
     fetch_counters counters;
+    atomic_bool *failed_packs; /* as in read_pool_input */
 } checkpoint_reader;
 
-/* Loads and checks the indexes that `root` lists, and the side files. It borrows the store, but not
- * the manifest. On failure it is closed. */
+/* Loads and checks the indexes that `root` lists, and the side files, and warns of those that were
+ * edited. It borrows the store, but not the manifest. On failure it is closed. */
 ckptd_code checkpoint_reader_open(checkpoint_reader *reader, store checkpoint, const manifest *root,
                                   const checkpoint_reader_options *options, ckptd_error *error);
+
+/* Gives those warnings again, to other hooks. */
+void checkpoint_reader_warn_of_edits(const checkpoint_reader *reader, const ckptd_hooks *hooks);
 
 /* As ckptd_reader_read. `upload` may be NULL if all tensors are in host memory. */
 ckptd_code checkpoint_reader_read(checkpoint_reader *reader, const ckptd_tensor *tensors,

@@ -50,7 +50,9 @@ static ckptd_code take_tasks(read_worker *worker, ckptd_error *error)
         if (task >= pool->task_count) {
             break;
         }
-        TRY(pool->run(pool->context, worker, task, error));
+        if (pool->run(pool->context, worker, task, error) != CKPTD_OK) {
+            return read_worker_note_failure(worker, error);
+        }
     }
     return CKPTD_OK;
 }
@@ -100,6 +102,14 @@ ckptd_code read_pool_run(const read_pool_input *input, size_t task_count, uint64
     }
     report_progress(&pool);
     return CKPTD_OK;
+}
+
+ckptd_code read_worker_note_failure(const read_worker *worker, const ckptd_error *error)
+{
+    if (error->code == CKPTD_ERR_DAMAGED || error->code == CKPTD_ERR_IO) {
+        atomic_store(&worker->pool->input->failed_packs[worker->pack_number], true);
+    }
+    return error_code(error);
 }
 
 static ckptd_code open_pack(read_worker *worker, uint32_t pack, ckptd_error *error)

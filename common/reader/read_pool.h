@@ -2,6 +2,8 @@
 #ifndef CKPTD_READER_READ_POOL_H
 #define CKPTD_READER_READ_POOL_H
 
+#include <stdatomic.h>
+
 #include "common/codec/chunk.h"
 #include "common/reader/read_plan.h"
 
@@ -16,8 +18,9 @@
 typedef struct read_pool_input {
     store checkpoint;
     const checkpoint_index *index;
-    unsigned threads;         /* at most; the caller's is one of them */
-    const ckptd_hooks *hooks; /* called on the caller's thread only */
+    unsigned threads;          /* at most; the caller's is one of them */
+    const ckptd_hooks *hooks;  /* called on the caller's thread only */
+    atomic_bool *failed_packs; /* by pack: set for each that proves damaged or unreadable */
 } read_pool_input;
 
 /* One thread's state. */
@@ -40,6 +43,10 @@ unsigned read_pool_size(const read_pool_input *input, size_t task_count);
 /* Runs tasks 0 to task_count - 1, and stops at the first failure. */
 ckptd_code read_pool_run(const read_pool_input *input, size_t task_count, uint64_t total_bytes,
                          read_task run, void *context, ckptd_error *error);
+
+/* Lays a failure to the pack that it last read, if that may be the cause. The pool does this for a
+ * task that fails. Returns the error's code. */
+ckptd_code read_worker_note_failure(const read_worker *worker, const ckptd_error *error);
 
 /* Reads from a pack into worker->stored. */
 ckptd_code read_worker_read(read_worker *worker, uint32_t pack, uint64_t offset, size_t size_bytes,

@@ -5,7 +5,10 @@
  * Damage, or NaN where a healthy one is wanted: warn, and take the next older checkpoint. Removal
  * by a writer that prunes: list the run again, or follow the path again, and choose anew. Any other
  * cause is final, and so is damage to a checkpoint that was asked for by step, commit or path. One
- * rank of many never falls back after a read, since the others would not. */
+ * rank of many never falls back after a read, since the others would not.
+ *
+ * Damage is recorded in the run. Beyond that, and a verification that clears such a record, a
+ * reader writes nothing. */
 #include "common/reader/reader.h"
 
 #include <assert.h>
@@ -13,6 +16,7 @@
 #include <stdlib.h>
 
 #include "common/interop/foreign_formats.h"
+#include "common/repo/integrity/damage.h"
 #include "common/store/posix.h"
 #include "common/util/clock.h"
 #include "common/util/hooks.h"
@@ -34,12 +38,45 @@ static void unload(ckptd_reader *reader)
     folder_close(&reader->checkpoint);
 }
 
+/* Opens the run that holds the checkpoint at hand, and gives the checkpoint's name there. */
+static bool open_home(const ckptd_reader *reader, folder *run, entry_name *name)
+{
+    const source *from = &reader->from;
+    ckptd_error ignored;
+    if (!from->is_run) {
+        return damage_open_run_of(from->top.path, run, name, &ignored) == CKPTD_OK;
+    }
+    *name = name_entry(reader->item->name);
+    return folder_reopen(&from->top, run, &ignored) == CKPTD_OK;
+}
+
+static void record_damage(const ckptd_reader *reader)
+{
+    const checkpoint_reader *current = &reader->current;
+    damage_suspects packs = {0};
+    for (size_t i = 0; i < current->index.packs.count; i++) {
+        const stored_pack *pack = &current->index.packs.items[i];
+        if (atomic_exchange(&current->failed_packs[i], false) &&
+            !array_push(&packs, name_pack(pack->rank, pack->number))) {
+            break;
+        }
+    }
+    folder run;
+    entry_name name;
+    if (open_home(reader, &run, &name)) {
+        damage_investigate(&run, name.text, &packs);
+        folder_close(&run);
+    }
+    free(packs.items);
+}
+
 /* For the failure of a read: what looks like damage may be the checkpoint's removal. */
 static ckptd_code explain(const ckptd_reader *reader, ckptd_error *error)
 {
     const ckptd_code code = source_explain(&reader->from, reader->item, &reader->checkpoint, error);
     if (code == CKPTD_ERR_DAMAGED || code == CKPTD_ERR_IO) {
         atomic_fetch_add(&faults_met, 1);
+        record_damage(reader);
     }
     return code;
 }
@@ -49,7 +86,12 @@ static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
     assert(!reader->loaded && reader->item != NULL);
     const manifest *root = &reader->item->root;
     reader->is_unhealthy = false;
-    TRY(source_open_item(&reader->from, reader->item, &reader->checkpoint, error));
+    const ckptd_code code =
+        source_open_item(&reader->from, reader->item, &reader->checkpoint, error);
+    if (code == CKPTD_ERR_DAMAGED) {
+        record_damage(reader);
+    }
+    TRY(code);
     if (reader->options.healthy != 0 && root->totals.nan_tensors > 0) {
         reader->is_unhealthy = true;
         return error_set(error, CKPTD_ERR_NOT_FOUND, "%s has NaN in %" PRIu64 " of its tensors",
@@ -329,6 +371,12 @@ ckptd_code reader_verify(ckptd_reader *reader, ckptd_error *error)
     assert(reader->loaded);
     if (checkpoint_reader_verify(&reader->current, error) != CKPTD_OK) {
         return explain(reader, error);
+    }
+    folder run;
+    entry_name name;
+    if (open_home(reader, &run, &name)) {
+        damage_reconsider(&run, name.text);
+        folder_close(&run);
     }
     return CKPTD_OK;
 }

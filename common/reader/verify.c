@@ -63,6 +63,7 @@ static ckptd_code check_pack(void *context, read_worker *worker, size_t pack, ck
     if (code != CKPTD_ERR_DAMAGED) {
         return code;
     }
+    read_worker_note_failure(worker, error);
     self->checks[pack].damage = strdup(error->message);
     return self->checks[pack].damage != NULL ? CKPTD_OK : code;
 }

@@ -9,6 +9,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "common/repo/integrity/damage.h"
 #include "common/repo/retention_rules.h"
 #include "common/repo/trash.h"
 #include "common/store/posix.h"
@@ -25,6 +26,10 @@ ckptd_code retention_check_whole(const folder *run, catalog_item *item,
 {
     if (meta_was_passed_over(policy, &item->root.meta, item->commit)) {
         return error_set(error, CKPTD_ERR_DAMAGED, "a restore passed over %s/%s", run->path,
+                         item->name);
+    }
+    if (item->is_damaged) {
+        return error_set(error, CKPTD_ERR_DAMAGED, "damage was found in %s/%s", run->path,
                          item->name);
     }
     folder checkpoint;
@@ -55,6 +60,39 @@ static bool is_prunable(const catalog_item *item)
     return catalog_item_is_sound_member(item) && !item->is_link;
 }
 
+/* A save's duplicates lie just before the folder that stands for it. */
+static size_t first_duplicate(const catalog *list, size_t position)
+{
+    size_t first = position;
+    while (first > 0 && list->items[first - 1]->duplicate_of == list->items[position]) {
+        first--;
+    }
+    return first;
+}
+
+/* A folder of that save that a restore would try, and in which no damage is known; or NULL. */
+static catalog_item *find_undamaged(const catalog *list, size_t position)
+{
+    for (size_t at = position + 1; at-- > first_duplicate(list, position);) {
+        if (is_prunable(list->items[at]) && !list->items[at]->is_damaged) {
+            return list->items[at];
+        }
+    }
+    return NULL;
+}
+
+/* A framework has saved that step again, and its removal of this one comes next. */
+static bool is_replaced(const catalog *list, const catalog_item *item)
+{
+    const save_meta *meta = &item->root.meta;
+    if (item->naming != NAMING_DEFAULT || !meta->joins_folder || meta->name == NULL) {
+        return false;
+    }
+    const catalog_item *holder = catalog_find(list, meta->name);
+    return holder != NULL && is_prunable(holder) && holder->commit > item->commit &&
+           holder->step == item->step && holder->root.meta.lineage == meta->lineage;
+}
+
 static ckptd_code gather_facts(const catalog *list, const retention_policy *policy,
                                uint64_t lineage, uint64_t newest, retention_items *found,
                                ckptd_error *error)
@@ -66,13 +104,15 @@ static ckptd_code gather_facts(const catalog *list, const retention_policy *poli
             meta->lineage != lineage) {
             continue;
         }
-        const bool is_broken = meta_was_passed_over(policy, meta, listed->commit);
+        const bool cannot_count = is_replaced(list, listed) ||
+                                  meta_was_passed_over(policy, meta, listed->commit) ||
+                                  find_undamaged(list, i) == NULL;
         const retention_item item = {.position = i,
                                      .step = listed->step,
                                      .metric = best_metric_of(meta, policy),
                                      .has_nan = listed->root.totals.nan_tensors > 0,
                                      .integrity =
-                                         is_broken ? RETENTION_BROKEN : RETENTION_UNCHECKED};
+                                         cannot_count ? RETENTION_BROKEN : RETENTION_UNCHECKED};
         if (!array_push(found, item)) {
             return error_no_memory(error);
         }
@@ -85,7 +125,9 @@ static void check(const folder *run, catalog *list, const retention_policy *poli
 {
     ckptd_error ignored;
     catalog_item *listed = list->items[item->position];
-    const bool is_whole = retention_check_whole(run, listed, policy, &ignored) == CKPTD_OK;
+    catalog_item *read = find_undamaged(list, item->position);
+    const bool is_whole =
+        read != NULL && retention_check_whole(run, read, policy, &ignored) == CKPTD_OK;
     item->integrity = is_whole ? RETENTION_WHOLE : RETENTION_BROKEN;
     listed->whole_at = is_whole ? list->retention_rounds : 0;
 }
@@ -142,17 +184,14 @@ ckptd_code retention_add_inner_links(const folder *run, catalog *list, ckptd_err
     return catalog_failure_may_pass(code) ? code : CKPTD_OK;
 }
 
-/* A save's duplicates lie just before it, and those that are members go with it. */
+/* A save's duplicates go with it, if they are members. */
 static ckptd_code list_expired(const folder *run, const catalog *list, const retention_items *all,
                                catalog_items *expired, ckptd_error *error)
 {
     expired->count = 0;
     for (size_t i = 0; i < all->count; i++) {
         const size_t last = all->items[i].position;
-        size_t first = last;
-        while (first > 0 && list->items[first - 1]->duplicate_of == list->items[last]) {
-            first--;
-        }
+        const size_t first = first_duplicate(list, last);
         for (size_t at = first; all->items[i].decision == RETENTION_PRUNE && at <= last; at++) {
             catalog_item *item = list->items[at];
             if (is_prunable(item) &&
@@ -187,6 +226,7 @@ ckptd_code retention_choose(const folder *run, catalog *list, const retention_po
                             ckptd_error *error)
 {
     *expired = (catalog_items){0};
+    TRY(damage_mark(run, list, error));
     retention_items all = {0};
     ckptd_code code = gather_facts(list, policy, lineage, newest, &all, error);
     if (code == CKPTD_OK) {
@@ -197,6 +237,35 @@ ckptd_code retention_choose(const folder *run, catalog *list, const retention_po
     }
     free(all.items);
     return code;
+}
+
+ckptd_code retention_foresee(const folder *run, const catalog *list, const save_meta *next,
+                             catalog_item **survivor, ckptd_error *error)
+{
+    const retention_policy *policy = &next->retention;
+    *survivor = NULL;
+    retention_items all = {0};
+    ckptd_code code = gather_facts(list, policy, next->lineage, UINT64_MAX, &all, error);
+    const retention_item added = {.position = list->count, .step = next->step, .metric = NAN};
+    if (code == CKPTD_OK && !array_push(&all, added)) {
+        code = error_no_memory(error);
+    }
+    if (code != CKPTD_OK) {
+        free(all.items);
+        return code;
+    }
+    retention_rules_decide(policy, all.items, all.count);
+    for (size_t i = all.count - 1; *survivor == NULL && i-- > 0;) {
+        const retention_item *item = &all.items[i];
+        const char *name = list->items[item->position]->name;
+        if (item->integrity != RETENTION_BROKEN &&
+            (item->decision != RETENTION_PRUNE ||
+             label_list_find_keeper(run, &list->links, name, NULL) != NULL)) {
+            *survivor = find_undamaged(list, item->position);
+        }
+    }
+    free(all.items);
+    return CKPTD_OK;
 }
 
 /* Whoever makes a label looks for its checkpoint afterwards, and this looks for links afterwards.

@@ -173,6 +173,10 @@ void watch_observe(watch_stream *self, const session_event *event)
         out = begin("warning", source);
         json_add_text(&out, out.root, "message", event->warning->message);
         break;
+    case SESSION_EVENT_DAMAGE:
+        out = begin("damage", source);
+        json_add_count(&out, out.root, "damaged_checkpoints", source->damaged_count);
+        break;
     case SESSION_EVENT_ENDED:
         out = begin("ended", source);
         json_add_text(&out, out.root, "how", run_stats_ending_name(recorder_ending_of(source)));

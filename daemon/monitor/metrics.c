@@ -13,7 +13,7 @@ typedef struct metric {
     prometheus_unit unit;
 } metric;
 
-enum { RUN_METRICS = 18 };
+enum { RUN_METRICS = 19 };
 
 typedef struct run_series {
     metric all[RUN_METRICS];
@@ -39,6 +39,8 @@ static run_series describe_run(const run_stats *each, uint64_t offset_ns)
          each->ending == RUN_STATS_DIED, UNIT_PLAIN},
         {"ckptd_run_failing", "Whether a save failed and no later one is durable.",
          run_stats_is_failing(each), UNIT_PLAIN},
+        {"ckptd_run_damaged_checkpoints", "Kept checkpoints that are known to be damaged.",
+         live != NULL && each->rank == 0 ? live->damaged_count : ABSENT, UNIT_PLAIN},
         {"ckptd_run_last_accepted_step", "The last step that a save call accepted.",
          (uint64_t)each->last_accepted_step, UNIT_PLAIN},
         {"ckptd_run_last_staged_step", "The last step that reached the daemon.",

@@ -165,6 +165,9 @@ void recorder_observe(recorder *self, const session_event *event)
     case SESSION_EVENT_FINISHED:
         record_finished(self, entry, event->about);
         break;
+    case SESSION_EVENT_DAMAGE:
+        self->version++;
+        break;
     case SESSION_EVENT_ENDED:
         record_ended(self, entry);
         break;

@@ -52,6 +52,11 @@ void session_log_observe(const session_event *event)
     case SESSION_EVENT_SETTLED:
         log_outcome(session_path(source), event->about);
         break;
+    case SESSION_EVENT_DAMAGE:
+        log_line(source->damaged_count > 0 ? LOG_LEVEL_WARNING : LOG_LEVEL_INFO,
+                 "%s: checkpoints that are known to be damaged: %zu", session_path(source),
+                 source->damaged_count);
+        break;
     case SESSION_EVENT_ENDED:
         log_end(source);
         break;

@@ -172,6 +172,8 @@ static void add_run(const status_writer *to, const run_stats *stats, const sessi
     }
     add_count(to, "opened_age_ms", to->now_ms - stats->opened_ms);
     add_count_if(to, "ended_age_ms", live == NULL, to->now_ms - stats->ended_ms);
+    add_count_if(to, "damaged_checkpoints", live != NULL && stats->rank == 0,
+                 live != NULL ? live->damaged_count : 0);
     add_activity(to, live);
     add_saves(to, stats);
     if (with_history) {

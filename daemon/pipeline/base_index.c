@@ -186,6 +186,7 @@ ckptd_code base_index_load(const folder *run, catalog *checkpoints, uint32_t ran
     if (rank >= head->root.meta.ranks) {
         return error_set(error, CKPTD_ERR_NOT_FOUND, "it had fewer ranks");
     }
+    loaded->item = head;
     matcher self = {.list = list, .loaded = loaded, .codec = codec};
     code = match_index(&self, rank, &head->root.indexes[rank], error);
     free(self.matched);

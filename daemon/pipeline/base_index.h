@@ -19,6 +19,7 @@ typedef struct base_index_pack {
 } base_index_pack;
 
 typedef struct base_index {
+    catalog_item *item;
     folder checkpoint;
     ARRAY(base_index_pack) packs;
     size_t *next; /* by chunk */

@@ -1,25 +1,25 @@
-/* Each pack of the base is a candidate, and passes three tests before it is linked:
+/* Each pack of the base is a candidate, and passes three tests before it is reused:
  *
  *     fingerprints (this thread) -> hashes of the slot's bytes (encode pool)
- *     -> read back from the disk, unless that was done lately (I/O pool) -> link, and sync
+ *     -> its copies are read back, unless that was done lately (I/O pool)
+ *     -> link a sound copy that the witness does not have, or else make one; and sync
  *
  * A candidate that fails any of them is written like other data. Only these fail the save: no
- * memory, a link that cannot be synced, and a doubtful link that cannot be removed. A pack that
- * reads back wrong also gives a warning, since earlier checkpoints may share it. A filesystem that
- * refuses links is not asked again for an hour. */
+ * memory, a link that cannot be synced, and a doubtful file that cannot be removed. A copy that
+ * reads back wrong is recorded in the run, and gives a warning. A filesystem that refuses links is
+ * not asked again for an hour. */
 #include "daemon/pipeline/dedup.h"
 
 #include <assert.h>
 #include <stdlib.h>
-#include <string.h>
+#include <time.h>
 
 #include "common/codec/simd/kernels.h"
 #include "common/format/names.h"
-#include "common/format/required_file.h"
-#include "common/store/posix.h"
+#include "common/repo/integrity/twins.h"
 #include "common/util/clock.h"
 #include "daemon/os/log.h"
-#include "daemon/pipeline/base_index.h"
+#include "daemon/pipeline/spare_packs.h"
 
 /* Less is not worth a file of its own, nor the sharing of damage. */
 #ifndef DEDUP_MIN_BYTES
@@ -28,15 +28,15 @@
 
 enum { REFUSAL_MS = 3600000 };
 
-static_assert(CHUNK_BYTES % STORE_UNCACHED_ALIGNMENT == 0, "packs are read back by the chunk");
-
 /* A pack of the base. While its task runs, that owns it and the list's entries for its chunks. */
 typedef struct candidate {
     pool_task task;
     struct linker *owner;
     uint32_t number;
     bool is_viable;
-    verified_pack verified;
+    pack_copies copies;
+    ckptd_code verdicts[2]; /* of reading each back */
+    verified_pack verified[2];
 } candidate;
 
 typedef struct linker {
@@ -44,6 +44,7 @@ typedef struct linker {
     dedup_history *history;
     chunk_list *list;
     base_index base;
+    pack_sources sources;
     candidate *candidates; /* by pack */
     struct stat model;     /* of input->model_name */
 
@@ -54,12 +55,9 @@ typedef struct linker {
     ckptd_error first_damage;
 } linker;
 
-static void end_task(linker *self, const ckptd_error *damage)
+static void end_task(linker *self)
 {
     pthread_mutex_lock(&self->mutex);
-    if (damage != NULL && self->damaged_count++ == 0) {
-        self->first_damage = *damage;
-    }
     assert(self->running > 0);
     self->running--;
     pthread_cond_signal(&self->task_ended);
@@ -135,100 +133,125 @@ static void compare_with_slot(pool_task *task, unsigned worker)
                                                      chunk->raw_bytes);
         }
     }
-    end_task(self, NULL);
+    end_task(self);
 }
 
-static int compare_verified(const void *left, const void *right)
+static bool is_fault(ckptd_code verdict)
 {
-    return memcmp(left, right, offsetof(verified_pack, checked_ms));
+    return verdict == CKPTD_ERR_DAMAGED || verdict == CKPTD_ERR_IO;
 }
 
-/* NULL unless that very file was read back lately. */
-static const verified_pack *find_verified(const linker *self, const verified_pack *now)
+static void note_damage(linker *self, const ckptd_error *damage)
 {
-    const dedup_history *history = self->history;
-    if (history->verified.count == 0) {
-        return NULL;
+    pthread_mutex_lock(&self->mutex);
+    if (self->damaged_count++ == 0) {
+        self->first_damage = *damage;
     }
-    const verified_pack *known = bsearch(now, history->verified.items, history->verified.count,
-                                         sizeof *known, compare_verified);
-    if (known == NULL ||
-        now->checked_ms - known->checked_ms >= self->input->encoders->link_check_ms) {
-        return NULL;
-    }
-    return known;
+    pthread_mutex_unlock(&self->mutex);
 }
 
-static void send_heartbeat(void *alive)
+static const file_record *record_of(const linker *self, const candidate *pack)
 {
-    heartbeat_send(alive);
-}
-
-static ckptd_code verify_pack(const linker *self, candidate *pack, ckptd_error *error)
-{
-    const dedup_input *input = self->input;
-    const file_record *record = &self->base.packs.items[pack->number].record;
-    const short_name name = name_pack(input->rank, pack->number);
-    struct stat status;
-    TRY(folder_stat(&self->base.checkpoint, name.text, &status, error));
-    if (status.st_mode != self->model.st_mode || status.st_uid != self->model.st_uid ||
-        status.st_gid != self->model.st_gid) {
-        return error_set(error, CKPTD_ERR_MISMATCH, "a link would have another mode or owner");
-    }
-    pack->verified = (verified_pack){.inode = status.st_ino,
-                                     .modified_ns = (uint64_t)status.st_mtim.tv_sec * NS_PER_S +
-                                                    (uint64_t)status.st_mtim.tv_nsec,
-                                     .hash = record->hash,
-                                     .checked_ms = clock_ms()};
-    const verified_pack *known = find_verified(self, &pack->verified);
-    if (known != NULL && (uint64_t)status.st_size == record->size_bytes) {
-        pack->verified = *known;
-        return CKPTD_OK;
-    }
-    file_pass pass = {.read_bytes = CHUNK_BYTES,
-                      .bypasses_cache = true,
-                      .on_read = send_heartbeat,
-                      .context = input->alive};
-    TRY(encode_pool_borrow_buffer(input->encoders, &pass.buffer, error));
-    const ckptd_code code =
-        required_file_check(posix_store(&self->base.checkpoint), name.text, record, &pass, error);
-    encode_pool_give_back_buffer(input->encoders, pass.buffer);
-    return code;
+    return &self->base.packs.items[pack->number].record;
 }
 
 static void read_back(pool_task *task, unsigned worker)
 {
     (void)worker;
     candidate *pack = CONTAINER_OF(task, candidate, task);
-    ckptd_error error;
-    const ckptd_code code = verify_pack(pack->owner, pack, &error);
-    pack->is_viable = code == CKPTD_OK;
-    end_task(pack->owner, code == CKPTD_ERR_DAMAGED || code == CKPTD_ERR_IO ? &error : NULL);
+    linker *self = pack->owner;
+    const read_back_input asked = {self->input->encoders, &self->history->verified, &self->model,
+                                   self->history->began_s, self->input->alive};
+    for (size_t i = 0; i < pack->copies.count; i++) {
+        const pack_source *source = &pack->copies.items[i];
+        ckptd_error error;
+        ckptd_code code =
+            read_back_pack(&asked, source, record_of(self, pack), &pack->verified[i], &error);
+        if (is_fault(code) && source->item != NULL) {
+            catalog_item *item = source->item;
+            pthread_mutex_lock(&self->mutex); /* another rank may be pruning it */
+            code = catalog_item_explain(self->input->run, item, source->home, &error);
+            pthread_mutex_unlock(&self->mutex);
+        }
+        if (is_fault(code)) {
+            note_damage(self, &error);
+            pack->copies.has_lost_one = true;
+        }
+        pack->verdicts[i] = code;
+    }
+    end_task(self);
 }
 
-static void warn_of_damage(const linker *self)
+static void report_damage(const linker *self)
 {
-    ckptd_error *warning = self->input->warning;
+    const dedup_input *input = self->input;
+    for (size_t i = 0; i < self->base.packs.count; i++) {
+        const candidate *pack = &self->candidates[i];
+        for (size_t k = 0; k < pack->copies.count; k++) {
+            const pack_source *source = &pack->copies.items[k];
+            if (is_fault(pack->verdicts[k]) && source->item != NULL) {
+                damage_record(input->run, input->checkpoints, source->item, source->name.text);
+            }
+        }
+    }
+    ckptd_error *warning = input->warning;
     *warning = self->first_damage;
     if (self->damaged_count > 1) {
         error_format_suffix(warning, " (and so for %zu more packs)", self->damaged_count - 1);
     }
     error_format_suffix(warning,
-                        ". Step %lld gets a fresh copy from memory, but earlier checkpoints may "
-                        "share the file: see `ckptctl verify %s`",
-                        (long long)self->input->step, self->input->run->path);
+                        ". Step %lld gets a fresh copy, but earlier checkpoints may share the "
+                        "file: see `ckptctl verify --repair %s`",
+                        (long long)input->meta->step, input->run->path);
 }
 
-static ckptd_code link_pack(const linker *self, const candidate *pack, ckptd_error *error)
+/* NULL if no copy is sound. */
+static const pack_source *find_sound(const candidate *pack, bool is_for_link)
+{
+    for (size_t i = 0; i < pack->copies.count; i++) {
+        if (pack->verdicts[i] == CKPTD_OK && !(is_for_link && pack->copies.items[i].is_witnessed)) {
+            return &pack->copies.items[i];
+        }
+    }
+    return NULL;
+}
+
+/* The last sound copy is not linked once another is lost: all sound checkpoints may have it. */
+static const pack_source *choose_link(const linker *self, const candidate *pack)
+{
+    const bool has_two =
+        pack->copies.count == 2 && pack->verdicts[0] == CKPTD_OK && pack->verdicts[1] == CKPTD_OK;
+    if (pack->copies.has_lost_one && !has_two && self->sources.witness != NULL) {
+        return NULL;
+    }
+    return find_sound(pack, true);
+}
+
+static short_name next_pack_name(const linker *self)
+{
+    return name_pack(self->input->rank, (uint32_t)self->list->packs.count);
+}
+
+/* The file of that name has become the save's next pack. */
+static ckptd_code adopt(const linker *self, const candidate *pack, ckptd_error *error)
+{
+    chunk_list *list = self->list;
+    const base_index_pack *source = &self->base.packs.items[pack->number];
+    for (size_t at = source->first; at != BASE_INDEX_END; at = self->base.next[at]) {
+        list->all.items[at].place.pack = (uint32_t)list->packs.count;
+        chunk_list_regroup(list, &list->all.items[at], GROUP_LINKED);
+    }
+    atomic_fetch_add(self->input->done_bytes, source->raw_bytes);
+    return array_push(&list->packs, source->record) ? CKPTD_OK : error_no_memory(error);
+}
+
+static ckptd_code link_pack(const linker *self, const candidate *pack, const pack_source *source,
+                            ckptd_error *error)
 {
     const dedup_input *input = self->input;
-    chunk_list *list = self->list;
-    assert(list->packs.count == list->linked_packs);
-    const base_index_pack *source = &self->base.packs.items[pack->number];
-    const uint32_t own_number = (uint32_t)list->packs.count;
-    const short_name name = name_pack(input->rank, own_number);
-    const int number = folder_hard_link(
-        &self->base.checkpoint, name_pack(input->rank, pack->number).text, input->save, name.text);
+    assert(self->list->packs.count == self->list->linked_packs);
+    const short_name name = next_pack_name(self);
+    const int number = folder_hard_link(source->home, source->name.text, input->save, name.text);
     if (folder_lacks_hard_links(number)) {
         self->history->refused_until_ms = clock_ms() + REFUSAL_MS;
         ckptd_error cause;
@@ -237,20 +260,34 @@ static ckptd_code link_pack(const linker *self, const candidate *pack, ckptd_err
     }
     struct stat status;
     if (number != 0 || folder_stat(input->save, name.text, &status, error) != CKPTD_OK ||
-        status.st_ino != pack->verified.inode) {
+        status.st_ino != source->inode) {
         return folder_remove(input->save, name.text, error); /* NFS may have made it after all */
     }
-    if (!array_push(&list->packs, source->record) ||
-        !array_push(&self->history->verified, pack->verified)) {
-        return error_no_memory(error);
+    self->list->linked_packs++;
+    return adopt(self, pack, error);
+}
+
+static void pace_copy(void *context, size_t size_bytes)
+{
+    const dedup_input *input = ((const linker *)context)->input;
+    rate_limit_await(&input->encoders->writing, size_bytes, input->alive);
+    heartbeat_send(input->alive);
+}
+
+/* Encoding the slot again could cut the packs elsewhere, and only a file with the same bytes can
+ * stand in for the first. */
+static ckptd_code copy_pack(linker *self, const candidate *pack, const pack_source *source,
+                            ckptd_error *error)
+{
+    const folder *save = self->input->save;
+    const short_name name = next_pack_name(self);
+    file copy;
+    TRY(file_create(save, name.text, true, &copy, error));
+    if (twins_copy(source->home, source->name.text, record_of(self, pack), &copy, pace_copy, self,
+                   error) != CKPTD_OK) {
+        return folder_remove(save, name.text, error);
     }
-    list->linked_packs++;
-    for (size_t at = source->first; at != BASE_INDEX_END; at = self->base.next[at]) {
-        list->all.items[at].place.pack = own_number;
-        chunk_list_regroup(list, &list->all.items[at], GROUP_LINKED);
-    }
-    atomic_fetch_add(input->done_bytes, source->raw_bytes);
-    return CKPTD_OK;
+    return adopt(self, pack, error);
 }
 
 /* The count of a file's names is its own to sync, and so are the bytes of a checkpoint that someone
@@ -271,25 +308,73 @@ static ckptd_code sync_link(const linker *self, uint32_t number, ckptd_error *er
     return CKPTD_OK;
 }
 
-static ckptd_code link_viable(const linker *self, ckptd_error *error)
+static ckptd_code link_and_copy(linker *self, ckptd_error *error)
 {
-    dedup_history *history = self->history;
-    history->verified.count = 0;
-    ckptd_code code = CKPTD_OK;
-    for (size_t i = 0; code == CKPTD_OK && i < self->base.packs.count; i++) {
-        if (self->candidates[i].is_viable && clock_ms() >= history->refused_until_ms) {
-            code = link_pack(self, &self->candidates[i], error);
+    for (size_t i = 0; i < self->base.packs.count; i++) {
+        const pack_source *source = choose_link(self, &self->candidates[i]);
+        if (source != NULL && clock_ms() >= self->history->refused_until_ms) {
+            TRY(link_pack(self, &self->candidates[i], source, error));
         }
     }
-    if (history->verified.count > 1) {
-        qsort(history->verified.items, history->verified.count, sizeof(verified_pack),
-              compare_verified);
-    }
-    TRY(code);
     for (size_t i = 0; i < self->list->linked_packs; i++) {
         TRY(sync_link(self, (uint32_t)i, error));
     }
+    for (size_t i = 0; i < self->base.packs.count; i++) {
+        const candidate *pack = &self->candidates[i];
+        if (choose_link(self, pack) == NULL && find_sound(pack, false) != NULL) {
+            TRY(copy_pack(self, pack, find_sound(pack, false), error));
+        }
+    }
     return CKPTD_OK;
+}
+
+static ckptd_code remember_verified(const linker *self, ckptd_error *error)
+{
+    verified_packs *verified = &self->history->verified;
+    verified->count = 0;
+    for (size_t i = 0; i < self->base.packs.count; i++) {
+        const candidate *pack = &self->candidates[i];
+        for (size_t k = 0; k < pack->copies.count; k++) {
+            if (pack->verdicts[k] == CKPTD_OK && !array_push(verified, pack->verified[k])) {
+                verified->count = 0;
+                return error_no_memory(error);
+            }
+        }
+    }
+    read_back_sort(verified);
+    return CKPTD_OK;
+}
+
+/* The old spares have been linked into the save, if they were needed. */
+static void replace_spares(const linker *self)
+{
+    const dedup_input *input = self->input;
+    self->history->has_spares = self->sources.spares.fd >= 0;
+    dedup_drop_spares(self->history, input->epoch, input->rank);
+    for (size_t i = 0; self->sources.needs_spares && i < self->base.packs.count; i++) {
+        const candidate *pack = &self->candidates[i];
+        const pack_source *source = find_sound(pack, false);
+        if (source != NULL && source->is_witnessed) {
+            spare_packs_add(input->epoch, input->rank, source->home, source->name.text,
+                            record_of(self, pack));
+            self->history->has_spares = true;
+        }
+    }
+}
+
+static void find_copies(linker *self)
+{
+    const dedup_input *input = self->input;
+    ckptd_error ignored;
+    const bool is_open =
+        pack_sources_open(&self->sources, input->run, input->checkpoints, input->epoch, input->rank,
+                          input->meta, self->base.item, &ignored) == CKPTD_OK;
+    for (size_t i = 0; is_open && i < self->base.packs.count; i++) {
+        candidate *pack = &self->candidates[i];
+        if (pack->is_viable) {
+            pack->copies = pack_sources_find(&self->sources, record_of(self, pack));
+        }
+    }
 }
 
 static ckptd_code link_from_base(linker *self, ckptd_error *error)
@@ -305,6 +390,7 @@ static ckptd_code link_from_base(linker *self, ckptd_error *error)
     pthread_mutex_init(&self->mutex, NULL);
     pthread_cond_init(&self->task_ended, NULL);
     test_candidates(self, encoders->workers, encoders->worker_count + 1, compare_with_slot);
+    find_copies(self);
     const unsigned buffers = encode_pool_take_buffers(encoders, encoders->io_threads);
     test_candidates(self, self->input->io, buffers, read_back);
     encode_pool_return_buffers(encoders, buffers);
@@ -312,9 +398,16 @@ static ckptd_code link_from_base(linker *self, ckptd_error *error)
     pthread_mutex_destroy(&self->mutex);
 
     if (self->damaged_count > 0) {
-        warn_of_damage(self);
+        report_damage(self);
     }
-    const ckptd_code code = link_viable(self, error);
+    ckptd_code code = remember_verified(self, error);
+    if (code == CKPTD_OK) {
+        code = link_and_copy(self, error);
+    }
+    if (code == CKPTD_OK) {
+        replace_spares(self);
+    }
+    pack_sources_close(&self->sources);
     free(self->candidates);
     return code;
 }
@@ -357,9 +450,8 @@ ckptd_code dedup_link_unchanged(dedup_history *history, const dedup_input *input
     if (!input->encoders->links || clock_ms() < history->refused_until_ms) {
         return CKPTD_OK;
     }
-    if (history->reverify_generation != input->reverify_generation) {
-        history->reverify_generation = input->reverify_generation;
-        history->verified.count = 0;
+    if (history->began_s == 0) {
+        history->began_s = time(NULL);
     }
     TRY(chunk_list_cut(list, SIZE_MAX, error));
     TRY(fingerprint_take(&history->last, list, input->slot, &history->current, error));
@@ -372,6 +464,8 @@ ckptd_code dedup_link_unchanged(dedup_history *history, const dedup_input *input
         base_index_load(input->run, input->checkpoints, input->rank, input->codec, list, &self.base,
                         &ignored) == CKPTD_OK) {
         code = link_from_base(&self, error);
+    } else {
+        dedup_drop_spares(history, input->epoch, input->rank);
     }
     base_index_free(&self.base);
     group_the_rest(list);
@@ -386,6 +480,14 @@ void dedup_skip(dedup_history *history)
 void dedup_remember(dedup_history *history, const chunk_list *list)
 {
     fingerprint_settle(&history->last, list, &history->current);
+}
+
+void dedup_drop_spares(dedup_history *history, const folder *epoch, uint32_t rank)
+{
+    if (history->has_spares) {
+        spare_packs_drop(epoch, rank);
+        history->has_spares = false;
+    }
 }
 
 void dedup_history_free(dedup_history *history)

@@ -11,12 +11,12 @@ typedef struct part_writer_input {
     pool *io;
     const folder *run;
     catalog *list; /* the run's */
+    const folder *epoch;
     const folder *save;
     dedup_history *history;
     uint32_t rank;
     const save_meta *meta;
     ckptd_codec codec;
-    uint64_t reverify_generation; /* see dedup_input */
     const table *layout;
     const char *slot;
     stream_window *window;

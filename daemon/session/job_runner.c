@@ -21,6 +21,8 @@
 #include <sys/mman.h>
 
 #include "common/fs/lockfile.h"
+#include "common/repo/integrity/damage.h"
+#include "common/repo/integrity/twins.h"
 #include "common/repo/missing_ranks.h"
 #include "common/repo/release.h"
 #include "common/repo/rendezvous.h"
@@ -100,12 +102,12 @@ static ckptd_code write_tensors(job_runner *self, job *work, const folder *targe
                                .io = self->io,
                                .run = &self->run,
                                .list = &self->list,
+                               .epoch = &self->epoch,
                                .save = target,
                                .history = &self->history,
                                .rank = self->id.rank,
                                .meta = &save->meta,
                                .codec = save->codec,
-                               .reverify_generation = save->doubts,
                                .layout = layout,
                                .slot = slot,
                                .window = &work->progress.window,
@@ -267,14 +269,19 @@ static ckptd_code save_together(job_runner *self, job *work, ckptd_error *error)
     return code;
 }
 
-static void on_warning(void *context, const char *message)
+static void add_warning(void *context, const char *message)
 {
-    ckptd_error *warning = &((job *)context)->result.warning;
+    ckptd_error *warning = context;
     if (warning->code == CKPTD_OK) {
         error_format(warning, CKPTD_ERR_INVALID, "%s", message);
     } else {
         error_format_suffix(warning, ". Also: %s", message);
     }
+}
+
+static void on_warning(void *context, const char *message)
+{
+    add_warning(&((job *)context)->result.warning, message);
 }
 
 static void on_copying(void *context, uint64_t done_bytes, uint64_t total_bytes)
@@ -411,12 +418,15 @@ ckptd_code job_runner_prune(job_runner *self, ckptd_error *error)
 {
     const prune_request *asked = &self->to_prune;
     catalog_items expired = {0};
+    ckptd_error warning = {0};
     ckptd_code code = catalog_ensure(&self->run, &self->list, error);
     if (code == CKPTD_OK) {
         code = retention_choose(&self->run, &self->list, &asked->policy, asked->lineage,
                                 asked->commit, &expired, error);
     }
     if (code == CKPTD_OK) {
+        const ckptd_hooks hooks = {.warn = add_warning, .user = &warning};
+        twins_keep_apart(&self->run, &self->list, asked->lineage, &expired, &hooks);
         code = retention_prune(&self->run, epoch_path(self).text, &expired, error);
     }
     for (size_t i = 0; i < expired.count; i++) {
@@ -426,7 +436,18 @@ ckptd_code job_runner_prune(job_runner *self, ckptd_error *error)
     if (code != CKPTD_OK) {
         return error_prefix(error, "an old checkpoint could not be pruned");
     }
-    return CKPTD_OK;
+    *error = warning;
+    return warning.code;
+}
+
+void job_runner_count_damage(job_runner *self, size_t *damaged_count)
+{
+    size_t count = 0;
+    ckptd_error ignored;
+    if (self->id.rank == 0 &&
+        damage_count(&self->run, &self->list, true, &count, &ignored) == CKPTD_OK) {
+        *damaged_count = count;
+    }
 }
 
 ckptd_code job_runner_empty_trash(job_runner *self, ckptd_error *error)
@@ -456,6 +477,7 @@ void job_runner_close(job_runner *self, bool for_good)
         missing_ranks_declare(&self->epoch, self->id.rank, self->highest_step);
     }
     job_runner_drop_slots(self);
+    dedup_drop_spares(&self->history, &self->epoch, self->id.rank);
     dedup_history_free(&self->history);
     catalog_free(&self->list);
     pool_free(self->io);

@@ -54,6 +54,10 @@ ckptd_code job_runner_prune(job_runner *self, ckptd_error *error);
 /* Deletes what those two moved out of sight. */
 ckptd_code job_runner_empty_trash(job_runner *self, ckptd_error *error);
 
+/* How many of the run's checkpoints are known to be damaged. Only rank 0 looks. The count stays as
+ * it is if that fails. */
+void job_runner_count_damage(job_runner *self, size_t *damaged_count);
+
 /* Lets go of the client's memory, which is mapped again when it is next needed. */
 void job_runner_drop_slots(job_runner *self);
 

@@ -21,6 +21,8 @@
 #include "common/util/forkguard.h"
 #include "common/util/state_machine.h"
 
+enum { DAMAGE_POLL_MS = 2000 };
+
 static const state_row state_rows[] = {
     [SESSION_NEW] = {"new", STATE_BIT(SESSION_ATTACHED) | STATE_BIT(SESSION_ENDED)},
     [SESSION_ATTACHED] = {"attached", STATE_BIT(SESSION_ATTACHED) | STATE_BIT(SESSION_FINISHING)},
@@ -102,7 +104,11 @@ static void run_task(pool_task *base, unsigned worker)
         if (task->cleanup == SESSION_CLEANUP_SLOTS) {
             job_runner_drop_slots(&self->runner);
         }
-        task->failure.code = job_runner_empty_trash(&self->runner, &task->failure);
+        task->failure.code = CKPTD_OK;
+        if (task->cleanup >= SESSION_CLEANUP_TRASH) {
+            task->failure.code = job_runner_empty_trash(&self->runner, &task->failure);
+        }
+        job_runner_count_damage(&self->runner, &task->damaged_count);
     } else {
         assert(task->activity == SESSION_CLOSING);
         job_runner_close(&self->runner, task->for_good);
@@ -137,6 +143,7 @@ static void advance(session *self)
         STATE_MOVE(&activities, task->activity, SESSION_CLEANING);
         task->cleanup = self->cleanup_due;
         self->cleanup_due = SESSION_CLEANUP_NONE;
+        self->cleaned_ms = clock_ms();
     } else if (self->queue.count > 0) {
         STATE_MOVE(&activities, task->activity, SESSION_RUNNING_JOB);
         task->work = job_queue_start(&self->queue);
@@ -253,6 +260,10 @@ static void on_wake(uv_async_t *wake)
     if (task->activity == SESSION_PRUNING) {
         emit(self, SESSION_EVENT_PRUNED, NULL);
     }
+    if (task->damaged_count != self->damaged_count) {
+        self->damaged_count = task->damaged_count;
+        emit(self, SESSION_EVENT_DAMAGE, NULL);
+    }
     STATE_MOVE(&activities, task->activity, SESSION_IDLE);
     advance(self);
 }
@@ -275,6 +286,7 @@ ckptd_code session_create(session_table *sessions, const open_request *opened, i
     }
     self->wake.data = self;
     self->table = sessions;
+    self->cleaned_ms = clock_ms();
     self->task.base.run = run_task;
     snprintf(self->key, sizeof self->key, "%s", opened->directory);
     job_queue_init(&self->queue);
@@ -467,10 +479,20 @@ void session_finish(session *self)
     advance(self);
 }
 
+static void look_for_damage(session *self)
+{
+    if (self->state == SESSION_ATTACHED && self->task.activity == SESSION_IDLE &&
+        self->runner.id.rank == 0 && clock_ms() - self->cleaned_ms >= DAMAGE_POLL_MS) {
+        self->cleanup_due = SESSION_CLEANUP_DAMAGE;
+        advance(self);
+    }
+}
+
 void session_poll_progress(session *self)
 {
     job *work = self->task.work;
     if (work == NULL) {
+        look_for_damage(self);
         return;
     }
     const uint64_t done_bytes = atomic_load(&work->progress.done_bytes);

@@ -29,6 +29,7 @@ typedef enum session_event_kind {
     SESSION_EVENT_WARNING,
     SESSION_EVENT_SETTLED, /* the last word on a finished job, after all that it brought about */
     SESSION_EVENT_PRUNED,  /* what the last save displaced is out of sight */
+    SESSION_EVENT_DAMAGE,  /* its damaged_count has changed */
     SESSION_EVENT_ENDED    /* the session has left its table */
 } session_event_kind;
 
@@ -36,7 +37,7 @@ typedef enum session_event_kind {
 typedef struct session_event {
     session_event_kind kind;
     const session *source;
-    const job *about;           /* NULL for ATTACHED, WARNING, PRUNED and ENDED */
+    const job *about;           /* NULL for ATTACHED, WARNING, PRUNED, DAMAGE and ENDED */
     const ckptd_error *warning; /* only for WARNING */
 } session_event;
 
@@ -91,8 +92,9 @@ typedef enum session_activity {
 /* What is done between two jobs. Each includes the one before it. */
 typedef enum session_cleanup {
     SESSION_CLEANUP_NONE,
-    SESSION_CLEANUP_TRASH, /* deleting pruned checkpoints */
-    SESSION_CLEANUP_SLOTS  /* and unmapping slots that the client has replaced */
+    SESSION_CLEANUP_DAMAGE, /* looking at the damage that is recorded in the run */
+    SESSION_CLEANUP_TRASH,  /* and deleting pruned checkpoints */
+    SESSION_CLEANUP_SLOTS   /* and unmapping slots that the client has replaced */
 } session_cleanup;
 
 /* The thread's one task. From its submission until `finished` is seen, the loop only reads it. */
@@ -102,6 +104,7 @@ typedef struct session_task {
     job *work;               /* for SESSION_RUNNING_JOB */
     session_cleanup cleanup; /* for SESSION_CLEANING */
     ckptd_error failure;     /* of pruning or cleaning */
+    size_t damaged_count;    /* as cleaning found it */
     bool for_good;           /* for SESSION_CLOSING */
     atomic_bool finished;
 } session_task;
@@ -120,6 +123,8 @@ struct session {
     snapshot *last_saved; /* owned; goes to the cache if the trainer dies. NULL for none */
     bool pruning_due;
     session_cleanup cleanup_due;
+    size_t damaged_count; /* of the run's checkpoints; always 0 for a rank other than 0 */
+    uint64_t cleaned_ms;
 
     job_runner runner;
     pool *thread;
@@ -166,7 +171,8 @@ void session_note_close(session *self, bool crashed);
 /* No more requests will come. It may be said more than once. */
 void session_finish(session *self);
 
-/* Emits SESSION_EVENT_PROGRESS if bytes have been written since the last call. */
+/* Emits SESSION_EVENT_PROGRESS if bytes have been written since the last call. An idle session
+ * looks now and then for damage that others have recorded. */
 void session_poll_progress(session *self);
 
 bool session_daemon_is_stopping(const session *self);

@@ -1,5 +1,6 @@
 /* ckptctl status. */
 #include "client/cli/commands/commands.h"
+#include "client/cli/commands/run_damage.h"
 #include "client/cli/node/reply_fields.h"
 #include "client/cli/node/run_table.h"
 #include "client/cli/ui/output.h"
@@ -137,6 +138,7 @@ static exit_status run_status(const arguments *args)
     exit_status status = discovery_open(&source, args, (request_message){.op = REQUEST_STATUS});
     if (status == EXIT_OK) {
         discovery_complete(&source);
+        run_damage_update(&source);
         status = print_status(&source, args);
         discovery_close(&source);
     }
@@ -150,9 +152,9 @@ const command command_status = {
         "It never starts a daemon. The exit status is 1 if the daemon does not answer within\n"
         "--timeout (default: 5s); with --all, such a daemon is listed beside the others.\n"
         "\n--check prints only the verdict, and exits with 1 if a run's latest save failed, a run\n"
-        "is overdue, or a daemon is hung or refuses. A finished run is never overdue, and one\n"
-        "whose trainer died goes on ageing. No daemon is a failure, unless it is a service\n"
-        "that has not been needed, or --all is given.\n"
+        "is overdue or has a damaged checkpoint, or a daemon is hung or refuses. A finished run\n"
+        "is never overdue, and one whose trainer died goes on ageing. No daemon is a failure,\n"
+        "unless it is a service that has not been needed, or --all is given.\n"
         "\nExamples:\n"
         "  ckptctl status\n"
         "  ckptctl status --all --check --max-age 30m\n"

@@ -91,6 +91,7 @@ static void *run_query(void *argument)
     }
     client_close(&connection);
     result->time_ms = clock_ms();
+    result->uid = connection.owner;
     result->user = name_user(connection.owner);
     release_query(self, QUERY_FINISHED);
     return NULL;

@@ -10,6 +10,7 @@
 typedef struct daemon_answer {
     address place;
     short_text user;   /* who runs the daemon, or "" */
+    uid_t uid;         /* likewise, as the kernel says */
     cJSON *reply;      /* or NULL */
     ckptd_error error; /* CKPTD_ERR_NOT_FOUND if no daemon runs */
     uint64_t time_ms;  /* when either came */

@@ -15,6 +15,7 @@ static const struct {
     const char *counted;
     text_style style;
 } states[] = {[RUN_FAILED] = {"FAILED", "failed", STYLE_BAD},
+              [RUN_DAMAGED] = {"DAMAGED", "damaged", STYLE_BAD},
               [RUN_OVERDUE] = {"OVERDUE", "overdue", STYLE_BAD},
               [RUN_DIED] = {"died", "whose trainer died", STYLE_WARNING},
               [RUN_UNSAVED] = {"unsaved", "yet to save", STYLE_PLAIN},
@@ -71,6 +72,9 @@ static run_state state_of(const cJSON *run, uint64_t max_age_ms)
     const char *ended = field_text(run, "ended");
     if (field_flag(run, "failing")) {
         return RUN_FAILED;
+    }
+    if (field_count(run, "damaged_checkpoints") > 0) {
+        return RUN_DAMAGED;
     }
     if (max_age_ms != 0 && field_count(run, "unsaved_ms") > max_age_ms) {
         return RUN_OVERDUE;
@@ -186,6 +190,14 @@ static void describe_worst_run(health_report *self, uint64_t max_age_ms)
         buffer_printf(&self->verdict, ": %s", field_text(field(run, "last_error"), "message"));
         return;
     }
+    if (worst->state == RUN_DAMAGED) {
+        const uint64_t count = field_count(run, "damaged_checkpoints");
+        buffer_printf(&self->verdict,
+                      ": damage was found in %" PRIu64
+                      " checkpoint%s; see `ckptctl verify --repair`",
+                      count, output_plural(count));
+        return;
+    }
     buffer_printf(&self->verdict, ": no checkpoint for %s, and the limit is %s",
                   field_duration(run, "unsaved_ms").text, text_duration(max_age_ms).text);
     if (strcmp(field_text(run, "ended"), "died") == 0) {
@@ -222,9 +234,14 @@ static void describe_all_well(health_report *self, const size_t *counts, size_t 
     }
 }
 
+static size_t count_bad(const size_t *counts)
+{
+    return counts[RUN_FAILED] + counts[RUN_DAMAGED] + counts[RUN_OVERDUE];
+}
+
 static text_style verdict_style(const size_t *counts, size_t problems)
 {
-    if (counts[RUN_FAILED] + counts[RUN_OVERDUE] > 0) {
+    if (count_bad(counts) > 0) {
         return STYLE_BAD;
     }
     return problems + counts[RUN_DIED] > 0 ? STYLE_WARNING : STYLE_GOOD;
@@ -246,7 +263,7 @@ health_report health_evaluate(const discovery *source, uint64_t max_age_ms)
     }
     size_t counts[RUN_STATE_COUNT] = {0};
     const size_t run_count = sort_rows(&self, counts);
-    const size_t bad_runs = counts[RUN_FAILED] + counts[RUN_OVERDUE];
+    const size_t bad_runs = count_bad(counts);
     problems += bad_runs;
     if (bad_runs > 0) {
         describe_worst_run(&self, max_age_ms);

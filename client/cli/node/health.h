@@ -8,6 +8,7 @@
 /* The worst comes first. Those up to RUN_OVERDUE fail a check. */
 typedef enum run_state {
     RUN_FAILED,
+    RUN_DAMAGED,
     RUN_OVERDUE,
     RUN_DIED,
     RUN_UNSAVED,

@@ -48,6 +48,7 @@ static ckptd_code open_reader(export_job *self, const char *path, ckptd_error *e
         return error_suffix(error, ". To export an older checkpoint, give its step, such as %lld",
                             (long long)self->reader->info.step);
     }
+    checkpoint_reader_warn_of_edits(&self->reader->current, hooks);
     return CKPTD_OK;
 }
 

@@ -16,7 +16,7 @@ import ckptd
 def saved(run):
     with ckptd.Checkpointer(run) as ckpt:
         for step in (1, 2):
-            ckpt.save(step, state_at(step), files={"config.json": f"[{step}]"}).wait()
+            ckpt.save(step, state_at(step), files={"notes.json": f"[{step}]"}).wait()
 
 
 def flip(path):
@@ -58,12 +58,12 @@ def test_a_named_step_fails_and_the_latest_falls_back_loudly(run, harm, pattern)
 @pytest.mark.usefixtures("saved")
 @pytest.mark.parametrize("harm", [flip, cut, delete])
 def test_a_damaged_side_file_is_never_returned(run, harm):
-    harm(next(run.glob("*-step-2/config.json")))
-    with pytest.raises(ckptd.DamagedError, match=r"config\.json"):
+    harm(next(run.glob("*-step-2/notes.json")))
+    with pytest.raises(ckptd.DamagedError, match=r"notes\.json"):
         ckptd.load_files(run, step=2)
-    with pytest.warns(ckptd.CheckpointWarning, match=r"config\.json"):
-        assert ckptd.load_files(run) == {"config.json": b"[1]"}
-    with pytest.warns(ckptd.CheckpointWarning, match=r"config\.json"):
+    with pytest.warns(ckptd.CheckpointWarning, match=r"notes\.json"):
+        assert ckptd.load_files(run) == {"notes.json": b"[1]"}
+    with pytest.warns(ckptd.CheckpointWarning, match=r"notes\.json"):
         assert_is_step(ckptd.load(run), 1)
 
 

@@ -80,7 +80,7 @@ Test(shards, several_on_a_rank_may_be_replicas_and_are_linked_when_unchanged)
                             2, 0);
         }
     }
-    for (int64_t step = 1; step <= 2; step++) {
+    for (int64_t step = 1; step <= 3; step++) {
         EACH_RANK (rank) {
             MUST(save_seeded(rank, step, 7));
         }

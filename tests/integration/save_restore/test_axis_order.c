@@ -141,7 +141,8 @@ Test(axis_order, unchanged_chunks_are_linked_whatever_the_order_and_changed_ones
 {
     write_run("run", &state);
     ckptd *handle = job_open("run", NULL);
-    commit(handle, &twins, 2);
+    commit(handle, &state, 2); /* the second copy */
+    commit(handle, &twins, 3);
     ckptd_reader *reader = NULL;
     MUST(ckptd_reader_open("run", NULL, &reader, &fixture_error));
     cr_assert_lt(ckptd_reader_info(reader)->new_bytes, 4 * KIB);
@@ -149,7 +150,7 @@ Test(axis_order, unchanged_chunks_are_linked_whatever_the_order_and_changed_ones
 
     /* The very bytes of the first save, which in this order are other values. */
     memcpy(twins.items[1].data, state.items[1].data, state.items[1].size_bytes);
-    commit(handle, &twins, 3);
+    commit(handle, &twins, 4);
     job_close(handle);
     MUST(read_into(state.items, state.count));
     expect_laid_out(&twins.items[1], state.items[1].data);

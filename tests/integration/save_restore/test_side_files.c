@@ -54,19 +54,19 @@ Test(side_files, they_are_copied_at_the_call_listed_and_read_back)
 
 Test(side_files, a_changed_or_missing_one_is_damage)
 {
-    const ckptd_file file = {"config.json", "abcd", 4};
+    const ckptd_file file = {"state.json", "abcd", 4};
     save_files(1, &file, 1);
     job_wait(handle);
     ckptd_reader *reader = NULL;
     char text[4];
     MUST(ckptd_reader_open("run", NULL, &reader, &fixture_error));
-    tamper_flip("run/000001-step-1/config.json", 2);
-    MUST_FAIL(job_verify("run"), CKPTD_ERR_DAMAGED, "config.json");
+    tamper_flip("run/000001-step-1/state.json", 2);
+    MUST_FAIL(job_verify("run"), CKPTD_ERR_DAMAGED, "state.json");
     MUST_FAIL(ckptd_reader_read_file(reader, file.name, text, &fixture_error), CKPTD_ERR_DAMAGED,
-              "config.json");
+              "state.json");
     ckptd_reader_close(reader);
-    tamper_remove("run/000001-step-1/config.json");
-    MUST_FAIL(job_verify("run"), CKPTD_ERR_DAMAGED, "config.json");
+    tamper_remove("run/000001-step-1/state.json");
+    MUST_FAIL(job_verify("run"), CKPTD_ERR_DAMAGED, "state.json");
 }
 
 Test(side_files, a_save_in_memory_keeps_its_own)

@@ -6,6 +6,7 @@
 
 #include "common/reader/checkpoint_reader.h"
 #include "common/store/posix.h"
+#include "common/util/clock.h"
 #include "daemon/pipeline/part_writer.h"
 
 #define SUCCEEDS(call) cr_assert_eq((call), CKPTD_OK, "%s: %s", #call, failure.message)
@@ -59,8 +60,7 @@ static void ignore_consumed(void *context)
     (void)context;
 }
 
-static ckptd_code write_part(const folder *target, int64_t step, uint64_t reverify_generation,
-                             stream_window *window)
+static ckptd_code write_part(const folder *target, int64_t step, stream_window *window)
 {
     for (uint32_t i = 0; i < ELEMENTS; i++) {
         slot[FROZEN][i] = i * 2654435761U;
@@ -88,7 +88,7 @@ static ckptd_code write_part(const folder *target, int64_t step, uint64_t reveri
                                      .save = target,
                                      .history = &history,
                                      .meta = &meta,
-                                     .reverify_generation = reverify_generation,
+                                     .epoch = &directory,
                                      .layout = &layout,
                                      .slot = (const char *)slot,
                                      .window = window,
@@ -103,14 +103,14 @@ static ckptd_code write_part(const folder *target, int64_t step, uint64_t reveri
 }
 
 /* Saves a step as a checkpoint, checks that it reads back, and returns its linked bytes. */
-static uint64_t save_step(int64_t step, uint64_t reverify_generation)
+static uint64_t save_step(int64_t step)
 {
     folder target;
     SUCCEEDS(folder_make_in(&directory, name_checkpoint((uint64_t)step, step).text, &target, NULL,
                             &failure));
     stream_window window = {.data_bytes = sizeof slot, .filled_bytes = sizeof slot};
     stream_window_init(&window);
-    SUCCEEDS(write_part(&target, step, reverify_generation, &window));
+    SUCCEEDS(write_part(&target, step, &window));
     manifest root;
     SUCCEEDS(manifest_gather(posix_store(&target), &root, &failure));
     SUCCEEDS(manifest_publish(&target, &root, &failure));
@@ -131,18 +131,19 @@ static uint64_t save_step(int64_t step, uint64_t reverify_generation)
     return linked_bytes;
 }
 
-Test(part_writer, gives_stable_chunks_a_pack_and_then_links_it)
+Test(part_writer, gives_stable_chunks_a_pack_and_a_second_copy_and_then_links_them)
 {
-    cr_assert_eq(save_step(1, 0), 0);
-    cr_assert_eq(save_step(2, 0), 0);
-    cr_assert_gt(save_step(3, 0), 0);
+    cr_assert_eq(save_step(1), 0);
+    cr_assert_eq(save_step(2), 0);
+    cr_assert_eq(save_step(3), 0);
+    cr_assert_gt(save_step(4), 0);
     cr_assert_eq(warning.code, CKPTD_OK);
 }
 
 Test(part_writer, writes_again_a_pack_that_reads_back_wrong)
 {
-    save_step(1, 0);
-    save_step(2, 0);
+    save_step(1);
+    save_step(2);
     const inner_path path = name_in(name_checkpoint(2, 2).text, name_pack(0, 0).text);
     struct stat status;
     SUCCEEDS(folder_stat(&directory, path.text, &status, &failure));
@@ -152,21 +153,23 @@ Test(part_writer, writes_again_a_pack_that_reads_back_wrong)
     SUCCEEDS(file_truncate(&zeros, (uint64_t)status.st_size, &failure));
     file_close(&zeros);
 
-    cr_assert_eq(save_step(3, 0), 0);
+    cr_assert_eq(save_step(3), 0);
     cr_assert(warning.code == CKPTD_ERR_DAMAGED && strstr(warning.message, "fresh copy") != NULL);
 }
 
-Test(part_writer, reads_back_again_only_in_a_new_generation)
+Test(part_writer, reads_back_each_copy_again_only_when_its_check_is_old)
 {
-    for (int64_t step = 1; step <= 3; step++) {
-        save_step(step, 0);
+    for (int64_t step = 1; step <= 4; step++) {
+        save_step(step);
     }
-    cr_assert_eq(history.verified.count, 1);
-    const uint64_t earlier_ms = --history.verified.items[0].checked_ms;
-    cr_assert_gt(save_step(4, 0), 0);
-    cr_assert_eq(history.verified.items[0].checked_ms, earlier_ms);
-    cr_assert_gt(save_step(5, 1), 0);
-    cr_assert_gt(history.verified.items[0].checked_ms, earlier_ms);
+    cr_assert_eq(history.verified.count, 2);
+    verified_pack *copies = history.verified.items;
+    const uint64_t earlier_ms = copies[0].checked_ms = copies[1].checked_ms = clock_ms() - 1000;
+    cr_assert_gt(save_step(5), 0);
+    cr_assert(copies[0].checked_ms == earlier_ms && copies[1].checked_ms == earlier_ms);
+    encoders.link_check_ms = 1000;
+    cr_assert_gt(save_step(6), 0);
+    cr_assert(copies[0].checked_ms > earlier_ms && copies[1].checked_ms > earlier_ms);
 }
 
 Test(part_writer, a_broken_window_fails_the_part_and_leaves_no_index)
@@ -177,7 +180,7 @@ Test(part_writer, a_broken_window_fails_the_part_and_leaves_no_index)
     const ckptd_error cause = {.code = CKPTD_ERR_INTERRUPTED, .message = "the trainer died"};
     cr_assert(stream_window_fill(&window, sizeof slot / 2));
     cr_assert(stream_window_break(&window, &cause));
-    cr_assert_eq(write_part(&directory, 1, 0, &window), CKPTD_ERR_INTERRUPTED);
+    cr_assert_eq(write_part(&directory, 1, &window), CKPTD_ERR_INTERRUPTED);
     cr_assert_str_eq(failure.message, cause.message);
     struct stat status;
     cr_assert_eq(folder_stat(&directory, name_index(0).text, &status, &failure),
