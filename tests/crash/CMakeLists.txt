@@ -17,7 +17,7 @@ endforeach()
 target_sources(faults_small_daemon PRIVATE ${PROJECT_SOURCE_DIR}/daemon/pipeline/batch.c
   ${PROJECT_SOURCE_DIR}/daemon/pipeline/dedup.c ${PROJECT_SOURCE_DIR}/daemon/pipeline/part_writer.c)
 target_compile_definitions(faults_small_daemon PRIVATE
-  BATCH_MAX_CHUNKS=2 PACK_RAW_BYTES=2048 DEDUP_MIN_BYTES=512)
+  BATCH_MAX_CHUNKS=2 PACK_RAW_BYTES=1024 DEDUP_MIN_BYTES=512)
 
 add_executable(faults
   checker.c history.c job.c main.c model.c sandbox.c syncs.c test_calls.c test_damage.c

@@ -12,25 +12,25 @@
 
 enum {
     TENSORS = 5,
-    FROZEN = 0,
+    FROZEN_TENSORS = 2,
     GROWING = 2,
     SMALL_BYTES = 4096,
     LARGE_BYTES = 10 << 20,
     SIDE_BYTES = 32
 };
 
-/* The masks give the codec floats, noise, runs and zeros, and no NaN. The first tensor is the same
- * at every step, so that its pack is linked. */
+/* The masks give the codec floats, noise, runs and zeros, and no NaN. The first two tensors are the
+ * same at every step and fill a pack, which the second save copies and later ones link. */
 static const struct {
     const char *name;
     ckptd_dtype dtype;
     uint64_t size_bytes;
     uint64_t mask;
 } kinds[TENSORS] = {
-    {"model/weight", CKPTD_FLOAT32, 1024, 0x81ffffff81ffffff},
+    {"model/weight", CKPTD_FLOAT32, 2048, 0x81ffffff81ffffff},
     {"rng", CKPTD_UINT8, 64, UINT64_MAX},
-    {"model/embedding", CKPTD_BFLOAT16, 1024, 0x81ff81ff81ff81ff},
-    {"counts", CKPTD_INT64, 512, 0x3},
+    {"model/embedding", CKPTD_BFLOAT16, 512, 0x81ff81ff81ff81ff},
+    {"counts", CKPTD_INT64, 256, 0x3},
     {"bias", CKPTD_FLOAT32, 256, 0},
 };
 
@@ -69,7 +69,7 @@ static void make_state(state *made, int64_t step, uint64_t seed)
                                           .data = next,
                                           .size_bytes = size_bytes};
         uint64_t same_seed = 1;
-        uint64_t *source = i == FROZEN ? &same_seed : &seed;
+        uint64_t *source = i < FROZEN_TENSORS ? &same_seed : &seed;
         for (uint64_t done = 0; done < size_bytes; done += sizeof *next) {
             *next++ = seed == 0 ? UINT64_MAX : random_next(source) & kinds[i].mask;
         }

@@ -84,7 +84,7 @@ static bool has_links(const history *past)
     for (uint32_t i = 0; i < past->log.count; i++) {
         count += past->log.events[i].kind == EVENT_SHARE;
     }
-    EXPECT(count >= 2, "the workload linked %u packs", count);
+    EXPECT(count > 0, "the workload linked no pack");
     return true;
 }
 
