@@ -268,10 +268,14 @@ typedef struct ckptd_options {
 /* Opens the run in `directory` for writing, and creates it if need be. It lets the saves of an
  * earlier, dead job finish first, then finds or starts the daemon. If there is no daemon to be
  * had, it warns and succeeds, since restoring needs none; ckptd_prepare and ckptd_save then try
- * again and fail. `options` may be NULL.
+ * again and fail. It does the same for a run with checkpoints on a disk that is full or read-only,
+ * whose saves fail until that is mended. A filesystem that cannot rename a folder is
+ * CKPTD_ERR_UNSUPPORTED. `options` may be NULL.
  *
- * A run that another live process writes is CKPTD_ERR_LOCKED. If this process has it open already,
- * the older handle finishes its saves and gives way: it can then only be waited for and closed. */
+ * A run that another live process writes is CKPTD_ERR_LOCKED. Where locks do not reach that
+ * process, this handle takes the run over with its first save or removal. If this process has the
+ * run open already, the older handle finishes its saves and gives way: it can then only be waited
+ * for and closed. */
 CKPTD_API ckptd_code ckptd_open(const char *directory, const ckptd_options *options, ckptd **handle,
                                 ckptd_error *error);
 

@@ -223,7 +223,13 @@ static ckptd_code drop_labels(const deleter *self, const label_list *links, bool
         const label *link = &links->items[i];
         const char *kept = kept_by(self, link);
         if (kept != NULL && link->is_label && !is_chosen(self, link->name)) {
+            /* It may point ahead, at the default name that its checkpoint was about to get. */
+            const short_name ahead =
+                catalog_item_default_name(catalog_find(&self->run->list, kept));
             TRY(labelling_drop(run, link->name, link->target, error));
+            if (catalog_find(&self->run->list, ahead.text) == NULL) {
+                TRY(labelling_drop(run, link->name, ahead.text, error));
+            }
         } else if (kept != NULL && !link->is_label && warns) {
             hooks_warn(&self->options->hooks, "the link %s/%s, which led to %s, is left as it is",
                        run->path, link->name, kept);
@@ -324,8 +330,7 @@ static const catalog_item *find_again(const catalog *now, const catalog_item *it
     return catalog_find_save(now, &item->root.meta);
 }
 
-/* A folder takes its default name if another has taken its own, and a link is made only where there
- * is none. */
+/* A folder takes its default name if another has taken its own. */
 static void put_back(const deleter *self)
 {
     const folder *run = &self->run->top;
@@ -345,7 +350,7 @@ static void put_back(const deleter *self)
         const char *kept = link->is_label ? kept_by(self, link) : NULL;
         const catalog_item *item = kept != NULL ? find_again(&now, catalog_find(then, kept)) : NULL;
         if (item != NULL) {
-            folder_make_link(run, link->name, item->name, &ignored);
+            labelling_restore(run, link->name, item->name);
         }
     }
     catalog_free(&now);

@@ -14,6 +14,7 @@
 
 #include "client/lib/edit/lookup.h"
 #include "client/lib/edit/scratch.h"
+#include "common/repo/work_folder.h"
 #include "common/store/posix.h"
 #include "common/util/clock.h"
 #include "common/util/hooks.h"
@@ -80,16 +81,22 @@ static ckptd_code link_and_check(labeller *self, ckptd_error *error)
     TRY(label_set(run, self->work.name.text, self->name, self->target.text, error));
     self->has_linked = true;
     lookup_await_names(run); /* a job that listed the links before this one does not move it */
-    return check_leads_to(run, self->name, &self->wanted, error);
+    entry_name now;
+    TRY(label_read(run, self->name, &now, error));
+    return check_leads_to(run, now.text, &self->wanted, error);
 }
 
-/* The pin's target ends in "/.", so that it is no label, and no job moves it. */
+/* The pin's target ends in "/.", so that it is no label, and no job moves it. Without symbolic
+ * links there is no pin. */
 static ckptd_code try_pinned(labeller *self, ckptd_error *error)
 {
     const folder *run = &self->run->top;
     const short_name pin = scratch_pin_name();
-    TRY(folder_make_link(run, pin.text, name_in(self->target.text, ".").text, error));
-    const ckptd_code code = link_and_check(self, error);
+    ckptd_code code = folder_make_link(run, pin.text, name_in(self->target.text, ".").text, error);
+    if (code != CKPTD_OK && code != CKPTD_ERR_UNSUPPORTED) {
+        return code;
+    }
+    code = link_and_check(self, error);
     ckptd_error ignored;
     folder_remove(run, pin.text, &ignored);
     return code;
@@ -151,7 +158,7 @@ static ckptd_code set_label(labeller *self, const ckptd_hooks *hooks, ckptd_erro
     }
     entry_name earlier = {""};
     ckptd_error ignored;
-    folder_read_link(run, self->name, earlier.text, sizeof earlier.text, &ignored);
+    label_read(run, self->name, &earlier, &ignored);
     scratch_sweep(run, &ignored);
     code = scratch_begin(run, &self->work, error);
     if (code == CKPTD_OK) {
@@ -232,13 +239,34 @@ ckptd_code labelling_remove(const char *path, const char *name, ckptd_error *err
 
 static bool points_at(const folder *run, const char *name, const char *target)
 {
-    label_list found = {0};
-    bool is_label = false;
+    entry_name found;
     ckptd_error ignored;
-    const bool does = label_list_add(run, name, &found, &is_label, &ignored) == CKPTD_OK &&
-                      is_label && (target == NULL || strcmp(found.items[0].target, target) == 0);
-    label_list_free(&found);
-    return does;
+    return label_read(run, name, &found, &ignored) == CKPTD_OK && found.text[0] != '\0' &&
+           (target == NULL || strcmp(found.text, target) == 0);
+}
+
+/* Sets a label that is a file, or removes it if `target` is NULL. */
+static ckptd_code change_file(const folder *run, const char *name, const char *target,
+                              ckptd_error *error)
+{
+    folder work;
+    short_name path;
+    TRY(work_folder_open(run, &work, &path, error));
+    folder_close(&work);
+    if (target == NULL) {
+        return label_remove(run, path.text, name, error);
+    }
+    return label_set(run, path.text, name, target, error);
+}
+
+void labelling_restore(const folder *run, const char *name, const char *target)
+{
+    entry_name found;
+    ckptd_error ignored;
+    if (label_read(run, name, &found, &ignored) == CKPTD_ERR_NOT_FOUND &&
+        folder_make_link(run, name, target, &ignored) == CKPTD_ERR_UNSUPPORTED) {
+        change_file(run, name, target, &ignored);
+    }
 }
 
 /* A job may give the name to a newer link or folder at any moment. So what bears it is moved aside,
@@ -249,12 +277,15 @@ ckptd_code labelling_drop(const folder *run, const char *name, const char *targe
     if (!points_at(run, name, target)) {
         return CKPTD_OK;
     }
+    struct stat status;
+    if (folder_stat(run, name, &status, error) == CKPTD_ERR_NOT_FOUND) {
+        return change_file(run, name, NULL, error);
+    }
     short_name hidden;
     const ckptd_code code = scratch_hide(run, name, &hidden, error);
     if (code != CKPTD_OK) {
         return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
     }
-    struct stat status;
     if (points_at(run, hidden.text, target) ||
         folder_stat(run, hidden.text, &status, error) == CKPTD_ERR_NOT_FOUND) {
         return folder_remove(run, hidden.text, error);

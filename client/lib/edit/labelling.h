@@ -16,4 +16,7 @@ ckptd_code labelling_remove(const char *path, const char *name, ckptd_error *err
 ckptd_code labelling_drop(const folder *run, const char *name, const char *target,
                           ckptd_error *error);
 
+/* Undoes that if it can, unless the name has been taken meanwhile. */
+void labelling_restore(const folder *run, const char *name, const char *target);
+
 #endif

@@ -332,6 +332,19 @@ def test_a_label_is_set_moved_listed_and_removed(run):
     assert children(run) == ["c1", "c3", "good"]
 
 
+def test_a_label_that_is_a_file_or_points_ahead_is_a_label_like_any_other(run):
+    (run / "first.ckptd-label").write_text("c1\n")
+    (run / "spare.ckptd-label").write_text("c1\n")
+    (run / "moved.ckptd-label").write_text("c1\n")
+    (run / "ahead").symlink_to("000001-step-1")
+    assert labels_of(run) == {"best": 2, "first": 1, "spare": 1, "moved": 1, "ahead": 1}
+    ckptctl("label", run, "spare", "--delete")
+    ckptctl("label", run, "moved")
+    assert "kept by the label" in ckptctl("rm", run / "c1", status=1)[1]
+    ckptctl("rm", run / "first", run / "ahead")
+    assert children(run) == ["best", "c2", "c3", "moved"]
+
+
 def test_a_label_lies_beside_the_checkpoint_that_an_outside_link_leads_to(run):
     run.with_name("shortcut").symlink_to(run / "c1")
     ckptctl("label", run.with_name("shortcut"), "good")

@@ -55,7 +55,7 @@ def serial_in(path):
 class View:
     """A run as it lies on the disk at one moment."""
 
-    def __init__(self, run, run_id, saves):
+    def __init__(self, run, run_id, saves, spoiled):
         self.run_id = run_id
         self.folders, self.links, self.others = {}, {}, {}
         for path in sorted(path for path in run.iterdir() if path.name[0] != "."):
@@ -67,7 +67,8 @@ class View:
             else:
                 self.folders[path.name] = folder = Folder(path.name, saves[serial], digests(path))
                 if folder.save.files is None:
-                    folder.save.files = folder.files
+                    # A save may link a pack whose damage no one has noticed yet.
+                    folder.save.files = {k: spoiled.get(v, v) for k, v in folder.files.items()}
                     folder.save.commit = json.loads((path / "manifest.json").read_text())["commit"]
 
     def is_member(self, folder):
@@ -93,11 +94,13 @@ class View:
 
     @property
     def resumes_from(self):
-        """A save's serial, NOTHING or DAMAGED."""
+        """The right answers: NOTHING, DAMAGED or serials. Saves of two runs may tie."""
         whole = [folder.save for folder in self.resumable if folder.is_whole]
         if whole:
-            return max(whole, key=lambda save: save.order).serial
-        return DAMAGED if self.resumable else NOTHING
+            newest = max(whole, key=lambda save: save.order)
+            rivals = [s for s in whole if s.commit == newest.commit and s.run_id != newest.run_id]
+            return {save.serial for save in (newest, *rivals)}
+        return {DAMAGED if self.resumable else NOTHING}
 
     def holds(self, serial):
         return any(folder.save.serial == serial for folder in self.members)

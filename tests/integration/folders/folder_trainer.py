@@ -9,15 +9,17 @@ from folder_model import DAMAGED, NOTHING, SERIAL_FILE
 
 import ckptd
 
+FROZEN = np.random.default_rng(0).random(20_000, dtype=np.float32)  # enough for a linked pack
+
 
 def state_of(serial):
     weights = np.random.default_rng(serial).random(20_000, dtype=np.float32)
-    return {"serial": np.array([serial]), "weights": weights}
+    return {"serial": np.array([serial]), "weights": weights, "frozen": FROZEN.copy()}
 
 
 def serial_restored_by(restore):
     """A save's serial, NOTHING or DAMAGED."""
-    state = state_of(0)
+    state = {name: np.zeros_like(value) for name, value in state_of(0).items()}
     try:
         if restore(state) is None:
             return NOTHING
@@ -26,7 +28,7 @@ def serial_restored_by(restore):
     except ckptd.DamagedError:
         return DAMAGED
     serial = int(state["serial"][0])
-    assert np.array_equal(state["weights"], state_of(serial)["weights"])
+    assert all(np.array_equal(state[name], value) for name, value in state_of(serial).items())
     return serial
 
 

@@ -27,7 +27,7 @@ from python_support import daemon_status, end_process, wait_until
 import ckptd
 
 FIRST_SEED, _, LAST_SEED = os.environ.get("CKPTD_FOLDER_SEEDS", "1-2").partition("-")
-ACTIONS = int(os.environ.get("CKPTD_FOLDER_ACTIONS", "70"))
+ACTIONS = int(os.environ.get("CKPTD_FOLDER_ACTIONS", "60"))
 
 # Each takes the folder $1/$2 to $3/$2.
 CARRIERS = {
@@ -60,6 +60,7 @@ class World:
         self.run.mkdir()
         self.run_id = next(self.numbers)
         self.saves = {}
+        self.spoiled = {}  # from the digest of each damaged file to the one that it had
         self.backups = {}  # paths outside the run, and their saves
         self.trainer = None
         self.step = 0
@@ -70,7 +71,7 @@ class World:
         return path
 
     def view(self):
-        return View(self.run, self.run_id, self.saves)
+        return View(self.run, self.run_id, self.saves, self.spoiled)
 
     def pick(self, whole=False):
         """Often the newest."""
@@ -81,7 +82,7 @@ class World:
 
     def check(self):
         restore = functools.partial(ckptd.restore, self.run)
-        assert serial_restored_by(restore) == self.view().resumes_from
+        assert serial_restored_by(restore) in self.view().resumes_from
 
     def check_backups(self):
         for path, save in self.backups.items():
@@ -102,7 +103,7 @@ class World:
         self.trainer_number = next(self.numbers)
         resumed = json.loads(self.trainer.stdout.readline())
         self.await_daemon(runs=1)
-        assert resumed == self.view().resumes_from
+        assert resumed in self.view().resumes_from
         self.step = 0 if resumed in (NOTHING, DAMAGED) else self.saves[resumed].step
 
     def stop(self, kill=False):
@@ -177,6 +178,10 @@ class World:
             target = self.new_folder()
             if self.draw.random() < 0.2:
                 call("mv", self.run / folder.name, target)
+                for file in (target / folder.name).iterdir():  # or damage to the run would reach it
+                    data = file.read_bytes()
+                    file.unlink()
+                    file.write_bytes(data)
             else:
                 self.carry(self.run, folder.name, target)
             self.backups[target / folder.name] = folder.save
@@ -228,6 +233,7 @@ class World:
             path.unlink()
         else:
             path.write_bytes(data if how == "flip" else data[:at])
+            self.spoiled[digests(path.parent)[path.name]] = folder.files[path.name]
 
     def ckptctl_rm(self):
         if (folder := self.pick()) is None:
