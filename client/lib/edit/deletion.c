@@ -412,7 +412,7 @@ static ckptd_code delete_in(const char *path, const ckptd_delete_options *option
     if (code == CKPTD_OK && !options->dry_run) {
         code = carry_out(&self, error);
     }
-    if (code != CKPTD_OK && deleted->count > 1) {
+    if (code != CKPTD_OK && (options->name_count > 1 || deleted->count > 1)) {
         error_format_prefix(error, "nothing was removed");
     }
     free((void *)self.dangling.items);
