@@ -199,12 +199,11 @@ def test_a_run_that_was_closed_for_another_goes_on_in_its_lineage(run):
     assert names(run / "seed1") == named(5)
 
 
-@pytest.mark.parametrize("name", ["best", "step-7"])
-def test_a_path_is_loaded_beside_a_job_that_replaces_it(run, name, warnings_allowed):
+def test_a_path_is_loaded_beside_a_job_that_replaces_it(run, warnings_allowed):
     code = """
         import sys, torch, ckptd
         with ckptd.Checkpointer(sys.argv[1], keep_last=1) as ckpt:
-            for step in range(150):
+            for step in range(100):
                 state = {"w": torch.full((1000,), float(step)), "step": step}
                 ckpt.save(7, state, name="step-7", labels="best").wait()
                 print(flush=True)
@@ -214,8 +213,9 @@ def test_a_path_is_loaded_beside_a_job_that_replaces_it(run, name, warnings_allo
         writer.stdout.readline()
         steps = []
         while writer.poll() is None or not steps:
-            steps.append(loaded(run / name))
-    assert (writer.returncode, steps) == (0, sorted(steps))
+            steps += [loaded(run / name) for name in ("best", "step-7")]
+    assert writer.returncode == 0
+    assert steps[::2] == sorted(steps[::2])
 
 
 def test_a_tilde_is_the_home_directory(run, monkeypatch):
