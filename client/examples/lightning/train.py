@@ -1,4 +1,7 @@
-"""Trains a small classifier with Lightning. Run it again with more epochs, and it resumes."""
+"""Trains a small classifier with Lightning. Run it again with more epochs, and it resumes.
+
+It leaves the two best checkpoints and last.ckpt, each a folder that `cp -r` copies whole.
+"""
 
 import argparse
 

@@ -94,6 +94,11 @@ def train(folder, strategy="auto", ours=True, epochs=36):
         torch.save(model.state_dict(), f"{folder}.pt")
 
 
+def busy(folder, save_last):
+    saver = ModelCheckpoint(folder, save_last="link" if save_last == "link" else True)
+    make_trainer([saver], 60).fit(Model(), BATCHES)
+
+
 def crash_in_fork(folder, saver):
     callbacks = [ModelCheckpoint(folder), At({1: lambda _: 1 / 0})]
     callbacks += [OnExceptionCheckpoint(folder)] if saver == "parent" else []
@@ -192,6 +197,6 @@ if __name__ == "__main__":
         "stock": lambda *arguments: train(*arguments, ours=False),
         "short": lambda *arguments: train(*arguments, epochs=4),
     }
-    for each in (crash_in_fork, requeue, fabric, lose_at_exit, old_name, cli):
+    for each in (busy, crash_in_fork, requeue, fabric, lose_at_exit, old_name, cli):
         scenarios[each.__name__] = each
     scenarios[sys.argv[1]](*sys.argv[2:])

@@ -1,5 +1,6 @@
 """The Lightning plug-in, in this process. Stock Lightning says what is right wherever it can."""
 
+import contextlib
 import os
 import pickle
 import shutil
@@ -15,13 +16,19 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import OmegaConf
-from python_support import assert_same, damage, find_below, how_runs_ended
+from python_support import assert_same, how_runs_ended
 
 import ckptd
 from ckptd.adapters.lightning import CheckpointIO, load_from_checkpoint
 
+from frameworks.lightning.lightning_support import (
+    expected_warnings,  # noqa: F401
+    fit,
+    listing,
+    names,
+    plugin_of,
+)
 from frameworks.lightning.lightning_training import (
     BATCHES,
     At,
@@ -32,13 +39,6 @@ from frameworks.lightning.lightning_training import (
     stall_daemon,
 )
 
-
-@pytest.fixture(autouse=True)
-def expected_warnings(no_stray_warnings):
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", "Checkpoint directory|.*no last checkpoint available")
-
-
 SAVERS = {
     "default": [{}],
     "top-k": [{"monitor": "score", "save_top_k": 2, "save_last": True}],
@@ -46,6 +46,8 @@ SAVERS = {
     "last only": [{"save_top_k": 0, "save_last": True}],
     "versions": [{"filename": "model", "save_top_k": -1, "every_n_train_steps": 3}],
     "overwriting": [{"filename": "model", "enable_version_counter": False, "save_last": True}],
+    "best overwritten": [{"filename": "best", "monitor": "score", "save_last": "link"}],
+    "reused versions": [{"filename": "model", "monitor": "score", "save_top_k": 2}],
     "several": [
         {"save_last": True},
         {"monitor": "score", "save_last": True},
@@ -54,36 +56,27 @@ SAVERS = {
 }
 
 
-def fit(folder, epochs, savers=({"save_last": True},), actions=None, model=None, **options):
-    callbacks = [
-        ModelCheckpoint(**each | {"dirpath": folder / each.get("dirpath", "")}) for each in savers
-    ]
-    path = options.pop("ckpt_path", "last")
-    trainer = make_trainer([*callbacks, At(actions or {})], epochs, **options)
-    trainer.fit(model or Model(), BATCHES, ckpt_path=path)
-    return trainer
-
-
-def names(folder):
-    return sorted(str(path.relative_to(folder)) for path in find_below(folder, ".ckpt"))
-
-
 def on_any_device(strategy):
     """Lightning itself refuses FSDPStrategy on the CPU, but not a subclass."""
     return type(strategy.__name__, (strategy,), {})
+
+
+def damage(checkpoint):
+    pack = next(checkpoint.glob("*.pack"))
+    data = bytearray(pack.read_bytes())
+    data[len(data) // 2] ^= 0xFF
+    pack.write_bytes(data)
 
 
 def diverge(trainer):
     trainer.lightning_module.layers[0].bias.data.fill_(float("nan"))
 
 
-def plugin_of(trainer):
-    return trainer.strategy.checkpoint_io
-
-
 @pytest.mark.parametrize("savers", SAVERS.values(), ids=SAVERS)
 def test_names_and_contents_are_those_of_stock_lightning(run, savers):
     stock = run.with_name("stock")
+    if not savers[0].get("save_last"):  # so the second job starts afresh
+        warnings.filterwarnings("ignore", ".*new lineage")
     for epochs in (3, 6):
         fit(stock, epochs, savers, ours=False)
         fit(run, epochs, savers)
@@ -92,12 +85,14 @@ def test_names_and_contents_are_those_of_stock_lightning(run, savers):
         if is_link and (stock / "last-v1.ckpt").is_symlink():
             (stock / "last-v1.ckpt").rename(stock / "last.ckpt")
         assert names(run) == names(stock)
+        assert listing(run) == listing(stock)
         for name in names(stock):
             ours, theirs = ckptd.load(run / name), torch.load(stock / name)
             assert list(ours) == list(theirs)
             for key in theirs.keys() - {"callbacks"}:
                 assert_same(ours[key], theirs[key])
-        assert all(c.labels for c in ckptd.checkpoints(run) + ckptd.checkpoints(run / "weights"))
+    if (stock / "weights").exists():
+        assert listing(run / "weights") == listing(stock / "weights")
 
 
 def test_best_and_last_load_straight_after_fit(run):
@@ -123,11 +118,11 @@ def test_nothing_moves_while_the_daemon_is_stopped(run, save_last):
         os.kill(daemon_pid(plugin_of(trainer)), signal.SIGSTOP)
 
     def look(trainer):
-        seen.extend((name, os.readlink(run / name)[-6:]) for name in names(run))
+        seen.extend((name, ckptd.steps(run / name)) for name in names(run))
         os.kill(daemon_pid(plugin_of(trainer)), signal.SIGCONT)
 
     fit(run, 3, [{"save_last": save_last}], {1: stop, 2: look})
-    assert seen == [("epoch=0-step=2.ckpt", "step-2"), ("last.ckpt", "step-2")]
+    assert seen == [("epoch=0-step=2.ckpt", [2]), ("last.ckpt", [2])]
     assert names(run) == ["epoch=2-step=6.ckpt", "last.ckpt"]
 
 
@@ -158,13 +153,15 @@ def test_a_removal_waits_for_a_save_in_another_folder(run):
 
 @pytest.mark.parametrize("save_last", [True, "link"])
 def test_a_stock_run_resumes_and_its_last_file_is_kept(run, save_last):
+    kept = "last.ckpt.stock" if save_last is True else "epoch=1-step=4.ckpt"
     savers = [{"save_last": save_last, "save_top_k": -1}]
     fit(run, 2, savers, ours=False)
     before = (run / "last.ckpt").read_bytes()
     assert load_from_checkpoint(Model, run / "last.ckpt").hparams.width == 8
-    with pytest.warns(ckptd.CheckpointWarning, match="kept as .*last.ckpt.stock"):
+    warns = pytest.warns(ckptd.CheckpointWarning, match="kept as last.ckpt.stock")
+    with warns if save_last is True else contextlib.nullcontext():
         resumed = fit(run, 4, savers).lightning_module
-    assert (run / "last.ckpt.stock").read_bytes() == before
+    assert (run / kept).read_bytes() == before
     whole = fit(run.with_name("whole"), 4, ours=False).lightning_module
     assert same_weights(resumed, whole.state_dict())
     assert same_weights(whole, ckptd.load(run / "last.ckpt")["state_dict"])
@@ -179,16 +176,21 @@ def test_rotation_reaches_stock_files(run):
 
 def test_a_damaged_last_falls_back_within_its_own_job(run):
     fit(run, 3, [{"save_last": True, "save_top_k": -1}])
-    damage(run, 6)
+    damage(run / "last.ckpt")
     with pytest.raises(ckptd.DamagedError):
         fit(run, 4, ckpt_path=run / "last.ckpt")
-    with pytest.warns(ckptd.CheckpointWarning, match="damaged, so .*step-4 is loaded"):
+    with pytest.warns(ckptd.CheckpointWarning, match="damaged, so .*step=6.ckpt is loaded"):
+        assert fit(run, 3).global_step == 6
+    damage(run / "epoch=2-step=6.ckpt")
+    with pytest.warns(ckptd.CheckpointWarning, match="damaged, so .*step=4.ckpt is loaded"):
         resumed = fit(run, 4).lightning_module
     whole = fit(run.with_name("whole"), 4, ours=False).lightning_module
     assert same_weights(resumed, whole.state_dict())
 
-    fit(run, 5, ckpt_path=None)  # another job in the same folder
-    damage(run, 10)
+    with pytest.warns(ckptd.CheckpointWarning, match="new lineage"):
+        fit(run, 5, ckpt_path=None)  # another job in the same folder
+    damage(run / "last-v1.ckpt")
+    damage(run / "epoch=4-step=10.ckpt")
     with pytest.raises(ckptd.DamagedError):
         fit(run, 6)
 
@@ -355,6 +357,60 @@ def test_options_reach_the_checkpointer_and_survive_pickling(run):
     plugin = pickle.loads(pickle.dumps(CheckpointIO(keep_last=3)))
     fit(run, 5, plugins=[plugin])
     assert ckptd.steps(run) == [6, 8, 10]
+
+
+def test_keep_options_keep_more_and_never_take_a_name(run):
+    def plugins():
+        return [CheckpointIO(keep_last=2, keep_every=6)]
+
+    worst = [{"monitor": "score", "mode": "max"}, {"filename": "new", "save_last": True}]
+    fit(run, 2, worst, plugins=plugins())
+    fit(run, 4, worst, plugins=plugins())
+    assert listing(run) == ["000004-step-6", "epoch=0-step=2.ckpt", "last.ckpt", "new.ckpt"]
+    fit(run, 8, worst, plugins=plugins())
+    assert ckptd.steps(run) == [6, 10, 12, 14, 16]
+    assert names(run) == ["epoch=4-step=10.ckpt", "last.ckpt", "new.ckpt"]
+    with pytest.raises(ckptd.InvalidError, match="keep_last"):
+        CheckpointIO(keep_last=0)
+
+
+def test_last_is_staged_with_the_save_before_it(run):
+    accepted = []
+
+    def count(trainer):
+        accepted.append(plugin_of(trainer).open_runs._runs[str(run)].stats.saves_accepted)
+
+    fit(run, 3, actions={1: count, 2: count})
+    assert accepted == [1, 2]
+
+
+def test_a_path_that_is_saved_again_leaves_one_folder(run):
+    trainer = fit(run.with_name("fitted"), 1)
+    for _ in range(3):
+        trainer.save_checkpoint(run / "model.ckpt")
+    assert listing(run) == ["model.ckpt"]
+    with pytest.raises(ckptd.InvalidError, match="is a directory"):
+        trainer.save_checkpoint(run)
+    with pytest.raises(FileNotFoundError, match=r"other\.ckpt"):
+        load_from_checkpoint(Model, run / "other.ckpt")
+
+
+@pytest.mark.parametrize("added_bytes", [0, 8 << 20])
+def test_the_first_save_after_a_resume_finds_its_slots_ready(run, added_bytes):
+    class Adding(Model):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["added"] = torch.ones(added_bytes, dtype=torch.uint8)
+
+    seen, kind = [], Adding if added_bytes else Model
+
+    def look(trainer):
+        stats = plugin_of(trainer).open_runs._runs[str(run)].stats
+        seen.append((stats.slots, stats.slot_bytes))
+
+    fit(run, 1, model=kind())
+    fit(run, 3, actions={1: look, 2: look}, model=kind())
+    assert seen[0] == seen[1]
+    assert seen[0][1] > added_bytes
 
 
 def test_a_folder_for_each_save_holds_few_slots(run):

@@ -28,7 +28,7 @@ def test_ten_kills_end_with_the_stock_weights(launch, killed_ten_times, run, str
     # Lightning forgets a removal if it is killed between that and the save before it.
     assert set(names(run)) >= set(names(stock))
     assert [name for name in names(run) if name.startswith("last")] == ["last.ckpt"]
-    assert all(found.labels for found in ckptd.checkpoints(run))
+    assert all(found.path.endswith(".ckpt") for found in ckptd.checkpoints(run))
 
 
 def test_forked_ranks_hand_their_weights_back(launch, run):
@@ -70,7 +70,8 @@ def test_a_save_that_is_lost_at_exit_fails_the_process(launch, run):
 
 def test_the_name_pytorch_lightning(launch, run):
     launch(SCRIPT, "old_name", run).wait()
-    assert [set(c.labels) for c in ckptd.checkpoints(run)] == [{"epoch=2-step=6.ckpt", "last.ckpt"}]
+    assert names(run) == ["epoch=2-step=6.ckpt", "last.ckpt"]
+    assert os.readlink(run / "last.ckpt") == "epoch=2-step=6.ckpt"
 
 
 def test_the_cli_builds_the_model_that_ckpt_path_holds(launch, run):

@@ -19,8 +19,8 @@ from typing import Any
 import torch
 
 from ckptd._state import registry
-from ckptd.adapters.lightning.open_runs import OpenRuns, load_any
-from ckptd.adapters.lightning.paths import MARKER_FILE
+from ckptd.adapters.lightning import last, paths
+from ckptd.adapters.lightning.open_runs import OpenRuns, SecondName, load_any, locate
 from ckptd.adapters.lightning.pickles import check_arguments
 from ckptd.errors import LockedError, StorageError, UnsupportedError
 
@@ -39,6 +39,7 @@ _BYPASSING = (
 )
 # These change the weights between a save and the next optimizer step.
 _EPOCH_WRITERS = ("StochasticWeightAveraging", "ModelPruning")
+_ONLY_IN_FULL_SAVES = ("callbacks", "optimizer_states")
 _installed: set[str] = set()
 
 
@@ -108,18 +109,42 @@ def _parse_ckpt_path(
 def _restore(
     runs: OpenRuns, original: Method, connector: Any, path: Any = None, *rest: Any, **more: Any
 ) -> None:
-    trainer, is_latest, pinned = connector.trainer, path == "last", None
+    trainer, is_latest = connector.trainer, path == "last"
     _check_fit(runs, trainer)
+    chosen = None
     if trainer.is_global_zero:
         for saver in _savers(trainer):
             runs.recover(saver.dirpath)
         if is_latest:
+            runs.wait()
             parse = inspect.unwrap(type(connector)._parse_ckpt_path)
-            path = parse(connector, trainer.state.fn, path, True, True)
-        pinned = runs.resolve(path, is_latest)
-    chosen, pinned = trainer.strategy.broadcast((path, pinned))
-    runs.pinned = pinned
-    original(connector, chosen if is_latest or pinned else path, *rest, **more)
+            chosen = _find_last(trainer) or parse(connector, trainer.state.fn, path, True, True)
+        elif locate(path):
+            chosen = path
+    chosen = trainer.strategy.broadcast(chosen)
+    with runs.loading(trainer.strategy if chosen else None, may_fall_back=is_latest):
+        original(connector, chosen if is_latest or chosen else path, *rest, **more)
+    if trainer.is_global_zero and connector._loaded_checkpoint:
+        _warm_as_loaded(runs, trainer, connector._loaded_checkpoint)
+
+
+def _find_last(trainer: Any) -> str | None:
+    savers = [each for each in trainer.callbacks if _is_a(each, "ModelCheckpoint")]
+    found = [path for saver in savers for path in saver._find_last_checkpoints(trainer)]
+    found += [each.ckpt_path for each in trainer.callbacks if _is_a(each, "OnExceptionCheckpoint")]
+    if existing := [path for path in found if os.path.exists(paths.canonical(path))]:
+        return last.newest(existing)
+    for saver in savers:
+        if saver.save_last and (path := last.stand_in(saver)):
+            return path
+    return None
+
+
+def _warm_as_loaded(runs: OpenRuns, trainer: Any, loaded: dict[str, Any]) -> None:
+    """It has what callbacks and hooks add, and lacks what they drop."""
+    for saver in _savers(trainer):
+        left_out = _ONLY_IN_FULL_SAVES if saver.save_weights_only else ()
+        runs.prepare_as(saver.dirpath, {key: loaded[key] for key in loaded if key not in left_out})
 
 
 def _warm(runs: OpenRuns, trainer: Any) -> None:
@@ -156,7 +181,7 @@ def _run_stage(runs: OpenRuns, original: Method, trainer: Any) -> Any:
     _warm(runs, trainer)
     with runs.background():
         results = original(trainer)
-    runs.finish()
+    runs.close()
     trainer.strategy.barrier("ckptd")  # so that every rank finds best_model_path
     return results
 
@@ -220,12 +245,13 @@ def _can_share_last(saver: Any, filepath: str) -> bool:
 def _save_with_last(
     runs: OpenRuns, original: Method, saver: Any, trainer: Any, filepath: str
 ) -> None:
-    """`last` follows each top-k save with the same state, so it is a second label of that save."""
+    """`last` follows each top-k save with the same state, so it is a second name of that save."""
     if filepath == saver.last_model_path or not _can_share_last(saver, str(filepath)):
         original(saver, trainer, filepath)
         return
     previous, saver.last_model_path = saver.last_model_path, _last_path(saver, trainer)
-    runs.second_names[str(filepath)] = saver.last_model_path
+    name = os.path.basename(saver.last_model_path)
+    runs.second_names[str(filepath)] = SecondName(name, saver.save_last == "link")
     try:
         original(saver, trainer, filepath)
     finally:
@@ -250,16 +276,15 @@ def _save_last(
 def _fabric_load(
     runs: OpenRuns, original: Method, fabric: Any, path: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    pinned = None
-    if fabric.is_global_zero:
-        if not runs.any_open and runs.resolve(path, False) and os.path.islink(path):
-            # Reading needs neither the right to write nor the end of the job that writes.
-            with contextlib.suppress(LockedError, StorageError, UnsupportedError):
-                runs.recover(os.path.dirname(os.path.abspath(path)))
-            runs.close()
-        pinned = runs.resolve(path, False)
-    runs.pinned = fabric.strategy.broadcast(pinned)
-    return original(fabric, path, *args, **kwargs)
+    place = locate(path) if fabric.is_global_zero else None
+    if place is not None and not runs.any_open and paths.is_in_run(place):
+        # Reading needs neither the right to write nor the end of the job that writes.
+        with contextlib.suppress(LockedError, StorageError, UnsupportedError):
+            runs.recover(os.path.dirname(place))
+        runs.close()
+    is_ours = fabric.strategy.broadcast(place is not None)
+    with runs.loading(fabric.strategy if is_ours else None):
+        return original(fabric, path, *args, **kwargs)
 
 
 def _fabric_save(
@@ -284,7 +309,8 @@ def _cli_hyperparameters(original: Method, cli: Any) -> None:
     """LightningCLI takes them only from a file, and would silently build the default model."""
     config = cli.config[cli.config.subcommand] if cli.config.get("subcommand") else {}
     path = config.get("ckpt_path")
-    if not (path and os.path.isdir(path) and os.path.exists(os.path.join(path, MARKER_FILE))):
+    place = locate(path) if path else None
+    if place is None or not paths.read_marker(place):
         original(cli)
         return
     checkpoint = load_any(torch.load, path)

@@ -1,6 +1,6 @@
 """Lightning's checkpoint plug-in: `Trainer(plugins=[CheckpointIO()])`, and the same for Fabric.
 
-The folder of a checkpoint's path is a run, and its file name is a label in that run.
+The folder of a checkpoint's path is a run, and its file name is that of a folder in the run.
 """
 
 import contextlib
@@ -47,17 +47,17 @@ class CheckpointIO(_Base):
         self._options = options
         self.open_runs = OpenRuns(options, _compat.install(CheckpointIO))
 
-    def __getstate__(self) -> tuple[dict[str, Any], bool]:
-        return self._options, self.open_runs.in_background
+    def __getstate__(self) -> tuple[dict[str, Any], bool, str]:
+        return self._options, self.open_runs.in_background, self.open_runs.job
 
-    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+    def __setstate__(self, state: tuple[dict[str, Any], bool, str]) -> None:
         CheckpointIO.__init__(self, **state[0])
-        self.open_runs.in_background = state[1]
+        self.open_runs.in_background, self.open_runs.job = state[1:]
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        """Copy the checkpoint. `path` appears, or moves on to it, once it is durable."""
+        """Copy the checkpoint. `path` appears, or is replaced, once it is durable."""
         if storage_options is not None:
             raise InvalidError("ckptd takes no storage_options; pass options to CheckpointIO")
         self.open_runs.save(checkpoint, path)
