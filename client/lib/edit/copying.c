@@ -71,6 +71,7 @@ static ckptd_code check_still_there(copier *self, const char *name, ckptd_error 
     self->was_removed = !bears_name(self, name) &&
                         !bears_name(self, catalog_item_default_name(item).text) &&
                         !(item->root.meta.name != NULL && bears_name(self, item->root.meta.name));
+    self->was_removed |= catalog_item_was_replaced(item, &self->original);
     if (self->was_removed) {
         return error_set(error, CKPTD_ERR_NOT_FOUND, "%s was removed while it was being copied",
                          self->original.path);

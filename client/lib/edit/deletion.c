@@ -27,7 +27,7 @@ typedef struct deleter {
     catalog_items *chosen;
     ARRAY(const char *) dangling; /* labels that were named, and lead nowhere */
     bool needs_survivor;
-    ARRAY(short_name) hidden; /* for the first of `chosen`; empty if a job was quicker */
+    ARRAY(short_name) hidden; /* for the first of `chosen`; empty for one that is gone */
 } deleter;
 
 static bool is_chosen(const deleter *self, const char *name)
@@ -247,7 +247,7 @@ static ckptd_code hide_item(const folder *run, catalog_item *item, short_name *h
         TRY(catalog_item_open(run, item, &opened, error));
         folder_close(&opened);
     }
-    return scratch_hide(run, item->name, hidden, error);
+    return scratch_discard(run, item->name, hidden, error);
 }
 
 /* For one that is no longer where it was listed. It is fine if a job has pruned it, as that may
@@ -274,9 +274,6 @@ static ckptd_code hide_chosen(deleter *self, ckptd_error *error)
             return error_no_memory(error);
         }
         ckptd_code code = hide_item(run, self->chosen->items[i], &self->hidden.items[i], error);
-        if (code != CKPTD_OK) {
-            self->hidden.items[i] = (short_name){""};
-        }
         if (code == CKPTD_ERR_NOT_FOUND) {
             code = check_pruned(run, self->chosen->items[i], error);
         }

@@ -282,8 +282,8 @@ ckptd_code labelling_drop(const folder *run, const char *name, const char *targe
         return change_file(run, name, NULL, error);
     }
     short_name hidden;
-    const ckptd_code code = scratch_hide(run, name, &hidden, error);
-    if (code != CKPTD_OK) {
+    const ckptd_code code = scratch_discard(run, name, &hidden, error);
+    if (hidden.text[0] == '\0') {
         return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
     }
     if (points_at(run, hidden.text, target) ||

@@ -58,6 +58,19 @@ ckptd_code scratch_hide(const folder *parent, const char *name, short_name *hidd
     return folder_rename(parent, name, hidden->text, error);
 }
 
+ckptd_code scratch_discard(const folder *parent, const char *name, short_name *hidden,
+                           ckptd_error *error)
+{
+    const ckptd_code code = scratch_hide(parent, name, hidden, error);
+    if (code != CKPTD_OK) {
+        *hidden = (short_name){""};
+    }
+    if (code == CKPTD_ERR_NO_SPACE || code == CKPTD_ERR_UNSUPPORTED) {
+        return folder_remove(parent, name, error);
+    }
+    return code;
+}
+
 static bool is_old(const folder *parent, const char *name)
 {
     struct stat status;
@@ -83,8 +96,8 @@ static bool is_abandoned(const folder *parent, const char *name)
 static ckptd_code delete_child(const folder *parent, const char *name, ckptd_error *error)
 {
     short_name own;
-    const ckptd_code code = scratch_hide(parent, name, &own, error);
-    if (code != CKPTD_OK) {
+    const ckptd_code code = scratch_discard(parent, name, &own, error);
+    if (own.text[0] == '\0') {
         return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
     }
     TRY(folder_sync(parent, error));

@@ -22,9 +22,14 @@ void scratch_end(scratch *made);
 /* A fresh name for a link that keeps a checkpoint for a moment. */
 short_name scratch_pin_name(void);
 
-/* Takes `name` out of sight by one rename, which needs no free space. */
+/* Takes `name` out of sight by one rename. */
 ckptd_code scratch_hide(const folder *parent, const char *name, short_name *hidden,
                         ckptd_error *error);
+
+/* The same, but deletes it in place if the disk has no room for one more name, or it lies in an
+ * overlay's lower layer. `hidden` is then empty, as it is after a failure. */
+ckptd_code scratch_discard(const folder *parent, const char *name, short_name *hidden,
+                           ckptd_error *error);
 
 /* Deletes all that was hidden, after making the renames durable, and all that was left behind. Only
  * a failure with the first kind is returned. */

@@ -154,26 +154,41 @@ def test_rm_leaves_no_label_dangling_and_follows_no_link_out_of_the_run(run):
     assert_holds(run.with_name("c1"), 1)
 
 
+def on_own_mount(mount, script):
+    """Runs the script where it alone sees what `mount` makes."""
+    unshare = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "sh", "-c", mount]).returncode:
+        pytest.skip(f"this is not possible here: {mount}")
+    command = [*unshare, "sh", "-c", f"{mount} || exit\n{script}"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+def test_rm_takes_a_checkpoint_from_an_image_layer(run):
+    disk = run.with_name("disk")
+    disk.mkdir()
+    done = on_own_mount(
+        f"mount -t tmpfs none '{disk}' && cd '{disk}' && mkdir upper work run && "
+        f"mount -t overlay -o 'lowerdir={run},upperdir=upper,workdir=work' none run",
+        "ckptctl rm run/best run/c3 >&2 && ls run",
+    )
+    assert done.stdout == "c1\n", done
+
+
 def test_on_a_full_disk_cp_leaves_nothing_and_rm_makes_room(run):
     disk = run.with_name("disk")
     disk.mkdir()
-    unshare = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
-    mount = f"mount -t tmpfs -o size=256k,nr_inodes=40 none '{disk}'"
-    probe = (
-        shutil.which("unshare") and subprocess.run([*unshare, "sh", "-c", mount]).returncode == 0
-    )
-    if not probe:
-        pytest.skip("a tmpfs cannot be mounted here")
-    script = f"""{mount} && cd '{disk}' && cp -a '{run}' run || exit
+    done = on_own_mount(
+        f"mount -t tmpfs -o size=256k,nr_inodes=40 none '{disk}'",
+        f"""cd '{disk}' && cp -a '{run}' run || exit
         cat /dev/zero > filler
         ckptctl cp run new/run/ 2>&1 || ls -A
         for i in $(seq 40); do true > empty$i; done
-        ckptctl rm run/best && ckptctl cp run copy 2>&1; ckptctl rm run/c1 && ls -A run"""
-    done = subprocess.run([*unshare, "sh", "-c", script], capture_output=True, text=True)
+        ckptctl rm run/best run/c1 >&2 && ls -A run""",
+    )
     lines = done.stdout.splitlines()
     assert "No space left" in lines[0], done
     assert lines[1:3] == ["filler", "run"]
-    assert [name for name in lines[6:] if name[0] != "." or "ckptd" in name] == ["c3"], done
+    assert [name for name in lines[3:] if name[0] != "." or "ckptd" in name] == ["c3"], done
 
 
 @pytest.mark.parametrize(
