@@ -9,6 +9,7 @@
 
 #include "client/lib/api/list.h"
 #include "client/lib/base/abi.h"
+#include "common/repo/integrity/twins.h"
 #include "common/repo/retention.h"
 #include "common/repo/trash.h"
 #include "common/repo/work_folder.h"
@@ -139,6 +140,8 @@ static ckptd_code prune(source *from, const ckptd_prune_options *options, ckptd_
     catalog_items expired = {0};
     ckptd_code code = choose(from, options, &expired, error);
     if (code == CKPTD_OK && options->dry_run == 0 && expired.count > 0) {
+        twins_keep_apart(&from->top, &from->list, expired.items[0]->root.meta.lineage, &expired,
+                         &(ckptd_hooks){0});
         code = remove_expired(&from->top, &expired, error);
     }
     if (code == CKPTD_OK) {

@@ -34,7 +34,6 @@ ckptd_code resume_begin(ckptd *handle, const ckptd_read_options *options, resume
     const ckptd_code code = await_saves(handle, error);
     sync_unlock_and_warn(&handle->sync);
     TRY(code);
-    handle->history.restores_begun++;
     *source = (resume_source){chosen, &handle->run.folder, handle->config.ranks > 1};
     return CKPTD_OK;
 }

@@ -16,7 +16,6 @@
 #include "client/lib/internal/internal.h"
 #include "client/lib/session/backpressure.h"
 #include "client/lib/session/windowed_save.h"
-#include "common/reader/reader.h"
 #include "common/util/clock.h"
 #include "common/util/hooks.h"
 #include "common/util/pages.h"
@@ -174,12 +173,9 @@ static ckptd_code encode_requests(const save_call *self, ckptd_error *error)
     const ckptd *handle = self->handle;
     const handle_config *config = &handle->config;
     pending_save *save = self->save;
-    /* Any restore counts, since it may be another rank that finds this one's pack damaged. */
-    const uint64_t doubts = handle->history.restores_begun + reader_faults_met();
     const request_message request = {.op = REQUEST_SAVE,
                                      .save = {.meta = self->meta,
                                               .codec = config->codec,
-                                              .doubts = doubts,
                                               .slot = slot_pool_index(&handle->pool, save->slot),
                                               .table_offset = self->table_offset,
                                               .table_bytes = self->layout.table_bytes,

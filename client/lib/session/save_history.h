@@ -12,7 +12,6 @@ typedef struct save_history {
     uint64_t damaged_from; /* these three are as in retention_policy */
     uint64_t damaged_to;
     uint64_t damaged_sequence;
-    uint64_t restores_begun;
     ARRAY(int64_t) called_steps; /* with several ranks */
     bool warned_of_metric;
     bool warned_of_memory_only;
