@@ -25,7 +25,6 @@
 #include "common/repo/commit.h"
 #include "common/repo/naming.h"
 #include "common/repo/rank_set.h"
-#include "common/repo/rendezvous.h"
 #include "common/repo/trash.h"
 #include "common/store/posix.h"
 #include "common/util/clock.h"
@@ -110,7 +109,8 @@ static void note_save(seen_saves *saves, uint64_t name)
     }
 }
 
-/* A number that changes as an epoch's saves, intents and trash do; 0 if it has none. */
+/* A number that changes as an epoch's saves, intents and trash do. It is odd if there is a save or
+ * an intent. */
 static uint64_t fingerprint(const folder *old, seen_saves *saves)
 {
     ckptd_error ignored;
@@ -119,19 +119,22 @@ static uint64_t fingerprint(const folder *old, seen_saves *saves)
         return 0;
     }
     uint64_t sum = 0;
+    bool has_work = false;
     for (size_t i = 0; i < list.count; i++) {
         const folder_item *item = &list.items[i];
         if (is_save(item)) {
             note_save(saves, hash_of(item->name));
         }
-        if (naming_is_intent(item->name)) {
+        if (is_save(item) || naming_is_intent(item->name)) {
+            has_work = true;
             sum += hash_of(item->name);
-        } else if (item->is_folder && strstr(item->name, NAME_FAILED_SUFFIX) == NULL) {
-            sum += hash_of(item->name) + rank_set_fingerprint(old, item->name);
+        }
+        if (item->is_folder) {
+            sum += rank_set_fingerprint(old, item->name);
         }
     }
     folder_items_free(&list);
-    return sum;
+    return sum << 1 | has_work;
 }
 
 /* What watching an older epoch has shown. */
@@ -185,8 +188,9 @@ static ckptd_code await_daemon(const folder *old, uint64_t timeout_ms, const ckp
             return CKPTD_OK;
         }
         const uint64_t quiet_ms = checked_ms - changed_ms;
-        if (quiet_ms >= patience_ms(state, &owner, seen != 0, timeout_ms)) {
-            found->abandoned = seen;
+        const bool has_work = seen % 2 == 1;
+        if (quiet_ms >= patience_ms(state, &owner, has_work, timeout_ms)) {
+            found->abandoned = has_work ? seen : 0;
             if (found->trainer_is_dead) {
                 hooks_warn(hooks,
                            "the daemon that writes %s for pid %" PRIu64 " on %s made no progress "
@@ -195,7 +199,7 @@ static ckptd_code await_daemon(const folder *old, uint64_t timeout_ms, const ckp
             }
             return CKPTD_OK;
         }
-        if (!warned && seen != 0 && now_ms - began_ms >= WARN_AFTER_MS) {
+        if (!warned && (has_work || found->trainer_is_dead) && now_ms - began_ms >= WARN_AFTER_MS) {
             hooks_warn(hooks,
                        "waiting for the daemon to finish the saves in %s of pid %" PRIu64 " on %s",
                        old->path, owner.pid, owner.host);

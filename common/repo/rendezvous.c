@@ -18,6 +18,7 @@
 #include "common/repo/missing_ranks.h"
 #include "common/util/clock.h"
 
+#define FAILED_SUFFIX ".failed"
 #define NAME_CAUSE ".cause" /* which no side file can be called */
 
 enum {
@@ -36,7 +37,7 @@ static short_name failed_name(const rendezvous *place)
 {
     short_name name = own_name(place);
     const size_t length = strlen(name.text);
-    snprintf(name.text + length, sizeof name.text - length, NAME_FAILED_SUFFIX);
+    snprintf(name.text + length, sizeof name.text - length, FAILED_SUFFIX);
     return name;
 }
 

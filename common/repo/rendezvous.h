@@ -7,8 +7,6 @@
 
 #include "common/repo/commit.h"
 
-#define NAME_FAILED_SUFFIX ".failed"
-
 typedef struct rendezvous {
     const folder *run;
     catalog *list;

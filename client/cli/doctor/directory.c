@@ -70,7 +70,8 @@ typedef struct mount_risk {
 } mount_risk;
 
 #define IN_MEMORY "files are kept in memory: they count against its limit, and a reboot loses them"
-#define LOCAL_LOCKS "locks are not seen by other nodes, so a second job there takes a live run over"
+#define LOCAL_LOCKS \
+    "locks are not seen by other nodes, so a second job that saves there takes a live run over"
 #define NO_FLUSH "a sync may not reach the disk, so a power cut can lose a durable checkpoint"
 #define REMOUNT "mount it without that option"
 

@@ -110,6 +110,9 @@ static void check_symbolic_links(const check_context *self, const folder *temp)
     if (folder_make_link(temp, "draft", SAMPLE, &error) == CKPTD_OK &&
         folder_rename(temp, "draft", "label", &error) == CKPTD_OK) {
         check_runner_report(self, GRADE_OK, NULL, "labels such as `best` can be made");
+    } else if (error.code == CKPTD_ERR_UNSUPPORTED) {
+        check_runner_report(self, GRADE_NOTE, NULL,
+                            "there are none, so a label is a small file that only ckptd follows");
     } else {
         check_runner_report(self, GRADE_WARNING, "use no labels, or " POSIX_ONLY,
                             "a save with a label will fail: %s", error.message);
@@ -141,8 +144,8 @@ static void check_locks(const check_context *self, const folder *temp)
     } else {
         check_runner_report(
             self, GRADE_WARNING, "mount it with locks (Lustre: `flock`; NFS: without `nolock`)",
-            "flock does not work: a second job would take a live run over, and restarts "
-            "wait longer");
+            "flock does not work: a second job that saves would take a live run over, and "
+            "restarts wait longer");
     }
     forkguard_close(&fd);
 }

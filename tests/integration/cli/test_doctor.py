@@ -307,7 +307,7 @@ def test_room_and_budget_are_held_against_the_latest_checkpoint(doctor, run, tmp
         ("crash", "sync", "fault", "Killed while syncing"),
         ("no-rename", "rename", "fault", "cross-device"),
         ("replaces", "rename", "fault", "replaced another"),
-        ("no-symlinks", "symlinks", "warning", "label"),
+        ("no-symlinks", "symlinks", "note", "label"),
         ("no-links", "hard-links", "note", "refused"),
         ("no-locks", "locks", "warning", "flock does not work"),
         ("no-direct", "direct-io", "note", "page cache"),
