@@ -27,6 +27,7 @@ TABLES = (
         "restore_s": "warm restore",
         "stored_bytes": "size",
         "new_bytes": "new bytes",
+        "base_copies": "copies of the base",
     },
     {
         "size_ratio": "size / raw",

@@ -94,9 +94,9 @@ def lora(root: Path, options: Namespace) -> Scenario:
     frozen = {name for name in state if "lora_" not in name}
     live = LiveState(state, frozen)
     base_bytes, trained_bytes = _bytes_of(state, frozen), _bytes_of(state, state.keys() - frozen)
-    samples = _compare(root, options, live, (options.short_rounds, 1), steady_from=2)
+    samples = _compare(root, options, live, (options.short_rounds, 1), steady_from=4)
     heading = (
-        f"All of {options.model} with LoRA of rank {workload.LORA_RANK} and AdamW, from the third "
+        f"All of {options.model} with LoRA of rank {workload.LORA_RANK} and AdamW, from the fifth "
         f"save: {_size_of(live)}, of which {trained_bytes / MIB:.1f} MiB change"
     )
     found = targets.lora(samples, trained_bytes, base_bytes)

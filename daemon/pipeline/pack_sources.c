@@ -107,7 +107,8 @@ static void add_copy(const pack_sources *self, pack_copies *found, pack_source s
     } else if (source.item == NULL) {
         return;
     }
-    const bool may_be_recorded = source.inode != 0 || source.item->is_damaged;
+    const bool may_be_recorded =
+        source.inode != 0 || (source.item != NULL && source.item->is_damaged);
     if (may_be_recorded && damage_hits_inode(&self->damage, source.inode)) {
         found->has_lost_one = true;
     } else if (found->count == 0 || found->items[0].inode != source.inode) {

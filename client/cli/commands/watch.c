@@ -44,6 +44,10 @@ static void draw_details(line_buffer *out, const cJSON *event)
         const cJSON *error = field(event, "error");
         line_buffer_put(out, STYLE_PLAIN, ": %s (%s)", field_text(error, "message"),
                         field_text(error, "code"));
+    } else if (is_event(event, "damage")) {
+        const uint64_t count = field_count(event, "damaged_checkpoints");
+        line_buffer_put(out, count > 0 ? STYLE_BAD : STYLE_GOOD, "  in %" PRIu64 " checkpoint%s",
+                        count, output_plural(count));
     } else if (field_flag(event, "memory_only")) {
         line_buffer_put(out, STYLE_PLAIN, ", in memory only");
     }

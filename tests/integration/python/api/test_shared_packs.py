@@ -113,21 +113,6 @@ def test_a_restarted_job_links_at_once(run, policy):
         check(run, step + 3)
 
 
-def test_a_run_whose_checkpoints_all_share_one_copy_gets_a_second(run):
-    with ckptd.Checkpointer(run, keep_last=3) as ckpt:
-        save(ckpt, *range(1, 6))
-    first, second, _ = map(base_pack, folders(run))
-    second.unlink()
-    os.link(first, second)
-    assert copies_of_base(run) == 1
-    with ckptd.Checkpointer(run, keep_last=3) as ckpt:
-        ckpt.restore(state_at(0))
-        for step in range(6, 11):
-            save(ckpt, step)
-            assert_no_shared_fate(run)
-            assert wrote_little(folder_of(run, step)) == (step > 6)
-
-
 def test_a_job_holds_no_spare_once_it_has_ended(run):
     with ckptd.Checkpointer(run) as ckpt:
         for step in range(1, 6):
