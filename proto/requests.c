@@ -56,6 +56,9 @@ static void encode_open(const open_request *asked, json_out *out)
     json_add_count(out, out->root, "ranks", asked->ranks);
     json_add_count(out, out->root, "steps_below", asked->steps_below);
     json_add_flag(out, out->root, "takes_slot", asked->takes_slot);
+    if (asked->makes_epoch) {
+        json_add_flag(out, out->root, "makes_epoch", true);
+    }
     if (asked->has_limits) {
         rlimit_write(&asked->limits, out, json_add_object(out, out->root, "limits"));
     }
@@ -78,6 +81,7 @@ static ckptd_code decode_open(json_in *in, const cJSON *json, open_request *aske
     asked->path = json_text(in, json, "path");
     asked->directory = text_or(in, json, "directory", "");
     asked->takes_slot = json_flag(in, json, "takes_slot");
+    asked->makes_epoch = json_flag(in, json, "makes_epoch");
     asked->epoch = json_count(in, json, "epoch");
     if (!token_parse(json_text(in, json, "writer"), &asked->writer)) {
         json_reject(in, "writer", "16 hexadecimal digits");
@@ -145,7 +149,6 @@ static void encode_save(const save_request *asked, json_out *out)
 {
     meta_write(&asked->meta, out, out->root);
     json_add_text(out, out->root, "codec", message_codec_name(asked->codec));
-    json_add_count(out, out->root, "doubts", asked->doubts);
     json_add_count(out, out->root, "slot", asked->slot);
     json_add_count(out, out->root, "table_offset", asked->table_offset);
     json_add_count(out, out->root, "table_bytes", asked->table_bytes);
@@ -190,7 +193,6 @@ static ckptd_code decode_save(json_in *in, const cJSON *json, arena *memory, sav
     TRY(decode_meta(in, json, memory, &asked->meta));
     asked->busy_waits = json_count_or(in, json, "busy_waits", 0);
     asked->codec = message_read_codec(in, json);
-    asked->doubts = json_count_or(in, json, "doubts", 0);
     const uint64_t slot = json_count(in, json, "slot");
     if (slot >= MESSAGE_MAX_SLOTS) {
         json_reject(in, "slot", "0, 1 or 2");

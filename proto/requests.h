@@ -38,6 +38,7 @@ typedef struct open_request {
     uint32_t rank;
     uint32_t ranks;
     uint64_t steps_below;
+    bool makes_epoch; /* it is postponed, and the second descriptor only holds the lock's place */
     bool takes_slot;
     bool has_limits;
     rlimit_set limits;
@@ -55,7 +56,6 @@ typedef struct reserve_request {
 typedef struct save_request {
     save_meta meta;
     ckptd_codec codec;
-    uint64_t doubts; /* rises when the client may have seen a damaged pack */
     unsigned slot;
     uint64_t table_offset;
     uint64_t table_bytes;

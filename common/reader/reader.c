@@ -24,13 +24,6 @@
 /* How often a reader starts again because a writer pruned what it had chosen. */
 enum { MAX_RESTARTS = 100 };
 
-static _Atomic uint64_t faults_met;
-
-uint64_t reader_faults_met(void)
-{
-    return atomic_load(&faults_met);
-}
-
 static void unload(ckptd_reader *reader)
 {
     reader->loaded = false;
@@ -75,7 +68,6 @@ static ckptd_code explain(const ckptd_reader *reader, ckptd_error *error)
 {
     const ckptd_code code = source_explain(&reader->from, reader->item, &reader->checkpoint, error);
     if (code == CKPTD_ERR_DAMAGED || code == CKPTD_ERR_IO) {
-        atomic_fetch_add(&faults_met, 1);
         record_damage(reader);
     }
     return code;

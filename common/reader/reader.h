@@ -51,7 +51,4 @@ ckptd_code reader_read_file(ckptd_reader *reader, const char *name, void *data, 
 ckptd_code reader_verify(ckptd_reader *reader, ckptd_error *error);
 ckptd_code reader_fall_back(ckptd_reader *reader, ckptd_error *error);
 
-/* How many reads in this process have met damage or an I/O error. */
-uint64_t reader_faults_met(void);
-
 #endif

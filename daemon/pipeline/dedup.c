@@ -260,7 +260,8 @@ static ckptd_code link_pack(const linker *self, const candidate *pack, const pac
     }
     struct stat status;
     if (number != 0 || folder_stat(input->save, name.text, &status, error) != CKPTD_OK ||
-        status.st_ino != source->inode) {
+        status.st_ino != source->inode ||
+        (source->item != NULL && catalog_item_was_replaced(source->item, source->home))) {
         return folder_remove(input->save, name.text, error); /* NFS may have made it after all */
     }
     self->list->linked_packs++;

@@ -21,9 +21,11 @@
 #include <sys/mman.h>
 
 #include "common/fs/lockfile.h"
+#include "common/repo/epoch.h"
 #include "common/repo/integrity/damage.h"
 #include "common/repo/integrity/twins.h"
 #include "common/repo/missing_ranks.h"
+#include "common/repo/recovery.h"
 #include "common/repo/release.h"
 #include "common/repo/rendezvous.h"
 #include "common/repo/retention.h"
@@ -44,6 +46,7 @@ void job_runner_init(job_runner *self, const open_request *opened, int run_fd, i
     *self = (job_runner){.id = {opened->epoch, opened->writer, opened->rank, opened->ranks},
                          .encoders = encoders,
                          .live_fd = live_fd,
+                         .makes_epoch = opened->makes_epoch,
                          .epoch.fd = -1,
                          .highest_step = (int64_t)opened->steps_below - 1};
     folder_adopt(run_fd, opened->path, &self->run);
@@ -61,6 +64,11 @@ static ckptd_code open_epoch(job_runner *self, ckptd_error *error)
     }
     if (self->epoch.fd >= 0) {
         return CKPTD_OK;
+    }
+    if (self->makes_epoch) {
+        TRY(epoch_make_postponed(&self->run, self->id.epoch, &self->id.writer, self->id.ranks,
+                                 &self->live_fd, error));
+        self->makes_epoch = false;
     }
     TRY(folder_open_in(&self->run, epoch_path(self).text, &self->epoch, error));
     struct stat status;
@@ -150,6 +158,44 @@ static ckptd_code write_part(job_runner *self, job *work, const folder *target, 
     return code;
 }
 
+static void add_warning(void *context, const char *message)
+{
+    ckptd_error *warning = context;
+    if (warning->code == CKPTD_OK) {
+        error_format(warning, CKPTD_ERR_INVALID, "%s", message);
+    } else {
+        error_format_suffix(warning, ". Also: %s", message);
+    }
+}
+
+static void on_warning(void *context, const char *message)
+{
+    add_warning(&((job *)context)->result.warning, message);
+}
+
+static void on_copying(void *context, uint64_t done_bytes, uint64_t total_bytes)
+{
+    (void)done_bytes;
+    (void)total_bytes;
+    atomic_fetch_add(&((job *)context)->progress.heartbeats, 1);
+}
+
+static ckptd_hooks hooks_of(job *work)
+{
+    return (ckptd_hooks){.warn = on_warning, .progress = on_copying, .user = work};
+}
+
+/* Opening the run has left every older job standing that might be alive. */
+static ckptd_code take_over(job_runner *self, job *work, ckptd_error *error)
+{
+    if (self->id.rank == 0 && !self->has_taken_over) {
+        const ckptd_hooks hooks = hooks_of(work);
+        TRY(recovery_take_over(&self->run, &self->list, self->id.epoch, &hooks, error));
+        self->has_taken_over = true;
+    }
+    return CKPTD_OK;
+}
+
 /* Answers for a save that an earlier daemon, or an earlier message, has already dealt with. */
 static ckptd_code acknowledge_again(job_runner *self, job *work, ckptd_error *error)
 {
@@ -179,22 +225,23 @@ static bool is_overtaken(const job_runner *self, uint64_t sequence)
 
 static ckptd_code save_alone(job_runner *self, job *work, ckptd_error *error)
 {
+    TRY(take_over(self, work, error));
     TRY(catalog_ensure(&self->run, &self->list, error));
     if (work->request.repeated || is_overtaken(self, work->request.sequence)) {
         return acknowledge_again(self, work, error);
     }
-    const short_name epoch = epoch_path(self);
+    const short_name path = epoch_path(self);
     const short_name name = meta_folder_name(&work->request.save.meta);
-    TRY(commit_discard(&self->run, epoch.text, name.text, error)); /* what a dead daemon left */
+    TRY(commit_discard(&self->run, path.text, name.text, error)); /* what a dead daemon left */
 
     folder pending;
     ckptd_error ignored;
     if (folder_make_in(&self->epoch, name.text, &pending, NULL, error) != CKPTD_OK ||
         write_part(self, work, &pending, error) != CKPTD_OK ||
-        commit_save(&self->run, &self->list, epoch.text, name.text, &pending, &work->result.commit,
+        commit_save(&self->run, &self->list, path.text, name.text, &pending, &work->result.commit,
                     error) != CKPTD_OK) {
         folder_close(&pending);
-        commit_discard(&self->run, epoch.text, name.text, &ignored);
+        commit_discard(&self->run, path.text, name.text, &ignored);
         return error_code(error);
     }
     folder_close(&pending);
@@ -235,6 +282,7 @@ static void on_waiting(void *context)
 static ckptd_code contribute_part(job_runner *self, job *work, const rendezvous *place,
                                   ckptd_error *error)
 {
+    TRY(take_over(self, work, error));
     folder pending = FOLDER_CLOSED;
     ckptd_code code = rendezvous_enter(place, &pending, error);
     const bool is_missing = code == CKPTD_OK && pending.fd >= 0;
@@ -269,44 +317,20 @@ static ckptd_code save_together(job_runner *self, job *work, ckptd_error *error)
     return code;
 }
 
-static void add_warning(void *context, const char *message)
-{
-    ckptd_error *warning = context;
-    if (warning->code == CKPTD_OK) {
-        error_format(warning, CKPTD_ERR_INVALID, "%s", message);
-    } else {
-        error_format_suffix(warning, ". Also: %s", message);
-    }
-}
-
-static void on_warning(void *context, const char *message)
-{
-    add_warning(&((job *)context)->result.warning, message);
-}
-
-static void on_copying(void *context, uint64_t done_bytes, uint64_t total_bytes)
-{
-    (void)done_bytes;
-    (void)total_bytes;
-    atomic_fetch_add(&((job *)context)->progress.heartbeats, 1);
-}
-
-static ckptd_hooks hooks_of(job *work)
-{
-    return (ckptd_hooks){.warn = on_warning, .progress = on_copying, .user = work};
-}
-
 static ckptd_code give_names(job_runner *self, job *work, ckptd_error *error)
 {
     const save_meta *meta = &work->request.save.meta;
     const ckptd_hooks hooks = hooks_of(work);
     const short_name path = epoch_path(self);
-    if (naming_finish(&(namer){&self->run, &self->list, path.text, &hooks}, meta->epoch,
-                      meta->sequence, error) != CKPTD_OK) {
+    const namer writer = {&self->run, &self->list, path.text, &hooks};
+    if (naming_finish(&writer, meta->epoch, meta->sequence, error) != CKPTD_OK) {
         return error_suffix(error, " (the checkpoint itself is durable)");
     }
+    ckptd_error ignored; /* neither of the following is worth this save */
+    if (self->owes_names) {
+        self->owes_names = naming_finish_all(&writer, meta->epoch, &ignored) != CKPTD_OK;
+    }
     bool found = false;
-    ckptd_error ignored; /* the name is only shown */
     if (meta->name != NULL && strcmp(meta->name, work->result.commit.name.text) != 0) {
         commit_find(&self->run, &self->list, meta, &found, &work->result.commit, &ignored);
     }
@@ -347,6 +371,7 @@ static ckptd_code apply_removal(job_runner *self, job *work, ckptd_error *error)
         return CKPTD_OK;
     }
     TRY(open_epoch(self, error));
+    TRY(take_over(self, work, error));
     const remove_request *asked = &work->request.removal;
     removal what = {.label = asked->label,
                     .with_checkpoint = asked->with_checkpoint,
@@ -369,11 +394,12 @@ static bool is_fenced(const job_runner *self)
     struct stat by_path;
     struct stat opened;
     ckptd_error ignored;
-    const ckptd_code found = folder_stat(&self->run, epoch_path(self).text, &by_path, &ignored);
-    if (found != CKPTD_OK) {
-        return found == CKPTD_ERR_NOT_FOUND;
+    if (folder_is_gone(&self->run, epoch_path(self).text)) {
+        return !self->makes_epoch;
     }
-    return self->epoch.fd >= 0 && folder_stat(&self->epoch, "", &opened, &ignored) == CKPTD_OK &&
+    return self->epoch.fd >= 0 &&
+           folder_stat(&self->run, epoch_path(self).text, &by_path, &ignored) == CKPTD_OK &&
+           folder_stat(&self->epoch, "", &opened, &ignored) == CKPTD_OK &&
            opened.st_ino != by_path.st_ino;
 }
 
@@ -410,6 +436,7 @@ void job_runner_run(job_runner *self, job *work)
     if (code != CKPTD_OK) {
         explain(self, work, &error);
         work->result.failure = error;
+        self->owes_names |= job_is_save(work) && self->id.rank == 0;
         self->list.is_listed = false;
     }
 }
@@ -473,7 +500,8 @@ void job_runner_drop_slots(job_runner *self)
 void job_runner_close(job_runner *self, bool for_good)
 {
     ckptd_error ignored;
-    if (for_good && self->id.ranks > 1 && open_epoch(self, &ignored) == CKPTD_OK) {
+    if (for_good && self->id.ranks > 1 && !self->makes_epoch &&
+        open_epoch(self, &ignored) == CKPTD_OK) {
         missing_ranks_declare(&self->epoch, self->id.rank, self->highest_step);
     }
     job_runner_drop_slots(self);

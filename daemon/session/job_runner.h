@@ -31,8 +31,11 @@ typedef struct job_runner {
     encode_pool *encoders;
     int live_fd;        /* the epoch's lock; the next job waits until it is closed */
     bool lock_released; /* while a dead trainer's save awaits the other ranks */
-    folder epoch;       /* opened by the first job */
-    pool *io;           /* likewise */
+    bool makes_epoch;   /* its folder is still to be made */
+    bool has_taken_over;
+    bool owes_names; /* a save that failed may have left its names half given */
+    folder epoch;    /* opened by the first job */
+    pool *io;        /* likewise */
     catalog list;
     prune_request to_prune;
     dedup_history history;

@@ -79,6 +79,7 @@ static void compose_open(daemon_sync *self, outgoing *message)
                                         .directory = self->run->key,
                                         .epoch = own->number,
                                         .writer = own->writer,
+                                        .makes_epoch = own->is_postponed,
                                         .rank = config->rank,
                                         .ranks = config->ranks,
                                         .takes_slot = self->pool->memory.slot_bytes == 0}};

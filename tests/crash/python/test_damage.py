@@ -148,6 +148,7 @@ def test_a_checkpoint_deleted_in_the_middle_of_a_restore_is_whole_or_an_error(ru
 
     deleter, weights = Deleter(), blank()["weights"]
     with ckptd.Checkpointer(run) as ckpt:
+        ckpt.restore(blank())
         ckpt.save(3, state_at(3) | {"deleter": deleter})
     state, deleter.armed = blank() | {"deleter": deleter}, True
     with ckptd.Checkpointer(run) as ckpt:

@@ -15,10 +15,10 @@ pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 def test_a_checkpoint_with_an_edited_config_is_resumed_from_and_rotated(run):
     options = {"max_steps": 4, "save_total_limit": 2}
     build(run, stop=2, **options).train()
-    config = run / "checkpoint-2/config.json"
+    [config] = run.glob("checkpoint-2/config*.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"use_cache": True}))
     resumed = build(run, **options)
-    with pytest.warns(ckptd.CheckpointWarning, match=r"checkpoint-2/config\.json has changed"):
+    with pytest.warns(ckptd.CheckpointWarning, match=f"checkpoint-2/{config.name} has changed"):
         resumed.train(True)
     assert resumed._initial_global_step == 2
     assert [each.step for each in ckptd.checkpoints(run)] == [3, 4]

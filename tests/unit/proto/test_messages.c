@@ -132,14 +132,13 @@ Test(messages, saving)
     const ckptd_file file = {.name = "config.json", .size_bytes = 12};
     expect_request((request_message){REQUEST_SAVE, .save = {meta_for(1), CKPTD_CODEC_LZ4, 4, 2, 64,
                                                             48, 6, true, .files = &file, 1, 1000}},
-                   SAVE_HEAD
-                   "'doubts':4,'slot':2,'table_offset':64,'table_bytes':48,'busy_waits':6,"
-                   "'memory_only':true,'files':[{'name':'config.json','size':12}],"
-                   "'timeout_ms':1000}");
+                   SAVE_HEAD "'slot':2,'table_offset':64,'table_bytes':48,'busy_waits':6,"
+                             "'memory_only':true,'files':[{'name':'config.json','size':12}],"
+                             "'timeout_ms':1000}");
     expect_request((request_message){REQUEST_SAVE,
                                      .save = {meta_for(1), CKPTD_CODEC_LZ4, .table_offset = 8 * MIB,
                                               .ring_bytes = 8 * MIB, GIB}},
-                   SAVE_HEAD "'doubts':0,'slot':0,'table_offset':8388608,'table_bytes':0,"
+                   SAVE_HEAD "'slot':0,'table_offset':8388608,'table_bytes':0,"
                              "'busy_waits':0,'memory_only':false,'ring_bytes':8388608,"
                              "'data_bytes':1073741824,'files':[],'timeout_ms':0}");
     expect_request((request_message){REQUEST_AWAIT, .await = {meta_for(2), 1000}},
