@@ -48,8 +48,8 @@ static ckptd_code take_twin(mender *self, catalog_item *donor, const listed_file
     const listed_file *twin = file_list_find_record(&files, damaged->rank, &damaged->record);
     ckptd_code code = CKPTD_ERR_EMPTY;
     if (twin != NULL && listed_file_check(posix_store(&opened), twin, error) == CKPTD_OK) {
-        code = twins_put_copy(&opened, twin->name, &twin->record, &self->checkpoint, damaged->name,
-                              error);
+        code = twins_put_copy(&opened, twin->name, &twin->record, self->item, &self->checkpoint,
+                              damaged->name, error);
     }
     if (code == CKPTD_OK) {
         cJSON_AddStringToObject(add_outcome(self, damaged->name, true), "source",
@@ -68,7 +68,7 @@ static ckptd_code pass_on_to(const mender *self, catalog_item *sharer, const cha
     struct stat status;
     ckptd_code code = folder_stat(&opened, name, &status, error);
     if (code == CKPTD_OK && status.st_ino == damaged->st_ino) {
-        code = twins_put_link(&self->checkpoint, own_name, &opened, name, error);
+        code = twins_put_link(&self->checkpoint, own_name, sharer, &opened, name, error);
     }
     folder_close(&opened);
     return code;
@@ -150,8 +150,8 @@ static ckptd_code copy_manifest(mender *self, catalog_item *donor, ckptd_error *
         store_close(&object);
     }
     if (code == CKPTD_OK) {
-        code = twins_put_copy(&opened, NAME_MANIFEST, &record, &self->checkpoint, NAME_MANIFEST,
-                              error);
+        code = twins_put_copy(&opened, NAME_MANIFEST, &record, self->item, &self->checkpoint,
+                              NAME_MANIFEST, error);
     }
     folder_close(&opened);
     return code;
@@ -181,15 +181,44 @@ static void mend_manifest(mender *self)
                             "no other folder beside it holds the same save");
 }
 
+/* A repair that was interrupted may have left most of a pack. */
+static void remove_drafts(const folder *checkpoint)
+{
+    folder_items children;
+    ckptd_error ignored;
+    if (folder_list(checkpoint, &children, &ignored) != CKPTD_OK) {
+        return;
+    }
+    for (size_t i = 0; i < children.count; i++) {
+        if (file_is_draft(children.items[i].name)) {
+            folder_remove(checkpoint, children.items[i].name, &ignored);
+        }
+    }
+    folder_items_free(&children);
+}
+
+/* With its manifest back, the checkpoint is listed anew. */
+static ckptd_code read_item_again(mender *self, ckptd_error *error)
+{
+    const entry_name name = name_entry(self->item->name);
+    TRY(catalog_refresh(&self->run, &self->list, error));
+    self->item = catalog_find(&self->list, name.text);
+    return self->item != NULL ? CKPTD_OK : CKPTD_ERR_NOT_FOUND;
+}
+
 static void mend_all(mender *self)
 {
+    remove_drafts(&self->checkpoint);
     const store objects = posix_store(&self->checkpoint);
     manifest root;
     ckptd_error ignored;
     ckptd_code code = manifest_read(objects, &root, &ignored);
     if (is_fault(code)) {
         mend_manifest(self);
-        code = manifest_read(objects, &root, &ignored);
+        code = read_item_again(self, &ignored);
+        if (code == CKPTD_OK) {
+            code = manifest_read(objects, &root, &ignored);
+        }
     }
     if (code == CKPTD_OK) {
         mend_listed(self, &root, true);

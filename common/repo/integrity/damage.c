@@ -23,6 +23,8 @@
 /* A save that was under way as the damage was found may have linked the file since. */
 enum { RECENT_CHECKPOINTS = 3 };
 
+enum { ABANDONED_S = 600 };
+
 typedef struct reviewer {
     const folder *run;
     catalog *list;
@@ -258,6 +260,16 @@ static ckptd_code review_file(const reviewer *self, const folder *records, const
     return CKPTD_OK;
 }
 
+static void remove_if_abandoned(const folder *records, const char *draft)
+{
+    struct stat status;
+    ckptd_error ignored;
+    if (folder_stat(records, draft, &status, &ignored) == CKPTD_OK &&
+        status.st_mtim.tv_sec + ABANDONED_S < (time_t)(clock_wall_ms() / 1000)) {
+        folder_remove(records, draft, &ignored);
+    }
+}
+
 static ckptd_code review_all(const reviewer *self, const folder *records, ckptd_error *error)
 {
     folder_items children;
@@ -266,6 +278,8 @@ static ckptd_code review_all(const reviewer *self, const folder *records, ckptd_
     for (size_t i = 0; code == CKPTD_OK && i < children.count; i++) {
         if (!file_is_draft(children.items[i].name)) {
             code = review_file(self, records, children.items[i].name, error);
+        } else if (self->tidies) {
+            remove_if_abandoned(records, children.items[i].name);
         }
     }
     folder_items_free(&children);

@@ -95,9 +95,12 @@ ckptd_code twins_copy(const folder *from, const char *name, const file_record *r
 }
 
 /* A rename leaves the draft if both names are of one file, so it is always removed. */
-static ckptd_code settle_draft(ckptd_code code, const folder *to, const char *draft,
-                               const char *name, ckptd_error *error)
+static ckptd_code settle_draft(ckptd_code code, const catalog_item *holder, const folder *to,
+                               const char *draft, const char *name, ckptd_error *error)
 {
+    if (code == CKPTD_OK && catalog_item_was_replaced(holder, to)) {
+        code = error_set(error, CKPTD_ERR_NOT_FOUND, "%s was removed meanwhile", to->path);
+    }
     if (code == CKPTD_OK) {
         code = folder_rename(to, draft, name, error);
     }
@@ -124,7 +127,8 @@ static ckptd_code check_owner(const folder *checkpoint, const char *name, ckptd_
 }
 
 ckptd_code twins_put_copy(const folder *from, const char *name, const file_record *record,
-                          const folder *to, const char *new_name, ckptd_error *error)
+                          const catalog_item *holder, const folder *to, const char *new_name,
+                          ckptd_error *error)
 {
     struct stat status;
     TRY(folder_stat(from, name, &status, error));
@@ -137,11 +141,11 @@ ckptd_code twins_put_copy(const folder *from, const char *name, const file_recor
         code = twins_copy(from, name, record, &draft, NULL, NULL, error);
     }
     file_close(&draft);
-    return settle_draft(code, to, draft.name, new_name, error);
+    return settle_draft(code, holder, to, draft.name, new_name, error);
 }
 
-ckptd_code twins_put_link(const folder *from, const char *name, const folder *to,
-                          const char *new_name, ckptd_error *error)
+ckptd_code twins_put_link(const folder *from, const char *name, const catalog_item *holder,
+                          const folder *to, const char *new_name, ckptd_error *error)
 {
     file draft;
     TRY(file_create_draft(to, &draft, error)); /* only for its fresh name */
@@ -157,52 +161,52 @@ ckptd_code twins_put_link(const folder *from, const char *name, const folder *to
                file_finish(&draft, error) != CKPTD_OK) {
         code = error_code(error);
     }
-    return settle_draft(code, to, draft_name.text, new_name, error);
+    return settle_draft(code, holder, to, draft_name.text, new_name, error);
 }
 
 /* ---- Keeping the checkpoints that stay apart ---- */
 
 /* A checkpoint, opened and listed. */
-typedef struct holder {
+typedef struct listed_checkpoint {
     folder opened;
     file_list files;
-} holder;
+} listed_checkpoint;
 
 typedef struct separator {
     const folder *run;
     catalog_items staying; /* newest first */
     const catalog_items *leaving;
-    holder newest; /* it and the donors are read when a shared file is first found */
-    holder donors[MAX_DONORS];
+    listed_checkpoint newest; /* it and the donors are read when a shared file is first found */
+    listed_checkpoint donors[MAX_DONORS];
     size_t donor_count;
 } separator;
 
-static void holder_close(holder *self)
+static void close_listed(listed_checkpoint *self)
 {
     folder_close(&self->opened);
     file_list_free(&self->files);
 }
 
-static ckptd_code holder_open(holder *self, const folder *run, catalog_item *item,
+static ckptd_code open_listed(listed_checkpoint *self, const folder *run, catalog_item *item,
                               ckptd_error *error)
 {
     TRY(catalog_item_open(run, item, &self->opened, error));
     if (file_list_add_all(&self->files, posix_store(&self->opened), &item->root, error) !=
         CKPTD_OK) {
-        holder_close(self);
+        close_listed(self);
         return error_code(error);
     }
     return CKPTD_OK;
 }
 
-static ckptd_code open_holders(separator *self, ckptd_error *error)
+static ckptd_code open_newest_and_donors(separator *self, ckptd_error *error)
 {
-    TRY(holder_open(&self->newest, self->run, self->staying.items[0], error));
+    TRY(open_listed(&self->newest, self->run, self->staying.items[0], error));
     ckptd_error ignored;
     for (size_t i = self->leaving->count; self->donor_count < MAX_DONORS && i-- > 0;) {
         catalog_item *item = self->leaving->items[i];
         if (!item->is_damaged &&
-            holder_open(&self->donors[self->donor_count], self->run, item, &ignored) == CKPTD_OK) {
+            open_listed(&self->donors[self->donor_count], self->run, item, &ignored) == CKPTD_OK) {
             self->donor_count++;
         }
     }
@@ -210,15 +214,15 @@ static ckptd_code open_holders(separator *self, ckptd_error *error)
 }
 
 /* The twin is read first: it must not bring damage into the newest checkpoint. */
-static bool take_twin(const separator *self, const holder *donor, const listed_file *shared,
-                      const struct stat *status)
+static bool take_twin(const separator *self, const listed_checkpoint *donor,
+                      const listed_file *shared, const struct stat *status)
 {
     const listed_file *twin = file_list_find_record(&donor->files, shared->rank, &shared->record);
     ckptd_error ignored;
     return twin != NULL && !is_file(&donor->opened, twin->name, status) &&
            listed_file_check(posix_store(&donor->opened), twin, &ignored) == CKPTD_OK &&
-           twins_put_link(&donor->opened, twin->name, &self->newest.opened, shared->name,
-                          &ignored) == CKPTD_OK;
+           twins_put_link(&donor->opened, twin->name, self->staying.items[0], &self->newest.opened,
+                          shared->name, &ignored) == CKPTD_OK;
 }
 
 static ckptd_code separate_if_shared(separator *self, const char *name, ckptd_error *error)
@@ -235,7 +239,7 @@ static ckptd_code separate_if_shared(separator *self, const char *name, ckptd_er
         }
     }
     if (self->newest.opened.fd < 0) {
-        TRY(open_holders(self, error));
+        TRY(open_newest_and_donors(self, error));
     }
     const listed_file *shared = file_list_find_name(&self->newest.files, name);
     if (shared == NULL || shared->kind != FILE_KIND_PACK) {
@@ -247,7 +251,8 @@ static ckptd_code separate_if_shared(separator *self, const char *name, ckptd_er
         }
     }
     const folder *newest = &self->newest.opened;
-    return twins_put_copy(newest, name, &shared->record, newest, name, error);
+    return twins_put_copy(newest, name, &shared->record, self->staying.items[0], newest, name,
+                          error);
 }
 
 static ckptd_code separate_all(separator *self, ckptd_error *error)
@@ -295,9 +300,9 @@ void twins_keep_apart(const folder *run, const catalog *list, uint64_t lineage,
     if (code == CKPTD_OK && self.staying.count > 1) {
         code = separate_all(&self, &error);
     }
-    holder_close(&self.newest);
+    close_listed(&self.newest);
     for (size_t i = 0; i < self.donor_count; i++) {
-        holder_close(&self.donors[i]);
+        close_listed(&self.donors[i]);
     }
     free((void *)self.staying.items);
     if (code != CKPTD_OK && code != CKPTD_ERR_NOT_FOUND) {

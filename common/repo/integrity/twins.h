@@ -20,11 +20,13 @@ ckptd_code twins_copy(const folder *from, const char *name, const file_record *r
                       ckptd_error *error);
 
 /* These two give `to` the file `new_name`, durably and in one step, in place of any that it has.
- * The first makes a copy, checked against `record`. The second makes a hard link. */
+ * `to` is the open folder of `holder`. The first makes a copy, checked against `record`. The second
+ * makes a hard link. */
 ckptd_code twins_put_copy(const folder *from, const char *name, const file_record *record,
+                          const catalog_item *holder, const folder *to, const char *new_name,
+                          ckptd_error *error);
+ckptd_code twins_put_link(const folder *from, const char *name, const catalog_item *holder,
                           const folder *to, const char *new_name, ckptd_error *error);
-ckptd_code twins_put_link(const folder *from, const char *name, const folder *to,
-                          const char *new_name, ckptd_error *error);
 
 /* Call it before the checkpoints `leaving` are removed. If two or more of the lineage's undamaged
  * members stay and all share a file, the newest gets a twin of it: that of one which leaves, or

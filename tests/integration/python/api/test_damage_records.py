@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import warnings
 
 import pytest
 from packs_support import (
@@ -197,6 +199,7 @@ def test_records_hold_in_a_copy_of_the_run(run, job, rotten):
 
 @pytest.mark.parametrize("only", [[], ["--step", 4]], ids=["run", "step"])
 def test_repair_mends_every_checkpoint_that_shares_a_pack(run, job, rotten, only):
+    (folder_of(run, 4) / ".draft-0123456789abcdef").write_text("from an interrupted repair")
     said = ckptctl("verify", "--repair", run, *only)
     assert "rank-00000-00000.pack was mended from 000005-step-5/" in said
     assert "2 files mended" in said
@@ -208,6 +211,18 @@ def test_repair_mends_every_checkpoint_that_shares_a_pack(run, job, rotten, only
     assert wrote_little(folder_of(run, 7))
     assert_no_shared_fate(run)
     assert not list(run.glob("*/.draft*"))
+
+
+def test_repair_is_safe_while_the_job_saves_and_prunes(run, job):
+    for step in range(7, 27, 2):
+        rot(base_pack(folder_of(run, step - 1)))
+        command = ["ckptctl", "verify", "--repair", run]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL), warnings.catch_warnings():
+            warnings.simplefilter("ignore", ckptd.CheckpointWarning)
+            save(job, step, step + 1)
+        ckptctl("verify", "--repair", run)
+        for kept in steps(run):
+            assert_holds(folder_of(run, kept), kept)
 
 
 def test_repair_says_what_it_could_not_mend(run, rotten):
