@@ -50,7 +50,21 @@ static save_meta as_committed(const save_meta *own, uint32_t rank, const save_me
     return next;
 }
 
-/* Without a policy all are expected to stay, so that is the newest sound one. */
+/* A job that keeps its best and its last by itself has removed the save before the base, and will
+ * remove the base next. A wrong guess only leaves more to twins_keep_apart. */
+static catalog_item *guess_survivor(const catalog *list, catalog_item *base)
+{
+    for (size_t i = list->count; i-- > 0;) {
+        catalog_item *item = list->items[i];
+        if (item->commit < base->commit && may_be_searched(item)) {
+            const bool is_kept_apart = item->commit + 1 < base->commit && !item->is_damaged &&
+                                       item->root.meta.lineage == base->root.meta.lineage;
+            return is_kept_apart ? item : base;
+        }
+    }
+    return base;
+}
+
 static ckptd_code choose_witness(pack_sources *self, const save_meta *meta, catalog_item *base,
                                  ckptd_error *error)
 {
@@ -59,6 +73,10 @@ static ckptd_code choose_witness(pack_sources *self, const save_meta *meta, cata
         self->witness = base; /* no policy prunes another lineage */
     } else {
         TRY(retention_foresee(self->run, self->list, meta, &self->witness, error));
+    }
+    if (self->witness == base && !meta_policy_prunes(policy) &&
+        base->root.meta.lineage == meta->lineage) {
+        self->witness = guess_survivor(self->list, base);
     }
     if (self->witness == NULL && (policy->keep_every > 0 || policy->keep_best > 0)) {
         self->witness = base; /* two will soon be kept, so it makes the second copy at the start */

@@ -176,6 +176,7 @@ typedef struct separator {
     const folder *run;
     catalog_items staying; /* newest first */
     const catalog_items *leaving;
+    const ckptd_hooks *hooks;
     listed_checkpoint newest; /* it and the donors are read when a shared file is first found */
     listed_checkpoint donors[MAX_DONORS];
     size_t donor_count;
@@ -245,6 +246,9 @@ static ckptd_code separate_if_shared(separator *self, const char *name, ckptd_er
     if (shared == NULL || shared->kind != FILE_KIND_PACK) {
         return CKPTD_OK;
     }
+    if (self->hooks->progress != NULL) {
+        self->hooks->progress(self->hooks->user, 0, 0); /* a sign of life for each pack */
+    }
     for (size_t i = 0; i < self->donor_count; i++) {
         if (take_twin(self, &self->donors[i], shared, &status)) {
             return CKPTD_OK;
@@ -286,7 +290,7 @@ void twins_keep_apart(const folder *run, const catalog *list, uint64_t lineage,
                       const catalog_items *leaving, const ckptd_hooks *hooks)
 {
     ckptd_error error;
-    separator self = {.run = run, .leaving = leaving, .newest.opened.fd = -1};
+    separator self = {.run = run, .leaving = leaving, .hooks = hooks, .newest.opened.fd = -1};
     ckptd_code code = CKPTD_OK;
     for (size_t i = list->count; code == CKPTD_OK && i-- > 0;) {
         catalog_item *item = list->items[i];

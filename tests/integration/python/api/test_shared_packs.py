@@ -87,10 +87,13 @@ def test_a_job_that_removes_its_oldest_itself(run, ckpt, kept):
 def test_a_job_that_itself_keeps_its_best_and_its_last(run, ckpt):
     for step in range(1, 10):
         save(ckpt, step)
+        linked = base_pack(folder_of(run, step)).stat().st_ino
         if step > 1 and step != 4:
             ckpt.remove(step - 1)
             ckpt.wait()
         check(run, step)
+        was_swapped = base_pack(folder_of(run, step)).stat().st_ino != linked
+        assert was_swapped == (step == 5)  # later saves foresee which checkpoint stays
     assert steps(run) == [3, 9]
     assert_holds(run, 9)
 
