@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/repo/integrity/damage.h"
+#include "common/repo/integrity/twins.h"
 #include "common/repo/retention.h"
 #include "common/repo/trash.h"
 #include "common/util/hooks.h"
@@ -14,9 +16,20 @@ typedef struct remover {
     catalog_items chosen;
 } remover;
 
+/* Whether a link keeps it. `except` is the name of one that does not count, or NULL. */
+static bool is_kept(const namer *writer, const catalog_item *item, const char *except, bool warns)
+{
+    const label *keeper =
+        label_list_find_keeper(writer->run, &writer->list->links, item->name, except);
+    if (keeper != NULL && warns) {
+        hooks_warn(writer->hooks, "%s/%s is not removed, since the link %s points at it",
+                   writer->run->path, item->name, keeper->name);
+    }
+    return keeper != NULL;
+}
+
 static bool is_asked(const remover *self, const catalog_item *item)
 {
-    const namer *writer = self->writer;
     const char *name = self->asked->label;
     if (name == NULL) {
         return item->step == self->asked->step;
@@ -28,16 +41,7 @@ static bool is_asked(const remover *self, const catalog_item *item)
     } else if (self->link != NULL) {
         is_meant = self->asked->with_checkpoint && strcmp(self->link->target, item->name) == 0;
     }
-    if (!is_meant) {
-        return false;
-    }
-    const label *keeper = label_list_find_keeper(writer->run, &writer->list->links, item->name,
-                                                 self->link != NULL ? name : NULL);
-    if (keeper != NULL && bears_name) {
-        hooks_warn(writer->hooks, "%s/%s is not removed, since the link %s points at it",
-                   writer->run->path, name, keeper->name);
-    }
-    return keeper == NULL;
+    return is_meant && !is_kept(self->writer, item, self->link != NULL ? name : NULL, bears_name);
 }
 
 /* What stays, and what goes, of the checkpoints that have been looked at. */
@@ -121,19 +125,27 @@ static ckptd_code sync_epoch(const namer *writer, ckptd_error *error)
     return code;
 }
 
-static ckptd_code carry_out(remover *self, ckptd_error *error)
+static ckptd_code look_up(remover *self, ckptd_error *error)
 {
     const namer *writer = self->writer;
     const char *name = self->asked->label;
     catalog_forget(writer->list, name);
     TRY(catalog_refresh(writer->run, writer->list, error));
     TRY(retention_add_inner_links(writer->run, writer->list, error));
+    TRY(damage_mark(writer->run, writer->list, error));
     const label_list *links = &writer->list->links;
     for (size_t i = 0; name != NULL && !self->asked->displaced && i < links->count; i++) {
         if (links->items[i].is_label && strcmp(links->items[i].name, name) == 0) {
             self->link = &links->items[i];
         }
     }
+    return CKPTD_OK;
+}
+
+static ckptd_code carry_out(remover *self, ckptd_error *error)
+{
+    const namer *writer = self->writer;
+    TRY(look_up(self, error));
     TRY(choose(self, error));
     if (self->link != NULL || self->chosen.count > 0) {
         TRY(sync_epoch(writer, error));
@@ -142,14 +154,76 @@ static ckptd_code carry_out(remover *self, ckptd_error *error)
     if (self->chosen.count == 0) {
         return CKPTD_OK;
     }
+    twins_keep_apart(writer->run, writer->list, self->asked->lineage, &self->chosen, writer->hooks);
     TRY(trash_put(writer->run, writer->work_path, &self->chosen, error));
+    return folder_sync(writer->run, error);
+}
+
+static ckptd_code free_name(remover *self, ckptd_error *error)
+{
+    const namer *writer = self->writer;
+    TRY(look_up(self, error));
+    TRY(sync_epoch(writer, error));
+    if (self->link != NULL) {
+        return remove_labels(self, error);
+    }
+    catalog_item *item = catalog_find(writer->list, self->asked->label);
+    if (item != NULL && catalog_failure_may_pass(item->status)) {
+        return error_set(error, item->status, "%s", item->problem);
+    }
+    if (item == NULL || !catalog_item_is_sound_member(item) || item->is_link ||
+        is_kept(writer, item, NULL, true)) {
+        return CKPTD_OK;
+    }
+    return naming_displace(writer, item, error);
+}
+
+static bool has_unnamed(const catalog *list, uint64_t lineage)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        const catalog_item *item = list->items[i];
+        if (item->naming == NAMING_DEFAULT && item->root.meta.lineage == lineage) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A released folder leaves its name in one step. So the next release prunes whatever a crash left,
+ * and needs no record of it. */
+static ckptd_code release(remover *self, ckptd_error *error)
+{
+    const namer *writer = self->writer;
+    const removal *asked = self->asked;
+    catalog_items *expired = &self->chosen;
+    if (!asked->displaced) {
+        TRY(free_name(self, error));
+    }
+    TRY(catalog_refresh(writer->run, writer->list, error));
+    if (!has_unnamed(writer->list, asked->lineage)) {
+        return CKPTD_OK;
+    }
+    TRY(retention_choose(writer->run, writer->list, &asked->policy, asked->lineage, UINT64_MAX,
+                         expired, error));
+    size_t unnamed = 0;
+    for (size_t i = 0; i < expired->count; i++) {
+        if (expired->items[i]->naming == NAMING_DEFAULT) {
+            expired->items[unnamed++] = expired->items[i];
+        }
+    }
+    expired->count = unnamed;
+    if (unnamed == 0) {
+        return CKPTD_OK;
+    }
+    twins_keep_apart(writer->run, writer->list, asked->lineage, expired, writer->hooks);
+    TRY(retention_prune(writer->run, writer->work_path, expired, error));
     return folder_sync(writer->run, error);
 }
 
 ckptd_code removal_apply(const namer *writer, const removal *asked, ckptd_error *error)
 {
     remover self = {.writer = writer, .asked = asked};
-    const ckptd_code code = carry_out(&self, error);
+    const ckptd_code code = asked->releases ? release(&self, error) : carry_out(&self, error);
     free((void *)self.chosen.items);
     writer->list->is_listed = false;
     return code;

@@ -97,6 +97,43 @@ Test(removals, the_last_whole_checkpoint_stays)
     job_expect_steps("run", "1 2");
 }
 
+static void save_named(int64_t step, const char *name)
+{
+    job_save_with(handle, &state, step, (ckptd_save_options){.name = name});
+}
+
+Test(removals, a_release_frees_the_name_and_prunes_only_what_has_none)
+{
+    const char *names[] = {"best", "b", "c", "d", "e"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        save_named((int64_t)i + 1, names[i]);
+    }
+    for (size_t i = 1; i < 4; i++) {
+        MUST(remove_now(
+            (ckptd_removal){.label = names[i], .releases = 1, .keep_last = 2, .keep_every = 2}));
+    }
+    job_expect_steps("run", "1 2 4 5");
+    cr_assert(exists("run/best") && exists("run/000002-step-2") && !exists("run/d"));
+    MUST(remove_now((ckptd_removal){.label = "e", .releases = 1, .displaced = 1}));
+    job_expect_steps("run", "1 5");
+    MUST(remove_now((ckptd_removal){.label = "e", .releases = 1}));
+    cr_assert(exists("run/000005-step-5") && !exists("run/e"));
+    const ckptd_removal nameless = {.struct_size = sizeof nameless, .releases = 1};
+    MUST_FAIL(ckptd_remove(handle, &nameless, NULL, &fixture_error), CKPTD_ERR_INVALID, "label");
+}
+
+Test(removals, a_release_by_a_job_without_a_lineage_deletes_nothing)
+{
+    job_save(handle, &state, 1);
+    save_named(2, "b");
+    save_named(3, "c");
+    job_close(handle);
+    handle = job_open("run", NULL);
+    MUST(remove_now((ckptd_removal){.label = "b", .releases = 1}));
+    job_expect_steps("run", "1 2 3");
+    cr_assert_not(exists("run/b"));
+}
+
 Test(removals, another_lineage_is_out_of_reach)
 {
     job_save(handle, &state, 10);
