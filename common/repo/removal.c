@@ -104,7 +104,7 @@ static ckptd_code remove_labels(const remover *self, ckptd_error *error)
     const label_list *links = &writer->list->links;
     for (size_t i = 0; i < links->count; i++) {
         const label *link = &links->items[i];
-        bool goes = link == self->link;
+        bool goes = self->link != NULL && link == self->link;
         for (size_t k = 0; link->is_label && k < self->chosen.count; k++) {
             goes |= strcmp(link->target, self->chosen.items[k]->name) == 0;
         }

@@ -105,7 +105,7 @@ static void save_named(int64_t step, const char *name)
 Test(removals, a_release_frees_the_name_and_prunes_only_what_has_none)
 {
     const char *names[] = {"best", "b", "c", "d", "e"};
-    for (size_t i = 0; i < COUNT_OF(names); i++) {
+    for (size_t i = 0; i < 5; i++) {
         save_named((int64_t)i + 1, names[i]);
     }
     for (size_t i = 1; i < 4; i++) {
