@@ -1,6 +1,7 @@
 # Part of ./run: `./run test` and `./run check`. Each of their parts is a function test_<part>.
 
 test_parts=(lint c asan tsan fuzz demo python install)
+parts_on_request=(nfs)
 filter= # if set, the one part that runs takes only the tests with this in their names
 
 # Notes something that was not checked, for the summary.
@@ -144,8 +145,11 @@ prepare_tests() {
     if [[ " $* " == *" fuzz "* ]]; then
         need_fuzz_tools
     fi
-    if [[ " $* " == *" lint "* || " $* " == *"python "* ]]; then
+    if [[ " $* " == *" lint "* || " $* " == *"python "* || " $* " == *" nfs "* ]]; then
         need_python
+    fi
+    if [[ " $* " == *" nfs "* ]]; then
+        need_nfs_machine
     fi
     if [[ " $* " == *"python "* ]]; then
         need_promtool
@@ -183,7 +187,7 @@ run_parts() {
 }
 
 is_test_part() {
-    [[ " ${test_parts[*]} " == *" $1 "* ]]
+    [[ " ${test_parts[*]} ${parts_on_request[*]} " == *" $1 "* ]]
 }
 
 # run_tests [PART...], or run_tests PART FILTER
@@ -196,7 +200,8 @@ run_tests() {
     (($# > 0)) || set -- "${test_parts[@]}"
     for part; do
         if ! is_test_part "$part"; then
-            echo "run: no test part is called '$part'; there are: ${test_parts[*]}" >&2
+            echo "run: no test part is called '$part'; there are:" \
+                "${test_parts[*]} ${parts_on_request[*]}" >&2
             exit 2
         fi
     done
