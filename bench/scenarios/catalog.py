@@ -21,6 +21,7 @@ from bench.harness.processes import forked, spawned
 from bench.harness.results import Scenario, SkippedError
 from bench.scenarios import (
     codec,
+    frozen_base,
     fsdp,
     gpu,
     kept,
@@ -67,6 +68,7 @@ SCENARIOS: dict[str, Measure] = {
     "back-to-back": states.back_to_back,
     "bf16": states.bf16,
     "lora": states.lora,
+    "frozen-base": lambda root, options: spawned(frozen_base.measure, root, options.scale),
     "tenth": states.tenth,
     "codec": _codec,
     "small-state": lambda root, _: spawned(shapes.small_state, root),

@@ -161,7 +161,7 @@ def test_the_bars_of_the_chart_are_in_proportion():
 
 def test_the_short_scenarios_run_at_a_small_scale(tmp_path):
     names = ["small-state", "many-tensors", "channels-last", "restore-memory", "restart"]
-    names.append("many-kept")
+    names += ["many-kept", "frozen-base"]
     found = run_bench(tmp_path, f"--scenarios={','.join(names)}", "--scale=0.02")
 
     assert list(found["scenarios"]) == names
@@ -171,7 +171,7 @@ def test_the_short_scenarios_run_at_a_small_scale(tmp_path):
     assert used["peak_bytes"]["median"] < 20e6
     assert list(found["scenarios"]["many-kept"]["results"]) == ["10 kept", "11 kept", "20 kept"]
     assert found["scenarios"]["restart"]["results"]["ckptd"].keys() == {"open_s", "restore_s"}
-    assert len(targets_of(found)) == 10
+    assert len(targets_of(found)) == 13
     assert all(target["name"] in report.render(found) for target in targets_of(found))
 
 

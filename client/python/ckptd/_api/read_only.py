@@ -42,7 +42,7 @@ def restore(
 ) -> int:
     """Restore `state` in place from a run, one checkpoint's folder or a label. Returns the step.
 
-    It writes nothing, so it is safe beside the job that saves the run, and works on a read-only
+    It takes no lock, so it is safe beside the job that saves the run, and works on a read-only
     disk. A path with no checkpoint is an error. Under torch.distributed every rank calls it, and
     all get the same checkpoint. The other arguments are those of `Checkpointer` and its `restore`.
     """
