@@ -26,7 +26,7 @@
 #include "common/repo/integrity/twins.h"
 #include "common/repo/missing_ranks.h"
 #include "common/repo/recovery.h"
-#include "common/repo/release.h"
+#include "common/repo/removal.h"
 #include "common/repo/rendezvous.h"
 #include "common/repo/retention.h"
 #include "common/repo/trash.h"
@@ -376,17 +376,14 @@ static ckptd_code apply_removal(job_runner *self, job *work, ckptd_error *error)
     removal what = {.label = asked->label,
                     .with_checkpoint = asked->with_checkpoint,
                     .displaced = asked->displaced,
+                    .releases = asked->releases,
                     .step = asked->step,
                     .lineage = asked->lineage,
                     .policy = asked->retention};
     what.policy.damaged_epoch = self->id.epoch;
     const ckptd_hooks hooks = hooks_of(work);
     const short_name path = epoch_path(self);
-    const namer writer = {&self->run, &self->list, path.text, &hooks};
-    if (asked->releases) {
-        return release_apply(&writer, &what, error);
-    }
-    return removal_apply(&writer, &what, error);
+    return removal_apply(&(namer){&self->run, &self->list, path.text, &hooks}, &what, error);
 }
 
 static bool is_fenced(const job_runner *self)
