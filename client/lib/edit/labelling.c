@@ -102,14 +102,14 @@ static ckptd_code try_pinned(labeller *self, ckptd_error *error)
     return code;
 }
 
-static catalog_item *find_again(const labeller *self)
+/* The folder that holds that save now, by preference the one that held it before; or NULL. */
+static catalog_item *find_again(const catalog *list, const char *name, const save_meta *wanted)
 {
-    catalog_item *item = catalog_find(&self->run->list, self->target.text);
-    if (item != NULL && item->status == CKPTD_OK &&
-        meta_is_same_save(&item->root.meta, &self->wanted)) {
+    catalog_item *item = catalog_find(list, name);
+    if (item != NULL && meta_is_same_save(&item->root.meta, wanted)) {
         return item;
     }
-    return catalog_find_save(&self->run->list, &self->wanted);
+    return catalog_find_save(list, wanted);
 }
 
 static ckptd_code link_while_it_moves(labeller *self, const ckptd_hooks *hooks, ckptd_error *error)
@@ -121,7 +121,7 @@ static ckptd_code link_while_it_moves(labeller *self, const ckptd_hooks *hooks, 
         }
         catalog_forget(&self->run->list, self->target.text);
         TRY(lookup_refresh(self->run, error));
-        self->found = find_again(self);
+        self->found = find_again(&self->run->list, self->target.text, &self->wanted);
         if (self->found != NULL && code == CKPTD_OK) {
             return CKPTD_OK;
         }
@@ -136,16 +136,18 @@ static ckptd_code link_while_it_moves(labeller *self, const ckptd_hooks *hooks, 
                      self->run->top.path, self->target.text);
 }
 
-/* Has the label point where it did, if that is still there. */
-static void undo(const labeller *self, const char *earlier)
+/* Gives the label back to the checkpoint that had it, if that is still there. A job may have moved
+ * the label or either checkpoint meanwhile. */
+static void undo(const labeller *self, const char *earlier_name, const save_meta *earlier)
 {
     const folder *run = &self->run->top;
-    struct stat status;
     ckptd_error ignored;
-    if (earlier[0] != '\0' && folder_stat(run, earlier, &status, &ignored) == CKPTD_OK) {
-        label_set(run, self->work.name.text, self->name, earlier, &ignored);
+    lookup_refresh(self->run, &ignored);
+    const catalog_item *item = find_again(&self->run->list, earlier_name, earlier);
+    if (item != NULL) {
+        label_set(run, self->work.name.text, self->name, item->name, &ignored);
     } else {
-        labelling_drop(run, self->name, self->target.text, &ignored);
+        labelling_drop(run, self->name, NULL, &ignored);
     }
 }
 
@@ -156,16 +158,18 @@ static ckptd_code set_label(labeller *self, const ckptd_hooks *hooks, ckptd_erro
     if (code != CKPTD_OK && code != CKPTD_ERR_NOT_FOUND) {
         return code;
     }
-    entry_name earlier = {""};
+    const catalog *list = &self->run->list;
+    const entry_name earlier_name = name_entry(lookup_follow_labels(list, self->name));
+    const catalog_item *holder = catalog_find(list, earlier_name.text);
+    const save_meta earlier = holder != NULL ? identity_of(holder) : (save_meta){0};
     ckptd_error ignored;
-    label_read(run, self->name, &earlier, &ignored);
     scratch_sweep(run, &ignored);
     code = scratch_begin(run, &self->work, error);
     if (code == CKPTD_OK) {
         code = link_while_it_moves(self, hooks, error);
     }
     if (code != CKPTD_OK && self->has_linked) {
-        undo(self, earlier.text);
+        undo(self, earlier_name.text, &earlier);
     }
     scratch_end(&self->work);
     TRY(code);
