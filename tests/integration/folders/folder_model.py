@@ -115,7 +115,10 @@ class View:
         for name in save.labels:
             assert self.links[name][1] == save.serial
         self.check_kept(before, claimed, keep_last)
-        if all(folder.is_whole for folder in before.folders.values()):
+
+    def check_pruned(self, before, save, keep_last):
+        """Of what that save's job saved, no more is left than the policy and the links keep."""
+        if all(folder.is_whole for folder in (*before.folders.values(), *self.folders.values())):
             own = {f.save.serial for f in self.members if f.save.trainer == save.trainer}
             linked = {f.save.serial for f in self.members if self.is_linked(f)}
             assert not set(sorted(own)[:-keep_last]) - linked, "retention has stopped"

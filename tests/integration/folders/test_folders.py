@@ -141,12 +141,17 @@ class World:
     def save(self):
         save, before, _ = self.begin_save()
         self.tell(None)
-        self.view().check_saved(before, save, self.keep_last)
+        after = self.view()
+        after.check_saved(before, save, self.keep_last)
+        after.check_pruned(before, save, self.keep_last)
 
     def save_and_kill(self):
-        """The save may be lost only if the trainer and the daemon both die."""
+        """The save may be lost only if the trainer and the daemon both die. Its pruning may be
+        left to the next save."""
         save, before, daemon_pid = self.begin_save()
         victims = self.draw.choice(("trainer", "daemon", "trainer and daemon"))
+        if daemon_pid == 0:  # the job is still reconnecting, and holds the only copy
+            victims = "no one"
         print("  ", victims)
         time.sleep(self.draw.random() ** 2 / 100)
         if "trainer" in victims:
@@ -163,7 +168,6 @@ class World:
         if victims == "trainer and daemon" and not after.holds(save.serial):
             after.check_kept(before, set(), len(self.saves) + 1)
         else:
-            save.trainer = None  # the pruning may have been left to the next save
             after.check_saved(before, save, self.keep_last)
 
     # The user, on one checkpoint.
