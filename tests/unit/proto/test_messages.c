@@ -105,7 +105,8 @@ static void expect_event(event_message message, const char *text)
 
 Test(messages, opening_and_closing)
 {
-    request_message message = {REQUEST_OPEN, .open = {"/run", "1:a:b", 3, {WRITER}, 1, 4, 8, true}};
+    request_message message = {REQUEST_OPEN,
+                               .open = {"/run", "1:a:b", 3, {WRITER}, 1, 4, 8, .takes_slot = true}};
 #define OPEN                                                                                  \
     "{'op':'open','protocol':2,'path':'/run','directory':'1:a:b','epoch':3,'writer':'" WRITER \
     "','rank':1,'ranks':4,'steps_below':8,'takes_slot':true"
@@ -130,8 +131,8 @@ Test(messages, reserving)
 Test(messages, saving)
 {
     const ckptd_file file = {.name = "config.json", .size_bytes = 12};
-    expect_request((request_message){REQUEST_SAVE, .save = {meta_for(1), CKPTD_CODEC_LZ4, 4, 2, 64,
-                                                            48, 6, true, .files = &file, 1, 1000}},
+    expect_request((request_message){REQUEST_SAVE, .save = {meta_for(1), CKPTD_CODEC_LZ4, 2, 64, 48,
+                                                            6, true, .files = &file, 1, 1000}},
                    SAVE_HEAD "'slot':2,'table_offset':64,'table_bytes':48,'busy_waits':6,"
                              "'memory_only':true,'files':[{'name':'config.json','size':12}],"
                              "'timeout_ms':1000}");
