@@ -84,8 +84,8 @@ test_nfs() {
         skip "nfs: $obstacle"
         return
     fi
-    # Under emulation, importing a plug-in takes seconds and torch minutes.
+    # Under emulation, importing pytest's other plug-ins takes a minute.
     in_nfs_machine env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$venv/bin/pytest" -p xdist -p timeout \
-        -p no:cacheprovider --timeout 1200 --color=no -v -k "$filter" \
+        -p no:cacheprovider --color=no -v -k "$filter" \
         tests/integration/python/filesystems/test_two_nodes.py
 }

@@ -249,7 +249,7 @@ const label *label_list_find_keeper(const folder *run, const label_list *list, c
 {
     const label *labels = NULL;
     const size_t count = label_list_find(list, target, &labels);
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; labels != NULL && i < count; i++) {
         if (except == NULL || strcmp(labels[i].name, except) != 0) {
             return &labels[i];
         }

@@ -9,67 +9,126 @@ import numpy as np
 from python_support import daemon_status, end_process
 
 import ckptd
+from ckptd import _native
+from ckptd._session.session import ALL_SAVES
+from ckptd._state.arrays import HOST
 
 TIMEOUT_S = 60
 WAITING = "waiting for the daemon to finish"
 
+_DAEMON = os.fsencode(os.path.join(os.path.dirname(_native.__file__), "bin", "ckptd"))
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "ckptd._backends.torch.replicas", "python_support"])
+_CONTEXT.set_forkserver_preload(["ckptd", "numpy.random", "numpy.testing", "python_support"])
 
 
-def state_at(step, rank=0, size=1024):
-    """Each rank has its own, which no other step's bytes can pass for."""
-    return {f"rank{rank}": np.random.default_rng([step, rank]).random(size, np.float32)}
+def _values(step, size, rank=0):
+    """No other step's or rank's bytes can pass for these."""
+    return np.random.default_rng([step, rank]).random(size, np.float32)
 
 
-def assert_is_step(state, step, rank=0):
-    values = state[f"rank{rank}"]
-    np.testing.assert_array_equal(values, state_at(step, rank, len(values))[f"rank{rank}"])
+def state_at(step, size=1024):
+    return {"values": _values(step, size)}
 
 
-class _Worker:
-    """What a process can be asked to do."""
+def assert_is_step(state, step):
+    np.testing.assert_array_equal(state["values"], _values(step, len(state["values"])))
 
-    def __init__(self, run, rank, ranks, store):
+
+class _Trainer:
+    """What the process of a job without ranks can be asked to do."""
+
+    def __init__(self, run):
         self._run = run
-        self._rank = rank
         self._ckpt = None
-        if ranks > 1:
-            import torch.distributed as dist
-
-            dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
 
     def open(self, **options):
         self._ckpt = ckptd.Checkpointer(self._run, **({"timeout": TIMEOUT_S} | options))
 
     def stage(self, step, size=1024, **options):
-        self._ckpt.save(step, state_at(step, self._rank, size), **options)
+        self._ckpt.save(step, state_at(step, size), **options)
 
     def save(self, step, **options):
         self.stage(step, **options)
         self._ckpt.wait()
 
     def restore(self, size=1024):
-        state = state_at(0, self._rank, size)
+        state = state_at(0, size)
         step = self._ckpt.restore(state)
-        assert_is_step(state, step or 0, self._rank)
+        assert_is_step(state, step)
         return step
 
     def read(self, name="", size=1024):
         """Restores without a Checkpointer."""
-        state = state_at(0, self._rank, size)
+        state = state_at(0, size)
         step = ckptd.restore(self._run / name, state)
-        assert_is_step(state, step, self._rank)
+        assert_is_step(state, step)
         return step
 
-    def call(self, name, *arguments):
-        getattr(self._ckpt, name)(*arguments)
+    def wait(self):
+        self._ckpt.wait()
+
+    def close(self):
+        self._ckpt.close()
 
 
-def _serve(connection, environment, *place):
+class _Rank:
+    """The same for one of several ranks. It calls the library as a C program would, since Python's
+    ranks need torch, whose import takes minutes in the emulated machine of the NFS tests."""
+
+    def __init__(self, run, rank, ranks):
+        self._run = run
+        self._rank = rank
+        self._ranks = ranks
+        self._handle = None
+
+    def _rows(self, values):
+        address = values.ctypes.data
+        return [(f"rank{self._rank}", "float32", values.shape, address, values.nbytes, HOST, 0)]
+
+    def open(self, epoch, timeout=TIMEOUT_S, **options):
+        options |= {"rank": self._rank, "world_size": self._ranks, "epoch": epoch}
+        options |= {"timeout_ms": 1000 * timeout, "daemon_path": _DAEMON}
+        self._handle = _native.open_run(bytes(self._run), options)
+        return self._handle.epoch()
+
+    def stage(self, step, size=1024, labels=(), name=None):
+        values = _values(step, size, self._rank)
+        options = {} if name is None else {"name": name.encode()}
+        self._handle.save(step, self._rows(values), (), tuple(map(str.encode, labels)), (), options)
+
+    def save(self, step, **options):
+        self.stage(step, **options)
+        self.wait()
+
+    def _read(self, reader, size):
+        values = np.zeros(size, np.float32)
+        reader.read(self._rows(values))
+        step = reader.info()[1]
+        np.testing.assert_array_equal(values, _values(step, size, self._rank))
+        return step
+
+    def restore(self, size=1024):
+        with contextlib.closing(self._handle.restore_begin({})) as reader:
+            step = self._read(reader, size)
+            self._handle.restore_end(reader)
+        return step
+
+    def read(self, name="", size=1024):
+        reader = _native.open_reader(bytes(self._run / name), {"rank": self._rank})
+        with contextlib.closing(reader):
+            return self._read(reader, size)
+
+    def wait(self):
+        self._handle.wait(ALL_SAVES)
+
+    def close(self):
+        self.wait()
+        self._handle.close()
+
+
+def _serve(connection, environment, worker):
     os.environ.clear()
     os.environ.update(environment)
-    worker = _Worker(*place)
     while True:
         name, arguments, options = connection.recv()
         with warnings.catch_warnings(record=True) as seen:
@@ -82,12 +141,12 @@ def _serve(connection, environment, *place):
 
 
 class Process:
-    """Has the methods of _Worker. Their errors and warnings come up here."""
+    """Has the methods of its worker. Their errors and warnings come up here."""
 
-    def __init__(self, node, rank, ranks, store):
+    def __init__(self, node, worker):
         self._connection, far = _CONTEXT.Pipe()
-        environment = os.environ | {"CKPTD_SOCKET": str(node.socket), "GLOO_SOCKET_IFNAME": "lo"}
-        arguments = (far, environment, node.run, rank, ranks, store)
+        environment = os.environ | {"CKPTD_SOCKET": str(node.socket)}
+        arguments = (far, environment, worker)
         self._process = _CONTEXT.Process(target=_serve, args=arguments)
         self._process.start()
         far.close()
@@ -123,8 +182,12 @@ class Team:
     """One rank on each node. All make the same calls."""
 
     def __init__(self, *nodes):
-        store = nodes[0].socket.with_name(f"store-{len(nodes[0].processes)}")
-        self.ranks = [node.start(rank, len(nodes), store) for rank, node in enumerate(nodes)]
+        self.ranks = [node.start(_Rank(node.run, at, len(nodes))) for at, node in enumerate(nodes)]
+
+    def open(self, **options):
+        epoch = self.ranks[0].open(0, **options)
+        for rank in self.ranks[1:]:
+            rank.open(epoch, **options)
 
     def __getattr__(self, name):
         def ask(*arguments, **options):
@@ -141,8 +204,8 @@ class Node:
         self.socket = socket
         self.processes = []
 
-    def start(self, rank=0, ranks=1, store=None):
-        self.processes.append(Process(self, rank, ranks, store))
+    def start(self, worker=None):
+        self.processes.append(Process(self, worker or _Trainer(self.run)))
         return self.processes[-1]
 
     def open(self, **options):

@@ -106,7 +106,7 @@ def test_a_run_in_an_overlays_lower_layer_recovers_hands_names_on_and_rotates(ru
                 trainer = container.open(keep_last=1)
             assert trainer.restore() == 3
             trainer.save(4, name="last")
-            trainer.call("close")
+            trainer.close()
             assert folders_in(container.run) == ["000002-step-2", "best", "last"]
             assert os.listdir(container.run / ".pending") == ["2"]
             assert (trainer.read("best"), trainer.read("last")) == (2, 4)

@@ -50,15 +50,15 @@ def test_two_ranks_commit_every_save_and_restore_with_their_nodes_swapped(pair, 
     for step in range(1, 5):
         for rank in team.ranks[:: (-1) ** step]:
             rank.stage(step, size=4 * _MIB_OF_VALUES)
-        team.call("wait")
-    team.call("close")
+        team.wait()
+    team.close()
     assert ckptd.steps(disk) == [3, 4]
 
     team = Team(b, a)
     team.open(keep_last=2)
     assert team.restore(size=4 * _MIB_OF_VALUES) == [4, 4]
     team.save(5)
-    team.call("close")
+    team.close()
     assert folders_in(disk) == ["000004-step-4", "000005-step-5"]
 
 
@@ -69,7 +69,7 @@ def test_two_ranks_hand_a_name_on_and_move_a_label(pair, disk):
         team.save(step, name="last", labels=["best"] if step in (1, 3) else [])
         assert readers.read() == readers.read("last") == [step, step]
         assert readers.read("best") == ([1, 1] if step < 3 else [3, 3])
-    team.call("close")
+    team.close()
     assert folders_in(disk) == ["000003-step-3", "best", "last"]
 
 
@@ -77,7 +77,7 @@ def test_a_rank_that_leaves_fails_the_save_on_the_other_node(pair):
     team = Team(*pair)
     team.open(timeout=15)
     team.save(1)
-    team.ranks[0].call("close")
+    team.ranks[0].close()
     with pytest.raises(ckptd.RanksError, match="rank 0 closed the run"):
         team.ranks[1].save(2)
 
@@ -116,7 +116,7 @@ def test_a_restart_on_the_other_node_keeps_what_a_label_points_at_now(pair, disk
     trainer = b.open(keep_last=1)
     assert trainer.restore() == 3
     trainer.save(4)
-    trainer.call("close")
+    trainer.close()
     assert folders_in(disk) == ["000002-step-2", "000004-step-4", "best"]
     assert os.listdir(disk / ".pending") == ["2"]
 
@@ -191,9 +191,9 @@ def test_a_checkpointer_that_only_restores_leaves_the_trainer_saving(unlocked_pa
         assert evaluator.restore() == step
         trainer.save(step + 1)
         assert evaluator.restore() == step + 1
-        evaluator.call("close")
+        evaluator.close()
     trainer.save(5)
-    trainer.call("close")
+    trainer.close()
     assert ckptd.steps(disk) == [4, 5]
 
 
@@ -207,7 +207,7 @@ def test_opening_does_not_wait_for_a_trainer_that_never_pauses(unlocked_pair, di
         trainer.stage(step := step + 1, labels=["best"])
     with ignoring(WAITING):
         evaluator.result()
-    trainer.call("close")
+    trainer.close()
     assert evaluator.restore() == step
     assert ckptd.steps(disk) == [step - 1, step]
 
@@ -240,6 +240,6 @@ def test_pruning_goes_on_under_an_open_file(pair, disk, reader):
         trainer.save(3)
         assert folders_in(disk) == ["000003-step-3"]
     trainer.save(4)
-    trainer.call("close")
-    pair[0].open().call("close")
+    trainer.close()
+    pair[0].open().close()
     assert not list(disk.glob(".pending/*/*/"))

@@ -45,7 +45,7 @@ def save_four(job):
     job.open()
     for step in range(1, 5):
         job.save(step, size=_SIZE)
-    job.call("close")
+    job.close()
 
 
 def test_a_full_disk_opens_to_restore_prunes_and_then_saves_again(node):
@@ -63,7 +63,7 @@ def test_a_full_disk_opens_to_restore_prunes_and_then_saves_again(node):
     os.kill(node.daemon_pid(), signal.SIGKILL)
     with ignoring(".*sending it again"):
         job.save(7, size=_SIZE)
-    job.call("close")
+    job.close()
     assert ckptd.steps(node.run) == [4, 6, 7]
     assert set(os.listdir(node.run / ".pending")) - {"pruned"} == {"2"}
     assert node.open().restore(_SIZE) == 7
