@@ -90,6 +90,7 @@ def test_a_filesystem_that_renames_no_folder_is_refused_on_opening_and_can_be_re
         assert ckptd.restore(at / "run", state_at(0)) == 1
 
 
+@pytest.mark.slow
 def test_a_run_in_an_overlays_lower_layer_recovers_hands_names_on_and_rotates(run, socket_path):
     image = Node(run.with_name("image") / "run", socket_path)
     trainer = image.open()

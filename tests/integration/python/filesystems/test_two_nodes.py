@@ -121,6 +121,7 @@ def test_a_restart_on_the_other_node_keeps_what_a_label_points_at_now(pair, disk
     assert os.listdir(disk / ".pending") == ["2"]
 
 
+@pytest.mark.slow
 def test_a_restart_on_the_other_node_commits_a_dead_nodes_save_before_it_restores(pair, disk):
     a, b = pair
     trainer = a.open()
