@@ -667,11 +667,13 @@ CKPTD_API ckptd_code ckptd_restore(ckptd *handle, const ckptd_tensor *tensors, s
                                    ckptd_error *error);
 
 /* A reader is for callers who must see what a checkpoint holds before they can say where it
- * goes, and for those who only read: it needs no handle, takes no lock and changes nothing. */
+ * goes, and for those who only read: it needs no handle, takes no lock and changes no checkpoint.
+ */
 typedef struct ckptd_reader ckptd_reader;
 
 /* Opens one checkpoint of the run at `path`, or the checkpoint whose folder or label `path` is.
- * It first waits for saves to that run that this process has under way. */
+ * It first waits for saves to that run that this process has under way. Damage that a reader finds
+ * in a run is recorded there, if it can write; it writes nothing else. */
 CKPTD_API ckptd_code ckptd_reader_open(const char *path, const ckptd_read_options *options,
                                        ckptd_reader **reader, ckptd_error *error);
 
@@ -710,7 +712,8 @@ CKPTD_API size_t ckptd_reader_count(const ckptd_reader *reader);
 CKPTD_API const ckptd_entry *ckptd_reader_entry(const ckptd_reader *reader, size_t index);
 CKPTD_API const ckptd_entry *ckptd_reader_find(const ckptd_reader *reader, const char *name);
 
-/* The checkpoint's side files, with NULL for `data`; NULL past the last. */
+/* The checkpoint's side files, with NULL for `data`; NULL past the last. A config, tokenizer or
+ * card that was edited by hand is given as it is now, and opening warns of it. */
 CKPTD_API const ckptd_file *ckptd_reader_file(const ckptd_reader *reader, size_t index);
 
 /* Reads and checks a side file. `data` has room for its size_bytes. */

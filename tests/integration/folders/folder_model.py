@@ -102,6 +102,12 @@ class View:
             return {save.serial for save in (newest, *rivals)}
         return {DAMAGED if self.resumable else NOTHING}
 
+    @property
+    def passed_over(self):
+        """The damaged saves after the newest whole one. A dead job's slot may make up for that."""
+        whole = [folder.save.order for folder in self.resumable if folder.is_whole]
+        return {f.save.serial for f in self.resumable if f.save.order > max(whole, default=(0, 0))}
+
     def holds(self, serial):
         return any(folder.save.serial == serial for folder in self.members)
 

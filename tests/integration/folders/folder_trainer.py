@@ -35,7 +35,8 @@ def serial_restored_by(restore):
 def main(run, keep_last):
     warnings.simplefilter("ignore", ckptd.CheckpointWarning)
     with ckptd.Checkpointer(run, keep_last=int(keep_last), timeout=60) as ckpt:
-        print(json.dumps(serial_restored_by(ckpt.restore)), flush=True)
+        resumed = serial_restored_by(ckpt.restore)
+        print(json.dumps([resumed, ckpt.stats.restored_from_memory_bytes > 0]), flush=True)
         for line in sys.stdin:
             if order := json.loads(line):
                 serial = order.pop("serial")

@@ -101,9 +101,10 @@ class World:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.trainer = subprocess.Popen(command, **pipes)
         self.trainer_number = next(self.numbers)
-        resumed = json.loads(self.trainer.stdout.readline())
+        resumed, used_memory = json.loads(self.trainer.stdout.readline())
         self.await_daemon(runs=1)
-        assert resumed in self.view().resumes_from
+        view = self.view()
+        assert resumed in view.resumes_from or (used_memory and resumed in view.passed_over)
         self.step = 0 if resumed in (NOTHING, DAMAGED) else self.saves[resumed].step
 
     def stop(self, kill=False):
