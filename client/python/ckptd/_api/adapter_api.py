@@ -10,7 +10,7 @@ from ckptd._session import fence, validation
 from ckptd._session.process_group import Ranks
 from ckptd._session.restore import Restore
 from ckptd._state import gc_pause
-from ckptd.errors import DamagedError, EmptyError, NotFoundError
+from ckptd.errors import DamagedError, NotFoundError
 
 
 class AdapterCheckpointer(Checkpointer):
@@ -77,20 +77,14 @@ class AdapterCheckpointer(Checkpointer):
         )
 
         def join() -> None:
-            with contextlib.suppress(NotFoundError, DamagedError):
-                self._join_lineage(options)
+            handle = self._run.handle
+            with (
+                contextlib.suppress(NotFoundError, DamagedError),
+                contextlib.closing(handle.restore_begin(options)) as reader,
+            ):
+                handle.restore_end(reader)
 
         self._run.fenced(join)
-
-    def continue_from_latest(self) -> None:
-        """Join the lineage of the latest checkpoint that is not damaged, if there is one."""
-        with contextlib.suppress(EmptyError, DamagedError):
-            self._join_lineage(validation.reading(None, False))
-
-    def _join_lineage(self, options: validation.Options) -> None:
-        handle = self._run.handle
-        with contextlib.closing(handle.restore_begin(options)) as reader:
-            handle.restore_end(reader)
 
     def restore_from(self, path: str, state: Any, strict: bool) -> None:
         """Restore just this checkpoint, which may be of any run. The lineage stays as it is."""
