@@ -39,6 +39,7 @@ def frozen(socket_path):
     pids = []
 
     def freeze():
+        wait()  # for the pruning too, which a listing would otherwise await
         pids.append(pid := daemon_status(socket_path)["pid"])
         os.kill(pid, signal.SIGSTOP)
         return lambda: os.kill(pid, signal.SIGCONT)
