@@ -3,7 +3,9 @@
 import contextlib
 import multiprocessing
 import os
+import subprocess
 import warnings
+from pathlib import Path
 
 import numpy as np
 from python_support import daemon_status, end_process
@@ -16,7 +18,7 @@ from ckptd._state.arrays import HOST
 TIMEOUT_S = 60
 WAITING = "waiting for the daemon to finish"
 
-_DAEMON = os.fsencode(os.path.join(os.path.dirname(_native.__file__), "bin", "ckptd"))
+_PROGRAMS = Path(_native.__file__).with_name("bin")
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["ckptd", "numpy.random", "numpy.testing", "python_support"])
 
@@ -87,12 +89,12 @@ class _Rank:
 
     def open(self, epoch, timeout=TIMEOUT_S, **options):
         options |= {"rank": self._rank, "world_size": self._ranks, "epoch": epoch}
-        options |= {"timeout_ms": 1000 * timeout, "daemon_path": _DAEMON}
+        options |= {"timeout_ms": 1000 * timeout, "daemon_path": bytes(_PROGRAMS / "ckptd")}
         self._handle = _native.open_run(bytes(self._run), options)
         return self._handle.epoch()
 
-    def stage(self, step, size=1024, labels=(), name=None):
-        values = _values(step, size, self._rank)
+    def stage(self, step, size=1024, labels=(), name=None, frozen=False):
+        values = _values(0 if frozen else step, size, self._rank)
         options = {} if name is None else {"name": name.encode()}
         self._handle.save(step, self._rows(values), (), tuple(map(str.encode, labels)), (), options)
 
@@ -229,6 +231,11 @@ def ignoring(message):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message, ckptd.CheckpointWarning)
         yield
+
+
+def ckptctl(*arguments):
+    result = subprocess.run([_PROGRAMS / "ckptctl", *arguments], capture_output=True, check=False)
+    assert result.returncode == 0, result.stderr
 
 
 def folders_in(run):

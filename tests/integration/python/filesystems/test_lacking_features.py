@@ -7,7 +7,7 @@ from pathlib import Path
 
 import mounts
 import pytest
-from nodes import WAITING, Node, assert_is_step, folders_in, ignoring, state_at
+from nodes import WAITING, Node, assert_is_step, ckptctl, folders_in, ignoring, state_at
 from python_support import run_python
 
 import ckptd
@@ -129,3 +129,15 @@ def test_a_folder_that_mkdir_finds_before_open_does_is_waited_for(run, monkeypat
     result = run_python(code, run)
     assert result.returncode == 0, result.stderr
     assert ckptd.load(run) == {"a": 1}
+
+
+def test_ckptctl_moves_and_removes_a_label_without_symbolic_links(exfat):
+    with ckptd.Checkpointer(exfat) as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, state_at(step), labels=["best"])
+    ckptctl("label", exfat / "000001-step-1", "best")
+    ckptctl("label", exfat, "other")
+    assert_is_step(ckptd.load(exfat / "best"), 1)
+    ckptctl("label", exfat, "other", "--delete")
+    ckptctl("rm", exfat / "best", "--force")
+    assert folders_in(exfat) == ["000002-step-2"]

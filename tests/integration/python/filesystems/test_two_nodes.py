@@ -8,7 +8,7 @@ from pathlib import Path
 
 import mounts
 import pytest
-from nodes import WAITING, Node, Team, folders_in, ignoring
+from nodes import WAITING, Node, Team, ckptctl, folders_in, ignoring
 from python_support import daemon_status, wait_until
 
 import ckptd
@@ -71,6 +71,18 @@ def test_two_ranks_hand_a_name_on_and_move_a_label(pair, disk):
         assert readers.read("best") == ([1, 1] if step < 3 else [3, 3])
     team.close()
     assert folders_in(disk) == ["000003-step-3", "best", "last"]
+
+
+def test_two_ranks_link_unchanged_data_from_a_name_that_changes_hands(pair, disk, kind):
+    team = Team(*pair)
+    team.open(keep_last=2)
+    for step in range(1, 8):
+        team.stage(step, size=2 * _MIB_OF_VALUES, name="last", frozen=True)
+    team.close()
+    assert ckptd.steps(disk) == [6, 7]
+    has_links = any(each.new_bytes < each.stored_bytes for each in ckptd.checkpoints(disk))
+    assert has_links == (kind != "sshfs")  # which shows no inode numbers to tell copies apart by
+    ckptctl("verify", disk)
 
 
 def test_a_rank_that_leaves_fails_the_save_on_the_other_node(pair):

@@ -3,11 +3,10 @@
 import contextlib
 import os
 import signal
-import subprocess
 
 import mounts
 import pytest
-from nodes import Node, Team, folders_in, ignoring, state_at
+from nodes import Node, Team, ckptctl, folders_in, ignoring, state_at
 
 import ckptd
 
@@ -36,9 +35,7 @@ def fill(run):
 
 
 def prune(run):
-    line = [mounts.program("ckptctl"), "prune", run, "--keep-last", "1"]
-    result = subprocess.run(line, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    ckptctl("prune", run, "--keep-last", "1")
 
 
 def save_four(job):
@@ -79,6 +76,13 @@ def test_two_ranks_restore_from_a_full_disk_and_save_once_there_is_room(node):
     prune(node.run)
     team.save(5, size=_SIZE)
     assert team.restore(_SIZE) == [5, 5]
+
+
+def test_ckptctl_rm_needs_no_room(node):
+    save_four(node.start())
+    fill(node.run)
+    ckptctl("rm", node.run, "--step", "2")
+    assert ckptd.steps(node.run) == [1, 3, 4]
 
 
 def test_a_full_disk_prunes_beside_a_live_job(node):
