@@ -58,9 +58,12 @@ class View:
     def __init__(self, run, run_id, saves, spoiled):
         self.run_id = run_id
         self.folders, self.links, self.others = {}, {}, {}
+        self.aliases = set()  # links to a link, which follow that one
         for path in sorted(path for path in run.iterdir() if path.name[0] != "."):
             serial = serial_in(path) if path.is_dir() else None
             if path.is_symlink():
+                if (run / os.readlink(path)).is_symlink():
+                    self.aliases.add(path.name)
                 self.links[path.name] = (os.path.basename(os.path.realpath(path)), serial)
             elif serial is None:
                 self.others[path.name] = digests(path)
@@ -137,7 +140,7 @@ class View:
             places = [n for n in now if n.startswith(f"{name}.stock")] if name in claimed else []
             assert files in [now.get(place) for place in (name, *places)], f"{name} is gone"
         for name, (_, serial) in before.links.items():
-            if name not in claimed and serial is not None:
+            if name not in claimed | before.aliases and serial is not None:
                 assert self.links[name][1] == serial, f"the link {name} has changed"
         known = {folder.save.order for folder in (*before.members, *self.members)}
         newest = sorted(known)[-keep_last:]
