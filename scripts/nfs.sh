@@ -88,4 +88,5 @@ test_nfs() {
     in_nfs_machine env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$venv/bin/pytest" -p xdist -p timeout \
         -p no:cacheprovider --color=no -v -k "$filter" \
         tests/integration/python/filesystems/test_two_nodes.py
+    sed -n 's/\r$//; s/^SKIPPED /nfs: /p' "$scratch/nfs-console" >>"$scratch/skips"
 }

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/repo/recovery.h"
 #include "tests/integration/ranks/team.h"
 #include "tests/support/c/child.h"
 #include "tests/support/c/tamper.h"
@@ -34,10 +35,10 @@ Test(commit, it_completes_with_every_trainer_dead)
     MUST(job_verify("run"));
 }
 
-static ckptd_save_options with_extras(const char *const *label, const ckptd_file *side)
+static ckptd_save_options with_extras(const char *const *label_name, const ckptd_file *side)
 {
     ckptd_save_options options = CKPTD_SAVE_OPTIONS_INIT;
-    options.labels = label;
+    options.labels = label_name;
     options.label_count = 1;
     options.files = side;
     options.file_count = 1;
@@ -47,9 +48,9 @@ static ckptd_save_options with_extras(const char *const *label, const ckptd_file
 /* Each rank offers a label and a side file, of which only rank 0's count. */
 static void save_with_extras(uint32_t rank, int64_t step)
 {
-    const char *const label = rank == 0 ? "best" : "ignored";
+    const char *const label_name = rank == 0 ? "best" : "ignored";
     const ckptd_file side = {"config.json", rank == 0 ? "zero" : "else", 4};
-    const ckptd_save_options options = with_extras(&label, &side);
+    const ckptd_save_options options = with_extras(&label_name, &side);
     const test_state *own = &team_parts[rank];
     parts_fill(own, step, rank);
     MUST(ckptd_save(team[rank], step, own->items, own->count, &options, NULL, &fixture_error));
@@ -205,6 +206,41 @@ Test(commit, a_new_folder_in_a_failed_ones_place_is_not_committed)
     MUST_FAIL(ckptd_wait(team[1], CKPTD_ALL_SAVES, &fixture_error), CKPTD_ERR_RANKS,
               "during the commit");
     job_expect_steps("run", "1");
+}
+
+/* As a job on another node does when it opens the run. */
+static void settle_from_elsewhere(void)
+{
+    char signature[129];
+    snprintf(signature, sizeof signature, "%-10u %-116s\n", 1U, "elsewhere 1");
+    tamper_write("run/.pending/1/live", signature, sizeof signature - 1);
+    folder run;
+    folder pending;
+    catalog list = {0};
+    uint64_t standing = 0;
+    MUST(folder_open("run", &run, &fixture_error));
+    MUST(folder_open_in(&run, NAME_PENDING, &pending, &fixture_error));
+    MUST(recovery_settle(&run, &list, &pending, 1, &(ckptd_hooks){0}, &standing, &fixture_error));
+    cr_assert_eq(standing, 1);
+    catalog_free(&list);
+    folder_close(&pending);
+    folder_close(&run);
+}
+
+Test(commit, a_stalled_job_goes_on_after_another_has_committed_its_save)
+{
+    team_open(2, NULL);
+    team_commit(1);
+    team_touch("node0.commit");
+    team_save(2);
+    team_await_file("node0.held");
+    settle_from_elsewhere();
+    job_expect_steps("run", "1 2");
+    unlink("node0.commit");
+    team_wait();
+    team_commit(3);
+    job_expect_steps("run", "1 2 3");
+    team_expect_latest(3, 2);
 }
 
 Test(commit, a_budget_too_small_for_a_nodes_ranks_starves_none)
