@@ -28,7 +28,7 @@ extern "C" {
 
 #define CKPTD_API __attribute__((visibility("default")))
 
-#define CKPTD_VERSION "0.1.0"
+#define CKPTD_VERSION "0.2.0"
 
 /* The version of the library that is loaded. */
 CKPTD_API const char *ckptd_version(void);

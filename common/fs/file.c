@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "common/fs/sys.h"
+#include "common/util/clock.h"
 #include "common/util/size.h"
 #include "common/util/token.h"
 
@@ -198,6 +199,15 @@ ckptd_code file_truncate(const file *opened, uint64_t size_bytes, ckptd_error *e
         return failure(opened, errno, "truncating", error);
     }
     return CKPTD_OK;
+}
+
+bool file_is_stale(const struct stat *status)
+{
+    /* Saves up to this far apart keep a file under a day old. Each refresh has sync tools send it.
+     */
+    enum { MAX_AGE_S = 12 * 3600 };
+    const time_t oldest_s = (time_t)(clock_wall_ms() / 1000) - MAX_AGE_S;
+    return status->st_mtim.tv_sec < oldest_s || status->st_atim.tv_sec < oldest_s;
 }
 
 void file_touch(const file *opened)

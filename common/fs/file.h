@@ -52,6 +52,10 @@ ckptd_code file_write(const file *opened, const void *data, size_t size, uint64_
 void file_reserve(const file *opened, uint64_t size_bytes);
 ckptd_code file_truncate(const file *opened, uint64_t size_bytes, ckptd_error *error);
 
+/* Whether a file that is still in use should have its times set, for filesystems that purge by age.
+ */
+bool file_is_stale(const struct stat *status);
+
 /* Sets its time to now, if it can. */
 void file_touch(const file *opened);
 

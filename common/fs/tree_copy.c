@@ -34,6 +34,10 @@ static ckptd_code copy_bytes(copier *self, const file *from, uint64_t size_bytes
 static ckptd_code copy_file(copier *self, const folder *from, const char *name, const folder *to,
                             ckptd_error *error)
 {
+    struct stat status;
+    if (folder_stat(to, name, &status, error) == CKPTD_OK) {
+        return CKPTD_OK;
+    }
     file original;
     file copy = FILE_CLOSED;
     uint64_t size_bytes = 0;

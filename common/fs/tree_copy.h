@@ -5,8 +5,9 @@
 #include "common/fs/file.h"
 
 /* Makes the folder `name` in `parent`, with bytes of its own for every file in `original`, and
- * syncs all of it. Links are copied as links. The `progress` hook gets the bytes so far, and a
- * total of 0. After a failure the caller removes what there is. */
+ * syncs all of it. Links are copied as links, and a file that the folder has already is left. The
+ * `progress` hook gets the bytes so far, and a total of 0. After a failure the caller removes what
+ * there is. */
 ckptd_code tree_copy(const folder *original, const folder *parent, const char *name,
                      const ckptd_hooks *hooks, ckptd_error *error);
 

@@ -53,9 +53,15 @@ catalog_item *selection_find(const source *from, const ckptd_read_options *optio
     return options->has_step || options->commit != 0 ? other : NULL;
 }
 
-static bool may_be_later(const catalog_item *item, const catalog_item *chosen)
+/* The commit numbers of two runs say nothing of which copy is the newer. */
+static bool may_be_later(const catalog *list, const catalog_item *item, const catalog_item *chosen)
 {
-    return chosen == NULL || !catalog_item_has_meta(item) || item->step > chosen->step;
+    if (item->membership != list->resumable) {
+        return chosen == NULL || !catalog_item_has_meta(item) || item->step > chosen->step;
+    }
+    return chosen != NULL && item->membership == CKPTD_COPIED && item->commit <= chosen->commit &&
+           item->status == CKPTD_OK && strcmp(item->root.run.text, chosen->root.run.text) != 0 &&
+           (item->step > chosen->step || item->root.meta.time_ms > chosen->root.meta.time_ms);
 }
 
 bool selection_note_others(const source *from, const catalog_item *chosen, ckptd_error *note)
@@ -67,8 +73,7 @@ bool selection_note_others(const source *from, const catalog_item *chosen, ckptd
         const catalog_item *item = list->items[i];
         const bool has_stand_in =
             item->duplicate_of != NULL && item->duplicate_of->membership != list->resumable;
-        if (item->membership == list->resumable || has_stand_in || !may_be_later(item, chosen) ||
-            ++count > NAMES_SHOWN) {
+        if (has_stand_in || !may_be_later(list, item, chosen) || ++count > NAMES_SHOWN) {
             continue;
         }
         error_format_suffix(note, "%s '%s' (", count > 1 ? "," : "", item->name);

@@ -16,6 +16,7 @@
 #include <strings.h>
 
 #include "common/fs/tree_copy.h"
+#include "common/repo/integrity/second_copy.h"
 #include "common/repo/retention.h"
 #include "common/repo/trash.h"
 #include "common/repo/user_files.h"
@@ -324,7 +325,13 @@ static ckptd_code copy_into_epoch(const namer *self, const heir *named, ckptd_er
         code = error_code(error);
     } else {
         epoch.mode = status.st_mode & 0777;
-        code = tree_copy(&original, &epoch, NAME_SECOND_COPY, self->hooks, error);
+        folder earlier = FOLDER_CLOSED;
+        const catalog_item *holder = catalog_find(self->list, named->own->root.meta.second_name);
+        if (holder != NULL && catalog_item_is_sound_member(holder)) {
+            folder_open_in(self->run, holder->name, &earlier, error);
+        }
+        code = second_copy_make(&original, &earlier, &epoch, NAME_SECOND_COPY, self->hooks, error);
+        folder_close(&earlier);
     }
     folder_close(&epoch);
     folder_close(&original);

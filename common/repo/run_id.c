@@ -3,9 +3,6 @@
 #include "common/format/names.h"
 #include "common/fs/file.h"
 #include "common/repo/marker_file.h"
-#include "common/util/clock.h"
-
-enum { MAX_AGE_S = 3600 };
 
 ckptd_code run_id_read(const folder *run, run_id *known, bool *is_stored, ckptd_error *error)
 {
@@ -56,8 +53,7 @@ void run_id_refresh(const folder *run)
     file opened;
     uint64_t size_bytes = 0;
     ckptd_error ignored;
-    if (folder_stat(run, NAME_RUN_ID, &status, &ignored) == CKPTD_OK &&
-        status.st_mtim.tv_sec + MAX_AGE_S < (time_t)(clock_wall_ms() / 1000) &&
+    if (folder_stat(run, NAME_RUN_ID, &status, &ignored) == CKPTD_OK && file_is_stale(&status) &&
         file_open(run, NAME_RUN_ID, &opened, &size_bytes, &ignored) == CKPTD_OK) {
         file_touch(&opened);
         file_close(&opened);

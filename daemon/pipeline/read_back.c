@@ -8,9 +8,6 @@
 #include "common/store/posix.h"
 #include "common/util/clock.h"
 
-/* Saves up to this far apart keep a file under a day old. Each refresh has sync tools send it. */
-enum { MAX_AGE_S = 12 * 3600 };
-
 static_assert(CHUNK_BYTES % STORE_UNCACHED_ALIGNMENT == 0, "packs are read back by the chunk");
 
 static int compare_verified(const void *left, const void *right)
@@ -65,11 +62,7 @@ static ckptd_code read_all(const read_back_input *input, const pack_source *sour
 
 static bool is_stale(const read_back_input *input, const struct stat *status, bool is_first_use)
 {
-    if (is_first_use && status->st_mtim.tv_sec < input->job_began_s) {
-        return true;
-    }
-    const time_t oldest_s = (time_t)(clock_wall_ms() / 1000) - MAX_AGE_S;
-    return status->st_mtim.tv_sec < oldest_s || status->st_atim.tv_sec < oldest_s;
+    return (is_first_use && status->st_mtim.tv_sec < input->job_began_s) || file_is_stale(status);
 }
 
 static void refresh_times(const pack_source *source, verified_pack *verified)

@@ -78,7 +78,7 @@ ckptd_code ckptd_list(const char *path, ckptd_listing **listing, ckptd_error *er
     }
     *listing = NULL;
     if (path != NULL) {
-        TRY(open_handles_await_pruning(path, error));
+        open_handles_await_pruning(path);
     }
     source from;
     ckptd_code code = source_open(path, &from, error);

@@ -10,6 +10,9 @@
 #include <stdio.h>
 
 #include "client/lib/api/wait.h"
+#include "common/util/clock.h"
+
+enum { PRUNING_PATIENCE_MS = 5000 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t returned = PTHREAD_COND_INITIALIZER;
@@ -134,15 +137,22 @@ ckptd_code open_handles_await_saves(const char *path, const ckptd_hooks *hooks, 
     return code;
 }
 
-ckptd_code open_handles_await_pruning(const char *path, ckptd_error *error)
+static int has_passed(void *deadline_ms)
+{
+    return clock_ms() >= *(const uint64_t *)deadline_ms;
+}
+
+void open_handles_await_pruning(const char *path)
 {
     ckptd *handle = borrow(path, 0);
     if (handle == NULL) {
-        return CKPTD_OK;
+        return;
     }
+    uint64_t deadline_ms = clock_ms() + PRUNING_PATIENCE_MS;
+    ckptd_error ignored;
     sync_lock(&handle->sync);
-    const ckptd_code code = wait_until_pruned(handle, &(ckptd_hooks){0}, error);
+    wait_until_pruned(handle, &(ckptd_hooks){.interrupted = has_passed, .user = &deadline_ms},
+                      &ignored);
     sync_unlock(&handle->sync);
     give_back(handle, false);
-    return code;
 }

@@ -18,7 +18,8 @@ ckptd_code open_handles_replace(const char *path, uint32_t rank, const ckptd_hoo
  * holds `path`. */
 ckptd_code open_handles_await_saves(const char *path, const ckptd_hooks *hooks, ckptd_error *error);
 
-/* Waits only until what the durable saves there displaced is out of sight. */
-ckptd_code open_handles_await_pruning(const char *path, ckptd_error *error);
+/* Waits a moment, until what the durable saves there displaced is out of sight. It gives up on a
+ * daemon that is slow or stopped. */
+void open_handles_await_pruning(const char *path);
 
 #endif

@@ -111,6 +111,15 @@ def test_a_later_copy_or_renamed_folder_is_named_and_not_resumed_from(run, tmp_p
     assert ckptd.restore(run, state(), step=10) == 10
 
 
+def test_a_choice_between_copies_of_two_runs_names_the_other(run, tmp_path):
+    for origin, steps in (("a", [1, 2, 3]), ("b", [90])):
+        train(tmp_path / origin, steps)
+        name = f"checkpoint-{steps[-1]}"
+        shutil.copytree(tmp_path / origin / name, run / name)
+    with pytest.warns(ckptd.CheckpointWarning, match=r"'checkpoint-90'.*Reading 'checkpoint-3'"):
+        assert train(run, []) == 3
+
+
 def test_a_run_with_only_renamed_folders_starts_afresh_with_a_warning(run):
     train(run, [5])
     (run / "checkpoint-5").rename(run / "bad")
@@ -192,6 +201,26 @@ def test_a_second_name_is_a_copy_that_counts_once_and_stands_in_after_damage(run
     damage(run, 2)
     with pytest.warns(ckptd.CheckpointWarning, match="Reading its copy 'last'"):
         assert step_at(run) == 2
+
+
+@pytest.mark.parametrize("keep_last", [1, 2])
+def test_a_second_name_does_not_write_unchanged_data_again_nor_share_it(run, keep_last):
+    base = np.random.default_rng(0).random(1 << 17)
+    inodes = []
+    with AdapterCheckpointer(run, keep_last=keep_last, timeout=30) as ckpt:
+        for step in range(1, 9):
+            ckpt.save_named(step, state(step) | {"base": base}, f"c{step}", second_name="last")
+            ckpt.wait()
+            first, second = (
+                max((run / name).glob("*.pack"), key=lambda pack: pack.stat().st_size)
+                for name in (f"c{step}", "last")
+            )
+            assert not first.samefile(second)
+            os.link(first, run.parent / f"first-{step}")  # so that no inode is used again
+            os.link(second, run.parent / f"second-{step}")
+            inodes.append({first.stat().st_ino, second.stat().st_ino})
+    assert set().union(*inodes[4:]) <= set().union(*inodes[:4])
+    assert np.array_equal(ckptd.load(run / "last")["base"], base)
 
 
 @pytest.mark.parametrize(
