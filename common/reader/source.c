@@ -61,7 +61,7 @@ static ckptd_code open_top(const char *path, folder *top, bool *is_in_run, ckptd
     ckptd_code code =
         heir != NULL ? folder_follow(&run, heir->name, top, error) : folder_open(path, top, error);
     entry_name target;
-    if (code == CKPTD_ERR_NOT_FOUND && run.fd >= 0 &&
+    if (heir == NULL && code == CKPTD_ERR_NOT_FOUND && run.fd >= 0 &&
         label_read(&run, basename(name), &target, &ignored) == CKPTD_OK && target.text[0] != '\0') {
         code = folder_follow(&run, target.text, top, error); /* the label may be a file */
     }
