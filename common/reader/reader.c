@@ -247,6 +247,14 @@ static ckptd_code choose(ckptd_reader *reader, ckptd_error *error)
         hooks_warn(&reader->options.hooks, "%s. Reading '%s', of step %" PRId64, note.message,
                    reader->item->name, reader->item->step);
     }
+    if (may_fall_back(reader) && reader->rejected.count == 0 &&
+        selection_has_lost_name(&reader->from, reader->item)) {
+        hooks_warn(
+            &reader->options.hooks,
+            "the latest checkpoint is %s, which was saved as '%s' and no longer has that name. "
+            "If you meant to roll back past it, delete it too",
+            reader->checkpoint.path, reader->item->root.meta.name);
+    }
     return CKPTD_OK;
 }
 

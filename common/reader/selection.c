@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "common/interop/foreign_formats.h"
+#include "common/repo/membership.h"
+#include "common/repo/naming.h"
 
 enum { STEPS_SHOWN = 10, NAMES_SHOWN = 3 };
 
@@ -53,15 +55,37 @@ catalog_item *selection_find(const source *from, const ckptd_read_options *optio
     return options->has_step || options->commit != 0 ? other : NULL;
 }
 
-/* The commit numbers of two runs say nothing of which copy is the newer. */
-static bool may_be_later(const catalog *list, const catalog_item *item, const catalog_item *chosen)
+/* Why `item` is worth a word beside `chosen`, or NULL. The commit numbers of two runs say nothing
+ * of which is the newer. */
+static const char *reason_to_mention(const catalog *list, const catalog_item *item,
+                                     const catalog_item *chosen)
 {
-    if (item->membership != list->resumable) {
-        return chosen == NULL || !catalog_item_has_meta(item) || item->step > chosen->step;
+    const bool is_resumable = item->membership == list->resumable;
+    if (item->duplicate_of != NULL &&
+        (is_resumable || item->duplicate_of->membership != list->resumable)) {
+        return NULL;
     }
-    return chosen != NULL && item->membership == CKPTD_COPIED && item->commit <= chosen->commit &&
-           item->status == CKPTD_OK && strcmp(item->root.run.text, chosen->root.run.text) != 0 &&
-           (item->step > chosen->step || item->root.meta.time_ms > chosen->root.meta.time_ms);
+    if (!is_resumable) {
+        if (chosen != NULL && catalog_item_has_meta(item) && item->step <= chosen->step) {
+            return NULL;
+        }
+        return item->membership == CKPTD_COPIED ? "copied in" : "renamed";
+    }
+    if (chosen == NULL || item->status != CKPTD_OK || item->commit > chosen->commit) {
+        return NULL;
+    }
+    const save_meta *meta = &item->root.meta;
+    const bool has_later_step = item->step > chosen->step;
+    if (strcmp(item->root.run.text, chosen->root.run.text) != 0 &&
+        item->membership == CKPTD_COPIED) {
+        return has_later_step || meta->time_ms > chosen->root.meta.time_ms ? "from another run"
+                                                                           : NULL;
+    }
+    if (membership_are_rivals(item, chosen)) {
+        return "from another copy of this run";
+    }
+    return has_later_step && meta->lineage != chosen->root.meta.lineage ? "of an earlier lineage"
+                                                                        : NULL;
 }
 
 bool selection_note_others(const source *from, const catalog_item *chosen, ckptd_error *note)
@@ -71,17 +95,15 @@ bool selection_note_others(const source *from, const catalog_item *chosen, ckptd
     error_format(note, CKPTD_ERR_EMPTY, "%s holds", from->top.path);
     for (size_t i = list->count; i-- > 0;) {
         const catalog_item *item = list->items[i];
-        const bool has_stand_in =
-            item->duplicate_of != NULL && item->duplicate_of->membership != list->resumable;
-        if (has_stand_in || !may_be_later(list, item, chosen) || ++count > NAMES_SHOWN) {
+        const char *reason = reason_to_mention(list, item, chosen);
+        if (reason == NULL || ++count > NAMES_SHOWN) {
             continue;
         }
         error_format_suffix(note, "%s '%s' (", count > 1 ? "," : "", item->name);
         if (item->status != CKPTD_OK) {
             error_format_suffix(note, "unreadable)");
         } else {
-            error_format_suffix(note, "step %" PRId64 ", %s)", item->step,
-                                item->membership == CKPTD_COPIED ? "copied in" : "renamed");
+            error_format_suffix(note, "step %" PRId64 ", %s)", item->step, reason);
         }
     }
     if (count > NAMES_SHOWN) {
@@ -90,6 +112,18 @@ bool selection_note_others(const source *from, const catalog_item *chosen, ckptd
     error_format_suffix(note, ", which %s read only if you ask for %s step or path",
                         count > 1 ? "are" : "is", count > 1 ? "their" : "its");
     return count > 0;
+}
+
+/* While a save takes its name, the newest checkpoint has its default name for a moment. */
+bool selection_has_lost_name(const source *from, const catalog_item *chosen)
+{
+    struct stat status;
+    ckptd_error ignored;
+    return chosen->root.meta.name != NULL && chosen->naming == NAMING_DEFAULT &&
+           !naming_is_under_way(&from->top) &&
+           folder_stat(&from->top, chosen->name, &status, &ignored) == CKPTD_OK &&
+           folder_stat(&from->top, chosen->root.meta.name, &status, &ignored) ==
+               CKPTD_ERR_NOT_FOUND;
 }
 
 ckptd_code selection_no_such_step(const source *from, int64_t step, ckptd_error *error)

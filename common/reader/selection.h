@@ -17,9 +17,13 @@ typedef ARRAY(rejected_item) rejected_items;
 catalog_item *selection_find(const source *from, const ckptd_read_options *options,
                              const rejected_items *rejected);
 
-/* Sets `note` to a sentence that names the folders which may be later than `chosen`, but which the
- * run does not resume from. `chosen` may be NULL. False if there are none. */
+/* Sets `note` to a sentence that names the folders which the user may have expected in place of
+ * `chosen`. `chosen` may be NULL. False if there are none. */
 bool selection_note_others(const source *from, const catalog_item *chosen, ckptd_error *note);
+
+/* Whether it gave its name up to a later save, and nothing has that name now. Whoever deleted that
+ * one may have meant to roll back past both. */
+bool selection_has_lost_name(const source *from, const catalog_item *chosen);
 
 /* The error for a step that is not there. */
 ckptd_code selection_no_such_step(const source *from, int64_t step, ckptd_error *error);

@@ -266,6 +266,16 @@ catalog_item *catalog_find_save(const catalog *list, const save_meta *meta)
     return NULL;
 }
 
+bool catalog_has_rival(const catalog *list, const catalog_item *item)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        if (membership_are_rivals(list->items[i], item)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 ckptd_code catalog_find_head(const catalog *list, catalog_item **head, ckptd_error *error)
 {
     *head = NULL;

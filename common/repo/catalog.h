@@ -47,6 +47,9 @@ catalog_item *catalog_find(const catalog *list, const char *name);
 /* The folder that stands for that save, or NULL. */
 catalog_item *catalog_find_save(const catalog *list, const save_meta *meta);
 
+/* Whether the lineage of `item` has a member that is its rival; see membership.h. */
+bool catalog_has_rival(const catalog *list, const catalog_item *item);
+
 /* The newest member whose manifest can be read, or NULL. It fails if a newer one may be readable
  * another time. */
 ckptd_code catalog_find_head(const catalog *list, catalog_item **head, ckptd_error *error);

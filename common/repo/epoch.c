@@ -172,12 +172,28 @@ static ckptd_code choose_number(const folder *run, catalog *list, bool has_rival
 
 /* The older epochs go first: what they left behind may be what fills the disk. Their emptied
  * folders go last, so that the highest number is on disk at every moment. */
+/* A checkpoint of format 1 names no run. Alone in a folder that no job has opened, it is a copy, so
+ * the run gets an id that does not adopt it. */
+static ckptd_code disown_lone_copy(const folder *run, catalog *list, ckptd_error *error)
+{
+    TRY(catalog_refresh(run, list, error));
+    if (list->id_is_stored || list->count != 1 || list->links.count > 0) {
+        return CKPTD_OK;
+    }
+    return run_id_write(run, run, ".", &(run_id){.id = token_make()}, error);
+}
+
 static ckptd_code begin_next(const folder *run, catalog *list, uint64_t timeout_ms,
                              const ckptd_hooks *hooks, epoch *begun, ckptd_error *error)
 {
     folder pending;
     uint64_t standing = 0;
+    struct stat status;
+    const bool is_new = folder_stat(run, NAME_RUN_LOCK, &status, error) == CKPTD_ERR_NOT_FOUND;
     TRY(lock_run(run, timeout_ms, hooks, &begun->run_lock_fd, error));
+    if (is_new) {
+        TRY(disown_lone_copy(run, list, error));
+    }
     TRY(folder_make_in(run, NAME_PENDING, &pending, NULL, error));
     ckptd_code code = CKPTD_OK;
     if (recovery_settle(run, list, &pending, timeout_ms, hooks, &standing, error) != CKPTD_OK ||

@@ -220,28 +220,34 @@ size_t label_list_find(const label_list *list, const char *target, const label *
     return end - low;
 }
 
-static bool has_level(const char *path, const char *name)
+/* Where `name` is a level of `path`, at `start` or after; or NULL. */
+static const char *find_level(const char *path, const char *start, const char *name)
 {
     const size_t length = strlen(name);
-    for (const char *at = path; (at = strstr(at, name)) != NULL; at++) {
+    for (const char *at = start; (at = strstr(at, name)) != NULL; at++) {
         if ((at == path || at[-1] == '/') && (at[length] == '\0' || at[length] == '/')) {
-            return true;
+            return at;
         }
     }
-    return false;
+    return NULL;
+}
+
+static bool is_same_folder(const folder *run, const char *path, const char *name)
+{
+    struct stat reached;
+    struct stat wanted;
+    ckptd_error ignored;
+    return folder_stat(run, path, &reached, &ignored) == CKPTD_OK &&
+           folder_stat(run, name, &wanted, &ignored) == CKPTD_OK &&
+           reached.st_dev == wanted.st_dev && reached.st_ino == wanted.st_ino;
 }
 
 /* The daemon may see other mounts than whoever made the link, so it cannot always follow it. A link
  * that merely mentions the folder's name therefore counts too. */
 static bool leads_to(const folder *run, const label *link, const char *target)
 {
-    struct stat reached;
-    struct stat wanted;
-    ckptd_error ignored;
-    return has_level(link->target, target) ||
-           (folder_stat(run, name_in(link->name, "").text, &reached, &ignored) == CKPTD_OK &&
-            folder_stat(run, target, &wanted, &ignored) == CKPTD_OK &&
-            reached.st_dev == wanted.st_dev && reached.st_ino == wanted.st_ino);
+    return find_level(link->target, link->target, target) != NULL ||
+           is_same_folder(run, name_in(link->name, "").text, target);
 }
 
 const label *label_list_find_keeper(const folder *run, const label_list *list, const char *target,
@@ -321,4 +327,35 @@ ckptd_code label_remove(const folder *run, const char *work_path, const char *na
         return take_away(run, draft.text, name, error);
     }
     return code == CKPTD_ERR_NOT_FOUND ? CKPTD_OK : code;
+}
+
+ckptd_code label_redirect(const folder *run, const char *work_path, const label *link,
+                          const char *from, const char *to, ckptd_error *error)
+{
+    const char *target = link->target;
+    const char *slash = strrchr(link->name, '/');
+    const int home_length = slash != NULL ? (int)(slash + 1 - link->name) : 0;
+    char text[2 * PATH_MAX];
+    const char *at = target;
+    for (; (at = find_level(target, at, from)) != NULL; at++) {
+        snprintf(text, sizeof text, "%.*s%.*s%s", target[0] == '/' ? 0 : home_length, link->name,
+                 (int)(at - target), target, from);
+        if (is_same_folder(run, text, from)) {
+            break;
+        }
+    }
+    if (at == NULL) {
+        return CKPTD_OK;
+    }
+    const inner_path draft = name_in(work_path, NAME_DRAFT);
+    snprintf(text, sizeof text, "%.*s%s%s", (int)(at - target), target, to, at + strlen(from));
+    TRY(folder_remove(run, draft.text, error));
+    TRY(folder_make_link(run, draft.text, text, error));
+    TRY(folder_rename(run, draft.text, link->name, error));
+    folder home;
+    snprintf(text, sizeof text, "%.*s.", home_length, link->name);
+    TRY(folder_open_in(run, text, &home, error));
+    const ckptd_code code = folder_sync(&home, error);
+    folder_close(&home);
+    return code;
 }

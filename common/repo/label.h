@@ -62,4 +62,10 @@ ckptd_code label_set(const folder *run, const char *work_path, const char *name,
 ckptd_code label_remove(const folder *run, const char *work_path, const char *name,
                         ckptd_error *error);
 
+/* For a link that is no label. If its target passes through the run's folder `from`, it is
+ * replaced, durably, by one that passes through `to`. It goes by way of `work_path`, as label_set
+ * does. */
+ckptd_code label_redirect(const folder *run, const char *work_path, const label *link,
+                          const char *from, const char *to, ckptd_error *error);
+
 #endif

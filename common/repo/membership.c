@@ -169,3 +169,18 @@ ckptd_membership membership_assign(catalog_item **items, size_t count, const run
     }
     return resumable;
 }
+
+/* In one history each epoch has one writer, and commit numbers rise with epochs and sequences. */
+bool membership_are_rivals(const catalog_item *a, const catalog_item *b)
+{
+    const save_meta *left = &a->root.meta;
+    const save_meta *right = &b->root.meta;
+    if (!catalog_item_is_sound_member(a) || !catalog_item_is_sound_member(b) ||
+        left->lineage != right->lineage) {
+        return false;
+    }
+    if (left->epoch == right->epoch) {
+        return strcmp(left->writer.text, right->writer.text) != 0;
+    }
+    return COMPARE(a->commit, b->commit) != COMPARE(left->epoch, right->epoch);
+}

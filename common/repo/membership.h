@@ -12,6 +12,10 @@
  * in a run that has only copies. */
 ckptd_membership membership_assign(catalog_item **items, size_t count, const run_id *run);
 
+/* Whether two members cannot both be of one history. A copy of a whole run keeps its id, so one of
+ * them was saved in such a copy, and brought here. */
+bool membership_are_rivals(const catalog_item *a, const catalog_item *b);
+
 /* Whether checkpoints that name no run count as this one's. */
 bool membership_adopts_format_1(catalog_item *const *items, size_t count, const run_id *run);
 

@@ -88,8 +88,20 @@ static ckptd_code move(const namer *self, const char *from, const char *to, ckpt
 static ckptd_code move_labels(const namer *self, const char *from, const char *to,
                               ckptd_error *error)
 {
+    const label_list *links = &self->list->links;
+    TRY(retention_add_inner_links(self->run, self->list, error));
+    for (size_t i = 0; i < links->count && !links->items[i].is_label; i++) {
+        const ckptd_code code =
+            label_redirect(self->run, self->work_path, &links->items[i], from, to, error);
+        if (code == CKPTD_ERR_DENIED) {
+            hooks_warn(self->hooks, "the link %s cannot follow its checkpoint to %s: %s",
+                       links->items[i].name, to, error->message);
+        } else if (code != CKPTD_OK) {
+            return code;
+        }
+    }
     const label *labels = NULL;
-    const size_t count = label_list_find(&self->list->links, from, &labels);
+    const size_t count = label_list_find(links, from, &labels);
     for (size_t i = 0; i < count; i++) {
         TRY(label_set(self->run, self->work_path, labels[i].name, to, error));
     }

@@ -65,6 +65,13 @@ def test_an_old_checkpoint_under_its_labels_name_starts_a_new_run(run):
     assert go_on(run, []) == 6
 
 
+def test_an_old_checkpoint_that_is_copied_into_an_empty_run_is_resumed_from_and_stays(run):
+    shutil.copytree(GOLDEN / "tuning" / OLD[1], run / OLD[1])
+    assert go_on(run, []) == 2
+    assert go_on(run, [5, 6], keep_last=1) == 2
+    assert visible(run) == [OLD[1], "checkpoint-6"]
+
+
 def test_a_renamed_old_checkpoint_is_the_users(tuning):
     (tuning / OLD[3]).rename(tuning / "diverged")
     with pytest.warns(ckptd.CheckpointWarning, match="'diverged'"):

@@ -27,10 +27,11 @@ void ckptd_restore_end(ckptd *handle, const ckptd_reader *reader)
     if (reader == NULL || !reader->loaded) {
         return;
     }
-    /* What is not a member has its lineage in another run, so it starts one here. */
-    const bool is_member = reader->info.membership == CKPTD_MEMBER;
-    resume_result result = {.lineage =
-                                is_member ? reader->info.lineage : reader->from.list.next_commit,
+    /* What is not a member has its lineage in another run, so it starts one here. So does a member
+     * that has a rival, which must not be pruned. */
+    const bool joins = reader->info.membership == CKPTD_MEMBER &&
+                       !catalog_has_rival(&reader->from.list, reader->item);
+    resume_result result = {.lineage = joins ? reader->info.lineage : reader->from.list.next_commit,
                             .memory_bytes = atomic_load(&reader->current.counters.cached_bytes)};
     if (reader->damaged_count > 0 || reader->options.before_commit != 0) {
         result.damaged_from = reader->info.commit + 1;

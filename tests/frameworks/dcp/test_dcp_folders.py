@@ -62,6 +62,18 @@ def test_a_copy_is_whole_and_outlives_pruning(run, way):
     assert (loaded(outside), loaded(inside), latest(run), loaded(run)) == (1, 2, 5, 5)
 
 
+@pytest.mark.usefixtures("warnings_allowed")
+def test_a_path_that_is_gone_does_not_load_another_folder_of_its_step(run):
+    job(run, 1, 2)
+    job(run, 1)
+    shutil.rmtree(run / "step-1")
+    (run / "step-2").rename(run / "bad")
+    assert names(run) == {"000001-step-1", "bad"}
+    for name in named(1, 2):
+        with pytest.raises(dcp.CheckpointException, match=f"{name}: No such file"):
+            loaded(run / name)
+
+
 def test_deleting_checkpoints_rolls_back(run):
     job(run, 5, 10, 15, keep_last=3)
     for name in named(10, 15):

@@ -3,9 +3,10 @@
 import contextlib
 import os
 
+from ckptd import _native
 from ckptd._api import history
 from ckptd._api.history import Checkpoint
-from ckptd.errors import Error, warn
+from ckptd.errors import Error, NotFoundError, warn
 
 _MOST_SHOWN = 3
 
@@ -46,6 +47,15 @@ def describe(path: str) -> Checkpoint | None:
     with contextlib.suppress(Error):
         return next(iter(history.folders(path)), None)
     return None
+
+
+def is_unnamed(path: str) -> bool:
+    """Whether that checkpoint was saved without a name, and still has its default one."""
+    with contextlib.suppress(NotFoundError):
+        for each in _native.list_run(os.fsencode(path)):
+            default = f"{each['commit']:06}-step-{each['step']}"
+            return each["name"] is None and os.path.basename(path) == default
+    return False
 
 
 def find_original(listed: list[Checkpoint], copy: Checkpoint) -> Checkpoint | None:

@@ -120,6 +120,37 @@ def test_a_choice_between_copies_of_two_runs_names_the_other(run, tmp_path):
         assert train(run, []) == 3
 
 
+@pytest.mark.parametrize("steps", [[11], [11, 12, 13, 14]])
+def test_a_checkpoint_from_a_fork_of_the_run_is_named_and_evicts_nothing(run, tmp_path, steps):
+    train(run, [10])
+    shutil.copytree(run, tmp_path / "fork")
+    train(run, [100, 200])
+    train(tmp_path / "fork", steps)
+    name = f"checkpoint-{steps[-1]}"
+    shutil.copytree(tmp_path / "fork" / name, run / name)
+    before = visible(run)
+    with pytest.warns(ckptd.CheckpointWarning, match="from another copy of this run"):
+        train(run, [300, 400], keep_last=1)
+    assert visible(run) == [*before, "checkpoint-400"]
+
+
+def test_the_resume_after_a_mistaken_relaunch_names_the_earlier_job(run):
+    train(run, [1000])
+    with pytest.warns(ckptd.CheckpointWarning, match="new lineage"):
+        train(run, [5], resume=False)
+    with pytest.warns(ckptd.CheckpointWarning, match=r"'checkpoint-1000' \(step 1000, of an earl"):
+        assert train(run, []) == 5
+    shutil.rmtree(run / "checkpoint-5")
+    assert train(run, []) == 1000
+
+
+def test_a_roll_back_that_uncovers_a_displaced_checkpoint_says_so(run):
+    train(run, [5, 10, 10])
+    shutil.rmtree(run / "checkpoint-10")
+    with pytest.warns(ckptd.CheckpointWarning, match="000002-step-10, which was saved as 'checkp"):
+        assert train(run, []) == 10
+
+
 def test_a_run_with_only_renamed_folders_starts_afresh_with_a_warning(run):
     train(run, [5])
     (run / "checkpoint-5").rename(run / "bad")
@@ -238,7 +269,13 @@ def test_any_link_in_the_run_keeps_its_checkpoint(run, link, target):
     train(run, [5])
     (run / "pins").mkdir()
     (run / link).symlink_to(target.format(run=run))
-    train(run, [10, 15], keep_last=1)
+    (run / "pins/other").symlink_to("../../elsewhere/checkpoint-5")
+    pinned = (run / link).stat().st_ino
+    train(run, [10], name="checkpoint-5", keep_last=1)
+    assert (run / link).stat().st_ino == pinned
+    assert os.readlink(run / "pins/other") == "../../elsewhere/checkpoint-5"
+    (run / "pins/other").unlink()
+    train(run, [15], keep_last=1)
     assert ckptd.steps(run) == [5, 15]
     (run / link).unlink()
     assert [each.step for each in ckptd.prune(run)] == [5]

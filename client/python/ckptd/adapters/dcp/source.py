@@ -125,7 +125,7 @@ def _is_plain_folder(path: str) -> bool:
 
 
 class Source:
-    """The folder that the path names. If there is none, the run's checkpoint of that step."""
+    """The folder that the path names, or else the run's unnamed checkpoint of that step."""
 
     def __init__(
         self,
@@ -161,6 +161,9 @@ class Source:
                         f"{self.place.run} has no '{series}{self.place.step}'; that step was "
                         f"saved {saved}"
                     )
+            if folder is not None and not run_folders.is_unnamed(reader.info()[0]):
+                # That one is another folder, unless a writer is just moving it here.
+                return self._open(folder).restore_begin(options | {"has_step": False})
             stack.pop_all()
         return reader
 
