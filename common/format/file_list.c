@@ -108,12 +108,26 @@ void file_list_free(file_list *list)
     *list = (file_list){0};
 }
 
+static ckptd_code skip_line(void *context, const char *line, size_t length, ckptd_error *error)
+{
+    (void)context;
+    (void)line;
+    (void)length;
+    (void)error;
+    return CKPTD_OK;
+}
+
 ckptd_code listed_file_check(store checkpoint, const listed_file *listed, ckptd_error *error)
 {
     file_record record = listed->record;
     if (listed->kind == FILE_KIND_SIDE) {
         bool is_edited = false;
         return side_edits_check(checkpoint, listed->name, &record, &is_edited, error);
+    }
+    uint32_t rank = 0;
+    if (listed->kind == FILE_KIND_INDEX && name_parse_index(listed->name, &rank)) {
+        /* By lines, so that a huge file is refused at once. */
+        return index_scan(checkpoint, rank, &listed->record, skip_line, NULL, &record, error);
     }
     const file_pass pass = {.buffer = pages_allocate(READ_BYTES),
                             .read_bytes = READ_BYTES,

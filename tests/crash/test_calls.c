@@ -132,6 +132,19 @@ static bool sweep_slowly(const sweep *each)
     return true;
 }
 
+/* No lock shows that a job on another node is dead, so recovery watches it for a while. */
+static bool resume_after_lost_node(void)
+{
+    static history training;
+    PASS(sandbox_reset() && history_record(&training, workload_train));
+    PASS(history_wreck(&training, WRECK_BEFORE_COMMIT));
+    FILE *lock = fopen(SANDBOX_RUN "/.pending/1/live", "r+"); /* its text ends in the mount */
+    EXPECT(lock != NULL && fseek(lock, -2, SEEK_END) == 0 && fputc('x', lock) >= 0 &&
+               fclose(lock) == 0,
+           "the dead job has no lock");
+    return sandbox_run_trainer(workload_resume);
+}
+
 /* Its sweeps reach every wrapper of the crash tests, so it also checks that each has fired. */
 bool test_failing_calls(void)
 {
@@ -145,8 +158,8 @@ bool test_failing_calls(void)
         {{"EDQUOT for good", CALL_SPACE, EFFECT_FAIL, EDQUOT, true, 0}, 7, 3},
     };
     static const sweep windows = {{"EIO once", CALL_SPACE, EFFECT_FAIL, EIO, false, 0}, 5, 0};
-    return run_sweeps(all, COUNT_OF(all)) && sweep_slowly(&all[0]) && sweep_windows(&windows) &&
-           wrapper_check_all_fired();
+    return run_sweeps(all, COUNT_OF(all)) && resume_after_lost_node() && sweep_slowly(&all[0]) &&
+           sweep_windows(&windows) && wrapper_check_all_fired();
 }
 
 bool test_failing_memory(void)

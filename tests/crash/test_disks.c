@@ -96,7 +96,7 @@ static bool fill_disk(void)
         if (save_and_wait(handle, 3, &error) == CKPTD_OK) {
             break;
         }
-        PASS(check_refusal(&error, "needs up to 2.8 KiB"));
+        PASS(check_refusal(&error, "needs up to 3.1 KiB"));
     }
     EXPECT(pages > 0, "a save fitted on a full disk");
     PASS(leave_room(5 << 20));

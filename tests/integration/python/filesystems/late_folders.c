@@ -15,6 +15,7 @@ enum { MISSES = 2 };
 static _Thread_local char hidden[4096];
 static _Thread_local int misses_left;
 
+/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's names are reserved */
 int mkdirat(int folder_fd, const char *name, mode_t mode)
 {
     if (syscall(SYS_mkdirat, folder_fd, name, mode) == 0) {
@@ -38,3 +39,4 @@ int openat(int folder_fd, const char *name, int flags, ...)
     va_end(arguments);
     return (int)syscall(SYS_openat, folder_fd, name, flags, mode);
 }
+/* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
