@@ -125,7 +125,8 @@ def test_a_relaunch_from_step_0_warns_and_prunes_only_its_own(run):
             save_each(ckpt, [0])
         save_each(ckpt, range(1, 5))
     with ckptd.Checkpointer(run, keep_last=3) as ckpt:
-        assert ckpt.restore(blank()) == 4
+        with pytest.warns(ckptd.CheckpointWarning, match="90000, of an earlier lineage"):
+            assert ckpt.restore(blank()) == 4
         save_each(ckpt, [5])
     assert_settles_on(run, [80_000, 90_000, 3, 4, 5])
 

@@ -8,7 +8,6 @@ import shutil
 import signal
 import threading
 import warnings
-from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -148,7 +147,8 @@ def test_a_higher_step_that_an_earlier_job_left_is_not_the_latest(run, stock):
     last = transformers.trainer_utils.get_last_checkpoint(run)
     with pytest.warns(ckptd.CheckpointWarning, match="checkpoint-4 has the highest step"):
         train(run, resume=last, save_strategy="no")
-    with pytest.warns(match="checkpoint-4 .* passed over") if stock else nullcontext():
+    passed_over = "checkpoint-4 .* passed over" if stock else "checkpoint-4.* earlier lineage"
+    with pytest.warns(ckptd.CheckpointWarning, match=passed_over):
         trainer = train(run, resume=True)
     assert_is_stock(trainer)
 

@@ -190,15 +190,15 @@ def test_codecs(run):
 
 def test_new_bytes_leave_out_the_linked_packs(ckpt, run):
     state = {"frozen": torch.randn(2**19), "trained": torch.randn(2**15)}
-    for step in (1, 2, 3):
+    for step in (1, 2, 3, 4):
         state["trained"].add_(1)
         ckpt.save(step, state).wait()
-    first, _, third = ckptd.checkpoints(run)
-    packs = [pack.stat() for pack in Path(third.path).glob("*.pack")]
+    first, *_, last = ckptd.checkpoints(run)
+    packs = [pack.stat() for pack in Path(last.path).glob("*.pack")]
     linked_bytes = sum(pack.st_size for pack in packs if pack.st_nlink > 1)
     assert first.new_bytes == first.stored_bytes
-    assert third.stored_bytes - third.new_bytes == linked_bytes
-    assert 0 < third.new_bytes < 2 * state["trained"].nbytes
+    assert last.stored_bytes - last.new_bytes == linked_bytes
+    assert 0 < last.new_bytes < 2 * state["trained"].nbytes
 
 
 def test_metrics_reach_the_manifest(ckpt, run):

@@ -217,11 +217,11 @@ def test_a_forced_export_that_fails_leaves_the_old_one_whole(ckpt, run, out, fau
     assert_holds(out, model.state_dict())
 
 
-@pytest.mark.parametrize("victim", ["pack", "manifest.json", "config.json"])
+@pytest.mark.parametrize("victim", ["pack", "manifest.json", "progress.json"])
 def test_damage_is_an_error_and_no_older_checkpoint_is_taken(ckpt, run, out, victim):
     for step in (1, 2):
         model = torch.nn.Linear(200, 200)
-        ckpt.save(step, {"model": model}, files={"config.json": "{}"}).wait()
+        ckpt.save(step, {"model": model}, files={"progress.json": "{}"}).wait()
     if victim == "pack":
         damage(run, 2)
     else:
