@@ -296,12 +296,15 @@ def a_runtime_that_does_not_work_gives_way_to_the_next(run):
 
 
 @scenario
-def a_restore_to_a_device_has_the_slots_pinned(run):
+def slots_are_pinned_by_prepare_and_not_by_a_restore(run):
     device = use_last_device()
     with ckptd.Checkpointer(run) as ckpt:
         ckpt.save(1, [values(1)])
     with ckptd.Checkpointer(run) as ckpt:
-        ckpt.restore([values(2).cuda()])
+        state = [values(2).cuda()]
+        ckpt.restore(state)
+        assert ckpt.stats.slots == 0
+        ckpt.prepare(state)
         wait_until(lambda: ckpt.stats.pinned == 2)
     assert machine.contexts() == {device}
 
