@@ -184,6 +184,10 @@ typedef struct ckptd_tensor {
      * Reading: any order may be asked for. CUDA tensors that have one pass through host memory of
      * 32 MiB, or of a quarter of the largest of them if that is more. */
     const uint32_t *axis_order;
+    /* Only with alias_of, in a CKPTD_TORCH_ZIP: this is a view of that tensor's memory, with its
+     * dtype and a shape of its own. It has 1 + ndim numbers, which count elements: where the view
+     * starts, and then its strides. */
+    const uint64_t *view;
 } ckptd_tensor;
 
 /* A number kept in the manifest, such as the loss. This struct never grows. */
@@ -468,6 +472,68 @@ CKPTD_API void ckptd_get_stats(ckptd *handle, ckptd_stats *stats);
  * that a stuck device has queued may still run; nothing of them is committed. NULL is fine. */
 CKPTD_API ckptd_code ckptd_close(ckptd *handle, ckptd_error *error);
 
+/* ---- Stock files ----------------------------------------------------------------------------- */
+
+/* The daemon can also write the files of other tools, which then need no ckptd to be read. Such a
+ * file is either a lone file, which carries its own hashes, or a part of a captured checkpoint. */
+
+typedef enum ckptd_format {
+    CKPTD_NO_FORMAT = 0,
+    CKPTD_SAFETENSORS = 1, /* an alias is known only to ckptd's readers */
+    /* What torch.save writes. An opaque entry called "%zip/NAME" is the member NAME, and the first
+     * entry is "%zip/data.pkl". Each other tensor that is no alias is the next storage. */
+    CKPTD_TORCH_ZIP = 2
+} ckptd_format;
+
+#define CKPTD_MAX_PATH_BYTES 255 /* of a file's path in a captured checkpoint */
+
+typedef struct ckptd_stock_file {
+    size_t struct_size;
+    /* A lone file's folder must exist. What has the path is replaced in one step, even if it is a
+     * symbolic link. In a capture, the path is relative to the capture's folder. */
+    const char *path;
+    const char *second_path; /* a lone file is also copied there before it counts as durable */
+    /* In a capture: the key path below which readers find its tensors. Default: the path without
+     * its extension, and without a shard's "-00001-of-00002". */
+    const char *key;
+    const char *const *metadata; /* of safetensors: a key, its value, the next key, and so on */
+    size_t metadata_count;       /* of pairs */
+    int64_t step;      /* of a lone file. Only one above 0 can be the latest of its folder */
+    uint64_t began_ns; /* as in ckptd_save_options */
+    uint64_t format;   /* a ckptd_format */
+} ckptd_stock_file;
+
+#define CKPTD_STOCK_FILE_INIT CKPTD_SIZED_(ckptd_stock_file)
+
+/* Opens a handle for lone files. It has no run and takes no lock, so it cannot save, remove or
+ * restore checkpoints. Monitors list it under `title`, such as the folder of its files. */
+CKPTD_API ckptd_code ckptd_open_files(const char *title, const ckptd_options *options,
+                                      ckptd **handle, ckptd_error *error);
+
+/* Like ckptd_save, for one file of whole tensors, of which none is deferred. Files appear whole,
+ * in the order of the calls. Several share a slot while it has room. A run's handle takes files
+ * only during a capture, and a failure of one then fails that capture. */
+CKPTD_API ckptd_code ckptd_save_file(ckptd *handle, const ckptd_stock_file *target,
+                                     const ckptd_tensor *tensors, size_t count,
+                                     ckptd_ticket *ticket, ckptd_error *error);
+
+/* Begins a checkpoint that is made of files, and gives the absolute path of a hidden folder for
+ * them. It is the same on all ranks, and the text lasts until the next capture. Write into it as
+ * you like, or with ckptd_save_file. Such a file holds zeros until its ticket is durable, so wait
+ * for that before you read, rename or remove it. */
+CKPTD_API ckptd_code ckptd_capture_begin(ckptd *handle, int64_t step, const char **path,
+                                         ckptd_error *error);
+
+/* Has all that is in the folder synced, hashed and committed, once every rank has got here. It
+ * ends the capture whatever the result, and is otherwise like ckptd_save. An empty folder fails the
+ * save. Side files, memory_only and joins_folder are refused. */
+CKPTD_API ckptd_code ckptd_capture_end(ckptd *handle, const ckptd_save_options *options,
+                                       ckptd_ticket *ticket, ckptd_error *error);
+
+/* Ends the capture, and has its folder deleted. The other ranks' saves fail with `reason`. This
+ * rank's failure counts as reported. */
+CKPTD_API void ckptd_capture_abandon(ckptd *handle, const char *reason);
+
 /* ---- Listing --------------------------------------------------------------------------------- */
 
 /* What a checkpoint is to the run in whose directory it lies. Only members are ever pruned. */
@@ -477,6 +543,8 @@ typedef enum ckptd_membership {
     CKPTD_COPIED = 2, /* another run's under such a name, or a folder with the name of its label */
     CKPTD_RENAMED = 3
 } ckptd_membership;
+
+typedef enum ckptd_kind { CKPTD_PACKS = 0, CKPTD_CAPTURED = 1, CKPTD_LONE_FILE = 2 } ckptd_kind;
 
 /* One checkpoint. The library owns it, and later releases may add fields at the end. */
 typedef struct ckptd_info {
@@ -513,13 +581,15 @@ typedef struct ckptd_info {
     /* In the listing of a run, a restore takes this one, unless it finds damage past the manifest.
      */
     uint64_t is_latest;
+    ckptd_kind kind;
 } ckptd_info;
 
 typedef struct ckptd_listing ckptd_listing;
 
 /* Lists the checkpoints of the run at `path` in commit order, oldest first. A checkpoint's own
- * folder lists as that one checkpoint. It needs no daemon and changes nothing. A path that does
- * not exist is CKPTD_ERR_NOT_FOUND. */
+ * folder or a lone file lists as that one checkpoint, and a folder that is no run as its lone
+ * files. It needs no daemon and changes nothing. A path that does not exist is CKPTD_ERR_NOT_FOUND.
+ */
 CKPTD_API ckptd_code ckptd_list(const char *path, ckptd_listing **listing, ckptd_error *error);
 CKPTD_API size_t ckptd_listing_count(const ckptd_listing *listing);
 CKPTD_API const ckptd_info *ckptd_listing_get(const ckptd_listing *listing, size_t index);
@@ -671,7 +741,7 @@ CKPTD_API ckptd_code ckptd_restore(ckptd *handle, const ckptd_tensor *tensors, s
  */
 typedef struct ckptd_reader ckptd_reader;
 
-/* Opens one checkpoint of the run at `path`, or the checkpoint whose folder or label `path` is.
+/* Opens one of the checkpoints that ckptd_list shows for `path`, or the one that a label leads to.
  * It first waits for saves to that run that this process has under way. Damage that a reader finds
  * in a run is recorded there, if it can write; it writes nothing else. */
 CKPTD_API ckptd_code ckptd_reader_open(const char *path, const ckptd_read_options *options,
@@ -703,6 +773,12 @@ typedef struct ckptd_entry {
     uint64_t stored_bytes;
     uint64_t has_nan;
     ckptd_sharing sharing;
+    /* Of the stock file that holds it, if one does. Its name in that file follows the key and a
+     * "/", unless the key is empty. A view counts as a tensor with no stored bytes. */
+    ckptd_format file_format;
+    const char *file_path;
+    const char *file_key;
+    const char *view_of; /* NULL unless it is a view */
 } ckptd_entry;
 
 /* These results last until the reader is closed or falls back. Entries are in the order saved;

@@ -4,7 +4,8 @@
 
 static bool repeats_sequence(request_op op)
 {
-    return op == REQUEST_SAVE || op == REQUEST_AWAIT || op == REQUEST_REMOVE;
+    return op == REQUEST_SAVE || op == REQUEST_FILE || op == REQUEST_COMMIT ||
+           op == REQUEST_AWAIT || op == REQUEST_REMOVE;
 }
 
 static void encode_identity(const daemon_identity *daemon, json_out *out)

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/format/side_file.h"
+#include "common/format/stock_file.h"
 #include "common/util/pages.h"
 
 /* No machine has this much, and sums of it cannot overflow. */
@@ -15,7 +16,7 @@ static const char *const op_names[REQUEST_OP_COUNT] = {
     [REQUEST_AWAIT] = "await",   [REQUEST_FILL] = "fill",       [REQUEST_FLUSH] = "flush",
     [REQUEST_REMOVE] = "remove", [REQUEST_REPORT] = "report",   [REQUEST_CLOSE] = "close",
     [REQUEST_STATUS] = "status", [REQUEST_METRICS] = "metrics", [REQUEST_WATCH] = "watch",
-    [REQUEST_DRAIN] = "drain",
+    [REQUEST_DRAIN] = "drain",   [REQUEST_FILE] = "file",       [REQUEST_COMMIT] = "commit",
 };
 
 const char *request_op_name(request_op op)
@@ -36,7 +37,8 @@ request_op request_op_from_name(const char *name)
 
 size_t request_fd_count(request_op op)
 {
-    static const size_t counts[REQUEST_OP_COUNT] = {[REQUEST_OPEN] = 2, [REQUEST_SAVE] = 1};
+    static const size_t counts[REQUEST_OP_COUNT] = {
+        [REQUEST_OPEN] = 2, [REQUEST_SAVE] = 1, [REQUEST_FILE] = 3};
     return counts[op];
 }
 
@@ -58,6 +60,9 @@ static void encode_open(const open_request *asked, json_out *out)
     json_add_flag(out, out->root, "takes_slot", asked->takes_slot);
     if (asked->makes_epoch) {
         json_add_flag(out, out->root, "makes_epoch", true);
+    }
+    if (asked->only_files) {
+        json_add_flag(out, out->root, "only_files", true);
     }
     if (asked->has_limits) {
         rlimit_write(&asked->limits, out, json_add_object(out, out->root, "limits"));
@@ -82,6 +87,7 @@ static ckptd_code decode_open(json_in *in, const cJSON *json, open_request *aske
     asked->directory = text_or(in, json, "directory", "");
     asked->takes_slot = json_flag(in, json, "takes_slot");
     asked->makes_epoch = json_flag(in, json, "makes_epoch");
+    asked->only_files = json_flag(in, json, "only_files");
     asked->epoch = json_count(in, json, "epoch");
     if (!token_parse(json_text(in, json, "writer"), &asked->writer)) {
         json_reject(in, "writer", "16 hexadecimal digits");
@@ -217,6 +223,88 @@ static ckptd_code decode_save(json_in *in, const cJSON *json, arena *memory, sav
     }
     asked->timeout_ms = json_count_or(in, json, "timeout_ms", MESSAGE_USUAL_TIMEOUT_MS);
     return in->code;
+}
+
+static void add_if_given(json_out *out, const char *key, const char *text)
+{
+    if (text != NULL) {
+        json_add_text(out, out->root, key, text);
+    }
+}
+
+/* *text stays NULL if the field is absent. */
+static ckptd_code keep_text(json_in *in, const cJSON *json, const char *key, arena *memory,
+                            const char **text)
+{
+    if (json_find(json, key) != NULL &&
+        (*text = arena_strdup(memory, json_text(in, json, key))) == NULL) {
+        return error_no_memory(in->error);
+    }
+    return in->code;
+}
+
+static void encode_file(const save_request *asked, json_out *out)
+{
+    const file_request *target = &asked->file;
+    encode_save(asked, out);
+    json_add_text(out, out->root, "format", stock_file_format_name(target->format));
+    json_add_text(out, out->root, "path", target->path);
+    add_if_given(out, "shown", target->shown);
+    add_if_given(out, "second_name", target->second_name);
+    add_if_given(out, "key", target->key);
+    json_add_count(out, out->root, "number", target->number);
+    json_add_count(out, out->root, "mode", target->mode);
+}
+
+static bool is_name(const char *name)
+{
+    return name != NULL && store_key_is_path(name) && strchr(name, '/') == NULL;
+}
+
+static ckptd_code decode_file(json_in *in, const cJSON *json, arena *memory, save_request *asked)
+{
+    file_request *target = &asked->file;
+    TRY(decode_save(in, json, memory, asked));
+    target->format = stock_file_read_format(in, json);
+    target->number = json_count_or(in, json, "number", 0);
+    target->mode = json_count_or(in, json, "mode", 0600) & 0666;
+    TRY(keep_text(in, json, "path", memory, &target->path));
+    TRY(keep_text(in, json, "shown", memory, &target->shown));
+    TRY(keep_text(in, json, "second_name", memory, &target->second_name));
+    TRY(keep_text(in, json, "key", memory, &target->key));
+    if (target->format == CKPTD_NO_FORMAT || target->path == NULL || asked->memory_only ||
+        asked->file_count > 1) {
+        json_reject(in, "format", "given with a path, at most one side file and no memory_only");
+        return in->code;
+    }
+    if (asked->meta.is_capture) {
+        TRY(stock_file_check_path(target->path, in->error));
+        return target->key != NULL ? stock_file_check_key(target->key, in->error) : CKPTD_OK;
+    }
+    if (!is_name(target->path) || target->shown == NULL ||
+        (target->second_name != NULL && !is_name(target->second_name))) {
+        json_reject(in, "path", "a plain name, as \"second_name\" is, and come with \"shown\"");
+    }
+    return in->code;
+}
+
+static void encode_commit(const save_request *asked, json_out *out)
+{
+    meta_write(&asked->meta, out, out->root);
+    json_add_count(out, out->root, "timeout_ms", asked->timeout_ms);
+    json_add_count(out, out->root, "file_count", asked->commit.file_count);
+    add_if_given(out, "give_up", asked->commit.give_up);
+}
+
+static ckptd_code decode_commit(json_in *in, const cJSON *json, arena *memory, save_request *asked)
+{
+    TRY(decode_meta(in, json, memory, &asked->meta));
+    asked->timeout_ms = json_count_or(in, json, "timeout_ms", MESSAGE_USUAL_TIMEOUT_MS);
+    asked->commit.file_count = json_count(in, json, "file_count");
+    if (!asked->meta.is_capture) {
+        json_reject(in, "save", "a capture");
+    }
+    return keep_text(in, json, "give_up", memory, &asked->commit.give_up);
 }
 
 static void encode_await(const await_request *asked, json_out *out)
@@ -365,6 +453,12 @@ void request_encode(const request_message *message, buffer *line)
     case REQUEST_SAVE:
         encode_save(&message->save, &out);
         break;
+    case REQUEST_FILE:
+        encode_file(&message->save, &out);
+        break;
+    case REQUEST_COMMIT:
+        encode_commit(&message->save, &out);
+        break;
     case REQUEST_AWAIT:
         encode_await(&message->await, &out);
         break;
@@ -422,7 +516,15 @@ ckptd_code request_decode(const cJSON *json, request_op op, arena *memory, reque
     case REQUEST_RESERVE:
         return decode_reserve(&in, json, &message->reserve);
     case REQUEST_SAVE:
-        return decode_save(&in, json, memory, &message->save);
+        TRY(decode_save(&in, json, memory, &message->save));
+        if (message->save.meta.is_capture) {
+            json_reject(&in, "save", "no capture");
+        }
+        return in.code;
+    case REQUEST_FILE:
+        return decode_file(&in, json, memory, &message->save);
+    case REQUEST_COMMIT:
+        return decode_commit(&in, json, memory, &message->save);
     case REQUEST_AWAIT:
         return decode_await(&in, json, memory, &message->await);
     case REQUEST_FILL:

@@ -15,6 +15,8 @@ typedef enum request_op {
     REQUEST_OPEN,
     REQUEST_RESERVE,
     REQUEST_SAVE,
+    REQUEST_FILE,
+    REQUEST_COMMIT,
     REQUEST_AWAIT,
     REQUEST_FILL,
     REQUEST_FLUSH,
@@ -39,6 +41,7 @@ typedef struct open_request {
     uint32_t ranks;
     uint64_t steps_below;
     bool makes_epoch; /* it is postponed, and the second descriptor only holds the lock's place */
+    bool only_files;  /* there is no run, and both descriptors only hold their places */
     bool takes_slot;
     bool has_limits;
     rlimit_set limits;
@@ -52,7 +55,23 @@ typedef struct reserve_request {
     uint64_t room_bytes;     /* what the client's cgroup has left; COUNT_LIMIT if it did not say */
 } reserve_request;
 
-/* With the slot's descriptor. */
+typedef struct file_request {
+    ckptd_format format;
+    const char *path;        /* from its folder: a name, or in a capture a path */
+    const char *shown;       /* a lone file's whole path, for messages */
+    const char *second_name; /* in the second folder, or NULL */
+    const char *key;         /* in a capture; NULL for the default */
+    uint64_t number;         /* among this rank's files of the capture, from 0 */
+    uint64_t mode;           /* of a lone file that is new */
+} file_request;
+
+typedef struct commit_request {
+    uint64_t file_count; /* that this rank has staged */
+    const char *give_up; /* the reason, or NULL */
+} commit_request;
+
+/* A save comes with the slot's descriptor, a file also with its folder's and its second folder's,
+ * and a commit with none. A file's metadata is its only side file. */
 typedef struct save_request {
     save_meta meta;
     ckptd_codec codec;
@@ -66,6 +85,8 @@ typedef struct save_request {
     const ckptd_file *files; /* names and sizes: their bytes follow the table in the slot */
     size_t file_count;
     uint64_t timeout_ms; /* for the other ranks */
+    file_request file;
+    commit_request commit;
 } save_request;
 
 typedef struct await_request {
@@ -123,7 +144,7 @@ typedef struct request_message {
     union {
         open_request open;
         reserve_request reserve;
-        save_request save;
+        save_request save; /* also of a file and a commit */
         await_request await;
         fill_request fill;
         remove_request remove;
@@ -151,6 +172,8 @@ const char *request_op_name(request_op op);
 
 /* REQUEST_NONE if there is no such op. */
 request_op request_op_from_name(const char *name);
+
+#define REQUEST_MAX_FDS 3
 
 /* How many descriptors come with it. */
 size_t request_fd_count(request_op op);

@@ -27,7 +27,8 @@ static slot_table_record record_of(const ckptd_tensor *tensor, uint64_t offset)
         .part = (uint8_t)tensor->part,
         .replica_group = tensor->replica_group,
         .role = (uint8_t)((unsigned)(tensor_is_replica(tensor) + tensor_is_copy(tensor)) |
-                          (tensor->axis_order != NULL ? SLOT_TABLE_HAS_ORDER : 0)),
+                          (tensor->axis_order != NULL ? SLOT_TABLE_HAS_ORDER : 0) |
+                          (tensor_is_view(tensor) ? SLOT_TABLE_HAS_VIEW : 0)),
     };
 }
 
@@ -36,11 +37,17 @@ static size_t order_bytes(const slot_table_record *record)
     return (record->role & SLOT_TABLE_HAS_ORDER) != 0 ? record->ndim * sizeof(uint32_t) : 0;
 }
 
+static size_t view_numbers(const slot_table_record *record)
+{
+    return (record->role & SLOT_TABLE_HAS_VIEW) != 0 ? 1U + record->ndim : 0;
+}
+
 /* The size of a record with all that follows it. */
 static size_t entry_size(const slot_table_record *record)
 {
     const ckptd_tensor kind = {.ndim = record->ndim, .part = (ckptd_part)record->part};
-    const size_t numbers = record->ndim + 2 * (size_t)tensor_part_dims(&kind);
+    const size_t numbers =
+        record->ndim + 2 * (size_t)tensor_part_dims(&kind) + view_numbers(record);
     const size_t text = record->name_bytes + 1U + record->alias_bytes + (record->alias_bytes > 0);
     return sizeof *record + numbers * WORD + size_round_up(order_bytes(record) + text, WORD);
 }
@@ -72,6 +79,7 @@ void slot_table_write(const table *layout, void *target)
         at = put(at, tensor->shape, tensor->ndim * WORD);
         at = put(at, tensor->part_offset, tensor_part_dims(tensor) * WORD);
         at = put(at, tensor->part_extent, tensor_part_dims(tensor) * WORD);
+        at = put(at, tensor->view, view_numbers(&record) * WORD);
         at = put(at, tensor->axis_order, order_bytes(&record));
         at = put(at, tensor->name, record.name_bytes + 1U);
         at = put(at, tensor->alias_of, record.alias_bytes);
@@ -88,7 +96,7 @@ static bool is_string(const char *text, size_t length)
 /* `record` and all that follows it lie within the table. */
 static bool read_entry(const slot_table_record *record, ckptd_tensor *tensor)
 {
-    const unsigned role = record->role & ~SLOT_TABLE_HAS_ORDER;
+    const unsigned role = record->role & ~(SLOT_TABLE_HAS_ORDER | SLOT_TABLE_HAS_VIEW);
     *tensor = (ckptd_tensor){
         .dtype = (ckptd_dtype)record->dtype,
         .ndim = record->ndim,
@@ -101,7 +109,9 @@ static bool read_entry(const slot_table_record *record, ckptd_tensor *tensor)
     };
     tensor->part_offset = tensor->shape + tensor->ndim;
     tensor->part_extent = tensor->part_offset + tensor_part_dims(tensor);
-    const void *rest = tensor->part_extent + tensor_part_dims(tensor);
+    const uint64_t *view = tensor->part_extent + tensor_part_dims(tensor);
+    tensor->view = view_numbers(record) > 0 ? view : NULL;
+    const void *rest = view + view_numbers(record);
     tensor->axis_order = (record->role & SLOT_TABLE_HAS_ORDER) != 0 ? rest : NULL;
     tensor->name = (const char *)rest + order_bytes(record);
     if (record->alias_bytes > 0) {

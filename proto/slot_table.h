@@ -8,7 +8,7 @@
 #define SLOT_TABLE_MAX_BYTES (64 * MIB)
 
 /* In the machine's byte order, a table is a slot_table_header and then, per tensor: a
- * slot_table_record; the shape, part_offset and part_extent as 64-bit numbers; with
+ * slot_table_record; the shape, part_offset, part_extent and view as 64-bit numbers; with
  * SLOT_TABLE_HAS_ORDER, axis_order as 32-bit numbers; the name and a NUL; for an alias, its
  * target's name and a NUL; and zeros up to a multiple of 8 bytes. */
 #define SLOT_TABLE_MAGIC 0x31544b43U /* "CKT1" */
@@ -27,7 +27,7 @@ typedef struct slot_table_record {
     uint8_t dtype;
     uint8_t ndim;
     uint8_t part;
-    uint8_t role; /* a slot_table_role, perhaps with SLOT_TABLE_HAS_ORDER */
+    uint8_t role; /* a slot_table_role, perhaps with the flags below */
 } slot_table_record;
 
 typedef enum slot_table_role {
@@ -37,6 +37,7 @@ typedef enum slot_table_role {
 } slot_table_role;
 
 #define SLOT_TABLE_HAS_ORDER 0x80U
+#define SLOT_TABLE_HAS_VIEW 0x40U
 
 /* Its bytes in the slot: none for a replica that another rank writes. */
 uint64_t slot_table_data_bytes(const ckptd_tensor *tensor);

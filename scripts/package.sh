@@ -44,7 +44,7 @@ package_wheel() (
     work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT
     export PATH=$package_venv/bin:$PATH TMPDIR=$work
-    packaging/notices "$work/notices" libuv liblz4 libzstd libxxhash libcjson
+    packaging/notices "$work/notices" libuv liblz4 libzstd libdeflate libxxhash libcjson
     with_ccache "$work" quietly pyproject-build --no-isolation --outdir "$work/plain" \
         -Ccmake.define.CKPTD_NOTICES="$work/notices"
     quietly auditwheel repair --only-plat --wheel-dir "$work/repaired" "$work"/plain/*.whl

@@ -64,6 +64,7 @@ need_build_tools() {
     want_library libuv1-dev libuv
     want_library liblz4-dev liblz4
     want_library libzstd-dev libzstd
+    want_library libdeflate-dev libdeflate
     want_library libxxhash-dev libxxhash
     want_library libcjson-dev libcjson
     install_missing

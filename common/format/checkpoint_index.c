@@ -33,6 +33,7 @@ typedef struct loader {
     size_t first_pack;
     size_t first_chunk;
     size_t tensor_count;
+    size_t first_of_file; /* the first of the viewer's tensors that no pack's line follows yet */
 } loader;
 
 static ckptd_code read_chunks(loader *self, json_in *in, const cJSON *object, uint64_t size_bytes)
@@ -79,6 +80,10 @@ static bool keep_tensor(loader *self, ckptd_tensor *tensor, size_t shared)
     tensor->part_extent = keep_numbers(memory, tensor->part_extent, tensor_part_dims(tensor));
     if (tensor->alias_of != NULL &&
         (tensor->alias_of = arena_strdup(memory, tensor->alias_of)) == NULL) {
+        return false;
+    }
+    if (tensor->view != NULL &&
+        (tensor->view = keep_numbers(memory, tensor->view, 1 + tensor->ndim)) == NULL) {
         return false;
     }
     return tensor->name != NULL && tensor->shape != NULL && tensor->part_extent != NULL;
@@ -147,7 +152,7 @@ static ckptd_code read_tensor(void *context, json_in *in, const cJSON *object, i
     if (!keep_tensor(self, tensor, shared)) {
         return error_no_memory(in->error);
     }
-    stored_tensor seen = {entry_of(tensor), 0};
+    stored_tensor seen = {entry_of(tensor), 0, tensor->view};
     if (tensor->alias_of == NULL && !tensor_is_copy(tensor)) {
         size_t *chain = &seen.last_part;
         if (shared != COVERAGE_NONE) {
@@ -174,13 +179,23 @@ static ckptd_code read_tensor(void *context, json_in *in, const cJSON *object, i
     return CKPTD_OK;
 }
 
-static ckptd_code read_pack(void *context, uint32_t number, file_record record, ckptd_error *error)
+static ckptd_code read_pack(void *context, const pack_line *line, ckptd_error *error)
 {
-    const loader *self = context;
-    const stored_pack next = {self->rank, number, record};
-    if (!array_push(&self->loaded->packs, next)) {
+    loader *self = context;
+    checkpoint_index *loaded = self->loaded;
+    const stored_pack next = {arena_strdup(&loaded->memory, pack_line_name(line, self->rank).text),
+                              line->record, line->path != NULL};
+    const char *key = arena_strdup(&loaded->memory, line->key);
+    if (next.name == NULL || key == NULL || !array_push(&loaded->packs, next)) {
         return error_no_memory(error);
     }
+    for (size_t i = self->first_of_file; next.is_raw && i < loaded->tensors.count; i++) {
+        ckptd_entry *entry = &loaded->tensors.items[i].entry;
+        entry->file_format = line->format;
+        entry->file_path = next.name;
+        entry->file_key = key;
+    }
+    self->first_of_file = loaded->tensors.count;
     return CKPTD_OK;
 }
 
@@ -312,6 +327,20 @@ static ckptd_code gather_parts(loader *self, ckptd_error *error)
     return index_names(loaded, error);
 }
 
+static ckptd_code resolve_view(stored_tensor *view, const ckptd_entry *target, ckptd_error *error)
+{
+    ckptd_entry *entry = &view->entry;
+    if (entry->dtype != target->dtype ||
+        !tensor_view_fits(view->view, entry->shape, entry->ndim,
+                          tensor_elements(target->shape, target->ndim))) {
+        return error_set(error, CKPTD_ERR_DAMAGED, "the view '%s' does not lie in its tensor",
+                         entry->name);
+    }
+    entry->alias_of = NULL;
+    entry->view_of = target->name;
+    return CKPTD_OK;
+}
+
 static ckptd_code resolve_aliases(checkpoint_index *loaded, ckptd_error *error)
 {
     for (size_t i = 0; i < loaded->tensors.count; i++) {
@@ -321,9 +350,14 @@ static ckptd_code resolve_aliases(checkpoint_index *loaded, ckptd_error *error)
         }
         const char *name = alias->entry.name;
         const stored_tensor *target = checkpoint_index_find(loaded, alias->entry.alias_of);
-        if (target == NULL || target->entry.alias_of != NULL) {
+        if (target == NULL || target->entry.alias_of != NULL || target->view != NULL) {
             return error_set(error, CKPTD_ERR_DAMAGED, "the alias '%s' names no stored tensor",
                              name);
+        }
+        if (alias->view != NULL) {
+            loaded->has_views = true;
+            TRY(resolve_view(alias, &target->entry, error));
+            continue;
         }
         *alias = *target;
         alias->entry.alias_of = target->entry.name;
@@ -398,7 +432,7 @@ ckptd_code checkpoint_index_load(store checkpoint, const file_record *indexes, u
     return code;
 }
 
-/* The first tensor with a chunk in `pack`, to name when the whole pack is wrong. */
+/* The first tensor with a chunk in `pack`, to name when the whole pack is wrong; or NULL. */
 static const char *first_tensor_in(const checkpoint_index *loaded, size_t pack)
 {
     for (size_t i = 0; i < loaded->parts.count; i++) {
@@ -409,7 +443,7 @@ static const char *first_tensor_in(const checkpoint_index *loaded, size_t pack)
             }
         }
     }
-    return "";
+    return NULL;
 }
 
 ckptd_code checkpoint_index_open_pack(store checkpoint, const checkpoint_index *loaded, size_t pack,
@@ -417,11 +451,15 @@ ckptd_code checkpoint_index_open_pack(store checkpoint, const checkpoint_index *
 {
     assert(pack < loaded->packs.count);
     const stored_pack *listed = &loaded->packs.items[pack];
-    if (required_file_open(checkpoint, name_pack(listed->rank, listed->number).text,
-                           listed->record.size_bytes, opened, error) != CKPTD_OK) {
-        return error_suffix(error, " (it starts with tensor '%s')", first_tensor_in(loaded, pack));
+    if (required_file_open(checkpoint, listed->name, listed->record.size_bytes, opened, error) ==
+        CKPTD_OK) {
+        return CKPTD_OK;
     }
-    return CKPTD_OK;
+    const char *first = listed->is_raw ? NULL : first_tensor_in(loaded, pack);
+    if (first != NULL) {
+        error_format_suffix(error, " (it starts with tensor '%s')", first);
+    }
+    return error_code(error);
 }
 
 ckptd_code checkpoint_index_check_packs(store checkpoint, const checkpoint_index *loaded,

@@ -21,13 +21,14 @@ typedef struct stored_part {
 
 typedef struct stored_tensor {
     ckptd_entry entry;
-    size_t last_part; /* its position plus one, or 0; an alias has its target's */
+    size_t last_part;     /* its position plus one, or 0; an alias has its target's */
+    const uint64_t *view; /* as in ckptd_tensor. A view has no part */
 } stored_tensor;
 
 typedef struct stored_pack {
-    uint32_t rank;
-    uint32_t number;
+    const char *name;
     file_record record;
+    bool is_raw; /* it has a path of its own, and its chunks are not encoded */
 } stored_pack;
 
 typedef struct stored_file {
@@ -43,6 +44,7 @@ typedef struct checkpoint_index {
     ARRAY(chunk_place) chunks;
     ARRAY(stored_pack) packs;
     ARRAY(stored_file) files;
+    bool has_views;
     name_map names;
     arena memory;
 } checkpoint_index;

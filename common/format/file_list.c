@@ -36,14 +36,17 @@ static ckptd_code add_line(void *context, const char *line, size_t length, ckptd
     cJSON *object = NULL;
     TRY(json_parse(line, length, CKPTD_ERR_DAMAGED, &object, error));
     json_in in = {CKPTD_ERR_DAMAGED, error, CKPTD_OK};
-    const bool is_pack = json_find(object, "pack") != NULL;
-    if (is_pack || json_find(object, "file") != NULL) {
-        const short_name pack =
-            name_pack(self->rank, (uint32_t)json_count_or(&in, object, "pack", 0));
-        const char *name = is_pack ? pack.text : side_file_read_name(&in, object);
+    if (json_find(object, "pack") != NULL) {
+        const pack_line pack = pack_line_read(&in, object);
+        if (in.code == CKPTD_OK) {
+            in.code = add(self, pack_line_name(&pack, self->rank).text, pack.record,
+                          pack.path == NULL ? FILE_KIND_PACK : FILE_KIND_STOCK, error);
+        }
+    } else if (json_find(object, "file") != NULL) {
+        const char *name = side_file_read_name(&in, object);
         const file_record record = checksum_read_record(&in, object);
         if (in.code == CKPTD_OK) {
-            in.code = add(self, name, record, is_pack ? FILE_KIND_PACK : FILE_KIND_SIDE, error);
+            in.code = add(self, name, record, FILE_KIND_SIDE, error);
         }
     }
     cJSON_Delete(object);
@@ -131,7 +134,7 @@ ckptd_code listed_file_check(store checkpoint, const listed_file *listed, ckptd_
     }
     const file_pass pass = {.buffer = pages_allocate(READ_BYTES),
                             .read_bytes = READ_BYTES,
-                            .bypasses_cache = listed->kind == FILE_KIND_PACK};
+                            .bypasses_cache = listed->kind != FILE_KIND_INDEX};
     if (pass.buffer == NULL) {
         return error_no_memory(error);
     }

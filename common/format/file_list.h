@@ -5,7 +5,12 @@
 
 #include "common/format/manifest.h"
 
-typedef enum file_kind { FILE_KIND_INDEX, FILE_KIND_PACK, FILE_KIND_SIDE } file_kind;
+typedef enum file_kind {
+    FILE_KIND_INDEX,
+    FILE_KIND_PACK,
+    FILE_KIND_STOCK, /* or any other large file of a capture */
+    FILE_KIND_SIDE
+} file_kind;
 
 typedef struct listed_file {
     const char *name;

@@ -4,8 +4,8 @@
 #ifndef CKPTD_FORMAT_INDEX_H
 #define CKPTD_FORMAT_INDEX_H
 
-#include "common/format/checksum.h"
 #include "common/format/meta.h"
+#include "common/format/stock_file.h"
 #include "common/fs/file.h"
 #include "common/store/store.h"
 #include "common/util/size.h"
@@ -53,7 +53,8 @@ typedef struct index_writer {
     index_totals totals;
 } index_writer;
 
-/* Whatever the result, index_writer_free must follow. */
+/* Whatever the result, index_writer_free must follow. With no folder, all of the index stays in
+ * `text`. */
 ckptd_code index_begin(index_writer *writer, const folder *save, uint32_t rank,
                        const save_meta *meta, const char *codec, ckptd_error *error);
 /* One index_add_chunk for each of the tensor's chunks must come before the next tensor. */
@@ -65,6 +66,8 @@ void index_count_further_shards(index_writer *writer, uint64_t count);
 void index_add_file(index_writer *writer, const char *name, const file_record *record);
 /* Packs are numbered from 0, and added in that order. Not while a tensor has chunks to come. */
 void index_add_pack(index_writer *writer, uint32_t pack, const file_record *record, bool is_linked);
+/* The same for a file with a path. It holds the tensors that were added since the last pack. */
+void index_add_stock_file(index_writer *writer, const pack_line *line);
 /* Writes the lines so far if they have grown large. */
 ckptd_code index_flush(index_writer *writer, ckptd_error *error);
 /* Publishes the index, which declares the rank's part complete. Its packs must be finished. */

@@ -37,6 +37,15 @@ static void read_part(json_in *in, const cJSON *object, index_entry *line)
     }
 }
 
+static void read_view(json_in *in, const cJSON *object, index_entry *line)
+{
+    line->tensor.view = line->view;
+    line->view[0] = json_count(in, object, "start");
+    if (read_numbers(in, object, "strides", line->view + 1) != line->tensor.ndim) {
+        json_reject(in, "strides", "one for each dimension");
+    }
+}
+
 static const char *read_name(json_in *in, const cJSON *object, const char *key)
 {
     const char *text = json_text(in, object, key);
@@ -55,11 +64,15 @@ static ckptd_code read_tensor(json_in *in, const cJSON *object, index_entry *lin
                              .part_extent = line->extent};
     if (json_find(object, "alias_of") != NULL) {
         tensor->alias_of = read_name(in, object, "alias_of");
-        return in->code;
+        if (json_find(object, "strides") == NULL) {
+            return in->code;
+        }
     }
     const char *dtype = json_text(in, object, "dtype");
     tensor->ndim = read_numbers(in, object, "shape", line->shape);
-    if (json_find(object, "part") != NULL) {
+    if (tensor->alias_of != NULL) {
+        read_view(in, object, line);
+    } else if (json_find(object, "part") != NULL) {
         read_part(in, object, line);
     }
     if (json_find(object, "group") != NULL) {
@@ -96,12 +109,12 @@ static ckptd_code handle_line(line_reader *self, json_in *in, const cJSON *objec
         return handlers->on_tensor(self->context, in, object, &line);
     }
     if (handlers->on_pack != NULL && json_find(object, "pack") != NULL) {
-        if (json_count(in, object, "pack") != self->pack_count) {
+        if (json_count(in, object, "pack") != self->pack_count++) {
             json_reject(in, "pack", "the next number");
         }
-        const file_record record = checksum_read_record(in, object);
+        const pack_line line = pack_line_read(in, object);
         TRY(in->code);
-        return handlers->on_pack(self->context, self->pack_count++, record, in->error);
+        return handlers->on_pack(self->context, &line, in->error);
     }
     if (handlers->on_file != NULL && json_find(object, "file") != NULL) {
         return handlers->on_file(self->context, in, object);

@@ -10,6 +10,7 @@ typedef struct index_entry {
     uint64_t shape[CKPTD_MAX_DIMS];
     uint64_t offset[CKPTD_MAX_DIMS];
     uint64_t extent[CKPTD_MAX_DIMS];
+    uint64_t view[1 + CKPTD_MAX_DIMS];
 } index_entry;
 
 /* What to do with each kind of line. One that is NULL skips its lines, and so do kinds that this
@@ -19,7 +20,7 @@ typedef struct index_entry_handlers {
     /* `line` has all but the chunks, and may be changed. */
     ckptd_code (*on_tensor)(void *context, json_in *in, const cJSON *object, index_entry *line);
     /* The numbers are 0, 1, 2 and so on. */
-    ckptd_code (*on_pack)(void *context, uint32_t number, file_record record, ckptd_error *error);
+    ckptd_code (*on_pack)(void *context, const pack_line *line, ckptd_error *error);
     ckptd_code (*on_file)(void *context, json_in *in, const cJSON *object);
 } index_entry_handlers;
 

@@ -158,8 +158,8 @@ static ckptd_code summarize_line(void *context, const char *line, size_t length,
     if (first) {
         in.code = meta_read(root, CKPTD_ERR_DAMAGED, self->memory, &summary->meta, error);
     } else if (json_find(root, "pack") != NULL) {
-        const uint64_t pack = json_count(&in, root, "pack");
-        in.code = check_listed_file(self, &in, root, name_pack(self->rank, (uint32_t)pack).text);
+        const pack_line pack = pack_line_read(&in, root);
+        in.code = check_listed_file(self, &in, root, pack_line_name(&pack, self->rank).text);
     } else if (json_find(root, "file") != NULL) {
         in.code = check_listed_file(self, &in, root, side_file_read_name(&in, root));
     } else if (json_find(root, "totals") != NULL) {

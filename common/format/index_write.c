@@ -32,7 +32,7 @@ ckptd_code index_begin(index_writer *writer, const folder *save, uint32_t rank,
     json_add_count(&out, out.root, "rank", rank);
     json_add_text(&out, out.root, "codec", codec);
     json_end(&out, &writer->text);
-    return file_create_draft(save, &writer->draft, error);
+    return save != NULL ? file_create_draft(save, &writer->draft, error) : CKPTD_OK;
 }
 
 static void add_numbers(buffer *text, const char *key, const uint64_t *numbers, uint32_t count)
@@ -63,11 +63,19 @@ void index_add_tensor(index_writer *writer, const ckptd_tensor *tensor)
     if (tensor->alias_of != NULL) {
         buffer_append_text(text, ",\"alias_of\":");
         json_quote(text, tensor->alias_of);
+    }
+    if (tensor->alias_of == NULL || tensor_is_view(tensor)) {
+        buffer_printf(text, ",\"dtype\":\"%s\"", ckptd_dtype_name(tensor->dtype));
+        add_numbers(text, "shape", tensor->shape, tensor->ndim);
+    }
+    if (tensor_is_view(tensor)) {
+        buffer_printf(text, ",\"start\":%" PRIu64, tensor->view[0]);
+        add_numbers(text, "strides", tensor->view + 1, tensor->ndim);
+    }
+    if (tensor->alias_of != NULL) {
         buffer_append_text(text, "}\n");
         return;
     }
-    buffer_printf(text, ",\"dtype\":\"%s\"", ckptd_dtype_name(tensor->dtype));
-    add_numbers(text, "shape", tensor->shape, tensor->ndim);
     if (tensor->part != CKPTD_WHOLE) {
         buffer_printf(text, ",\"part\":\"%s\"", tensor->part == CKPTD_BOX ? "box" : "range");
         add_numbers(text, "offset", tensor->part_offset, tensor_part_dims(tensor));
@@ -126,6 +134,25 @@ void index_add_pack(index_writer *writer, uint32_t pack, const file_record *reco
     add_record(writer, record);
 }
 
+static void add_text(buffer *text, const char *key, const char *value)
+{
+    if (value != NULL && value[0] != '\0') {
+        buffer_printf(text, ",\"%s\":", key);
+        json_quote(text, value);
+    }
+}
+
+void index_add_stock_file(index_writer *writer, const pack_line *line)
+{
+    assert(writer->chunks_left == 0 && line->path != NULL);
+    buffer_printf(&writer->text, "{\"pack\":%" PRIu32, line->number);
+    add_text(&writer->text, "path", line->path);
+    add_text(&writer->text, "format", stock_file_format_name(line->format));
+    add_text(&writer->text, "key", line->key);
+    add_text(&writer->text, "stamp", line->stamp);
+    add_record(writer, &line->record);
+}
+
 static ckptd_code write_text(index_writer *writer, ckptd_error *error)
 {
     buffer *text = &writer->text;
@@ -141,7 +168,7 @@ static ckptd_code write_text(index_writer *writer, ckptd_error *error)
 
 ckptd_code index_flush(index_writer *writer, ckptd_error *error)
 {
-    if (writer->text.size < FLUSH_BYTES) {
+    if (writer->text.size < FLUSH_BYTES || writer->draft.fd < 0) {
         return CKPTD_OK;
     }
     return write_text(writer, error);
@@ -153,6 +180,9 @@ ckptd_code index_finish(index_writer *writer, ckptd_error *error)
     json_out out = json_begin();
     index_write_totals(&writer->totals, &out);
     checksum_end(&out, &writer->hash, &writer->text);
+    if (writer->draft.fd < 0) {
+        return writer->text.failed ? error_no_memory(error) : CKPTD_OK;
+    }
     TRY(write_text(writer, error));
     return file_publish(&writer->draft, name_index(writer->rank).text, error);
 }

@@ -11,6 +11,7 @@
 #define FORMAT_NAME "ckptd"
 #define FEATURE_SEVERAL_SHARDS "several_shards"
 #define FEATURE_SHARD_SETS "shard_sets"
+#define FEATURE_CAPTURE "capture"
 
 /* A later version may check itself in another way, so the version is looked at before the checksum.
  * Falling back past a checkpoint that is merely newer would silently lose training. */
@@ -47,7 +48,8 @@ static ckptd_code read_features(const cJSON *root, manifest *parsed, ckptd_error
         const char *name = cJSON_IsString(item) ? item->valuestring : "?";
         if (strcmp(name, FEATURE_SHARD_SETS) == 0) {
             parsed->has_shard_sets = true;
-        } else if (strcmp(name, FEATURE_SEVERAL_SHARDS) != 0) {
+        } else if (strcmp(name, FEATURE_SEVERAL_SHARDS) != 0 &&
+                   strcmp(name, FEATURE_CAPTURE) != 0) {
             return error_set(error, CKPTD_ERR_UNSUPPORTED,
                              "it needs the feature '%s', which ckptd " CKPTD_VERSION
                              " lacks: upgrade ckptd",
@@ -184,6 +186,9 @@ static void print(const manifest *root, buffer *text)
     }
     if (root->has_shard_sets) {
         json_add_text(&out, features, NULL, FEATURE_SHARD_SETS);
+    }
+    if (root->meta.is_capture) {
+        json_add_text(&out, features, NULL, FEATURE_CAPTURE);
     }
     json_add_count(&out, out.root, "commit", root->commit);
     if (root->run.text[0] != '\0') {

@@ -175,8 +175,10 @@ ckptd_code meta_check(const save_meta *meta, ckptd_error *error)
 
 short_name meta_folder_name(const save_meta *meta)
 {
-    return meta->ranks == 1 ? name_number(meta->sequence)
-                            : name_rendezvous(meta->step, meta->repeat);
+    if (meta->ranks == 1 && !meta->is_capture) {
+        return name_number(meta->sequence);
+    }
+    return name_rendezvous(meta->step, meta->repeat);
 }
 
 bool meta_is_same_save(const save_meta *a, const save_meta *b)
@@ -246,6 +248,10 @@ void meta_write(const save_meta *meta, json_out *out, cJSON *parent)
     }
     if (meta->joins_folder) {
         json_add_flag(out, save, "joins_folder", true);
+    }
+    if (meta->is_capture) {
+        json_add_flag(out, save, "capture", true);
+        json_add_count(out, save, "signature", meta->signature);
     }
 
     cJSON *metrics = json_add_object(out, save, "metrics");
@@ -337,6 +343,8 @@ ckptd_code meta_read(const cJSON *parent, ckptd_code bad_code, arena *memory, sa
     TRY(meta_read_policy(&in, save, memory, &meta->retention));
     meta->retention.damaged_epoch = meta->epoch;
     meta->joins_folder = json_flag(&in, save, "joins_folder");
+    meta->is_capture = json_flag(&in, save, "capture");
+    meta->signature = json_count_or(&in, save, "signature", 0);
     TRY(read_name(&in, save, "name", memory, &meta->name));
     TRY(read_name(&in, save, "second_name", memory, &meta->second_name));
     if (json_find(save, "labels") != NULL) {

@@ -42,6 +42,9 @@ typedef struct save_meta {
     const char *name; /* these three are as in ckptd_save_options */
     const char *second_name;
     bool joins_folder;
+    /* It is made of stock files and others, which rank 0's index lists for all ranks. */
+    bool is_capture;
+    uint64_t signature; /* of a capture, as in signature.h, below 10^15 */
 } save_meta;
 
 static inline bool meta_policy_prunes(const retention_policy *policy)

@@ -11,7 +11,7 @@
 
 #define PIECE_BYTES (64 * KIB)
 
-static ckptd_code check_name(const char *name, ckptd_error *error)
+ckptd_code side_file_check_name(const char *name, ckptd_error *error)
 {
     TRY(meta_check_file_name(name, "side file", error));
     if (strcmp(name, NAME_MANIFEST) == 0 || strncmp(name, "rank-", strlen("rank-")) == 0) {
@@ -25,7 +25,7 @@ const char *side_file_read_name(json_in *in, const cJSON *line)
 {
     const char *name = json_text(in, line, "file");
     ckptd_error ignored;
-    if (check_name(name, &ignored) != CKPTD_OK) {
+    if (side_file_check_name(name, &ignored) != CKPTD_OK) {
         json_reject(in, "file", "a plain name");
     }
     return name;
@@ -36,7 +36,7 @@ ckptd_code side_file_check_all(const ckptd_file *files, size_t count, ckptd_erro
     TRY(meta_check_count(files, count, CKPTD_MAX_FILES, "side files", error));
     uint64_t total_bytes = 0;
     for (size_t i = 0; i < count; i++) {
-        TRY(check_name(files[i].name, error));
+        TRY(side_file_check_name(files[i].name, error));
         for (size_t j = 0; j < i; j++) {
             if (strcmp(files[i].name, files[j].name) == 0) {
                 return error_set(error, CKPTD_ERR_INVALID, "two side files are called '%s'",

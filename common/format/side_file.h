@@ -6,6 +6,8 @@
 #include "common/fs/folder.h"
 #include "common/store/store.h"
 
+ckptd_code side_file_check_name(const char *name, ckptd_error *error);
+
 /* Reads "file" from a line of an index. The name cannot lead out of the folder. */
 const char *side_file_read_name(json_in *in, const cJSON *line);
 

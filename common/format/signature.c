@@ -40,7 +40,10 @@ ckptd_code signature_read(store checkpoint, const manifest *root, uint64_t *sign
                           ckptd_error *error)
 {
     static const index_entry_handlers handlers = {.on_tensor = add_line};
-    *signature = 0;
+    *signature = root->meta.signature;
+    if (root->meta.is_capture) {
+        return CKPTD_OK;
+    }
     uint64_t sum = 0;
     TRY(index_entry_read_all(checkpoint, 0, &root->indexes[0], &handlers, &sum, error));
     *signature = sum;

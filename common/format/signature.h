@@ -7,7 +7,7 @@
 
 uint64_t signature_of_tensors(const ckptd_tensor *tensors, size_t count);
 
-/* Of rank 0's part of a checkpoint. */
+/* Of rank 0's part of a checkpoint. A capture's is that of the tensors that rank 0 staged. */
 ckptd_code signature_read(store checkpoint, const manifest *root, uint64_t *signature,
                           ckptd_error *error);
 

@@ -18,8 +18,6 @@
 #include "common/util/size.h"
 #include "common/util/token.h"
 
-#define DRAFT_PREFIX ".draft-"
-
 static ckptd_code failure(const file *opened, int number, const char *verb, ckptd_error *error)
 {
     return error_errno(error, number, "%s %s/%s", verb, opened->parent->path, opened->name);
@@ -42,10 +40,7 @@ ckptd_code file_open(const folder *parent, const char *name, file *opened, uint6
     /* O_NONBLOCK, so that a FIFO in a file's place cannot hang the reader. */
     open_with(parent, name, O_RDONLY | O_NONBLOCK, opened);
     if (opened->fd < 0 && errno == ELOOP) {
-        return error_set(error, CKPTD_ERR_IO,
-                         "%s/%s is a symbolic link, and those are not followed inside a "
-                         "checkpoint: copy the folder with `cp -rL`",
-                         parent->path, name);
+        return error_set(error, CKPTD_ERR_IO, FILE_LINK_REFUSAL, parent->path, name);
     }
     if (opened->fd < 0) {
         return failure(opened, errno, "opening", error);
@@ -111,6 +106,11 @@ static void set_direct(int fd, bool direct)
     SYS_RETRY(result, sys_set_direct(fd, direct));
 }
 
+void file_use_cache(const file *opened)
+{
+    set_direct(opened->fd, false);
+}
+
 void file_bypass_cache(const file *opened)
 {
     sys_drop_cache(opened->fd); /* for where direct mode is refused */
@@ -149,14 +149,14 @@ ckptd_code file_create(const folder *parent, const char *name, bool direct, file
 
 ckptd_code file_create_draft(const folder *parent, file *created, ckptd_error *error)
 {
-    char name[sizeof DRAFT_PREFIX + TOKEN_LENGTH];
-    snprintf(name, sizeof name, DRAFT_PREFIX "%s", token_make().text);
+    char name[sizeof FILE_DRAFT_PREFIX + TOKEN_LENGTH];
+    snprintf(name, sizeof name, FILE_DRAFT_PREFIX "%s", token_make().text);
     return file_create(parent, name, false, created, error);
 }
 
 bool file_is_draft(const char *name)
 {
-    return strncmp(name, DRAFT_PREFIX, strlen(DRAFT_PREFIX)) == 0;
+    return strncmp(name, FILE_DRAFT_PREFIX, strlen(FILE_DRAFT_PREFIX)) == 0;
 }
 
 size_t file_alignment(void)
@@ -215,7 +215,7 @@ void file_touch(const file *opened)
     sys_touch(opened->fd);
 }
 
-static ckptd_code close_written(file *opened, ckptd_error *error)
+ckptd_code file_close_written(file *opened, ckptd_error *error)
 {
     const int result = sys_close(opened->fd);
     opened->fd = -1;
@@ -225,17 +225,21 @@ static ckptd_code close_written(file *opened, ckptd_error *error)
     return CKPTD_OK;
 }
 
-ckptd_code file_finish(file *opened, ckptd_error *error)
+ckptd_code file_sync(const file *opened, ckptd_error *error)
 {
     assert(opened->fd >= 0);
     int result = 0;
     SYS_RETRY(result, sys_fsync(opened->fd));
-    if (result != 0) {
-        const ckptd_code code = failure(opened, errno, "syncing", error);
+    return result == 0 ? CKPTD_OK : failure(opened, errno, "syncing", error);
+}
+
+ckptd_code file_finish(file *opened, ckptd_error *error)
+{
+    if (file_sync(opened, error) != CKPTD_OK) {
         file_close(opened);
-        return code;
+        return error_code(error);
     }
-    return close_written(opened, error);
+    return file_close_written(opened, error);
 }
 
 ckptd_code file_publish(file *draft, const char *name, ckptd_error *error)
@@ -255,7 +259,7 @@ ckptd_code file_put(const folder *parent, const char *name, const void *data, si
         file_close(&created);
         return error_code(error);
     }
-    return syncs ? file_finish(&created, error) : close_written(&created, error);
+    return syncs ? file_finish(&created, error) : file_close_written(&created, error);
 }
 
 void file_close(file *opened)

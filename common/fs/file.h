@@ -13,6 +13,10 @@ typedef struct file {
 
 #define FILE_CLOSED ((file){.fd = -1})
 
+#define FILE_LINK_REFUSAL                                                                        \
+    "%s/%s is a symbolic link, and those are not followed inside a checkpoint: copy the folder " \
+    "with `cp -rL`"
+
 /* Opens a regular file to read, and gives its size. A link is not followed. */
 ckptd_code file_open(const folder *parent, const char *name, file *opened, uint64_t *size_bytes,
                      ckptd_error *error);
@@ -37,8 +41,11 @@ ckptd_code file_read_uncached(const file *opened, void *data, size_t size, uint6
  * file_alignment(). */
 ckptd_code file_create(const folder *parent, const char *name, bool direct, file *created,
                        ckptd_error *error);
+/* Ends direct I/O. */
+void file_use_cache(const file *opened);
 /* Creates a file under a fresh name, for file_publish. */
 ckptd_code file_create_draft(const folder *parent, file *created, ckptd_error *error);
+#define FILE_DRAFT_PREFIX ".draft-"
 bool file_is_draft(const char *name);
 
 #define FILE_MAX_ALIGNMENT 65536
@@ -59,6 +66,9 @@ bool file_is_stale(const struct stat *status);
 /* Sets its time to now, if it can. */
 void file_touch(const file *opened);
 
+/* After a failure the file must be thrown away. */
+ckptd_code file_sync(const file *opened, ckptd_error *error);
+
 /* Syncs and closes. After a failure the file's bytes are lost, so it must be thrown away. */
 ckptd_code file_finish(file *opened, ckptd_error *error);
 
@@ -70,6 +80,9 @@ ckptd_code file_publish(file *draft, const char *name, ckptd_error *error);
  */
 ckptd_code file_put(const folder *parent, const char *name, const void *data, size_t size,
                     bool syncs, ckptd_error *error);
+
+/* Closes without syncing, and reports a write that fails only then. */
+ckptd_code file_close_written(file *opened, ckptd_error *error);
 
 /* Closes without syncing. Closing a closed file does nothing. */
 void file_close(file *opened);

@@ -106,6 +106,18 @@ ckptd_code tree_copy(const folder *original, const folder *parent, const char *n
     return code;
 }
 
+ckptd_code tree_copy_file(const folder *from, const char *name, const folder *to,
+                          const ckptd_hooks *hooks, ckptd_error *error)
+{
+    copier self = {hooks, malloc(PIECE_BYTES), 0};
+    if (self.piece == NULL) {
+        return error_no_memory(error);
+    }
+    const ckptd_code code = copy_file(&self, from, name, to, error);
+    free(self.piece);
+    return code;
+}
+
 ckptd_code tree_move(const folder *parent, const char *from, const char *to, const char *draft,
                      const ckptd_hooks *hooks, ckptd_error *error)
 {

@@ -11,6 +11,10 @@
 ckptd_code tree_copy(const folder *original, const folder *parent, const char *name,
                      const ckptd_hooks *hooks, ckptd_error *error);
 
+/* The same for one file, which keeps its name. */
+ckptd_code tree_copy_file(const folder *from, const char *name, const folder *to,
+                          const ckptd_hooks *hooks, ckptd_error *error);
+
 /* As folder_rename, for a directory that may lie in an overlay's lower layer. Such a one is copied
  * to `draft`, which is renamed, and only then removed. After a crash there may be both. */
 ckptd_code tree_move(const folder *parent, const char *from, const char *to, const char *draft,

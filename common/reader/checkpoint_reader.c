@@ -5,6 +5,7 @@
 
 #include "common/format/side_file.h"
 #include "common/reader/verify.h"
+#include "common/reader/views.h"
 #include "common/util/hooks.h"
 #include "common/util/thread.h"
 
@@ -37,8 +38,8 @@ static ckptd_code load(checkpoint_reader *reader, const manifest *root,
 {
     checkpoint_index *index = &reader->index;
     const uint32_t ranks = root->meta.ranks;
-    TRY(checkpoint_index_load(reader->checkpoint, root->indexes, ranks,
-                              (uint32_t)(options->rank % ranks), index, error));
+    const uint32_t viewer = root->meta.is_capture ? 0 : (uint32_t)(options->rank % ranks);
+    TRY(checkpoint_index_load(reader->checkpoint, root->indexes, ranks, viewer, index, error));
     if (!options->opens_packs_lazily) {
         TRY(checkpoint_index_check_packs(reader->checkpoint, index, error));
     }
@@ -73,7 +74,8 @@ ckptd_code checkpoint_reader_read(checkpoint_reader *reader, const ckptd_tensor 
                                   size_t count, const device_upload *upload, ckptd_error *error)
 {
     const read_pool_input from = pool_input(reader);
-    return fetch_tensors(&from, &reader->cache, upload, tensors, count, &reader->counters, error);
+    TRY(fetch_tensors(&from, &reader->cache, upload, tensors, count, &reader->counters, error));
+    return views_fetch(&from, upload, tensors, count, &reader->counters, error);
 }
 
 ckptd_code checkpoint_reader_read_file(const checkpoint_reader *reader, const char *name,

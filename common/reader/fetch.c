@@ -222,9 +222,7 @@ static ckptd_code fetch_all(fetch *self, const ckptd_tensor *tensors, size_t cou
     }
     const device_upload *upload = self->upload;
     if (upload == NULL) {
-        return error_set(error, CKPTD_ERR_UNSUPPORTED,
-                         "tensor '%s' is on a device, and this reader fills only host memory",
-                         on_device->name);
+        return error_set(error, CKPTD_ERR_UNSUPPORTED, FETCH_HOST_ONLY, on_device->name);
     }
     const unsigned lanes = read_pool_size(self->from, self->span_starts.count - 1);
     TRY(upload->begin(upload->context, tensors, count, lanes, CHUNK_BYTES, error));

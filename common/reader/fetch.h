@@ -7,6 +7,8 @@
 #include "common/reader/device_upload.h"
 #include "common/reader/read_pool.h"
 
+#define FETCH_HOST_ONLY "tensor '%s' is on a device, and this reader fills only host memory"
+
 /* A faster source of some chunks than the store. Zeroed, there is none. */
 typedef struct chunk_cache {
     /* Copies a whole chunk to `raw`, and returns true only if those bytes have the hash that the
@@ -21,8 +23,8 @@ typedef struct fetch_counters {
     bool wrote_targets;            /* some read has got as far as the caller's memory */
 } fetch_counters;
 
-/* Checks the request against the index, and fills the tensors. `upload` is NULL if there is no way
- * to a device. It adds to `counters`, whatever the result. */
+/* Checks the request against the index, and fills the tensors but for views. `upload` is NULL if
+ * there is no way to a device. It adds to `counters`, whatever the result. */
 ckptd_code fetch_tensors(const read_pool_input *from, const chunk_cache *cache,
                          const device_upload *upload, const ckptd_tensor *tensors, size_t count,
                          fetch_counters *counters, ckptd_error *error);

@@ -9,6 +9,7 @@
 #include <stdatomic.h>
 #include <sys/mman.h>
 
+#include "common/codec/copy.h"
 #include "common/format/required_file.h"
 #include "common/util/clock.h"
 #include "common/util/hooks.h"
@@ -154,9 +155,29 @@ static ckptd_code blame_chunk(const read_worker *worker, const chunk_read *which
     return required_file_blame(&worker->pack, error);
 }
 
+static bool is_raw(const read_worker *worker, const chunk_read *which)
+{
+    return worker->pool->input->index->packs.items[which->chunk->pack].is_raw;
+}
+
+/* `hash` is that of the stored bytes, which in a stock file are the chunk itself. */
+static ckptd_code check_raw(read_worker *worker, const chunk_read *which, hash128 hash,
+                            ckptd_error *error)
+{
+    if (which->chunk->stored_bytes != which->raw_bytes || !hash_equal(hash, which->chunk->hash)) {
+        error_format(error, CKPTD_ERR_DAMAGED, "its hash is wrong");
+        return blame_chunk(worker, which, error);
+    }
+    return read_worker_count(worker, which, error);
+}
+
 ckptd_code read_worker_decode(read_worker *worker, const chunk_read *which, const char *stored,
                               void *raw, ckptd_error *error)
 {
+    if (is_raw(worker, which)) {
+        const size_t size_bytes = size_min(which->chunk->stored_bytes, which->raw_bytes);
+        return check_raw(worker, which, copy_and_hash(raw, stored, size_bytes), error);
+    }
     if (chunk_decode(worker->decoder, stored, which->chunk->stored_bytes, raw, which->raw_bytes,
                      which->chunk->hash, error) != CKPTD_OK) {
         return blame_chunk(worker, which, error);
@@ -185,6 +206,10 @@ ckptd_code read_worker_read_and_decode(read_worker *worker, const chunk_read *wh
 {
     const chunk_place *chunk = which->chunk;
     TRY(open_pack(worker, chunk->pack, error));
+    if (is_raw(worker, which)) {
+        TRY(store_read(&worker->pack, raw, which->raw_bytes, chunk->offset, error));
+        return check_raw(worker, which, hash_bytes(raw, which->raw_bytes), error);
+    }
     /* A store across a network asks for large reads, since each is a round trip. */
     if (worker->pack.preferred_read_bytes > READ_POOL_STEP_BYTES) {
         TRY(read_worker_read(worker, chunk->pack, chunk->offset, chunk->stored_bytes, error));

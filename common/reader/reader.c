@@ -29,6 +29,8 @@ static void unload(ckptd_reader *reader)
     reader->loaded = false;
     checkpoint_reader_close(&reader->current);
     folder_close(&reader->checkpoint);
+    lone_file_close(reader->file);
+    reader->file = NULL;
 }
 
 /* Opens the run that holds the checkpoint at hand, and gives the checkpoint's name there. */
@@ -36,6 +38,9 @@ static bool open_home(const ckptd_reader *reader, folder *run, entry_name *name)
 {
     const source *from = &reader->from;
     ckptd_error ignored;
+    if (reader->item->is_file) {
+        return false;
+    }
     if (!from->is_run) {
         return damage_open_run_of(from->top.path, run, name, &ignored) == CKPTD_OK;
     }
@@ -50,7 +55,7 @@ static void record_damage(const ckptd_reader *reader)
     for (size_t i = 0; i < current->index.packs.count; i++) {
         const stored_pack *pack = &current->index.packs.items[i];
         if (atomic_exchange(&current->failed_packs[i], false) &&
-            !array_push(&packs, name_pack(pack->rank, pack->number))) {
+            !array_push(&packs, name_entry(pack->name))) {
             break;
         }
     }
@@ -73,17 +78,31 @@ static ckptd_code explain(const ckptd_reader *reader, ckptd_error *error)
     return code;
 }
 
-static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
+static ckptd_code open_item(ckptd_reader *reader, store *objects, ckptd_error *error)
 {
-    assert(!reader->loaded && reader->item != NULL);
-    const manifest *root = &reader->item->root;
-    reader->is_unhealthy = false;
+    if (reader->item->is_file) {
+        TRY(source_open_file(&reader->from, reader->item, &reader->checkpoint, &reader->file,
+                             error));
+        *objects = lone_file_store(reader->file);
+        return CKPTD_OK;
+    }
     const ckptd_code code =
         source_open_item(&reader->from, reader->item, &reader->checkpoint, error);
     if (code == CKPTD_ERR_DAMAGED) {
         record_damage(reader);
     }
     TRY(code);
+    *objects = posix_store(&reader->checkpoint);
+    return CKPTD_OK;
+}
+
+static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
+{
+    assert(!reader->loaded && reader->item != NULL);
+    const manifest *root = &reader->item->root;
+    reader->is_unhealthy = false;
+    store objects;
+    TRY(open_item(reader, &objects, error));
     if (reader->options.healthy != 0 && root->totals.nan_tensors > 0) {
         reader->is_unhealthy = true;
         return error_set(error, CKPTD_ERR_NOT_FOUND, "%s has NaN in %" PRIu64 " of its tensors",
@@ -94,8 +113,7 @@ static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
                                                .threads = reader->options.threads,
                                                .opens_packs_lazily = reader->is_one_of_many,
                                                .hooks = reader->options.hooks};
-    if (checkpoint_reader_open(&reader->current, posix_store(&reader->checkpoint), root, &options,
-                               error) != CKPTD_OK) {
+    if (checkpoint_reader_open(&reader->current, objects, root, &options, error) != CKPTD_OK) {
         return explain(reader, error);
     }
     reader->info = source_describe(reader->checkpoint.path, reader->item);
@@ -285,7 +303,7 @@ ckptd_code reader_open(const char *path, const ckptd_read_options *options, ckpt
 {
     TRY(create(options, reader, error));
     (*reader)->is_one_of_many = options->world_size > 1;
-    if (source_open(path, &(*reader)->from, error) != CKPTD_OK ||
+    if (source_open_to_read(path, &(*reader)->from, error) != CKPTD_OK ||
         choose(*reader, error) != CKPTD_OK) {
         return discard(reader, error);
     }

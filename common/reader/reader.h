@@ -22,8 +22,9 @@ struct ckptd_reader {
     bool is_unhealthy;  /* the checkpoint at hand would not load for that reason alone */
     bool wrote_targets; /* a read of any checkpoint has got as far as the caller's memory */
 
-    bool loaded; /* whether the rest is valid */
-    folder checkpoint;
+    bool loaded;       /* whether the rest is valid */
+    folder checkpoint; /* of a lone file, it is closed and has the file's path */
+    lone_file *file;
     checkpoint_reader current;
     ckptd_info info;
 };

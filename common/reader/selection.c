@@ -35,6 +35,15 @@ static bool fits(const catalog_item *item, const ckptd_read_options *options)
     return options->before_commit == 0 || item->commit < options->before_commit;
 }
 
+/* Lone files without a step may well be a model and its optimizer, and not saves of one state. */
+bool selection_may_be_latest(const source *from, const catalog_item *item)
+{
+    if (from->is_run && item->is_file && item->status == CKPTD_OK && item->step == 0) {
+        return false;
+    }
+    return item->membership == from->list.resumable;
+}
+
 catalog_item *selection_find(const source *from, const ckptd_read_options *options,
                              const rejected_items *rejected)
 {
@@ -45,7 +54,7 @@ catalog_item *selection_find(const source *from, const ckptd_read_options *optio
         if (!fits(item, options) || is_rejected(item, rejected)) {
             continue;
         }
-        if (item->membership == list->resumable) {
+        if (selection_may_be_latest(from, item)) {
             return item;
         }
         if (other == NULL || (other->status != CKPTD_OK && item->status == CKPTD_OK)) {
@@ -60,6 +69,9 @@ catalog_item *selection_find(const source *from, const ckptd_read_options *optio
 static const char *reason_to_mention(const catalog *list, const catalog_item *item,
                                      const catalog_item *chosen)
 {
+    if (item->is_file) {
+        return chosen == NULL ? "a file" : NULL;
+    }
     const bool is_resumable = item->membership == list->resumable;
     if (item->duplicate_of != NULL &&
         (is_resumable || item->duplicate_of->membership != list->resumable)) {

@@ -28,4 +28,6 @@ bool selection_has_lost_name(const source *from, const catalog_item *chosen);
 /* The error for a step that is not there. */
 ckptd_code selection_no_such_step(const source *from, int64_t step, ckptd_error *error);
 
+bool selection_may_be_latest(const source *from, const catalog_item *item);
+
 #endif

@@ -36,16 +36,15 @@ bool slabs_are_needed(const ckptd_tensor *tensor)
     return tensor->memory == CKPTD_CUDA && strided_of(tensor, &layout);
 }
 
-static ckptd_code upload_slab(const device_upload *upload, const ckptd_tensor *slab, destination to,
-                              ckptd_error *error)
+ckptd_code slabs_upload(const device_upload *upload, const ckptd_tensor *slab, int device,
+                        char *address, ckptd_error *error)
 {
     for (uint64_t done = 0; done < slab->size_bytes; done += CHUNK_BYTES) {
         const size_t size_bytes = size_min(slab->size_bytes - done, CHUNK_BYTES);
         void *pinned = NULL;
         TRY(upload->buffer(upload->context, 0, size_bytes, &pinned, error));
         memcpy(pinned, (const char *)slab->data + done, size_bytes);
-        TRY(upload->send(upload->context, 0, to.device, to.address + done, pinned, size_bytes,
-                         error));
+        TRY(upload->send(upload->context, 0, device, address + done, pinned, size_bytes, error));
     }
     return CKPTD_OK;
 }
@@ -54,7 +53,8 @@ static ckptd_code flush(slab_batch *self, ckptd_error *error)
 {
     TRY(self->fetch(self->context, self->slabs.items, self->slabs.count, error));
     for (size_t i = 0; i < self->slabs.count; i++) {
-        TRY(upload_slab(self->upload, &self->slabs.items[i], self->destinations.items[i], error));
+        const destination to = self->destinations.items[i];
+        TRY(slabs_upload(self->upload, &self->slabs.items[i], to.device, to.address, error));
     }
     self->slabs.count = self->destinations.count = 0;
     self->used_bytes = 0;

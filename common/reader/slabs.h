@@ -20,4 +20,8 @@ typedef ckptd_code (*slabs_fetch)(void *context, const ckptd_tensor *slabs, size
 ckptd_code slabs_read(const ckptd_tensor *tensors, size_t count, slabs_fetch fetch, void *context,
                       const device_upload *upload, ckptd_error *error);
 
+/* Sends the bytes of a host tensor to `address` through lane 0 of an upload that has begun. */
+ckptd_code slabs_upload(const device_upload *upload, const ckptd_tensor *slab, int device,
+                        char *address, ckptd_error *error);
+
 #endif

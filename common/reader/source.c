@@ -90,6 +90,9 @@ static ckptd_code read_top(source *opened, ckptd_error *error)
     opened->is_run =
         is_written_to || opened->list.count > 0 ||
         !(has_index || name_parse_checkpoint(name, &commit, &step) || holds(top, NAME_MANIFEST));
+    if (opened->is_run && opened->takes_files && opened->list.count == 0) {
+        TRY(lone_items_list(top, &opened->list, error));
+    }
     if (opened->is_run) {
         return opened->list.count == 0 && was_removed(top) ? removed_meanwhile(top, error)
                                                            : CKPTD_OK;
@@ -111,6 +114,10 @@ static ckptd_code follow_path(source *opened, ckptd_error *error)
 {
     for (int openings = 1;; openings++) {
         source_close(opened);
+        if (opened->takes_files && lone_file_is_marked(opened->asked)) {
+            snprintf(opened->top.path, sizeof opened->top.path, "%s", opened->asked);
+            return lone_items_add(opened->asked, &opened->list, error);
+        }
         bool is_in_run = false;
         ckptd_code code = open_top(opened->asked, &opened->top, &is_in_run, error);
         if (code == CKPTD_OK) {
@@ -122,15 +129,31 @@ static ckptd_code follow_path(source *opened, ckptd_error *error)
     }
 }
 
-ckptd_code source_open(const char *path, source *opened, ckptd_error *error)
+static ckptd_code open_path(const char *path, bool takes_files, source *opened, ckptd_error *error)
 {
-    *opened = (source){.top.fd = -1};
-    TRY(foreign_formats_refuse(path, error));
+    *opened = (source){.top.fd = -1, .takes_files = takes_files};
+    if (path == NULL || !lone_file_is_marked(path)) {
+        TRY(foreign_formats_refuse(path, error));
+    } else if (!takes_files) {
+        return error_set(error, CKPTD_ERR_UNSUPPORTED,
+                         "%s is one file, and no run or checkpoint's folder: use cp, mv, rm or ln",
+                         path);
+    }
     if (path == NULL || strlen(path) >= sizeof opened->asked) {
         return folder_open(path, &opened->top, error); /* it words the refusal */
     }
     snprintf(opened->asked, sizeof opened->asked, "%s", path);
     return follow_path(opened, error);
+}
+
+ckptd_code source_open(const char *path, source *opened, ckptd_error *error)
+{
+    return open_path(path, false, opened, error);
+}
+
+ckptd_code source_open_to_read(const char *path, source *opened, ckptd_error *error)
+{
+    return open_path(path, true, opened, error);
 }
 
 ckptd_code source_open_run(const folder *run, source *opened, ckptd_error *error)
@@ -142,7 +165,7 @@ ckptd_code source_open_run(const folder *run, source *opened, ckptd_error *error
 
 ckptd_code source_refresh(source *opened, ckptd_error *error)
 {
-    if (opened->is_run) {
+    if (opened->is_run && (opened->list.count == 0 || !opened->list.items[0]->is_file)) {
         return catalog_refresh(&opened->top, &opened->list, error);
     }
     return follow_path(opened, error);
@@ -151,6 +174,9 @@ ckptd_code source_refresh(source *opened, ckptd_error *error)
 ckptd_code source_explain(const source *from, catalog_item *item, const folder *opened,
                           ckptd_error *error)
 {
+    if (item->is_file) {
+        return error_code(error);
+    }
     if (from->is_run) {
         return catalog_item_explain(&from->top, item, opened, error);
     }
@@ -170,6 +196,18 @@ ckptd_code source_open_item(const source *from, catalog_item *item, folder *open
     return folder_reopen(&from->top, opened, error);
 }
 
+ckptd_code source_open_file(const source *from, catalog_item *item, folder *place,
+                            lone_file **opened, ckptd_error *error)
+{
+    *place = from->top;
+    place->fd = -1;
+    if (from->is_run) {
+        const size_t length = strlen(place->path);
+        snprintf(place->path + length, sizeof place->path - length, "/%s", item->name);
+    }
+    return lone_items_open(place->path, item, opened, error);
+}
+
 ckptd_info source_describe(const char *path, const catalog_item *item)
 {
     ckptd_info info = {.path = path,
@@ -177,12 +215,16 @@ ckptd_info source_describe(const char *path, const catalog_item *item)
                        .step = item->step,
                        .status = item->status,
                        .problem = item->problem,
-                       .membership = item->membership};
+                       .membership = item->membership,
+                       .kind = item->is_file ? CKPTD_LONE_FILE : CKPTD_PACKS};
     if (item->status != CKPTD_OK) {
         return info;
     }
     const manifest *root = &item->root;
     const save_meta *meta = &root->meta;
+    if (meta->is_capture) {
+        info.kind = CKPTD_CAPTURED;
+    }
     info.format_version = root->version;
     info.ranks = meta->ranks;
     info.epoch = meta->epoch;

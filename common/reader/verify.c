@@ -53,7 +53,7 @@ static ckptd_code check_bytes(const verifier *self, read_worker *worker, uint32_
     }
     return error_set(error, CKPTD_ERR_DAMAGED,
                      "%s/%s is damaged: its hash is wrong, though every tensor in it still decodes",
-                     self->from->checkpoint.location, name_pack(listed->rank, listed->number).text);
+                     self->from->checkpoint.location, listed->name);
 }
 
 static ckptd_code check_pack(void *context, read_worker *worker, size_t pack, ckptd_error *error)

@@ -26,6 +26,15 @@ static catalog_item *create(const char *name)
     return item;
 }
 
+catalog_item *catalog_item_create_file(const char *name)
+{
+    catalog_item *item = create(name);
+    if (item != NULL) {
+        item->is_file = true;
+    }
+    return item;
+}
+
 void catalog_item_free(catalog_item *item)
 {
     if (item != NULL) {
@@ -35,7 +44,7 @@ void catalog_item_free(catalog_item *item)
     }
 }
 
-static ckptd_code note_problem(catalog_item *item, ckptd_error *error)
+ckptd_code catalog_item_note_problem(catalog_item *item, ckptd_error *error)
 {
     item->status = error->code;
     item->problem = item->status == CKPTD_ERR_NO_MEMORY ? NULL : strdup(error->message);
@@ -70,7 +79,7 @@ static ckptd_code read_contents(const folder *checkpoint, catalog_item *item, ck
 {
     const store files = posix_store(checkpoint);
     if (manifest_read(files, &item->root, error) != CKPTD_OK) {
-        TRY(note_problem(item, error));
+        TRY(catalog_item_note_problem(item, error));
         if (item->naming != NAMING_DEFAULT &&
             index_read_meta(files, &item->root.memory, &item->root.meta, error) ==
                 CKPTD_ERR_NO_MEMORY) {
@@ -172,7 +181,7 @@ static ckptd_code read_child(const folder *run, catalog_item *item, bool *is_che
     }
     if (code != CKPTD_OK) {
         item->is_closed = true;
-        return note_problem(item, error);
+        return catalog_item_note_problem(item, error);
     }
     code = read_contents(&opened, item, error);
     if (code == CKPTD_OK && item->status != CKPTD_OK) {

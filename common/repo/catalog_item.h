@@ -17,6 +17,7 @@ typedef struct catalog_item {
     /* From the disk. */
     uint64_t inode;
     bool is_link;      /* to a folder elsewhere: it is read, and never pruned */
+    bool is_file;      /* a lone file, which only a reader lists */
     ckptd_code status; /* of reading the manifest */
     char *problem;     /* owned; the message, unless status is CKPTD_OK */
     bool is_closed;    /* not even its folder could be opened */
@@ -65,6 +66,12 @@ ckptd_code catalog_item_read(const folder *run, const folder_item *child, catalo
 /* The same for a checkpoint's folder that was opened by itself. `name` is the folder's. */
 ckptd_code catalog_item_read_alone(const folder *checkpoint, const char *name, catalog_item **item,
                                    ckptd_error *error);
+
+/* For a lone file, whose `root` the caller reads. NULL if memory ran out. */
+catalog_item *catalog_item_create_file(const char *name);
+
+/* Keeps a failure to read it as its status. That fails only for lack of memory. */
+ckptd_code catalog_item_note_problem(catalog_item *item, ckptd_error *error);
 
 void catalog_item_free(catalog_item *item);
 

@@ -67,7 +67,9 @@ static ckptd_code read_cause(const rendezvous *place, ckptd_error *error)
         }
     }
     json_in in = {CKPTD_ERR_RANKS, error, CKPTD_OK};
-    const ckptd_code code = error_code_from_name(json_text(&in, marker, "code"));
+    const ckptd_code theirs = error_code_from_name(json_text(&in, marker, "code"));
+    /* It is the other rank that was interrupted. */
+    const ckptd_code code = theirs == CKPTD_ERR_INTERRUPTED ? CKPTD_ERR_RANKS : theirs;
     const uint64_t rank = json_count(&in, marker, "rank");
     error_format(error, code, "rank %u reports: %s", (unsigned)rank,
                  json_text(&in, marker, "message"));
@@ -160,6 +162,9 @@ ckptd_code rendezvous_enter(const rendezvous *place, folder *save, ckptd_error *
         return CKPTD_OK;
     }
     TRY(folder_make_in(place->epoch, own_name(place).text, save, NULL, error));
+    if (place->meta->is_capture) {
+        return CKPTD_OK;
+    }
     return remove_own(place, save, error); /* what a dead daemon left */
 }
 
@@ -242,8 +247,14 @@ static ckptd_code commit(const rendezvous *place, commit_result *result, ckptd_e
     assert(place->rank == 0);
     folder save;
     TRY(folder_open_in(place->epoch, own_name(place).text, &save, error));
-    const ckptd_code code = commit_save(place->run, place->list, place->epoch_path,
-                                        own_name(place).text, &save, result, error);
+    ckptd_code code = CKPTD_OK;
+    if (place->write_last_part != NULL) {
+        code = place->write_last_part(place->context, &save, error);
+    }
+    if (code == CKPTD_OK) {
+        code = commit_save(place->run, place->list, place->epoch_path, own_name(place).text, &save,
+                           result, error);
+    }
     folder_close(&save);
     return code;
 }
@@ -306,6 +317,11 @@ static ckptd_code poll_once(const rendezvous *place, wait_state *waiting, bool *
     ckptd_code code =
         rank_set_read(place->epoch, own_name(place).text, place->meta->ranks, &written, error);
     const bool is_visible = code == CKPTD_OK;
+    if (is_visible && place->meta->is_capture && !written.present[0] &&
+        (place->rank == 0 || written.missing > 1)) {
+        written.present[0] = true; /* it is not due yet */
+        written.missing--;
+    }
     if (code == CKPTD_ERR_NOT_FOUND || (is_visible && may_be_decided(place, waiting, &written))) {
         code = find_outcome(place, decided, result, error);
     }

@@ -16,6 +16,8 @@ typedef struct rendezvous {
     uint32_t rank;
     uint64_t timeout_ms;
     void (*on_waiting)(void *context); /* called on each poll of the directory */
+    /* For a capture's rank 0, whose part comes last: writes that, once the others are there. */
+    ckptd_code (*write_last_part)(void *context, const folder *save, ckptd_error *error);
     void *context;
 } rendezvous;
 

@@ -9,7 +9,9 @@
 
 #include <assert.h>
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/fs/file.h"
 
@@ -20,8 +22,25 @@ typedef struct open_file {
     bool is_uncached;
 } open_file;
 
+/* file_open looks only at the last level. */
+static ckptd_code refuse_linked_folders(const folder *directory, const char *key,
+                                        ckptd_error *error)
+{
+    for (const char *end = strchr(key, '/'); end != NULL; end = strchr(end + 1, '/')) {
+        char parent[NAME_MAX + 1];
+        snprintf(parent, sizeof parent, "%.*s", (int)(end - key), key);
+        struct stat status;
+        TRY(folder_stat(directory, parent, &status, error));
+        if (S_ISLNK(status.st_mode)) {
+            return error_set(error, CKPTD_ERR_IO, FILE_LINK_REFUSAL, directory->path, parent);
+        }
+    }
+    return CKPTD_OK;
+}
+
 static ckptd_code posix_open(store_object *opened, ckptd_error *error)
 {
+    TRY(refuse_linked_folders(opened->from.context, opened->key, error));
     open_file *state = calloc(1, sizeof *state);
     if (state == NULL) {
         return error_no_memory(error);

@@ -17,10 +17,29 @@ static ckptd_code check_key(store where, const char *key, ckptd_error *error)
     return CKPTD_OK;
 }
 
+bool store_key_is_path(const char *key)
+{
+    if (strlen(key) > NAME_MAX) {
+        return false;
+    }
+    for (const char *level = key;; level++) {
+        const size_t length = strcspn(level, "/");
+        if (length <= 2 && strspn(level, ".") == length) {
+            return false;
+        }
+        level += length;
+        if (*level == '\0') {
+            return true;
+        }
+    }
+}
+
 ckptd_code store_open(store from, const char *key, store_object *opened, ckptd_error *error)
 {
     *opened = (store_object){.from = from};
-    TRY(check_key(from, key, error));
+    if (!store_key_is_path(key)) {
+        return check_key(from, key, error);
+    }
     memcpy(opened->key, key, strlen(key) + 1);
     const ckptd_code code = from.backend->open(opened, error);
     assert((code == CKPTD_OK) == (opened->state != NULL));

@@ -3,7 +3,8 @@
  * that an object store can promise, so code written against this works on any back end.
  *
  * A key is one plain level of a path: 1 to NAME_MAX bytes, with no "/" and no "." in front. Any
- * other is CKPTD_ERR_INVALID, so no key can lead out of its store.
+ * other is CKPTD_ERR_INVALID, so no key can lead out of its store. Only store_open also takes a
+ * path, since a captured checkpoint holds whatever files a framework wrote.
  *
  * Any number of threads may use a store at once. An object or a writer serves one at a time.
  * The commit of a run needs renames and locks, and uses common/fs instead. */
@@ -31,6 +32,9 @@ typedef struct store_object {
     size_t preferred_read_bytes; /* large where each read is a round trip */
     char key[NAME_MAX + 1];
 } store_object;
+
+/* Whether it has at most NAME_MAX bytes, and no level that is empty, "." or "..". */
+bool store_key_is_path(const char *key);
 
 /* CKPTD_ERR_NOT_FOUND if there is no such object. On failure it is closed. */
 ckptd_code store_open(store from, const char *key, store_object *opened, ckptd_error *error);

@@ -153,3 +153,16 @@ shape_text tensor_describe(ckptd_dtype dtype, uint32_t ndim, const uint64_t *sha
     snprintf(out.text + used, room - used, "%s]", i < ndim ? ", ..." : "");
     return out;
 }
+
+bool tensor_view_fits(const uint64_t *view, const uint64_t *shape, uint32_t ndim, uint64_t elements)
+{
+    uint64_t last = view[0];
+    for (uint32_t i = 0; i < ndim; i++) {
+        const uint64_t reach[] = {shape[i] - 1, view[1 + i]};
+        if (shape[i] == 0 || last >= COUNT_LIMIT || view[1 + i] >= COUNT_LIMIT) {
+            return false;
+        }
+        last += tensor_elements(reach, 2);
+    }
+    return last < elements;
+}

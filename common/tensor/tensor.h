@@ -17,6 +17,15 @@ static inline bool tensor_is_copy(const ckptd_tensor *tensor)
     return tensor->replicas > 1 && tensor->replica != 0;
 }
 
+static inline bool tensor_is_view(const ckptd_tensor *tensor)
+{
+    return tensor->alias_of != NULL && tensor->view != NULL;
+}
+
+/* Whether a view of that shape stays within so many elements. */
+bool tensor_view_fits(const uint64_t *view, const uint64_t *shape, uint32_t ndim,
+                      uint64_t elements);
+
 /* The product of `dims`, or 10^15 if it or any of them is that large. */
 uint64_t tensor_elements(const uint64_t *dims, uint32_t ndim);
 

@@ -6,6 +6,24 @@
 #include "common/tensor/tensor.h"
 #include "common/tensor/tiling.h"
 
+static ckptd_code check_view(const ckptd_tensor *view, const ckptd_tensor *target,
+                             ckptd_error *error)
+{
+    uint64_t size_bytes = 0;
+    bool whole = false;
+    if (tensor_measure(view, &size_bytes, &whole, error) != CKPTD_OK) {
+        return error_prefix(error, "the view '%s'", view->name);
+    }
+    if (view->dtype != target->dtype || target->axis_order != NULL ||
+        !tensor_view_fits(view->view, view->shape, view->ndim,
+                          tensor_elements(target->shape, target->ndim))) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "the view '%s' is empty, or does not lie in '%s' with its dtype",
+                         view->name, target->name);
+    }
+    return CKPTD_OK;
+}
+
 static ckptd_code check_aliases(const ckptd_tensor *tensors, size_t count, const name_map *names,
                                 ckptd_error *error)
 {
@@ -19,6 +37,9 @@ static ckptd_code check_aliases(const ckptd_tensor *tensors, size_t count, const
                              tensors[i].name, tensors[i].alias_of,
                              target == NAME_MAP_ABSENT ? "is not in the save"
                                                        : "is an alias itself");
+        }
+        if (tensor_is_view(&tensors[i])) {
+            TRY(check_view(&tensors[i], &tensors[target], error));
         }
     }
     return CKPTD_OK;

@@ -26,7 +26,7 @@ static bool make_room(buffer *out, size_t more)
 void buffer_append(buffer *out, const void *data, size_t size)
 {
     if (make_room(out, size)) {
-        memcpy(out->data + out->size, data, size);
+        memcpy(out->data + out->size, size > 0 ? data : "", size);
         out->size += size;
         out->data[out->size] = '\0';
     }
@@ -35,6 +35,15 @@ void buffer_append(buffer *out, const void *data, size_t size)
 void buffer_append_text(buffer *out, const char *text)
 {
     buffer_append(out, text, strlen(text));
+}
+
+void buffer_append_repeated(buffer *out, char byte, size_t count)
+{
+    if (make_room(out, count)) {
+        memset(out->data + out->size, byte, count);
+        out->size += count;
+        out->data[out->size] = '\0';
+    }
 }
 
 void buffer_printf(buffer *out, const char *format, ...)

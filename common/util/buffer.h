@@ -17,6 +17,7 @@ typedef struct buffer {
 
 void buffer_append(buffer *out, const void *data, size_t size);
 void buffer_append_text(buffer *out, const char *text);
+void buffer_append_repeated(buffer *out, char byte, size_t count);
 void buffer_printf(buffer *out, const char *format, ...) PRINTF_LIKE(2);
 /* Drops the first `size` bytes. */
 void buffer_consume(buffer *out, size_t size);

@@ -25,7 +25,7 @@ static uint64_t read_number(const char *directory, const char *name, const char 
     for (char line[128]; !found && fgets(line, sizeof line, stream) != NULL;) {
         const char *rest = line + strlen(key);
         found = strncmp(line, key, strlen(key)) == 0 &&
-                text_parse_count(rest + strspn(rest, " "), &number) != NULL;
+                text_parse_count(rest + strspn(rest, " \t"), &number) != NULL;
     }
     fclose(stream);
     return found ? number : absent;
@@ -108,4 +108,10 @@ uint64_t machine_raise_fd_limit(void)
     getrlimit(RLIMIT_NOFILE, &limit);
     const struct rlimit raised = {limit.rlim_max, limit.rlim_max};
     return setrlimit(RLIMIT_NOFILE, &raised) == 0 ? raised.rlim_cur : limit.rlim_cur;
+}
+
+unsigned machine_umask(void)
+{
+    const uint64_t digits = read_number("/proc/self", "status", "Umask:", 77); /* they are octal */
+    return (unsigned)(digits / 100 % 10 << 6 | digits / 10 % 10 << 3 | digits % 10);
 }

@@ -13,4 +13,7 @@ uint64_t machine_available_bytes(void);
 /* Raises the limit on open descriptors as far as it goes, and returns it. */
 uint64_t machine_raise_fd_limit(void);
 
+/* Without changing it, which other threads would notice. 077 if the kernel does not say. */
+unsigned machine_umask(void);
+
 #endif

@@ -63,7 +63,7 @@ static void count_outcome(drain *self, const session *source, const job *work)
 
 void drain_observe(drain_list *self, const session_event *event)
 {
-    if (event->kind != SESSION_EVENT_FINISHED || !job_is_save(event->about)) {
+    if (event->kind != SESSION_EVENT_FINISHED || !job_counts_as_save(event->about)) {
         return;
     }
     drain *each = NULL;

@@ -21,8 +21,8 @@ typedef struct exchange {
     const handler_services *services;
     client *from;
     request_message request;
-    arena memory; /* what that points to */
-    int fds[2];   /* a handler that keeps one sets it to -1 */
+    arena memory;             /* what that points to */
+    int fds[REQUEST_MAX_FDS]; /* a handler that keeps one sets it to -1 */
 
     reply_message reply;
     buffer reply_text;  /* what that points to */
@@ -203,15 +203,14 @@ static ckptd_code handle_reserve(exchange *self, ckptd_error *error)
     return CKPTD_OK;
 }
 
-/* A save, an await or a removal. */
 static ckptd_code handle_job(exchange *self, ckptd_error *error)
 {
-    if (self->request.op == REQUEST_SAVE) {
+    if (self->request.op == REQUEST_SAVE || self->request.op == REQUEST_FILE) {
         recorder_report(self->services->recorded, self->from->opened,
                         &(report_request){.busy_waits = self->request.save.busy_waits});
     }
     job *created = NULL;
-    TRY(job_create(&self->request, &self->memory, take_fd(self, 0), &created, error));
+    TRY(job_create(&self->request, &self->memory, self->fds, &created, error));
     return session_enqueue(self->from->opened, created, error);
 }
 
@@ -259,6 +258,8 @@ static const struct {
     [REQUEST_OPEN] = {OWN_USER, handle_open},
     [REQUEST_RESERVE] = {OPEN_RUN, handle_reserve},
     [REQUEST_SAVE] = {OPEN_RUN, handle_job},
+    [REQUEST_FILE] = {OPEN_RUN, handle_job},
+    [REQUEST_COMMIT] = {OPEN_RUN, handle_job},
     [REQUEST_AWAIT] = {OPEN_RUN, handle_job},
     [REQUEST_FILL] = {OPEN_RUN, handle_fill},
     [REQUEST_FLUSH] = {OPEN_RUN, handle_flush},
@@ -288,10 +289,11 @@ static ckptd_code authorize(client *from, request_op op, ckptd_error *error)
     return CKPTD_OK;
 }
 
-/* NULL unless it is a save or an await. */
+/* NULL if the request has none. */
 static const save_meta *meta_of(const request_message *request)
 {
-    if (request->op == REQUEST_SAVE) {
+    if (request->op == REQUEST_SAVE || request->op == REQUEST_FILE ||
+        request->op == REQUEST_COMMIT) {
         return &request->save.meta;
     }
     return request->op == REQUEST_AWAIT ? &request->await.meta : NULL;
@@ -360,8 +362,11 @@ static void send_reply(const exchange *self)
 void handlers_dispatch(const handler_services *services, client *from, const char *line,
                        size_t length)
 {
-    exchange self = {
-        .services = services, .from = from, .fds = {-1, -1}, .reply.unread = true, .reply_fd = -1};
+    exchange self = {.services = services,
+                     .from = from,
+                     .fds = {-1, -1, -1},
+                     .reply.unread = true,
+                     .reply_fd = -1};
     ckptd_error *error = &self.reply.error;
     cJSON *json = NULL;
     if (json_parse(line, length, CKPTD_ERR_PROTOCOL, &json, error) != CKPTD_OK) {

@@ -132,6 +132,9 @@ static json_out describe_removed(const session *source, const remove_request *re
 
 static void publish_outcome(watch_stream *self, const session *source, const job *work)
 {
+    if (job_is_captured_file(work)) {
+        return;
+    }
     if (work->state == JOB_FAILED) {
         watch_publish_failure(self, source, job_step(work), &work->result.failure, false);
     } else if (work->state == JOB_DONE && !work->request.repeated) {

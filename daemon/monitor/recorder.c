@@ -132,7 +132,7 @@ static void record_finished(recorder *self, const recorded_session *entry, const
     if (work->state == JOB_FAILED) {
         record_error(self, entry, job_step(work), &work->result.failure, false);
     }
-    if (!job_is_save(work) || work->request.repeated) {
+    if (!job_counts_as_save(work) || work->request.repeated) {
         return;
     }
     const uint64_t duration_ms = job_duration_ms(work);

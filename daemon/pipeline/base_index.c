@@ -116,11 +116,11 @@ static ckptd_code match_tensor(void *context, json_in *in, const cJSON *object, 
     return in->code;
 }
 
-static ckptd_code match_pack(void *context, uint32_t number, file_record record, ckptd_error *error)
+static ckptd_code match_pack(void *context, const pack_line *line, ckptd_error *error)
 {
     base_index_pack *pack = NULL;
-    TRY(find_pack(context, number, &pack, error));
-    pack->record = record;
+    TRY(find_pack(context, line->number, &pack, error));
+    pack->record = line->record;
     return CKPTD_OK;
 }
 
@@ -165,7 +165,7 @@ static ckptd_code open_head(const folder *run, catalog *checkpoints, catalog_ite
 {
     TRY(catalog_ensure(run, checkpoints, error));
     TRY(catalog_find_head(checkpoints, head, error));
-    if (*head == NULL || (*head)->is_link) {
+    if (*head == NULL || (*head)->is_link || (*head)->root.meta.is_capture) {
         return error_set(error, CKPTD_ERR_EMPTY, "there is no checkpoint to link to");
     }
     return catalog_item_open(run, *head, opened, error);

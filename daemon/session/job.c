@@ -26,8 +26,13 @@ static const state_row rows[] = {
 };
 static const state_machine life = {"job", rows, COUNT_OF(rows)};
 
-static ckptd_code check_slot(slot_map_file *slot, const save_request *save, ckptd_error *error)
+static ckptd_code check_slot(job_request *request, ckptd_error *error)
 {
+    slot_map_file *slot = &request->slot;
+    const save_request *save = &request->save;
+    if (request->kind == JOB_FILE && request->folder_fds[1] < 0) {
+        return error_set(error, CKPTD_ERR_PROTOCOL, "three descriptors must come with a file");
+    }
     if (slot->fd < 0) {
         return error_set(error, CKPTD_ERR_PROTOCOL, "no slot's descriptor came with the message");
     }
@@ -47,7 +52,6 @@ static ckptd_code check_slot(slot_map_file *slot, const save_request *save, ckpt
 
 static void take_save(job *self, const save_request *save)
 {
-    self->request.kind = JOB_SAVE;
     self->request.save = *save;
     stream_window *window = &self->progress.window;
     if (save->ring_bytes == 0) {
@@ -59,25 +63,34 @@ static void take_save(job *self, const save_request *save)
     }
 }
 
-ckptd_code job_create(const request_message *asked, arena *memory, int slot_fd, job **created,
-                      ckptd_error *error)
+ckptd_code job_create(const request_message *asked, arena *memory, int fds[REQUEST_MAX_FDS],
+                      job **created, ckptd_error *error)
 {
-    assert(asked->op == REQUEST_SAVE || slot_fd < 0);
     job *self = calloc(1, sizeof *self);
     if (self == NULL) {
         arena_free(memory);
-        forkguard_close(&slot_fd);
+        for (size_t i = 0; i < REQUEST_MAX_FDS; i++) {
+            forkguard_close(&fds[i]);
+        }
         return error_no_memory(error);
     }
     self->received_ms = clock_ms();
     stream_window_init(&self->progress.window);
     job_request *request = &self->request;
-    request->slot.fd = slot_fd;
+    request->slot.fd = fds[0];
+    request->folder_fds[0] = fds[1];
+    request->folder_fds[1] = fds[2];
+    fds[0] = fds[1] = fds[2] = -1;
     request->memory = *memory;
     *memory = (arena){0};
 
-    if (asked->op == REQUEST_SAVE) {
+    const bool has_slot = asked->op == REQUEST_SAVE || asked->op == REQUEST_FILE;
+    if (has_slot) {
+        request->kind = asked->op == REQUEST_SAVE ? JOB_SAVE : JOB_FILE;
         take_save(self, &asked->save);
+    } else if (asked->op == REQUEST_COMMIT) {
+        request->kind = JOB_COMMIT;
+        request->save = asked->save;
     } else if (asked->op == REQUEST_AWAIT) {
         request->kind = JOB_AWAIT;
         request->save =
@@ -88,8 +101,7 @@ ckptd_code job_create(const request_message *asked, arena *memory, int slot_fd, 
         request->removal = asked->remove;
     }
     request->sequence = job_is_save(self) ? request->save.meta.sequence : request->removal.sequence;
-    if (request->kind == JOB_SAVE &&
-        check_slot(&request->slot, &request->save, error) != CKPTD_OK) {
+    if (has_slot && check_slot(request, error) != CKPTD_OK) {
         job_free(self);
         return error_code(error);
     }
@@ -102,6 +114,8 @@ void job_free(job *self)
     assert(self->state == JOB_NEW || rows[self->state].next == 0);
     stream_window_destroy(&self->progress.window);
     forkguard_close(&self->request.slot.fd);
+    forkguard_close(&self->request.folder_fds[0]);
+    forkguard_close(&self->request.folder_fds[1]);
     arena_free(&self->request.memory);
     free(self);
 }

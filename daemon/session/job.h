@@ -1,4 +1,5 @@
-/* One piece of a session's work: a save, a removal, or the wait for a save's other ranks.
+/* One piece of a session's work: a save, a stock file, the commit of a capture, a removal, or the
+ * wait for a save's other ranks.
  *
  * The loop makes a job, queues it and reports its outcome, and in between the session's thread
  * carries it out. So a job has four parts, by who may touch them:
@@ -20,6 +21,8 @@
 
 typedef enum job_kind {
     JOB_SAVE,
+    JOB_FILE,
+    JOB_COMMIT,
     JOB_AWAIT, /* a save of several ranks whose part an earlier daemon wrote */
     JOB_REMOVAL
 } job_kind;
@@ -53,7 +56,8 @@ typedef struct job_request {
         remove_request removal;
     };
     arena memory;       /* what those point to */
-    slot_map_file slot; /* of a save; else its fd is -1 */
+    slot_map_file slot; /* of a save or a file; else its fd is -1 */
+    int folder_fds[2];  /* of a file: its folder and its second folder; else -1 */
     /* It was received before. The client may have had that outcome and reused the slot, so the
      * slot must not be read again. */
     bool repeated;
@@ -91,10 +95,10 @@ typedef struct job {
     job_result result;
 } job;
 
-/* From a save, await or remove request. It takes ownership of `memory`, which it leaves empty, and
- * of slot_fd, also on failure. It never waits for a disk. */
-ckptd_code job_create(const request_message *asked, arena *memory, int slot_fd, job **created,
-                      ckptd_error *error);
+/* It takes ownership of `memory`, which it leaves empty, and of the request's descriptors, which it
+ * sets to -1, also on failure. It never waits for a disk. */
+ckptd_code job_create(const request_message *asked, arena *memory, int fds[REQUEST_MAX_FDS],
+                      job **created, ckptd_error *error);
 
 void job_free(job *self);
 
@@ -103,10 +107,21 @@ void job_move(job *self, job_state to);
 /* No more windows will come. If some are missing, the save fails with `cause`. */
 void job_end_stream(job *self, const ckptd_error *cause);
 
-/* True of an await too. */
+/* True of all but a removal. */
 static inline bool job_is_save(const job *self)
 {
     return self->request.kind != JOB_REMOVAL;
+}
+
+/* Such a file is only a part of a save. Its outcome is told by the capture's commit. */
+static inline bool job_is_captured_file(const job *self)
+{
+    return self->request.kind == JOB_FILE && self->request.save.meta.is_capture;
+}
+
+static inline bool job_counts_as_save(const job *self)
+{
+    return job_is_save(self) && !job_is_captured_file(self);
 }
 
 /* -1 for a removal. */

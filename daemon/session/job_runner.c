@@ -1,7 +1,8 @@
 /* A save of one rank makes a folder in its epoch, writes its part there, and commits that by
  * renaming it into the run. With several ranks, each writes its part into a shared folder and then
  * awaits the commit; see common/repo/rendezvous.h. Rank 0 then gives the names. It prunes once
- * the save has been acknowledged.
+ * the save has been acknowledged. A capture's folder is made by the client, and filled by that and
+ * by file jobs. Its commit has only the indexes to write before it goes the same way.
  *
  * How it fails:
  * - A save that fails before its commit leaves nothing behind. With several ranks it fails for all.
@@ -13,12 +14,10 @@
 #include "daemon/session/job_runner.h"
 
 #include <assert.h>
-#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "common/fs/lockfile.h"
 #include "common/repo/epoch.h"
@@ -32,10 +31,13 @@
 #include "common/repo/trash.h"
 #include "common/util/clock.h"
 #include "common/util/forkguard.h"
-#include "common/util/pages.h"
 #include "common/util/text.h"
 #include "daemon/os/log.h"
+#include "daemon/pipeline/capture_index.h"
+#include "daemon/pipeline/capture_records.h"
 #include "daemon/pipeline/part_writer.h"
+#include "daemon/session/file_job.h"
+#include "daemon/session/staged_data.h"
 
 /* How long a dead trainer's save keeps the next job out while it only awaits others. */
 enum { DEAD_TRAINER_LOCK_MS = 2000 };
@@ -44,6 +46,7 @@ void job_runner_init(job_runner *self, const open_request *opened, int run_fd, i
                      encode_pool *encoders)
 {
     *self = (job_runner){.id = {opened->epoch, opened->writer, opened->rank, opened->ranks},
+                         .only_files = opened->only_files,
                          .encoders = encoders,
                          .live_fd = live_fd,
                          .makes_epoch = opened->makes_epoch,
@@ -59,9 +62,6 @@ static short_name epoch_path(const job_runner *self)
 
 static ckptd_code open_epoch(job_runner *self, ckptd_error *error)
 {
-    if (self->io == NULL) {
-        TRY(pool_create("ckptd-io", self->encoders->io_threads, false, &self->io, error));
-    }
     if (self->epoch.fd >= 0) {
         return CKPTD_OK;
     }
@@ -84,78 +84,123 @@ static ckptd_code open_epoch(job_runner *self, ckptd_error *error)
     return CKPTD_OK;
 }
 
-/* Writes what `layout` lists in the mapped slot. */
-static ckptd_code write_tensors(job_runner *self, job *work, const folder *target,
-                                const table *layout, const char *slot, ckptd_error *error)
+static ckptd_code write_packs(job_runner *self, job *work, const folder *target,
+                              const staged_data *staged, ckptd_error *error)
 {
     const save_request *save = &work->request.save;
-    const slot_map_file *slot_file = &work->request.slot;
-    const uint64_t read_bytes = save->ring_bytes > 0 ? save->ring_bytes : layout->raw_bytes;
-    if (read_bytes > slot_file->filled_bytes + MESSAGE_FREE_SLOT_BYTES) {
-        return error_set(error, CKPTD_ERR_PROTOCOL,
-                         "the table lists %s, but only %s of the slot were ever written",
-                         text_size(read_bytes).text, text_size(slot_file->filled_bytes).text);
-    }
-    atomic_store(&work->progress.total_bytes, layout->raw_bytes);
-
-    ckptd_file files[CKPTD_MAX_FILES];
-    assert(save->file_count <= COUNT_OF(files));
-    const char *next_file = slot + save->table_offset + save->table_bytes;
-    for (size_t i = 0; i < save->file_count; i++) {
-        files[i] = save->files[i];
-        files[i].data = next_file;
-        next_file += files[i].size_bytes;
-    }
-    part_writer_input input = {.shared = self->encoders,
-                               .io = self->io,
-                               .run = &self->run,
-                               .list = &self->list,
-                               .epoch = &self->epoch,
-                               .save = target,
-                               .history = &self->history,
-                               .rank = self->id.rank,
-                               .meta = &save->meta,
-                               .codec = save->codec,
-                               .layout = layout,
-                               .slot = slot,
-                               .window = &work->progress.window,
-                               .files = files,
-                               .file_count = save->file_count,
-                               .done_bytes = &work->progress.done_bytes,
-                               .heartbeats = &work->progress.heartbeats,
-                               .warning = &work->result.warning};
-    if (save->ring_bytes == 0) {
-        return part_writer_write(&input, error);
-    }
-    char *ring = pages_map_ring(slot_file->fd, save->ring_bytes);
-    if (ring == NULL) {
-        return error_errno(error, errno, "mapping the slot's ring");
-    }
-    input.slot = ring;
-    const ckptd_code code = part_writer_write(&input, error);
-    munmap(ring, 2 * save->ring_bytes);
-    return code;
+    const part_writer_input input = {.shared = self->encoders,
+                                     .io = self->io,
+                                     .run = &self->run,
+                                     .list = &self->list,
+                                     .epoch = &self->epoch,
+                                     .save = target,
+                                     .history = &self->history,
+                                     .rank = self->id.rank,
+                                     .meta = &save->meta,
+                                     .codec = save->codec,
+                                     .layout = &staged->layout,
+                                     .slot = staged->data,
+                                     .window = &work->progress.window,
+                                     .files = staged->files,
+                                     .file_count = save->file_count,
+                                     .done_bytes = &work->progress.done_bytes,
+                                     .heartbeats = &work->progress.heartbeats,
+                                     .warning = &work->result.warning};
+    return part_writer_write(&input, error);
 }
 
-/* Writes this rank's part of the save into `target`. */
-static ckptd_code write_part(job_runner *self, job *work, const folder *target, ckptd_error *error)
+static ckptd_code write_file(job_runner *self, job *work, const staged_data *staged,
+                             ckptd_error *error)
 {
-    const save_request *save = &work->request.save;
-    assert(work->request.kind == JOB_SAVE && !work->request.repeated);
-    slot_map_view *view = &self->views[save->slot];
-    TRY(slot_map_view_map(view, &work->request.slot, error));
-    table layout;
-    ckptd_code code =
-        slot_table_read(view->bytes + save->table_offset, save->table_bytes,
-                        work->progress.window.data_bytes, save->meta.ranks, &layout, error);
-    if (code == CKPTD_OK) {
-        code = write_tensors(self, work, target, &layout, view->bytes, error);
+    stock_writer_input input = {.shared = self->encoders,
+                                .io = self->io,
+                                .meta = &work->request.save.meta,
+                                .metadata = &staged->files[0],
+                                .layout = &staged->layout,
+                                .slot = staged->data,
+                                .window = &work->progress.window,
+                                .done_bytes = &work->progress.done_bytes,
+                                .heartbeats = &work->progress.heartbeats};
+    return file_job_run(work, &input, self->run.path, self->id.rank, error);
+}
+
+/* Writes what the job's slot holds: a save into `target`, or a file to its own place. */
+static ckptd_code write_slot(job_runner *self, job *work, const folder *target, ckptd_error *error)
+{
+    assert(!work->request.repeated);
+    if (self->io == NULL) {
+        TRY(pool_create("ckptd-io", self->encoders->io_threads, false, &self->io, error));
     }
-    slot_table_free(&layout);
+    slot_map_view *view = &self->views[work->request.save.slot];
+    staged_data staged;
+    ckptd_code code = staged_data_open(work, view, &staged, error);
+    if (code == CKPTD_OK) {
+        code = work->request.kind == JOB_FILE ? write_file(self, work, &staged, error)
+                                              : write_packs(self, work, target, &staged, error);
+    }
+    staged_data_close(&staged);
     if (work->request.slot_outgrown) {
         slot_map_view_drop(view);
     }
     return code;
+}
+
+static ckptd_code save_file(job_runner *self, job *work, ckptd_error *error)
+{
+    const uint64_t sequence = work->request.sequence;
+    if (work->request.repeated && sequence > self->failed_file_sequence) {
+        return CKPTD_OK;
+    }
+    if (work->request.repeated) {
+        return error_set(error, CKPTD_ERR_DAEMON,
+                         "it was sent again after it or a later file had failed");
+    }
+    if (write_slot(self, work, NULL, error) != CKPTD_OK) {
+        error_format_prefix(error, "writing %s",
+                            self->only_files ? work->request.save.file.shown
+                                             : work->request.save.file.path);
+        self->failed_file_sequence = sequence;
+        return error_code(error);
+    }
+    return CKPTD_OK;
+}
+
+/* That this rank has written all of a capture. */
+static ckptd_code check_captured(const job_runner *self, const job *work, const folder *capture,
+                                 ckptd_error *error)
+{
+    const commit_request *asked = &work->request.save.commit;
+    if (asked->give_up != NULL) {
+        return error_set(error, CKPTD_ERR_INTERRUPTED, "the trainer gave it up: %s",
+                         asked->give_up);
+    }
+    struct stat status;
+    if (folder_stat(capture, name_index(self->id.rank).text, &status, error) == CKPTD_OK) {
+        return CKPTD_OK; /* a daemon that died may have removed the records since */
+    }
+    const ckptd_code code = capture_records_check(capture, self->id.rank, asked->file_count, error);
+    if (code != CKPTD_ERR_NOT_FOUND) {
+        return code;
+    }
+    if (self->failed_file_sequence > self->commit_sequence) {
+        *error = self->file_failure;
+        return error_code(error);
+    }
+    return error_set(error, CKPTD_ERR_IO, "one of its stock files was not written");
+}
+
+/* Writes this rank's part into `target`. That of a capture's rank 0 waits for the other ranks'. */
+static ckptd_code write_part(job_runner *self, job *work, const folder *target, ckptd_error *error)
+{
+    if (work->request.kind == JOB_SAVE) {
+        return write_slot(self, work, target, error);
+    }
+    TRY(check_captured(self, work, target, error));
+    if (self->id.rank == 0 && self->id.ranks > 1) {
+        return CKPTD_OK;
+    }
+    return capture_index_write(target, self->id.rank, &work->request.save.meta,
+                               &work->progress.heartbeats, error);
 }
 
 static void add_warning(void *context, const char *message)
@@ -232,7 +277,9 @@ static ckptd_code save_alone(job_runner *self, job *work, ckptd_error *error)
     }
     const short_name path = epoch_path(self);
     const short_name name = meta_folder_name(&work->request.save.meta);
-    TRY(commit_discard(&self->run, path.text, name.text, error)); /* what a dead daemon left */
+    if (work->request.kind == JOB_SAVE) {
+        TRY(commit_discard(&self->run, path.text, name.text, error)); /* what a dead daemon left */
+    }
 
     folder pending;
     ckptd_error ignored;
@@ -251,8 +298,15 @@ static ckptd_code save_alone(job_runner *self, job *work, ckptd_error *error)
 typedef struct rank_wait {
     job_runner *runner;
     job_progress *progress;
+    const save_meta *meta;
     uint64_t began_ms;
 } rank_wait;
+
+static ckptd_code index_capture(void *context, const folder *save, ckptd_error *error)
+{
+    const rank_wait *wait = context;
+    return capture_index_write(save, 0, wait->meta, &wait->progress->heartbeats, error);
+}
 
 static void retake_lock(job_runner *self)
 {
@@ -286,7 +340,7 @@ static ckptd_code contribute_part(job_runner *self, job *work, const rendezvous 
     folder pending = FOLDER_CLOSED;
     ckptd_code code = rendezvous_enter(place, &pending, error);
     const bool is_missing = code == CKPTD_OK && pending.fd >= 0;
-    if (is_missing && work->request.repeated) {
+    if (is_missing && work->request.repeated && work->request.kind == JOB_SAVE) {
         code = error_set(error, CKPTD_ERR_DAEMON,
                          "this rank's part is gone, and cannot be written again");
     } else if (is_missing) {
@@ -300,10 +354,18 @@ static ckptd_code save_together(job_runner *self, job *work, ckptd_error *error)
 {
     const save_request *save = &work->request.save;
     const short_name path = epoch_path(self);
-    rank_wait wait = {self, &work->progress, 0};
-    const rendezvous place = {&self->run,    &self->list,      &self->epoch, path.text, &save->meta,
-                              self->id.rank, save->timeout_ms, on_waiting,   &wait};
-    if (work->request.kind == JOB_SAVE && contribute_part(self, work, &place, error) != CKPTD_OK) {
+    rank_wait wait = {self, &work->progress, &save->meta, 0};
+    const rendezvous place = {&self->run,
+                              &self->list,
+                              &self->epoch,
+                              path.text,
+                              &save->meta,
+                              self->id.rank,
+                              save->timeout_ms,
+                              on_waiting,
+                              save->meta.is_capture ? index_capture : NULL,
+                              &wait};
+    if (work->request.kind != JOB_AWAIT && contribute_part(self, work, &place, error) != CKPTD_OK) {
         return rendezvous_fail(&place, &work->result.commit, error);
     }
     if (save->meta.step > self->highest_step) {
@@ -351,6 +413,9 @@ static void plan_pruning(job_runner *self, job *work)
 
 static ckptd_code make_durable(job_runner *self, job *work, ckptd_error *error)
 {
+    if (work->request.kind == JOB_FILE) {
+        return save_file(self, work, error);
+    }
     TRY(open_epoch(self, error));
     TRY(self->id.ranks == 1 ? save_alone(self, work, error) : save_together(self, work, error));
     if (self->id.rank == 0) {
@@ -405,16 +470,20 @@ static void explain(const job_runner *self, const job *work, ckptd_error *error)
 {
     uint64_t free_bytes = 0;
     ckptd_error ignored;
-    if (is_fenced(self)) {
+    const folder disk = {.fd = self->only_files ? work->request.folder_fds[0] : self->run.fd};
+    if (!self->only_files && is_fenced(self)) {
         error_format(error, CKPTD_ERR_FENCED,
                      "%s/%s is gone: a newer job took the run over, or the directory was deleted. "
                      "Open the run again to go on saving",
                      self->run.path, epoch_path(self).text);
-    } else if (error->code == CKPTD_ERR_NO_SPACE && job_is_save(work) &&
-               folder_free_bytes(&self->run, &free_bytes, &ignored) == CKPTD_OK) {
+    } else if (error->code == CKPTD_ERR_NO_SPACE && atomic_load(&work->progress.total_bytes) > 0 &&
+               folder_free_bytes(&disk, &free_bytes, &ignored) == CKPTD_OK) {
         error_format_suffix(error, " (needs up to %s, %s free)",
                             text_size(atomic_load(&work->progress.total_bytes)).text,
                             text_size(free_bytes).text);
+    }
+    if (work->request.kind == JOB_FILE) {
+        return;
     }
     if (job_is_save(work)) {
         error_format_prefix(error, "saving step %" PRId64, job_step(work));
@@ -433,8 +502,14 @@ void job_runner_run(job_runner *self, job *work)
     if (code != CKPTD_OK) {
         explain(self, work, &error);
         work->result.failure = error;
+        if (work->request.kind == JOB_FILE) {
+            self->file_failure = error;
+        }
         self->owes_names |= job_is_save(work) && self->id.rank == 0;
         self->list.is_listed = false;
+    }
+    if (work->request.kind == JOB_COMMIT) {
+        self->commit_sequence = work->request.sequence;
     }
 }
 
@@ -468,7 +543,7 @@ void job_runner_count_damage(job_runner *self, size_t *damaged_count)
 {
     size_t count = 0;
     ckptd_error ignored;
-    if (self->id.rank == 0 &&
+    if (self->id.rank == 0 && !self->only_files &&
         damage_count(&self->run, &self->list, true, &count, &ignored) == CKPTD_OK) {
         *damaged_count = count;
     }

@@ -26,7 +26,8 @@ typedef struct prune_request {
 typedef struct job_runner {
     /* These never change, so the loop may read them too. */
     writer_identity id;
-    folder run;
+    folder run; /* with only_files, just a path to show */
+    bool only_files;
 
     encode_pool *encoders;
     int live_fd;        /* the epoch's lock; the next job waits until it is closed */
@@ -39,7 +40,11 @@ typedef struct job_runner {
     catalog list;
     prune_request to_prune;
     dedup_history history;
-    int64_t highest_step; /* of which it has written a part, or -1 */
+    /* The newest file that failed. A capture's commit gives that as its cause. */
+    uint64_t failed_file_sequence;
+    ckptd_error file_failure;
+    uint64_t commit_sequence; /* of the last commit that has ended */
+    int64_t highest_step;     /* of which it has written a part, or -1 */
     slot_map_view views[MESSAGE_MAX_SLOTS];
 } job_runner;
 

@@ -168,6 +168,9 @@ static void advance(session *self)
 static void keep_slot(session *self, job *ended)
 {
     job_request *request = &ended->request;
+    if (request->kind == JOB_FILE) {
+        snapshot_release(&self->last_saved); /* its slot may be the one that the file lay in */
+    }
     if (request->kind != JOB_SAVE) {
         return;
     }
@@ -197,9 +200,9 @@ static void finish_job(session *self)
     emit(self, SESSION_EVENT_FINISHED, ended);
     const bool nobody_listens =
         self->ending == SESSION_ENDING_LOST || self->ending == SESSION_ENDING_DAEMON_STOP;
-    if (job_is_save(ended) && ended->state == JOB_DONE) {
+    if (job_counts_as_save(ended) && ended->state == JOB_DONE) {
         drop_superseded(self, job_queue_supersede(&self->queue, ended->request.sequence));
-    } else if (job_is_save(ended) && nobody_listens) {
+    } else if (job_counts_as_save(ended) && nobody_listens) {
         lost_saves_keep(&self->table->lost, self->key, &ended->result.failure);
     }
     emit_warning(self, &ended->result.warning);
@@ -394,6 +397,10 @@ static ckptd_code check_job(const session *self, const job *added, ckptd_error *
         return error_set(error, CKPTD_ERR_PROTOCOL,
                          "the save's epoch, writer and ranks are not those that opened the run");
     }
+    if ((added->request.kind == JOB_FILE && !meta->is_capture) != self->runner.only_files) {
+        return error_set(error, CKPTD_ERR_PROTOCOL,
+                         "lone files, and nothing else, follow an opening with \"only_files\"");
+    }
     if (!job_is_save(added) && id->rank != 0) {
         return error_set(error, CKPTD_ERR_PROTOCOL, "only rank 0 removes");
     }
@@ -420,7 +427,7 @@ ckptd_code session_enqueue(session *self, job *added, ckptd_error *error)
     added->progress.window.on_consumed = wake_loop;
     added->progress.window.context = &self->wake;
     job *superseded = job_queue_add(&self->queue, added);
-    if (job_is_save(added) && !added->request.repeated) {
+    if (job_counts_as_save(added) && !added->request.repeated) {
         emit(self, SESSION_EVENT_STAGED, added);
     }
     drop_superseded(self, superseded);

@@ -5,6 +5,7 @@
 
 #include "client/lib/api/open_handles.h"
 #include "client/lib/base/abi.h"
+#include "common/reader/selection.h"
 
 struct ckptd_listing {
     ckptd_info *items;
@@ -18,7 +19,7 @@ static const catalog_item *find_latest(const source *from)
 {
     for (size_t i = from->list.count; from->is_run && i-- > 0;) {
         const catalog_item *item = from->list.items[i];
-        if (item->membership == from->list.resumable && item->status != CKPTD_ERR_DAMAGED) {
+        if (selection_may_be_latest(from, item) && item->status != CKPTD_ERR_DAMAGED) {
             return item;
         }
     }
@@ -81,7 +82,7 @@ ckptd_code ckptd_list(const char *path, ckptd_listing **listing, ckptd_error *er
         open_handles_await_pruning(path);
     }
     source from;
-    ckptd_code code = source_open(path, &from, error);
+    ckptd_code code = source_open_to_read(path, &from, error);
     if (code == CKPTD_OK) {
         code = list_make(&from, from.list.items, from.list.count, listing, error);
     }

@@ -6,7 +6,6 @@
  * - No daemon can be had. The run opens with a warning, since restoring needs none.
  * - The wait in close times out or is interrupted. It warns of each save that is lost, and frees
  *   the handle all the same. */
-#include <inttypes.h>
 #include <unistd.h>
 
 #include "client/lib/api/open_handles.h"
@@ -34,23 +33,44 @@ static ckptd_code greet_daemon(ckptd *handle, ckptd_error *error)
     return code;
 }
 
-static ckptd_code set_up(ckptd *handle, const char *directory, const ckptd_options *given,
-                         ckptd_error *error)
+static ckptd_code enter_run(ckptd *handle, const char *directory, const ckptd_options *options,
+                            ckptd_error *error)
 {
     const handle_config *config = &handle->config;
+    TRY(open_run_make_folder(&handle->run, directory, config->rank, error));
+    TRY(open_handles_replace(directory, config->rank, &config->hooks, error));
+    return open_run_enter_epoch(&handle->run, config, options->epoch, error);
+}
+
+static ckptd_code enter_no_run(ckptd *handle, const char *title, const ckptd_options *options,
+                               ckptd_error *error)
+{
+    (void)options;
+    if (title == NULL || handle->config.ranks > 1 ||
+        meta_policy_prunes(&handle->config.retention)) {
+        return error_set(error, CKPTD_ERR_INVALID,
+                         "lone files need a title, and have neither ranks nor retention");
+    }
+    return open_run_for_files(&handle->run, title, error);
+}
+
+typedef ckptd_code enter_function(ckptd *handle, const char *path, const ckptd_options *options,
+                                  ckptd_error *error);
+
+static ckptd_code set_up(ckptd *handle, enter_function *enter, const char *path,
+                         const ckptd_options *given, ckptd_error *error)
+{
     ckptd_options options;
     TRY(abi_import(&options, sizeof options, given, "ckptd_options", error));
     TRY(config_from_options(&handle->config, &options, error));
     TRY(daemon_sync_locate(&handle->daemon, options.socket_path, options.daemon_path, error));
-    TRY(open_run_make_folder(&handle->run, directory, config->rank, error));
-    TRY(open_handles_replace(directory, config->rank, &config->hooks, error));
-    TRY(open_run_enter_epoch(&handle->run, config, options.epoch, error));
+    TRY(enter(handle, path, &options, error));
     TRY(handle_start(handle, error));
     return greet_daemon(handle, error);
 }
 
-ckptd_code ckptd_open(const char *directory, const ckptd_options *options, ckptd **handle,
-                      ckptd_error *error)
+static ckptd_code open_handle(enter_function *enter, const char *path, const ckptd_options *options,
+                              ckptd **handle, ckptd_error *error)
 {
     ERROR_OR_SPARE(error);
     if (handle == NULL) {
@@ -61,13 +81,25 @@ ckptd_code ckptd_open(const char *directory, const ckptd_options *options, ckptd
     if (opened == NULL) {
         return error_no_memory(error);
     }
-    if (set_up(opened, directory, options, error) != CKPTD_OK) {
+    if (set_up(opened, enter, path, options, error) != CKPTD_OK) {
         handle_destroy(opened);
         return error_code(error);
     }
     open_handles_add(opened);
     *handle = opened;
     return CKPTD_OK;
+}
+
+ckptd_code ckptd_open(const char *directory, const ckptd_options *options, ckptd **handle,
+                      ckptd_error *error)
+{
+    return open_handle(enter_run, directory, options, handle, error);
+}
+
+ckptd_code ckptd_open_files(const char *title, const ckptd_options *options, ckptd **handle,
+                            ckptd_error *error)
+{
+    return open_handle(enter_no_run, title, options, handle, error);
 }
 
 uint64_t ckptd_epoch(const ckptd *handle)
@@ -86,9 +118,8 @@ static void warn_of_losses(ckptd *handle)
     TAILQ_FOREACH (each, &handle->saves.unsettled, link) {
         if (!pending_save_is_with_daemon(each) && !pending_save_is_removal(each) &&
             !stream_window_is_aborted(&each->window)) {
-            sync_warn(&handle->sync,
-                      "%s: step %" PRId64 " is lost: the run was closed before a daemon had it",
-                      handle->config.run_path, each->step);
+            sync_warn(&handle->sync, "%s: %s is lost: the run was closed before a daemon had it",
+                      handle->config.run_path, pending_save_describe(each).text);
         }
     }
 }

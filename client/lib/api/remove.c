@@ -1,6 +1,6 @@
 /* ckptd_remove. A removal takes a sequence as a save does, and queues behind the saves. */
 #include "client/lib/base/abi.h"
-#include "client/lib/session/handle.h"
+#include "client/lib/session/backpressure.h"
 
 static ckptd_code check_removal(const ckptd_removal *asked, ckptd_error *error)
 {
@@ -49,10 +49,7 @@ static ckptd_code submit(ckptd *handle, const ckptd_removal *asked, pending_save
     TRY(daemon_sync_ensure(&handle->daemon, 0, error));
     /* What is removed may be all that the disk has. */
     daemon_sync_flush(&handle->daemon, UINT64_MAX);
-    waiter wait = waiter_begin(&handle->sync);
-    while (ledger_count(saves) >= MESSAGE_MAX_QUEUED - MESSAGE_MAX_SLOTS) {
-        TRY(waiter_pause(&wait, "earlier removals", error));
-    }
+    TRY(backpressure_await_room(handle, error));
     TRY(ledger_make_room(saves, error));
     TRY(sync_check_not_replaced(&handle->sync, error));
     removal->sequence = saves->last_sequence + 1;
@@ -74,7 +71,7 @@ ckptd_code ckptd_remove(ckptd *handle, const ckptd_removal *removal, ckptd_ticke
     if (ticket != NULL) {
         *ticket = 0;
     }
-    TRY(handle_check(handle, error));
+    TRY(handle_check_run(handle, error));
     if (removal == NULL) {
         return error_set(error, CKPTD_ERR_INVALID, "the removal is NULL");
     }

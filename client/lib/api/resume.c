@@ -17,7 +17,7 @@ static ckptd_code await_saves(ckptd *handle, ckptd_error *error)
 ckptd_code resume_begin(ckptd *handle, const ckptd_read_options *options, resume_source *source,
                         ckptd_error *error)
 {
-    TRY(handle_check(handle, error));
+    TRY(handle_check_run(handle, error));
     ckptd_read_options chosen;
     TRY(abi_import(&chosen, sizeof chosen, options, "ckptd_read_options", error));
     const handle_config *config = &handle->config;

@@ -12,8 +12,8 @@
 #include <string.h>
 
 #include "client/lib/edit/destination.h"
-#include "client/lib/edit/scratch.h"
 #include "common/fs/tree_copy.h"
+#include "common/repo/scratch.h"
 #include "common/util/hooks.h"
 #include "common/util/size.h"
 

@@ -14,9 +14,9 @@
 
 #include "client/lib/edit/labelling.h"
 #include "client/lib/edit/lookup.h"
-#include "client/lib/edit/scratch.h"
 #include "common/reader/selection.h"
 #include "common/repo/retention.h"
+#include "common/repo/scratch.h"
 #include "common/util/hooks.h"
 
 #define HOW_TO_FORCE "pass --force to remove it all the same"

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "client/lib/edit/scratch.h"
+#include "common/repo/scratch.h"
 #include "common/util/hooks.h"
 
 static bool is_checkpoint(const char *path)

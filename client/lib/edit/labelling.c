@@ -13,7 +13,7 @@
 #include <string.h>
 
 #include "client/lib/edit/lookup.h"
-#include "client/lib/edit/scratch.h"
+#include "common/repo/scratch.h"
 #include "common/repo/work_folder.h"
 #include "common/store/posix.h"
 #include "common/util/clock.h"

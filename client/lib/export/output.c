@@ -121,7 +121,8 @@ ckptd_code output_open(output *out, const char *path, const folder *checkpoint, 
     struct stat theirs;
     TRY(folder_create(path, &out->top, error));
     TRY(folder_stat(&out->top, "", &ours, error));
-    TRY(folder_stat(checkpoint, "", &theirs, error));
+    TRY(checkpoint->fd >= 0 ? folder_stat(checkpoint, "", &theirs, error)
+                            : folder_stat_path(checkpoint->path, &theirs, error));
     if (ours.st_dev == theirs.st_dev && ours.st_ino == theirs.st_ino) {
         return error_set(error, CKPTD_ERR_INVALID,
                          "%s is the checkpoint itself: export to another folder", path);

@@ -39,19 +39,18 @@ void ledger_accept(ledger *self, pending_save *save, bool is_on_device, bool awa
     pending_save_accept(save, is_on_device, awaits_fence);
     TAILQ_INSERT_TAIL(&self->unsettled, save, link);
     self->last_sequence = save->sequence;
-    if (!pending_save_is_removal(save)) {
+    if (pending_save_counts(save)) {
         self->saves_accepted++;
         self->steps_below = size_max(self->steps_below, (uint64_t)save->step + 1);
     }
 }
 
-/* Removals do not count. */
 static pending_save *newest_save(const ledger *self)
 {
     pending_save *newest = NULL;
     pending_save *each = NULL;
     TAILQ_FOREACH (each, &self->unsettled, link) {
-        if (!pending_save_is_removal(each)) {
+        if (pending_save_counts(each)) {
             newest = each;
         }
     }
@@ -87,7 +86,7 @@ static struct slot *settle(ledger *self, pending_save *save)
 struct slot *ledger_succeed(ledger *self, pending_save *save)
 {
     assert(pending_save_is_with_daemon(save));
-    self->saves_durable += !pending_save_is_removal(save);
+    self->saves_durable += pending_save_counts(save);
     return settle(self, save);
 }
 
@@ -106,10 +105,12 @@ struct slot *ledger_fail(ledger *self, pending_save *save, const ckptd_error *ca
         .sequence = save->sequence,
         .step = save->step,
         .is_removal = pending_save_is_removal(save),
+        .is_file = save->file_path != NULL,
         /* The call that aborted a window has returned the failure already. */
-        .reported = was_cancelled || stream_window_is_aborted(&save->window)};
+        .reported = was_cancelled || save->is_captured_file || save->is_given_up ||
+                    stream_window_is_aborted(&save->window)};
     outcomes_add_failure(&self->settled, failed, cause);
-    if (!failed.is_removal) {
+    if (pending_save_counts(save)) {
         self->saves_failed++;
         for (pending_save *later = save; (later = TAILQ_NEXT(later, link)) != NULL;) {
             if (later->intent == INTENT_REMOVE) {

@@ -82,8 +82,11 @@ typedef struct failure_name {
 
 static failure_name name_of(const failed_save *failed)
 {
-    failure_name name = {"a removal"};
-    if (!failed->is_removal) {
+    if (failed->is_removal) {
+        return (failure_name){"a removal"};
+    }
+    failure_name name = {"a file"};
+    if (!failed->is_file) {
         snprintf(name.text, sizeof name.text, "step %" PRId64, failed->step);
     }
     return name;
@@ -126,6 +129,8 @@ ckptd_code outcomes_report_all(outcomes *self, ckptd_error *error)
         mark_reported(self, failed);
         if (code == CKPTD_OK) {
             code = to_error(failed, error);
+        } else if (failed->is_file && failed->message != NULL) {
+            error_format_suffix(error, "; %s", failed->message);
         } else {
             error_format_suffix(error, "; %s failed too (%s)", name_of(failed).text,
                                 ckptd_code_name(failed->code));

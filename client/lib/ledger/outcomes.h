@@ -8,6 +8,7 @@
 typedef struct failed_save {
     uint64_t sequence;
     int64_t step;
+    bool is_file;
     bool is_removal;
     bool reported; /* to the caller */
     ckptd_code code;

@@ -1,8 +1,11 @@
 #include "client/lib/ledger/pending_save.h"
 
 #include <assert.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
+#include "common/util/forkguard.h"
 #include "common/util/size.h"
 #include "common/util/state_machine.h"
 
@@ -44,6 +47,7 @@ pending_save *pending_save_create(pending_intent intent)
     pending_save *save = calloc(1, sizeof *save);
     if (save != NULL) {
         save->intent = intent;
+        save->folder_fds[0] = save->folder_fds[1] = -1;
     }
     return save;
 }
@@ -53,8 +57,27 @@ void pending_save_free(pending_save *save)
     if (save != NULL) {
         buffer_free(&save->message);
         buffer_free(&save->await_message);
+        forkguard_close(&save->folder_fds[0]);
+        forkguard_close(&save->folder_fds[1]);
+        free(save->file_path);
         free(save);
     }
+}
+
+inner_path pending_save_describe(const pending_save *save)
+{
+    inner_path text;
+    if (save->file_path != NULL) {
+        snprintf(text.text, sizeof text.text, "%s", save->file_path);
+    } else {
+        snprintf(text.text, sizeof text.text, "step %" PRId64, save->step);
+    }
+    return text;
+}
+
+bool pending_save_counts(const pending_save *save)
+{
+    return !pending_save_is_removal(save) && !save->is_captured_file;
 }
 
 bool pending_save_is_removal(const pending_save *save)

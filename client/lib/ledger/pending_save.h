@@ -13,6 +13,7 @@
 #include <sys/queue.h>
 
 #include "client/lib/ledger/stream_window.h"
+#include "common/format/names.h"
 #include "common/util/buffer.h"
 
 typedef enum pending_state {
@@ -47,6 +48,11 @@ typedef struct pending_save {
     uint64_t sequence;
     int64_t step;
     struct slot *slot; /* of which it is a user; NULL for a removal, and once it is released */
+    /* A stock file has a path to show, and its folder and second folder. All are owned. */
+    char *file_path;
+    int folder_fds[2];
+    bool is_captured_file; /* only a part of a save, whose commit tells the outcome */
+    bool is_given_up;      /* the commit of a capture that its caller has abandoned */
     buffer message;
     buffer await_message; /* with several ranks: what replaces the message once it is released */
     stream_window window;
@@ -59,7 +65,12 @@ pending_save *pending_save_create(pending_intent intent);
 /* NULL is fine. It leaves the slot alone. */
 void pending_save_free(pending_save *save);
 
+/* "step 7", or a file's path. */
+inner_path pending_save_describe(const pending_save *save);
+
 bool pending_save_is_removal(const pending_save *save);
+/* Whether it counts among the saves. */
+bool pending_save_counts(const pending_save *save);
 bool pending_save_is_memory_only(const pending_save *save);
 bool pending_save_is_on_device(const pending_save *save);
 bool pending_save_awaits_fence(const pending_save *save);

@@ -21,6 +21,15 @@ static void count_and_warn(ckptd *handle, uint64_t *count, const char *consequen
               handle->config.run_path, consequence, *count, saves);
 }
 
+ckptd_code backpressure_await_room(ckptd *handle, ckptd_error *error)
+{
+    waiter wait = waiter_begin(&handle->sync);
+    while (ledger_count(&handle->saves) >= MESSAGE_MAX_QUEUED - MESSAGE_MAX_SLOTS) {
+        TRY(waiter_pause(&wait, "earlier files and removals", error));
+    }
+    return CKPTD_OK;
+}
+
 static ckptd_code await_release(ckptd *handle, waiter *wait, ckptd_error *error)
 {
     while (slot_pool_is_exhausted(&handle->pool)) {
@@ -41,7 +50,7 @@ static ckptd_code await_disk(ckptd *handle, waiter *wait, ckptd_error *error)
 }
 
 ckptd_code backpressure_take_slot(ckptd *handle, const slot_request *wanted, int device,
-                                  slot **taken, ckptd_error *error)
+                                  bool may_skip, slot **taken, ckptd_error *error)
 {
     slot_pool *pool = &handle->pool;
     waiter wait = waiter_begin(&handle->sync);
@@ -57,7 +66,7 @@ ckptd_code backpressure_take_slot(ckptd *handle, const slot_request *wanted, int
         } else if (ledger_has_overtaken_save(&handle->saves) &&
                    waiter_elapsed_ms(&wait) < DAEMON_PATIENCE_MS) {
             TRY(waiter_pause(&wait, "a free slot", error));
-        } else if (handle->config.on_busy == CKPTD_BUSY_SKIP) {
+        } else if (may_skip && handle->config.on_busy == CKPTD_BUSY_SKIP) {
             count_and_warn(handle, &handle->report.totals.saves_skipped, "this save is skipped");
             return CKPTD_OK;
         } else {

@@ -43,7 +43,7 @@ static ckptd_error failure_of(const pending_save *save, const ckptd_error *cause
     if (pending_save_is_removal(save)) {
         error_format_prefix(&failure, "a removal");
     } else {
-        error_format_prefix(&failure, "saving step %" PRId64, save->step);
+        error_format_prefix(&failure, "saving %s", pending_save_describe(save).text);
     }
     return failure;
 }
@@ -61,9 +61,11 @@ static void fail(daemon_sync *self, pending_save *save, const ckptd_error *cause
 /* The same, for a failure that no daemon knows of. */
 static void fail_and_report(daemon_sync *self, pending_save *save, const ckptd_error *cause)
 {
-    if (!pending_save_is_removal(save)) {
-        const ckptd_error failure = failure_of(save, cause);
+    const ckptd_error failure = failure_of(save, cause);
+    if (pending_save_counts(save)) {
         trainer_report_failure(self->report, save->sequence, save->step, &failure);
+    } else if (save->is_captured_file) {
+        sync_warn(self->sync, "%s", failure.message); /* the commit will not know the cause */
     }
     fail(self, save, cause);
 }
@@ -80,6 +82,7 @@ static void compose_open(daemon_sync *self, outgoing *message)
                                         .epoch = own->number,
                                         .writer = own->writer,
                                         .makes_epoch = own->is_postponed,
+                                        .only_files = self->run->only_files,
                                         .rank = config->rank,
                                         .ranks = config->ranks,
                                         .takes_slot = self->pool->memory.slot_bytes == 0}};
@@ -92,7 +95,7 @@ static void compose_open(daemon_sync *self, outgoing *message)
     }
     request_encode(&request, &message->bytes);
     message->fds[message->fd_count++] = self->run->folder.fd;
-    message->fds[message->fd_count++] = own->is_postponed ? self->run->folder.fd : own->live_fd;
+    message->fds[message->fd_count++] = own->live_fd < 0 ? self->run->folder.fd : own->live_fd;
     self->sent.open = true;
 }
 
@@ -132,6 +135,10 @@ static void compose_for_save(daemon_sync *self, pending_save *save, outgoing *me
         buffer_append(&message->bytes, encoded->data, encoded->size);
         if (save->slot != NULL) {
             message->fds[message->fd_count++] = save->slot->fd;
+        }
+        if (save->file_path != NULL) {
+            message->fds[message->fd_count++] = save->folder_fds[0];
+            message->fds[message->fd_count++] = save->folder_fds[save->folder_fds[1] >= 0];
         }
         self->sent.outgoing_sequence = save->sequence;
         return;
@@ -278,6 +285,8 @@ static ckptd_code take_reply(daemon_sync *self, const cJSON *json, ckptd_error *
     case REQUEST_RESERVE:
         return take_reserve_reply(self, &reply, error);
     case REQUEST_SAVE:
+    case REQUEST_FILE:
+    case REQUEST_COMMIT:
     case REQUEST_AWAIT:
     case REQUEST_REMOVE: {
         pending_save *save = find_with_daemon(self, reply.sequence);
@@ -297,10 +306,14 @@ static ckptd_code take_reply(daemon_sync *self, const cJSON *json, ckptd_error *
 static void note_durable(daemon_sync *self, const pending_save *save, const durable_event *event)
 {
     const handle_config *config = self->sync->config;
+    if (save->is_captured_file) {
+        return;
+    }
     self->sent.pruning_after = event->prunes ? save->sequence : 0;
     self->last_raw_bytes = event->raw_bytes;
     self->last_stored_bytes = event->stored_bytes;
-    if (event->nan_tensors > 0 && config->rank == 0 && sync_is_worth_warning(++self->nan_saves)) {
+    if (event->nan_tensors > 0 && config->rank == 0 && !self->run->only_files &&
+        sync_is_worth_warning(++self->nan_saves)) {
         sync_warn(self->sync,
                   "%s: step %" PRId64 " was saved with NaN in %" PRIu64 " of its tensors. The "
                   "newest checkpoint without NaN is never pruned; `ckptctl show` names the tensors",
@@ -424,8 +437,8 @@ static void on_lost(void *context)
         error_format_suffix(&cause, ", for the %dth time during it", MAX_DAEMONS_LOST);
         fail_and_report(self, oldest, &cause);
     } else if (!pending_save_is_removal(oldest)) {
-        sync_warn(self->sync, "%s before step %" PRId64 " was durable; sending it again",
-                  cause.message, oldest->step);
+        sync_warn(self->sync, "%s before %s was durable; sending it again", cause.message,
+                  pending_save_describe(oldest).text);
     }
 }
 
@@ -553,13 +566,13 @@ void daemon_sync_explain(const daemon_sync *self, ckptd_error *error)
 {
     const pending_save *copying = ledger_find_if(self->saves, pending_save_is_on_device);
     if (copying != NULL) {
-        error_format_suffix(error, "; the device has not finished copying step %" PRId64,
-                            copying->step);
+        error_format_suffix(error, "; the device has not finished copying %s",
+                            pending_save_describe(copying).text);
         return;
     }
     const pending_save *oldest = ledger_oldest(self->saves);
     if (oldest != NULL && !pending_save_is_removal(oldest)) {
-        error_format_suffix(error, "; step %" PRId64 " is not durable yet", oldest->step);
+        error_format_suffix(error, "; %s is not durable yet", pending_save_describe(oldest).text);
     }
     connection_explain(&self->conn, error);
 }

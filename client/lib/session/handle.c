@@ -39,6 +39,7 @@ ckptd *handle_create(void)
     handle_sync *sync = &handle->sync;
     handle->pid = getpid();
     open_run_init(&handle->run);
+    handle->capture.staging.fd = -1;
     handle->config.run_path = handle->run.folder.path;
     sync_init(sync, &handle->config, explain_timeout, handle);
     ledger_init(&handle->saves);
@@ -82,6 +83,7 @@ void handle_destroy(ckptd *handle)
 
     fence_free(&handle->fence);
     daemon_sync_stop(&handle->daemon);
+    folder_close(&handle->capture.staging);
     open_run_close(&handle->run, finished && !handle->registration.superseded);
     if (!join_device_users(handle, suspects_device)) {
         return; /* the device may yet write to the slots, so they and the handle are left to it */
@@ -103,6 +105,15 @@ ckptd_code handle_check(const ckptd *handle, ckptd_error *error)
         return error_set(error, CKPTD_ERR_CLOSED,
                          "%s was opened by process %d, and this is a forked child of it",
                          handle->config.run_path, handle->pid);
+    }
+    return CKPTD_OK;
+}
+
+ckptd_code handle_check_run(const ckptd *handle, ckptd_error *error)
+{
+    TRY(handle_check(handle, error));
+    if (handle->run.only_files) {
+        return error_set(error, CKPTD_ERR_INVALID, "this handle is for lone files, and has no run");
     }
     return CKPTD_OK;
 }

@@ -19,6 +19,17 @@ typedef struct handle_registration {
     bool superseded; /* it has given the run up to a newer handle */
 } handle_registration;
 
+/* The capture that is open, if its folder is. Only the caller's thread touches it. */
+typedef struct open_capture {
+    folder staging;
+    int64_t step;
+    uint64_t repeat;
+    uint64_t file_count; /* the rest is of the stock files so far */
+    uint64_t slot_bytes;
+    uint64_t signature;
+    uint64_t stall_ns;
+} open_capture;
+
 struct ckptd {
     /* Fixed once it is open. */
     pid_t pid;
@@ -27,6 +38,7 @@ struct ckptd {
 
     handle_registration registration;
     save_history history;
+    open_capture capture;
 
     /* Its lock guards all below. */
     handle_sync sync;
@@ -51,6 +63,9 @@ void handle_destroy(ckptd *handle);
 
 /* Fails for NULL, and in a forked child. */
 ckptd_code handle_check(const ckptd *handle, ckptd_error *error);
+
+/* The same, and for a handle of lone files. */
+ckptd_code handle_check_run(const ckptd *handle, ckptd_error *error);
 
 /* With the lock. */
 ckptd_stats handle_stats(const ckptd *handle);

@@ -1,7 +1,9 @@
 #include "client/lib/session/open_run.h"
 
 #include <stdio.h>
+#include <string.h>
 
+#include "common/codec/hash.h"
 #include "common/interop/foreign_formats.h"
 
 void open_run_init(open_run *self)
@@ -30,6 +32,19 @@ ckptd_code open_run_make_folder(open_run *self, const char *directory, uint32_t 
     return CKPTD_OK;
 }
 
+ckptd_code open_run_for_files(open_run *self, const char *title, ckptd_error *error)
+{
+    TRY(folder_open("/", &self->folder, error));
+    snprintf(self->folder.path, sizeof self->folder.path, "%s", title);
+    snprintf(self->absolute_path, sizeof self->absolute_path, "%s", title);
+    snprintf(self->key, sizeof self->key, "files:%s",
+             hash_to_text(hash_bytes(title, strlen(title))).text);
+    self->epoch.number = self->epoch.ranks = 1;
+    self->epoch.writer = token_make();
+    self->only_files = true;
+    return CKPTD_OK;
+}
+
 ckptd_code open_run_enter_epoch(open_run *self, const handle_config *config, uint64_t joined_epoch,
                                 ckptd_error *error)
 {
@@ -43,6 +58,6 @@ ckptd_code open_run_enter_epoch(open_run *self, const handle_config *config, uin
 
 void open_run_close(open_run *self, bool finished)
 {
-    epoch_end(&self->folder, &self->epoch, finished);
+    epoch_end(&self->folder, &self->epoch, finished && !self->only_files);
     folder_close(&self->folder);
 }

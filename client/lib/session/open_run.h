@@ -14,6 +14,7 @@ typedef struct open_run {
     ino_t inode;
     char key[MESSAGE_RUN_KEY_BYTES]; /* under which the daemon holds this rank's slot */
     epoch epoch;
+    bool only_files; /* there is no run: the folder only holds a place, and the paths are a title */
 } open_run;
 
 /* Whatever follows, open_run_close must too. */
@@ -22,6 +23,9 @@ void open_run_init(open_run *self);
 /* Opens the directory, and makes it if it is missing. It refuses another tool's checkpoint. */
 ckptd_code open_run_make_folder(open_run *self, const char *directory, uint32_t rank,
                                 ckptd_error *error);
+
+/* In place of a run, for a handle of lone files. */
+ckptd_code open_run_for_files(open_run *self, const char *title, ckptd_error *error);
 
 /* Rank 0 begins an epoch, and the others join the one that `joined_epoch` names. */
 ckptd_code open_run_enter_epoch(open_run *self, const handle_config *config, uint64_t joined_epoch,

@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "common/format/signature.h"
-
 ckptd_code save_history_count_call(save_history *self, int64_t step, uint64_t *repeat,
                                    ckptd_error *error)
 {
@@ -17,13 +15,12 @@ ckptd_code save_history_count_call(save_history *self, int64_t step, uint64_t *r
 /* A job that restored nothing has probably been launched afresh by mistake, unless it saves the
  * same model at a higher step. Its saves must not push the earlier job's out. */
 uint64_t save_history_lineage_for(const save_history *self, const epoch_head *head, int64_t step,
-                                  const ckptd_tensor *tensors, size_t count)
+                                  uint64_t signature)
 {
     if (self->lineage != 0) {
         return self->lineage;
     }
-    if (head->found && step > head->step &&
-        signature_of_tensors(tensors, count) == head->signature) {
+    if (head->found && step > head->step && signature == head->signature) {
         return head->lineage;
     }
     return head->new_lineage;

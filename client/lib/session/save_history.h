@@ -23,7 +23,7 @@ ckptd_code save_history_count_call(save_history *self, int64_t step, uint64_t *r
 
 /* The lineage of a save of those tensors. `head` is the run as it was when it was opened. */
 uint64_t save_history_lineage_for(const save_history *self, const epoch_head *head, int64_t step,
-                                  const ckptd_tensor *tensors, size_t count);
+                                  uint64_t signature);
 
 /* The lineage that a removal is about. */
 uint64_t save_history_lineage_so_far(const save_history *self, const epoch_head *head);

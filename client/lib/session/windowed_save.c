@@ -95,5 +95,5 @@ ckptd_code windowed_save_feed(ckptd *handle, save_layout *layout, uint64_t seque
         return code;
     }
     pending_save_set_fault(save, error);
-    return error_suffix(error, "; step %" PRId64 " is given up", save->step);
+    return error_suffix(error, "; %s is given up", pending_save_describe(save).text);
 }

@@ -36,7 +36,9 @@ typedef struct slot {
     slot_state state;
     unsigned users; /* while it is busy or tainted */
     slot_contents contents;
-    int fd; /* owned */
+    uint64_t
+        shared_bytes; /* while it is busy: how much of it stock files take, if it holds those */
+    int fd;           /* owned */
     char *bytes;
     uint64_t size_bytes;
     cuda_pins *pins;

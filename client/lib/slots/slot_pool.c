@@ -339,8 +339,21 @@ slot *slot_pool_take(slot_pool *pool)
         slot_move(taken, SLOT_BUSY);
         taken->users = 1;
         taken->contents = (slot_contents){0};
+        taken->shared_bytes = 0;
     }
     return taken;
+}
+
+slot *slot_pool_share(slot_pool *pool, uint64_t size_bytes)
+{
+    for (slot *each = pool->slots; each < pool->slots + MESSAGE_MAX_SLOTS; each++) {
+        if (each->state == SLOT_BUSY && each->shared_bytes > 0 &&
+            size_fits(each->shared_bytes, size_bytes, each->size_bytes)) {
+            slot_retain(each);
+            return each;
+        }
+    }
+    return NULL;
 }
 
 bool slot_pool_is_exhausted(const slot_pool *pool)

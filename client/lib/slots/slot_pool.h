@@ -50,6 +50,10 @@ ckptd_code slot_pool_reserve(slot_pool *pool, const slot_request *wanted, int de
  * and ends that with slot_release. */
 slot *slot_pool_take(slot_pool *pool);
 
+/* A busy slot that holds stock files and has room for size_bytes more, or NULL. The caller becomes
+ * a user of it. */
+slot *slot_pool_share(slot_pool *pool, uint64_t size_bytes);
+
 /* If so, only a release can give slot_pool_take something. Otherwise a slot is on its way. */
 bool slot_pool_is_exhausted(const slot_pool *pool);
 

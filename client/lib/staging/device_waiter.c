@@ -17,7 +17,6 @@ static device_job *add_job(device_waiter *self, uint64_t sequence, device_copies
     assert(self->thread.started && device_copies_exist(&copies));
     device_job *unused = NULL;
     for (device_job *each = self->jobs; each < self->jobs + COUNT_OF(self->jobs); each++) {
-        assert(each->target != target);
         if (each->target == NULL) {
             unused = each;
         }

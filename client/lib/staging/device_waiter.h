@@ -22,7 +22,7 @@ static inline bool device_copies_exist(const device_copies *copies)
     return copies->batch != NULL || copies->paced != NULL;
 }
 
-/* The copies into one slot, of which it is a user. */
+/* One save's copies into a slot, of which it is a user. */
 typedef struct device_job {
     slot *target;      /* NULL once it is done */
     uint64_t sequence; /* of an accepted save; 0 if a call waits for it, or did */
@@ -41,7 +41,7 @@ typedef struct device_waiter {
     void *context;
     library_thread thread;
     cuda_stager *stager; /* NULL until CUDA is used; the caller's thread sets it */
-    device_job jobs[MESSAGE_MAX_SLOTS];
+    device_job jobs[MESSAGE_MAX_QUEUED + MESSAGE_MAX_SLOTS];
 } device_waiter;
 
 void device_waiter_init(device_waiter *self, handle_sync *sync, device_waiter_done *on_done,

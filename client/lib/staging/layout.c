@@ -37,7 +37,14 @@ static ckptd_code lay_out(save_layout *layout, const ckptd_tensor *given, ckptd_
     table *listed = &layout->table;
     for (size_t i = 0; i < listed->count; i++) {
         ckptd_tensor *tensor = &listed->tensors[i];
-        if (tensor->alias_of != NULL) {
+        if (tensor_is_view(tensor)) {
+            *tensor = (ckptd_tensor){.name = tensor->name,
+                                     .alias_of = tensor->alias_of,
+                                     .dtype = tensor->dtype,
+                                     .ndim = tensor->ndim,
+                                     .shape = tensor->shape,
+                                     .view = tensor->view};
+        } else if (tensor->alias_of != NULL) {
             *tensor = (ckptd_tensor){.name = tensor->name, .alias_of = tensor->alias_of};
         }
         strided order;
@@ -92,8 +99,11 @@ ckptd_code layout_add_files(save_layout *layout, const ckptd_file *files, size_t
     return CKPTD_OK;
 }
 
-void layout_write_resident(const save_layout *layout, char *target)
+void layout_write_resident(save_layout *layout, uint64_t data_offset, char *target)
 {
+    for (size_t i = 0; data_offset > 0 && i < layout->table.count; i++) {
+        layout->table.offsets[i] += data_offset;
+    }
     slot_table_write(&layout->table, target);
     target += layout->table_bytes;
     for (size_t i = 0; i < layout->file_count; i++) {

@@ -30,8 +30,9 @@ ckptd_code layout_make(const ckptd_tensor *tensors, size_t count, bool needs_dat
 ckptd_code layout_add_files(save_layout *layout, const ckptd_file *files, size_t count,
                             ckptd_error *error);
 
-/* Writes the table and the side files. */
-void layout_write_resident(const save_layout *layout, char *target);
+/* Writes the table and the side files, for data that starts at data_offset in the slot. The table's
+ * offsets count from the slot's start from then on. */
+void layout_write_resident(save_layout *layout, uint64_t data_offset, char *target);
 
 /* Checks the size, with `extra_bytes` to come, and what can be checked of the device tensors
  * without copying. If there are any, it starts the waiter. */

@@ -44,7 +44,7 @@ typedef enum limit_refusal {
 /* What is left to send of one message. */
 typedef struct outgoing {
     buffer bytes;
-    int fds[2]; /* borrowed until they are sent, or the connection is lost */
+    int fds[3]; /* borrowed until they are sent, or the connection is lost */
     size_t fd_count;
 } outgoing;
 

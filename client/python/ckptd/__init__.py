@@ -8,12 +8,14 @@ with ckptd.Checkpointer("runs/gpt2", keep_last=3) as ckpt:
 """
 
 from ckptd import _native, _stored_names
-from ckptd._api.checkpointer import Checkpointer, Preparation, Ticket
+from ckptd._api.checkpointer import Checkpointer, Preparation
 from ckptd._api.convert import from_torch, to_torch
 from ckptd._api.export import export
+from ckptd._api.files import save_safetensors, torch_save
 from ckptd._api.history import Checkpoint, checkpoints, prune, steps
-from ckptd._api.load import load, load_files
+from ckptd._api.load import load, load_files, verify
 from ckptd._api.read_only import restore
+from ckptd._api.ticket import Ticket
 from ckptd._session.session import Stats
 from ckptd._state.placeholders import Placeholder, Record
 from ckptd._state.registry import register
@@ -90,6 +92,9 @@ __all__ = [
     "prune",
     "register",
     "restore",
+    "save_safetensors",
     "steps",
     "to_torch",
+    "torch_save",
+    "verify",
 ]

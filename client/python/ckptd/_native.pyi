@@ -3,7 +3,7 @@ from typing import Any, TypeAlias, final
 
 # (name, dtype, shape, data, size_bytes, device, stream), which may go on with (part, offset,
 # extent), then with (replica, replicas, replica_group), and then with the order of the axes in
-# memory; or (name, alias_of)
+# memory; or (name, alias_of); or (name, dtype, shape, alias_of, view)
 _Row: TypeAlias = tuple[object, ...]
 # Fields of one of the library's option structs, by name
 _Options: TypeAlias = dict[str, int | bytes]
@@ -20,6 +20,13 @@ class Reader:
     def entries(self) -> list[tuple[str, str | None, str, tuple[int, ...], int]]:
         """Name, alias_of, dtype, shape and size in bytes of each."""
 
+    def kind(self) -> int:
+        """The checkpoint's ckptd_kind."""
+
+    def places(self) -> list[tuple[int, str | None, str | None, str | None]]:
+        """For each entry: its stock file's format, path and key, and what it is a view of."""
+
+    def verify(self) -> None: ...
     def read(self, rows: Sequence[_Row], /) -> None: ...
     def files(self) -> dict[str, bytes]: ...
     def fall_back(self) -> bool:
@@ -43,6 +50,21 @@ class Handle:
     ) -> None:
         """`deferred` is empty, or has a byte for each row: whether it waits for the fence."""
 
+    def save_file(
+        self, rows: Sequence[_Row], metadata: tuple[bytes, ...], target: _Options, /
+    ) -> None:
+        """`metadata` has each key and then its value."""
+
+    def capture_begin(self, step: int, /) -> str: ...
+    def capture_end(
+        self,
+        metrics: tuple[tuple[str, float], ...],
+        labels: tuple[bytes, ...],
+        files: tuple[tuple[bytes, bytes], ...],
+        options: _Options,
+        /,
+    ) -> None: ...
+    def capture_abandon(self, reason: bytes, /) -> None: ...
     def report_refusal(self, step: int, reason: bytes, /) -> None: ...
     def remove(self, removal: _Options, /) -> int: ...
     def report_crash(self) -> None: ...
@@ -63,6 +85,10 @@ class Handle:
         """Free the handle without waiting for its saves."""
 
 def open_run(directory: bytes, options: _Options, /) -> Handle: ...
+def open_files(title: bytes, options: _Options, /) -> Handle: ...
+def audit_hook(handlers: dict[str, Any], /) -> Callable[[str, tuple[Any, ...]], None]:
+    """A hook that passes each event on to its handler in that dict, if it has one then."""
+
 def open_reader(path: bytes, options: _Options, /) -> Reader: ...
 def list_run(path: bytes, /) -> tuple[dict[str, Any], ...]:
     """Fields of each checkpoint's ckptd_info, by name."""

@@ -69,6 +69,12 @@ HANDLERS = Role(
     },
 )
 
+# The zip of torch.save, taken apart for the daemon and put together again.
+TORCH_ZIP = Role(("split", "join"), {"torch": "ckptd._backends.torch.torch_zip"})
+
+# Wrappers around the functions that write and read stock files.
+STOCK_CALLS = Role(("install",), {"torch": "ckptd._backends.torch.stock_calls"})
+
 # Waiting for devices that still copy to or from host memory.
 DEVICE_COPIES = Role(("await_pinned",), {"torch": "ckptd._backends.torch.tensors.cuda"})
 

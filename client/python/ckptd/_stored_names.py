@@ -7,8 +7,9 @@ they name is made here, and holds those classes and nothing else.
 import sys
 from types import ModuleType
 
-from ckptd._api.checkpointer import Checkpointer, Preparation, Ticket
+from ckptd._api.checkpointer import Checkpointer, Preparation
 from ckptd._api.history import Checkpoint
+from ckptd._api.ticket import Ticket
 from ckptd._session.process_group import Ranks
 from ckptd._session.session import Run, Save, Stats
 from ckptd._state.placeholders import Placeholder, Record

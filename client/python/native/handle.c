@@ -40,7 +40,9 @@ static PyObject *none_if(bool ok)
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-PyObject *handle_object_open(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *open_with(PyObject *args,
+                           ckptd_code (*open_handle)(const char *, const ckptd_options *, ckptd **,
+                                                     ckptd_error *))
 {
     const char *directory = NULL;
     PyObject *given = NULL;
@@ -56,10 +58,21 @@ PyObject *handle_object_open(PyObject *Py_UNUSED(module), PyObject *args)
     self->pid = getpid();
     options.hooks = call_hooks(&self->call);
     if (!call_begin(&self->call) ||
-        !call_end(&self->call, ckptd_open(directory, &options, &self->handle, &self->call.error))) {
+        !call_end(&self->call,
+                  open_handle(directory, &options, &self->handle, &self->call.error))) {
         Py_CLEAR(self);
     }
     return (PyObject *)self;
+}
+
+PyObject *handle_object_open(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return open_with(args, ckptd_open);
+}
+
+PyObject *handle_object_open_files(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    return open_with(args, ckptd_open_files);
 }
 
 static PyObject *handle_prepare(PyObject *object, PyObject *args)
@@ -108,6 +121,71 @@ static PyObject *handle_save(PyObject *object, PyObject *args)
     options_free_save(&options);
     rows_free(&table);
     return none_if(ok);
+}
+
+static PyObject *handle_save_file(PyObject *object, PyObject *args)
+{
+    struct handle_object *self = (struct handle_object *)object;
+    PyObject *rows = NULL;
+    PyObject *metadata = NULL;
+    PyObject *given = NULL;
+    struct rows table;
+    self->last_ticket = 0;
+    if (!PyArg_ParseTuple(args, "OO!O", &rows, &PyTuple_Type, &metadata, &given) ||
+        !rows_parse(&table, rows)) {
+        return NULL;
+    }
+    ckptd_stock_file target;
+    const bool ok =
+        options_for_file(given, metadata, &target) && begin(self) &&
+        call_end(&self->call, ckptd_save_file(self->handle, &target, table.tensors, table.count,
+                                              &self->last_ticket, &self->call.error));
+    PyMem_Free((void *)target.metadata);
+    rows_free(&table);
+    return none_if(ok);
+}
+
+static PyObject *handle_capture_begin(PyObject *object, PyObject *args)
+{
+    struct handle_object *self = (struct handle_object *)object;
+    long long step = 0;
+    const char *path = NULL;
+    if (!PyArg_ParseTuple(args, "L", &step) || !begin(self) ||
+        !call_end(&self->call, ckptd_capture_begin(self->handle, step, &path, &self->call.error))) {
+        return NULL;
+    }
+    return PyUnicode_DecodeFSDefault(path);
+}
+
+static PyObject *handle_capture_end(PyObject *object, PyObject *args)
+{
+    struct handle_object *self = (struct handle_object *)object;
+    PyObject *metrics = NULL;
+    PyObject *labels = NULL;
+    PyObject *files = NULL;
+    PyObject *given = NULL;
+    self->last_ticket = 0;
+    if (!PyArg_ParseTuple(args, "O!O!O!O", &PyTuple_Type, &metrics, &PyTuple_Type, &labels,
+                          &PyTuple_Type, &files, &given)) {
+        return NULL;
+    }
+    ckptd_save_options options;
+    const bool ok = options_for_save(given, metrics, labels, files, &options) && begin(self) &&
+                    call_end(&self->call, ckptd_capture_end(self->handle, &options,
+                                                            &self->last_ticket, &self->call.error));
+    options_free_save(&options);
+    return none_if(ok);
+}
+
+static PyObject *handle_capture_abandon(PyObject *object, PyObject *args)
+{
+    struct handle_object *self = (struct handle_object *)object;
+    const char *reason = NULL;
+    if (!PyArg_ParseTuple(args, "y", &reason) || !begin(self)) {
+        return NULL;
+    }
+    ckptd_capture_abandon(self->handle, reason);
+    return none_if(call_end(&self->call, CKPTD_OK));
 }
 
 static PyObject *handle_report_refusal(PyObject *object, PyObject *args)
@@ -315,6 +393,10 @@ static void handle_dealloc(PyObject *object)
 static PyMethodDef handle_methods[] = {
     {"prepare", handle_prepare, METH_VARARGS, NULL},
     {"save", handle_save, METH_VARARGS, NULL},
+    {"save_file", handle_save_file, METH_VARARGS, NULL},
+    {"capture_begin", handle_capture_begin, METH_VARARGS, NULL},
+    {"capture_end", handle_capture_end, METH_VARARGS, NULL},
+    {"capture_abandon", handle_capture_abandon, METH_VARARGS, NULL},
     {"report_refusal", handle_report_refusal, METH_VARARGS, NULL},
     {"report_crash", handle_report_crash, METH_NOARGS, NULL},
     {"remove", handle_remove, METH_O, NULL},

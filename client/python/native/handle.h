@@ -9,5 +9,6 @@ bool handle_object_add_type(PyObject *module);
 
 /* open_run(directory, options) */
 PyObject *handle_object_open(PyObject *module, PyObject *args);
+PyObject *handle_object_open_files(PyObject *module, PyObject *args);
 
 #endif

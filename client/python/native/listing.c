@@ -43,15 +43,15 @@ static PyObject *describe_checkpoint(const void *listing, size_t index)
 {
     const ckptd_info *info = ckptd_listing_get(listing, index);
     return Py_BuildValue(
-        "{sN sN sN sN sN sN sN sN sK sK sK sK sK sK sK sK sK sK}", "path",
+        "{sN sN sN sN sN sN sN sN sK sK sK sK sK sK sK sK sK sK sK}", "path",
         PyUnicode_DecodeFSDefault(info->path), "problem", text_or_none(info->problem), "metrics",
         tuple_of(info, info->metric_count, describe_metric), "labels",
         tuple_of(info, info->label_count, describe_label), "saved_labels",
         tuple_of(info, info->saved_label_count, describe_saved_label), "name",
         text_or_none(info->name), "second_name", text_or_none(info->second_name), "duplicate_of",
-        text_or_none(info->duplicate_of), COUNT(membership), COUNT(step), COUNT(commit),
-        COUNT(lineage), COUNT(time_ms), COUNT(tensor_count), COUNT(nan_tensors), COUNT(raw_bytes),
-        COUNT(stored_bytes), COUNT(new_bytes));
+        text_or_none(info->duplicate_of), COUNT(membership), COUNT(kind), COUNT(step),
+        COUNT(commit), COUNT(lineage), COUNT(time_ms), COUNT(tensor_count), COUNT(nan_tensors),
+        COUNT(raw_bytes), COUNT(stored_bytes), COUNT(new_bytes));
 }
 
 static PyObject *describe_and_free(ckptd_listing *listing)

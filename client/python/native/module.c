@@ -24,6 +24,8 @@ PyMODINIT_FUNC PyInit__native(void)
 {
     static PyMethodDef functions[] = {
         {"open_run", handle_object_open, METH_VARARGS, NULL},
+        {"open_files", handle_object_open_files, METH_VARARGS, NULL},
+        {"audit_hook", process_audit_hook, METH_O, NULL},
         {"open_reader", reader_object_open, METH_VARARGS, NULL},
         {"list_run", listing_list_run, METH_VARARGS, NULL},
         {"prune", listing_prune, METH_VARARGS, NULL},

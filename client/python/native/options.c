@@ -122,14 +122,13 @@ static void *allocate_for(PyObject *tuple, size_t item_bytes)
     return items != NULL ? items : PyErr_NoMemory();
 }
 
-static bool take_labels(PyObject *labels, ckptd_save_options *options)
+static bool take_texts(PyObject *tuple, const char *const **texts)
 {
-    const char **items = (const char **)allocate_for(labels, sizeof(char *));
-    options->labels = items;
-    options->label_count = (size_t)PyTuple_Size(labels);
+    const char **items = (const char **)allocate_for(tuple, sizeof(char *));
+    *texts = items;
     bool ok = items != NULL;
-    for (size_t i = 0; ok && i < options->label_count; i++) {
-        ok = PyArg_Parse(PyTuple_GetItem(labels, (Py_ssize_t)i), "y", &items[i]);
+    for (Py_ssize_t i = 0; ok && i < PyTuple_Size(tuple); i++) {
+        ok = PyArg_Parse(PyTuple_GetItem(tuple, i), "y", &items[i]);
     }
     return ok;
 }
@@ -159,8 +158,25 @@ bool options_for_save(PyObject *given, PyObject *metrics, PyObject *labels, PyOb
     *options = CKPTD_SAVE_OPTIONS_INIT;
     options->metrics = rows_parse_metrics(metrics);
     options->metric_count = (size_t)PyTuple_Size(metrics);
-    return options->metrics != NULL && take_labels(labels, options) && take_files(files, options) &&
-           fill(given, fields, options);
+    options->label_count = (size_t)PyTuple_Size(labels);
+    return options->metrics != NULL && take_texts(labels, &options->labels) &&
+           take_files(files, options) && fill(given, fields, options);
+}
+
+bool options_for_file(PyObject *given, PyObject *metadata, ckptd_stock_file *target)
+{
+    static const field fields[] = {
+        {TEXT(ckptd_stock_file, path)},
+        {TEXT(ckptd_stock_file, second_path)},
+        {TEXT(ckptd_stock_file, key)},
+        {NUMBER(ckptd_stock_file, step)},
+        {NUMBER(ckptd_stock_file, began_ns)},
+        {NUMBER(ckptd_stock_file, format)},
+        {NULL, 0, 0},
+    };
+    *target = CKPTD_STOCK_FILE_INIT;
+    target->metadata_count = (size_t)PyTuple_Size(metadata) / 2;
+    return take_texts(metadata, &target->metadata) && fill(given, fields, target);
 }
 
 void options_free_save(ckptd_save_options *options)

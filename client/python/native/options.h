@@ -19,4 +19,8 @@ bool options_for_save(PyObject *given, PyObject *metrics, PyObject *labels, PyOb
                       ckptd_save_options *options);
 void options_free_save(ckptd_save_options *options);
 
+/* `metadata` has each key and then its value. Whatever the result, the caller frees
+ * target->metadata with PyMem_Free. */
+bool options_for_file(PyObject *given, PyObject *metadata, ckptd_stock_file *target);
+
 #endif

@@ -108,3 +108,24 @@ PyObject *process_fail_at_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
     failing_pid = getpid();
     return Py_NewRef(Py_None);
 }
+
+/* Python audits even id(), so this must cost next to nothing for an event that has no handler. */
+static PyObject *pass_event_on(PyObject *handlers, PyObject *args)
+{
+    if (PyDict_Size(handlers) == 0) {
+        return Py_NewRef(Py_None);
+    }
+    PyObject *handler = Py_XNewRef(PyDict_GetItem(handlers, PyTuple_GetItem(args, 0)));
+    if (handler == NULL) {
+        return Py_NewRef(Py_None);
+    }
+    PyObject *result = PyObject_CallObject(handler, args);
+    Py_DECREF(handler);
+    return result;
+}
+
+PyObject *process_audit_hook(PyObject *Py_UNUSED(module), PyObject *handlers)
+{
+    static PyMethodDef hook = {"ckptd_audit_hook", pass_event_on, METH_VARARGS, NULL};
+    return PyCFunction_New(&hook, handlers);
+}

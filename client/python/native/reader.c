@@ -94,6 +94,51 @@ static PyObject *reader_entries(PyObject *object, PyObject *Py_UNUSED(args))
     return entries;
 }
 
+static PyObject *reader_kind(PyObject *object, PyObject *Py_UNUSED(args))
+{
+    const struct reader_object *self = reader_object_check(object);
+    if (self == NULL) {
+        return NULL;
+    }
+    const ckptd_info *info = ckptd_reader_info(self->reader);
+    return PyLong_FromLong(info != NULL ? info->kind : CKPTD_PACKS);
+}
+
+static PyObject *reader_places(PyObject *object, PyObject *Py_UNUSED(args))
+{
+    const struct reader_object *self = reader_object_check(object);
+    if (self == NULL) {
+        return NULL;
+    }
+    const size_t count = ckptd_reader_count(self->reader);
+    PyObject *places = PyList_New((Py_ssize_t)count);
+    for (size_t i = 0; places != NULL && i < count; i++) {
+        const ckptd_entry *entry = ckptd_reader_entry(self->reader, i);
+        PyObject *place = Py_BuildValue("izzz", (int)entry->file_format, entry->file_path,
+                                        entry->file_key, entry->view_of);
+        if (place == NULL || PyList_SetItem(places, (Py_ssize_t)i, place) < 0) {
+            Py_CLEAR(places);
+        }
+    }
+    return places;
+}
+
+/* Keeps a failure for fall_back. */
+static bool end_read(struct reader_object *self, ckptd_code code)
+{
+    self->failure = self->call->error;
+    self->failure.code = code;
+    return call_end(self->call, code);
+}
+
+static PyObject *reader_verify(PyObject *object, PyObject *Py_UNUSED(args))
+{
+    struct reader_object *self = reader_object_check(object);
+    const bool ok = self != NULL && call_begin(self->call) &&
+                    end_read(self, ckptd_reader_verify(self->reader, &self->call->error));
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *reader_read(PyObject *object, PyObject *rows)
 {
     struct rows table;
@@ -101,14 +146,9 @@ static PyObject *reader_read(PyObject *object, PyObject *rows)
         return NULL;
     }
     struct reader_object *self = reader_object_check(object);
-    bool ok = self != NULL && call_begin(self->call);
-    if (ok) {
-        const ckptd_code code =
-            ckptd_reader_read(self->reader, table.tensors, table.count, &self->call->error);
-        self->failure = self->call->error;
-        self->failure.code = code;
-        ok = call_end(self->call, code);
-    }
+    const bool ok = self != NULL && call_begin(self->call) &&
+                    end_read(self, ckptd_reader_read(self->reader, table.tensors, table.count,
+                                                     &self->call->error));
     rows_free(&table);
     return ok ? Py_NewRef(Py_None) : NULL;
 }
@@ -191,6 +231,9 @@ static void reader_dealloc(PyObject *object)
 static PyMethodDef reader_methods[] = {
     {"info", reader_info, METH_NOARGS, NULL},
     {"entries", reader_entries, METH_NOARGS, NULL},
+    {"kind", reader_kind, METH_NOARGS, NULL},
+    {"places", reader_places, METH_NOARGS, NULL},
+    {"verify", reader_verify, METH_NOARGS, NULL},
     {"read", reader_read, METH_O, NULL},
     {"fall_back", reader_fall_back, METH_NOARGS, NULL},
     {"files", reader_files, METH_NOARGS, NULL},

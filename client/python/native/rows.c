@@ -2,7 +2,7 @@
 
 #include "client/python/native/call.h"
 
-enum { ALIAS_FIELDS = 2, SHAPE_FIELD = 2 };
+enum { ALIAS_FIELDS = 2, VIEW_FIELDS = 5, SHAPE_FIELD = 2 };
 
 /* A row has room in `dims` for its shape, then for its part's offset and extent, and last for its
  * axis order. */
@@ -79,11 +79,30 @@ static bool parse_order(PyObject *order, ckptd_tensor *tensor, uint32_t *axes)
     return true;
 }
 
+static bool parse_view(PyObject *row, ckptd_tensor *tensor, uint64_t *dims)
+{
+    const char *dtype = NULL;
+    PyObject *shape = NULL;
+    PyObject *view = NULL;
+    if (!PyArg_ParseTuple(row, "ssO!sO!", &tensor->name, &dtype, &PyTuple_Type, &shape,
+                          &tensor->alias_of, &PyTuple_Type, &view)) {
+        return false;
+    }
+    tensor->ndim = (uint32_t)PyTuple_Size(shape);
+    tensor->shape = dims;
+    tensor->view = dims + tensor->ndim;
+    return parse_dtype(dtype, &tensor->dtype) && parse_numbers(shape, tensor->ndim, dims) &&
+           parse_numbers(view, 1 + tensor->ndim, dims + tensor->ndim);
+}
+
 static bool parse_row(PyObject *row, ckptd_tensor *tensor, uint64_t *dims)
 {
     *tensor = CKPTD_TENSOR_INIT;
     if (PyTuple_Size(row) == ALIAS_FIELDS) {
         return PyArg_ParseTuple(row, "ss", &tensor->name, &tensor->alias_of);
+    }
+    if (PyTuple_Size(row) == VIEW_FIELDS) {
+        return parse_view(row, tensor, dims);
     }
     const char *dtype = NULL;
     PyObject *shape = NULL;
@@ -151,7 +170,7 @@ static bool parse_rows(struct rows *table)
         if (!parse_row(PyTuple_GetItem(table->tuple, (Py_ssize_t)i), &table->tensors[i], dims)) {
             return false;
         }
-        dims += table->tensors[i].alias_of != NULL ? 0 : room_for(table->tensors[i].ndim);
+        dims += table->tensors[i].shape == NULL ? 0 : room_for(table->tensors[i].ndim);
     }
     return true;
 }

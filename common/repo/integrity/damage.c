@@ -399,7 +399,8 @@ static void investigate(const reviewer *self, catalog_item *item, const damage_s
     for (size_t i = 0; i < files.count; i++) {
         const listed_file *listed = &files.items[i];
         which = look_at(self->run, item, listed->name, &status);
-        const bool needs_reading = listed->kind != FILE_KIND_PACK ||
+        const bool is_large = listed->kind == FILE_KIND_PACK || listed->kind == FILE_KIND_STOCK;
+        const bool needs_reading = !is_large ||
                                    which.stamp.size_bytes != listed->record.size_bytes ||
                                    is_suspect(packs, listed->name);
         if (needs_reading && !S_ISLNK(status.st_mode) && !is_known(self, &which) &&

@@ -40,7 +40,7 @@ bool damage_hits_inode(const damaged_files *found, uint64_t inode);
 /* Records a file that has just been read and found wrong, for each checkpoint that shares it. */
 void damage_record(const folder *run, catalog *list, catalog_item *item, const char *name);
 
-typedef ARRAY(short_name) damage_suspects;
+typedef ARRAY(entry_name) damage_suspects;
 
 /* After a read of the run's child `name` has failed: finds out which of its files are damaged, and
  * records them. Of the packs, only the suspects are read, and the others are checked for their

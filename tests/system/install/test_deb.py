@@ -51,7 +51,7 @@ def test_it_has_what_a_node_needs_and_a_purge_leaves_nothing(deb, root):
         "\nExecStart=/usr/bin/ckptd" in (root / "usr/lib/systemd/system/ckptd@.service").read_text()
     )
     depends = call("dpkg-deb", "--field", deb, "Depends")
-    for library in ("libc6", "libcjson1", "liblz4-1", "libuv1", "libzstd1"):
+    for library in ("libc6", "libcjson1", "libdeflate0", "liblz4-1", "libuv1", "libzstd1"):
         assert library in depends
 
     enabled = root / "etc/systemd/system/sockets.target.wants/ckptd@ada.socket"

@@ -36,9 +36,9 @@ def test_a_bare_machine_is_told_everything_at_once(sources, monkeypatch):
     said = advice(attempt(*cmake, *options, PATH="/nowhere"))
     assert (
         "Debian, Ubuntu: apt-get install build-essential pkg-config "
-        "libuv1-dev liblz4-dev libzstd-dev libxxhash-dev libcjson-dev"
+        "libuv1-dev liblz4-dev libzstd-dev libdeflate-dev libxxhash-dev libcjson-dev"
     ) in said
     assert (
         "Fedora: dnf install gcc pkgconf-pkg-config "
-        "libuv-devel lz4-devel libzstd-devel xxhash-devel cjson-devel"
+        "libuv-devel lz4-devel libzstd-devel libdeflate-devel xxhash-devel cjson-devel"
     ) in said

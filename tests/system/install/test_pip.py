@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from install_support import HERE, attempt, call, daemon_status
 
-DEPENDENCY = re.compile(r"/(lib(?:uv|lz4|zstd|xxhash|cjson))[-.][^/]*$")
+DEPENDENCY = re.compile(r"/(lib(?:uv|lz4|zstd|deflate|xxhash|cjson))[-.][^/]*$")
 
 
 def fresh_environment(python, folder, requirement):

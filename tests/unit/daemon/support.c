@@ -129,7 +129,7 @@ job *example_job(request_message asked)
 {
     arena memory = {0};
     job *created = NULL;
-    const int slot_fd = asked.op == REQUEST_SAVE ? example_slot() : -1;
-    MUST(job_create(&asked, &memory, slot_fd, &created, &test_error));
+    int fds[] = {asked.op == REQUEST_SAVE ? example_slot() : -1, -1, -1};
+    MUST(job_create(&asked, &memory, fds, &created, &test_error));
     return created;
 }

@@ -125,6 +125,7 @@ Test(job_queue, a_slot_that_could_shrink_makes_no_job_and_is_closed)
     const int fd = memfd_create("unsealed", 0);
     arena memory = {0};
     job *created = NULL;
-    cr_assert_eq(job_create(&asked, &memory, fd, &created, &test_error), CKPTD_ERR_PROTOCOL);
+    int fds[] = {fd, -1, -1};
+    cr_assert_eq(job_create(&asked, &memory, fds, &created, &test_error), CKPTD_ERR_PROTOCOL);
     cr_assert_not(fd_is_open(fd));
 }

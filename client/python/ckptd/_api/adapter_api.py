@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ckptd._api.checkpointer import Checkpointer, Ticket
-from ckptd._session import fence, validation
+from ckptd._api.checkpointer import Checkpointer
+from ckptd._api.ticket import Ticket
+from ckptd._session import capture, fence, validation
 from ckptd._session.process_group import Ranks
 from ckptd._session.restore import Restore
 from ckptd._state import gc_pause
@@ -50,10 +51,29 @@ class AdapterCheckpointer(Checkpointer):
         naming = functools.partial(validation.naming, name, second_name, joins_folder)
         return self._save(step, state, metrics, labels, files, sources, naming)
 
+    @contextlib.contextmanager
+    def capture_named(
+        self,
+        step: int,
+        name: str | None,
+        key_of: Callable[[str], str | None],
+        *,
+        second_name: str | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        labels: Iterable[str] | None = None,
+    ) -> Iterator[str]:
+        """`capture`. `key_of` gives the key of a stock file's path in it, or None for the default."""
+        naming = functools.partial(validation.naming, name, second_name)
+        with self._capture(step, metrics, labels, naming) as folder:
+            current = capture.current()
+            assert current is not None
+            current.key_of = key_of
+            yield folder
+
     def remove_displaced(self, name: str) -> Ticket:
         """Queue the removal of the checkpoints that have lost `name` to a later one."""
         removal = validation.removal(name, False) | {"displaced": True}
-        return Ticket(self, self._run.exclusive(lambda: self._run.remove(removal)), None)
+        return Ticket(self, self._run, self._run.exclusive(lambda: self._run.remove(removal)), None)
 
     def release(
         self,
@@ -67,7 +87,7 @@ class AdapterCheckpointer(Checkpointer):
         removal = validation.removal(name, False)
         removal |= validation.retention(keep_last, keep_every, None)
         removal |= {"releases": True, "displaced": displaced}
-        return Ticket(self, self._run.exclusive(lambda: self._run.remove(removal)), None)
+        return Ticket(self, self._run, self._run.exclusive(lambda: self._run.remove(removal)), None)
 
     def continue_from(self, commit: int, was_latest: bool) -> None:
         """Join the lineage of a member that was loaded, as `restore` would have, if it is there."""

@@ -4,22 +4,22 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Final, Literal
 
 from ckptd import _native, _plugins
-from ckptd._session import collective, shutdown, validation
+from ckptd._api.ticket import Ticket
+from ckptd._session import capture, collective, shutdown, validation
 from ckptd._session.fence import Deferred, deferrable, fence_all
 from ckptd._session.process_group import find_ranks
-from ckptd._session.restore import Restore, check_target
-from ckptd._session.session import ALL_SAVES, Run, Save, State, Stats
+from ckptd._session.restore import Restore, Verification, check_target
+from ckptd._session.session import ALL_SAVES, Run, Save, Stats
 from ckptd._state import arrays, gc_pause, handlers, model_info, names
 from ckptd._state.encoder import Encoder
 from ckptd.errors import EmptyError, Error, InvalidError, UnsavableError, UnsupportedError, warn
 
-_BUNDLED_DAEMON = os.path.join(os.path.dirname(os.path.abspath(_native.__file__)), "bin", "ckptd")
 _MOST_FUNCTIONS_SHOWN = 10
 _NO_STEP = -1
 _NOTHING_DEFERRED = (
@@ -29,13 +29,6 @@ _NOTHING_DEFERRED = (
     "in the state, or name it in sources="
 )
 _MODES: Final = ("single-buffered", "double-buffered")
-
-
-def _daemon_options() -> validation.Options:
-    """Empty where the library should choose."""
-    if os.environ.get("CKPTD_DAEMON", "").strip() or not os.path.exists(_BUNDLED_DAEMON):
-        return {}
-    return {"daemon_path": os.fsencode(_BUNDLED_DAEMON)}
 
 
 @dataclass(frozen=True)
@@ -49,30 +42,6 @@ class Preparation:
     future_bytes: int  # the estimate of optimizer state to come
     slots: int
     slot_bytes: int  # the size of each
-
-
-class Ticket:
-    """One save or removal. `step` is None for the removal of a label."""
-
-    def __init__(self, checkpointer: "Checkpointer", save: Save, step: int | None) -> None:
-        self.step = step
-        self._checkpointer = checkpointer
-        self._save = save
-
-    @property
-    def state(self) -> State:
-        """One of "accepted", "staged", "durable", "failed", "superseded" and "skipped"."""
-        return self._checkpointer._run.state(self._save)
-
-    def wait(self) -> None:
-        """Return once the save is durable, superseded or skipped, or raise its failure.
-
-        A save with `persist=False` that is still the newest is written out.
-        """
-        self._checkpointer._run.wait(self._save)
-
-    def __repr__(self) -> str:
-        return f"<ckptd.Ticket for {'a label' if self.step is None else f'step {self.step}'}>"
 
 
 class Checkpointer:
@@ -117,6 +86,7 @@ class Checkpointer:
         self._timeout_s = timeout_ms / 1000
         self._warned: set[str] = set()
         self._stopping = False
+        self.last_capture: Ticket | None = None  # of the latest capture that has ended
         self._missed_steps: set[int] = set()  # that this rank failed to save, and others may have
 
         def settings() -> tuple[bytes, validation.Options]:
@@ -124,12 +94,9 @@ class Checkpointer:
             validation.flag("overlap", overlap)
             fence_all()  # of a run that this one takes over
             return validation.path(dir), {
-                **_daemon_options(),
                 **validation.retention(keep_last, keep_every, keep_best),
                 "codec": validation.choice("codec", codec, validation.CODECS),
-                "on_busy": validation.choice("on_busy", on_busy, validation.ON_BUSY),
-                "on_error": validation.choice("on_error", on_error, validation.ON_ERROR),
-                "timeout_ms": timeout_ms,
+                **validation.handle_options(on_busy, on_error, timeout),
             }
 
         _plugins.preload()
@@ -277,7 +244,49 @@ class Checkpointer:
                 if self._run.handle.last_ticket():
                     self._missed_steps.discard(step)
 
-        return Ticket(self, self._run.fenced(lambda: gc_pause.without(work)), step)
+        return Ticket(self, self._run, self._run.fenced(lambda: gc_pause.without(work)), step)
+
+    def capture(
+        self,
+        step: int,
+        name: str | None = None,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        labels: str | Iterable[str] | None = None,
+    ) -> contextlib.AbstractContextManager[str]:
+        """Make one checkpoint of the files that the `with` block writes into the folder it is given.
+
+        This thread's `torch.save` and safetensors' `save_file` return there once the tensors are
+        copied, and other files are written as usual. After the block, `last_capture` is the save's
+        ticket. If the block raises or writes no file, nothing is saved. The rest is as in `save`.
+        """
+        return self._capture(step, metrics, labels, lambda: validation.naming(name))
+
+    @contextlib.contextmanager
+    def _capture(
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None,
+        labels: str | Iterable[str] | None,
+        options: Callable[[], validation.Options],
+    ) -> Iterator[str]:
+        began_ns = time.monotonic_ns()
+        step = self._checked_step(step)
+        capture.watch_stock_calls()
+        current = capture.Capture(self._run, step, self._timeout_s)
+        try:
+            extras = validation.Extras(
+                validation.metrics(metrics),
+                validation.labels(labels),
+                (),
+                options() | {"began_ns": began_ns},
+            )
+            yield current.folder
+        except BaseException as error:
+            current.abandon(error)
+            raise
+        save = current.end(extras, self._ranks.size == 1)
+        self.last_capture = Ticket(self, self._run, save, step)
 
     def _checked_step(self, step: int) -> int:
         try:
@@ -295,7 +304,7 @@ class Checkpointer:
         """
         removal = validation.removal(step_or_label, with_checkpoint)
         step = None if isinstance(step_or_label, str) else validation.step(step_or_label)
-        return Ticket(self, self._run.exclusive(lambda: self._run.remove(removal)), step)
+        return Ticket(self, self._run, self._run.exclusive(lambda: self._run.remove(removal)), step)
 
     def restore(
         self, state: Any, step: int | None = None, strict: bool = True, *, healthy: bool = False
@@ -307,16 +316,29 @@ class Checkpointer:
         an object's own loading code judges them. With `strict=False`, what does not fit is warned
         about and left as it is. The checkpoint may have top-level keys that `state` lacks.
         """
-        size = self._ranks.size
 
         def request() -> tuple[validation.Options, Restore]:
             options = validation.reading(step, healthy)
             check_target(state, self._ranks)
             return options, Restore(state, strict, self._allow_pickle, self._ranks, self._timeout_s)
 
+        return self._restore(request, step)
+
+    def restore_path(self, step: int | None = None, *, healthy: bool = False) -> str | None:
+        """As `restore`, for a checkpoint that other code is to load, such as a capture.
+
+        It checks every byte, and returns the checkpoint's folder, or None if nothing was saved yet.
+        """
+        verification = Verification(self._ranks)
+        found = self._restore(lambda: (validation.reading(step, healthy), verification), step)
+        return None if found is None else verification.path
+
+    def _restore(
+        self, request: Callable[[], tuple[validation.Options, Restore]], step: int | None
+    ) -> int | None:
         def work() -> int | None:
             fence_all()  # any run may be copying the tensors that this writes
-            if size > 1:
+            if self._ranks.size > 1:
                 return collective.JointRestore(self._ranks, self._run.handle, request).run()
             options, restore = request()
             try:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Final, Literal
 
 from ckptd import _native
-from ckptd._session import fence, validation
+from ckptd._session import fence, pending_paths, validation
 from ckptd.errors import NotFoundError, warn
 
 _MEMBERSHIPS: Final = ("alone", "member", "copied", "renamed")  # in the order of the library's enum
+_KINDS: Final = ("packs", "captured", "file")  # likewise
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Checkpoint:
     # Only members are pruned. "alone" is for a checkpoint that was listed by its own path.
     membership: Literal["member", "copied", "renamed", "alone"]
     saved_names: tuple[str, ...]  # the folder names and labels that its save gave it
+    # ckptd's own format, a folder of stock files, or one stock file.
+    kind: Literal["packs", "captured", "file"] = "packs"
 
     @property
     def healthy(self) -> bool:
@@ -47,6 +50,7 @@ def _describe(listing: Iterable[dict[str, Any]], with_duplicates: bool) -> list[
             given = (fields.pop("name"), fields.pop("second_name"), *fields.pop("saved_labels"))
             fields["saved_names"] = tuple(name for name in given if name is not None)
             fields["membership"] = _MEMBERSHIPS[fields["membership"]]
+            fields["kind"] = _KINDS[fields["kind"]]
             fields["metrics"] = dict(fields["metrics"])
             found.append(Checkpoint(**fields))
     return found
@@ -54,6 +58,7 @@ def _describe(listing: Iterable[dict[str, Any]], with_duplicates: bool) -> list[
 
 def _list(dir: validation.Path) -> Iterable[dict[str, Any]]:
     directory = validation.path(dir)
+    pending_paths.await_path(directory)
     try:
         return _native.list_run(directory)
     except NotFoundError:

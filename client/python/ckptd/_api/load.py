@@ -4,14 +4,24 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from ckptd import errors
-from ckptd._restore import selection
+from ckptd import _native, errors
+from ckptd._restore import selection, stock_values
 from ckptd._restore.builder import Builder
 from ckptd._restore.reading import read_tree, with_fall_back
 from ckptd._session import fence, validation
 from ckptd._state import gc_pause, tree
 from ckptd._state.class_lookup import ClassLookup
 from ckptd.errors import MismatchError, NotFoundError
+
+
+def _load_stock(
+    reader: _native.Reader, wanted: list[Any] | None, device: Any, allow_pickle: bool
+) -> Any:
+    if wanted is None:
+        return stock_values.load(reader, None, device, allow_pickle)
+    value = stock_values.load(reader, selection.first_levels(wanted), device, allow_pickle)
+    root = selection.select(stock_values.as_tree(value), wanted, reader.info()[0])
+    return Builder(ClassLookup(), allow_pickle, device).build(root, None, "")()
 
 
 def load(
@@ -26,17 +36,19 @@ def load(
 ) -> Any:
     """The saved tree, with each object's state dict in the object's place.
 
-    `path` is a run, one checkpoint's folder or a label. The default step is the latest that is not
-    damaged, and with `healthy` the latest that also holds no NaN. `keys` lists the keys or key
-    paths to read, such as `["model"]`. This needs no daemon, and touches CUDA only if `device`
-    names it. With `allow_pickle`, the checkpoint can run any code. Sharded tensors come back
-    whole, and per-rank state is that of `rank`.
+    `path` is a run, one checkpoint's folder, a label, or a file that ckptd wrote. The default step
+    is the latest that is not damaged, and with `healthy` the latest that also holds no NaN. `keys`
+    lists the keys or key paths to read, such as `["model"]`. This needs no daemon, and touches CUDA
+    only if `device` names it. With `allow_pickle`, the checkpoint can run any code. Sharded tensors
+    come back whole, and per-rank state is that of `rank`.
     """
     wanted, allow_pickle = selection.check(keys), validation.flag("allow_pickle", allow_pickle)
     options = validation.reading(step, healthy) | {"rank": validation.rank(rank)}
     reader = fence.open_reader(validation.path(path), options)
 
     def attempt() -> Any:
+        if stock_values.is_stock(reader):
+            return _load_stock(reader, wanted, "cpu" if device is None else device, allow_pickle)
         imports = allow_pickle and any(each[0] == tree.IMPORTS_ENTRY for each in reader.entries())
         builder = Builder(
             ClassLookup(None, imports), allow_pickle, "cpu" if device is None else device
@@ -69,3 +81,14 @@ def load_files(
     reader = fence.open_reader(validation.path(path), validation.reading(step, healthy))
     with contextlib.closing(reader):
         return reader.files()
+
+
+def verify(path: validation.Path, step: int | None = None, *, healthy: bool = False) -> str:
+    """Check every byte of the checkpoint that `load` would read, and return that one's path.
+
+    In a run, the default is the latest that is whole. Call it before another tool loads the files.
+    """
+    reader = fence.open_reader(validation.path(path), validation.reading(step, healthy))
+    with contextlib.closing(reader):
+        with_fall_back(reader, reader.verify)
+        return reader.info()[0]

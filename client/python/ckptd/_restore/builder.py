@@ -87,7 +87,7 @@ class Builder:
         self.mismatches: list[str] = []
         self.placeholders: list[str] = []  # what is not rebuilt as itself
         self._classes = classes
-        self._allow_pickle = allow_pickle
+        self.allow_pickle = allow_pickle
         self._device = device
         self.placement = Placement()
         self._placements: dict[int, Placement] = {}  # by the id of a node
@@ -320,7 +320,7 @@ class Builder:
         if kind is user.PICKLE:
             if callable(hint) and node.label == "functools.partial" == names.of_type(hint):
                 return lambda: hint  # its arguments may be live objects
-            if not self._allow_pickle:
+            if not self.allow_pickle:
                 raise UnsupportedError(
                     f"{names.show(path)} is a pickled {node.label}, and unpickling can run any "
                     "code; pass allow_pickle=True if you trust this checkpoint, or leave that key "

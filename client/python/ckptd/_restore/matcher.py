@@ -51,11 +51,11 @@ class RestorePlan(Builder):
             refill()
 
     def _is_data(self, value: Any) -> bool:
-        return live_state.is_data(value, self._allow_pickle)
+        return live_state.is_data(value, self.allow_pickle)
 
     def trial(self) -> "RestorePlan":
         """Another plan, to find out whether something would fit."""
-        return RestorePlan(self._classes, self._allow_pickle)
+        return RestorePlan(self._classes, self.allow_pickle)
 
     def match_root(self, node: Node, state: Any, path: str = "") -> Maker:
         """The root cannot be replaced. It may ask for only some of the checkpoint's keys."""
@@ -270,7 +270,7 @@ class RestorePlan(Builder):
     def _match_sequence(self, node: Sequence, value: Any, path: str) -> Maker:
         """A list takes the saved length, unless that would drop live weights or an object."""
         saved_count = len(node.items)
-        if not live_state.is_history(value[saved_count:], self._allow_pickle) or (
+        if not live_state.is_history(value[saved_count:], self.allow_pickle) or (
             isinstance(value, tuple) and len(value) != saved_count
         ):
             reason = f"saved with {saved_count} items, but the live one has {len(value)}"

@@ -18,6 +18,11 @@ def check(keys: Iterable[Any] | None) -> list[Any] | None:
     return list(keys)
 
 
+def first_levels(keys: list[Any]) -> list[Any]:
+    """The top-level keys that these may lie below, if none of those has a "/"."""
+    return [_levels(key, Mapping(dict, [], []))[0] for key in keys]
+
+
 def _children(node: Node) -> Mapping:
     while isinstance(node, Object | Typed):
         node = node.state

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from ckptd import _native, _plugins
+from ckptd._session import pending_paths
 from ckptd._state.arrays import TIMEOUT_S, Table
 from ckptd.errors import Error, ReentryError
 
@@ -139,4 +140,5 @@ def fence_users(owner: object) -> None:
 def open_reader(path: bytes, options: dict[str, int | bytes]) -> _native.Reader:
     """A reader implies a fence of the run that it reads."""
     fence_all()
+    pending_paths.await_path(path)
     return _native.open_reader(path, options)

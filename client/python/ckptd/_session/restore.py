@@ -118,7 +118,8 @@ class Restore:
         if self._state is None:
             return
         plan = RestorePlan(self.classes, self.allow_pickle, self._strict)
-        make = plan.match_root(read_tree(reader, plan), self._state)
+        wanted = self._state if isinstance(self._state, dict) else None
+        make = plan.match_root(read_tree(reader, plan, wanted), self._state)
         for target, owner in plan.reads.assign_memory():
             plan.mismatch(target.path, f"tied to '{owner.path}', but the two were saved apart")
         if self._ranks.size == 1:
@@ -256,3 +257,22 @@ class Restore:
             add_note(note)
         else:
             warn(note)
+
+
+class Verification(Restore):
+    """Checks every byte in place of restoring, for a checkpoint that other code is to load."""
+
+    def __init__(self, ranks: Ranks | None = None) -> None:
+        super().__init__(None, True, False, ranks)
+        self._reader: _native.Reader | None = None
+        self.path = ""  # of the checkpoint that was checked last
+
+    def check(self, reader: _native.Reader) -> None:
+        self._reader, self.path = reader, reader.info()[0]
+
+    def read(self) -> None:
+        if self._reader is not None and self._ranks.rank == 0:
+            self._reader.verify()
+
+    def finish(self) -> None:
+        return

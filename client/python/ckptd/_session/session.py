@@ -9,20 +9,23 @@ another one, as by a signal handler, is refused. In a forked child or a pickled 
 nothing and every other call raises.
 """
 
+import contextlib
+import functools
 import logging
 import os
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from ckptd import _native
-from ckptd._session import exit_status, fence
+from ckptd._session import exit_status, fence, pending_paths
 from ckptd._session.validation import Extras, Options
-from ckptd._state.arrays import Table
+from ckptd._state.arrays import Table, await_pinned
+from ckptd._state.stock_file import StockFile
 from ckptd.errors import ClosedError, Error, ReentryError, WaitTimeoutError, printable, warn
 
 _T = TypeVar("_T")
@@ -79,11 +82,17 @@ class Save:
     number: int  # 0 if it was skipped, or is a removal that the library does not have
     final_state: State = "accepted"
     failure: Error | None = None
+    was_awaited: bool = False  # a use of its file has raised its failure
 
 
 def is_crash(cause: BaseException | None) -> bool:
     """An exit or Ctrl-C is none."""
     return isinstance(cause, Exception)
+
+
+def _reason(error: BaseException) -> bytes:
+    text = "".join(traceback.format_exception_only(error)).strip().replace("\0", "?")
+    return text.encode(errors="backslashreplace")
 
 
 def _log(failure: str, is_loss: bool) -> None:
@@ -180,8 +189,14 @@ class Run:
 
     def save(self, step: int, table: Table, extras: Extras) -> Save:
         """Call this under the lock."""
-        try:
+        with self._holding(table):
             self.handle.save(step, table.rows, *extras)
+        return self._last_save()
+
+    @contextlib.contextmanager
+    def _holding(self, table: Table) -> Iterator[None]:
+        try:
+            yield
         finally:  # a save that raises an earlier one's failure has still been accepted
             number = self.handle.last_ticket()
             if number and table.device_arrays:
@@ -189,7 +204,61 @@ class Run:
                 threading.Thread(target=self._keep_alive, args=holder, daemon=True).start()
             if number and table.needs_fence:
                 self.handle.fence()
+
+    def _last_save(self) -> Save:
+        number = self.handle.last_ticket()
         return self._track(number) if number else Save(0, "skipped")
+
+    def save_file(
+        self,
+        file: StockFile,
+        target: Options,
+        timeout_s: float,
+        paths: list[str],
+        capture_folder: str | None,
+    ) -> Save:
+        """`paths` are those at which it will appear."""
+
+        def work() -> Save:
+            await_pinned(file.table.host_arrays, timeout_s)
+            try:
+                with self._holding(file.table):
+                    self.handle.save_file(
+                        file.table.rows, file.metadata, target | {"format": file.format}
+                    )
+            finally:
+                save = self._last_save()
+                is_done = functools.partial(self._is_done, save, capture_folder is None)
+                wait = functools.partial(self._wait_once, save)
+                for path in paths if save.number else ():
+                    pending_paths.add(pending_paths.Pending(path, capture_folder, is_done, wait))
+            return save
+
+        return self.fenced(work)
+
+    def _is_done(self, save: Save, is_lone: bool) -> bool:
+        """A failure is due until some call has raised it."""
+        if not self.is_open or save.was_awaited:
+            return True
+        state = self.state(save)
+        if state == "failed":
+            return is_lone and self.stats().saves_failed <= self._failures_raised
+        return state == "durable"
+
+    def _wait_once(self, save: Save) -> None:
+        try:
+            self.wait(save)
+        finally:
+            save.was_awaited = self.state(save) == "failed"
+
+    def end_capture(self, extras: Extras) -> Save:
+        """Call this under the lock."""
+        self.handle.capture_end(*extras)
+        return self._last_save()
+
+    def abandon_capture(self, cause: BaseException) -> None:
+        """Call this under the lock."""
+        self.handle.capture_abandon(_reason(cause))
 
     def save_deferring(
         self, step: int, table: Table, extras: Extras, deferred: fence.Deferred
@@ -198,13 +267,11 @@ class Run:
         assert self.fence is not None
         with self.fence.saving(deferred):
             self.handle.save(step, table.rows, *extras, deferred.mask)
-        number = self.handle.last_ticket()
-        return self._track(number) if number else Save(0, "skipped")
+        return self._last_save()
 
     def report_refusal(self, step: int, error: Exception) -> None:
         """Call this under the lock."""
-        reason = "".join(traceback.format_exception_only(error)).strip().replace("\0", "?")
-        self.handle.report_refusal(step, reason.encode(errors="backslashreplace"))
+        self.handle.report_refusal(step, _reason(error))
 
     def remove(self, removal: Options) -> Save:
         """Call this under the lock. It waits for a fence that is due, and does not hasten it."""

@@ -195,3 +195,16 @@ class Extras(NamedTuple):
     labels: tuple[bytes, ...]
     files: tuple[tuple[bytes, bytes], ...]
     options: Options
+
+
+def handle_options(on_busy: str, on_error: str, timeout: float) -> Options:
+    """What every handle is opened with. The library chooses the daemon if the package has none."""
+    options: Options = {
+        "on_busy": choice("on_busy", on_busy, ON_BUSY),
+        "on_error": choice("on_error", on_error, ON_ERROR),
+        "timeout_ms": timeout_ms(timeout),
+    }
+    daemon = os.path.join(os.path.dirname(os.path.abspath(_native.__file__)), "bin", "ckptd")
+    if not os.environ.get("CKPTD_DAEMON", "").strip() and os.path.exists(daemon):
+        options["daemon_path"] = os.fsencode(daemon)
+    return options

@@ -20,7 +20,7 @@ TIMEOUT_S = 300.0  # of a wait for a device, where the caller has none
 
 # What the extension takes: (name, dtype, shape, data, size_bytes, device, stream), which may go on
 # with (part, offset, extent), then with a Replica, and then with the order of the axes in memory;
-# or (name, alias_of).
+# or (name, alias_of); or for a view in a zip, (name, dtype, shape, alias_of, view).
 Row: TypeAlias = tuple[Any, ...]
 _ALL = (WHOLE, (), ())
 

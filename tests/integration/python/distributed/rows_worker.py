@@ -2,13 +2,19 @@
 
 from cluster import serve
 
-from distributed import calls_scenarios, replicas_scenarios, shards_scenarios, training_worker
+from distributed import (
+    calls_scenarios,
+    capture_scenarios,
+    replicas_scenarios,
+    shards_scenarios,
+    training_worker,
+)
 
 SCENARIOS = {
     "resharded": training_worker.resharded,
     **{
         function.__name__: function
-        for module in (shards_scenarios, replicas_scenarios, calls_scenarios)
+        for module in (shards_scenarios, replicas_scenarios, capture_scenarios, calls_scenarios)
         for function in module.SCENARIOS
     },
 }

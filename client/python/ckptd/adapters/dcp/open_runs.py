@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from ckptd._api import history, load, run_folders
 from ckptd._api.adapter_api import AdapterCheckpointer
-from ckptd._api.checkpointer import Checkpointer, Ticket
+from ckptd._api.checkpointer import Checkpointer
+from ckptd._api.ticket import Ticket
 from ckptd._session import validation
 from ckptd._session.process_group import find_ranks
 from ckptd.adapters.dcp import uploads

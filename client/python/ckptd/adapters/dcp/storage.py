@@ -23,7 +23,8 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 
 from ckptd import _native
-from ckptd._api.checkpointer import Checkpointer, Ticket
+from ckptd._api.checkpointer import Checkpointer
+from ckptd._api.ticket import Ticket
 from ckptd._backends.torch.tensors import cuda
 from ckptd._session import collective, validation
 from ckptd._session.process_group import Ranks, find_ranks

@@ -19,7 +19,7 @@ import torch
 
 from ckptd._api import history, load
 from ckptd._api.adapter_api import AdapterCheckpointer
-from ckptd._api.checkpointer import Ticket
+from ckptd._api.ticket import Ticket
 from ckptd._backends.torch.modules import hf_models
 from ckptd._session import validation
 from ckptd._session.session import is_crash

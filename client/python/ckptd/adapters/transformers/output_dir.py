@@ -14,8 +14,8 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from ckptd._api import history, run_folders
 from ckptd._api.adapter_api import AdapterCheckpointer
-from ckptd._api.checkpointer import Ticket
 from ckptd._api.run_folders import is_checkpoint
+from ckptd._api.ticket import Ticket
 from ckptd._restore.reading import with_fall_back
 from ckptd._session import fence, validation
 from ckptd.adapters.transformers import stock_files

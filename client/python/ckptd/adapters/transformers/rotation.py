@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ckptd._api import run_folders
 from ckptd._api.adapter_api import AdapterCheckpointer
-from ckptd._api.checkpointer import Ticket
 from ckptd._api.history import Checkpoint
+from ckptd._api.ticket import Ticket
 
 _ALL = 10**9
 

@@ -14,9 +14,10 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from ckptd._api import history
-from ckptd._api.checkpointer import Checkpointer, Ticket
+from ckptd._api.checkpointer import Checkpointer
 from ckptd._api.load import load_files
 from ckptd._api.run_folders import is_checkpoint
+from ckptd._api.ticket import Ticket
 from ckptd._backends.torch.modules.module_walk import unwrap
 from ckptd._backends.torch.optim.optimizers import innermost
 from ckptd._session import validation

@@ -1,4 +1,4 @@
-#include "client/lib/edit/scratch.h"
+#include "common/repo/scratch.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,8 +1,8 @@
-/* The hidden names by way of which checkpoints are copied, deleted and labelled. They lie beside
- * the checkpoints, since that folder may be no run, and no listing shows them. What a killed
- * process leaves under them is deleted by the next one that changes that folder. */
-#ifndef CKPTD_LIB_EDIT_SCRATCH_H
-#define CKPTD_LIB_EDIT_SCRATCH_H
+/* The hidden names by way of which lone files are written, and checkpoints are copied, deleted and
+ * labelled. They lie beside those, since that folder may be no run, and no listing shows them. What
+ * a killed process leaves under them is deleted by the next one that changes that folder. */
+#ifndef CKPTD_REPO_SCRATCH_H
+#define CKPTD_REPO_SCRATCH_H
 
 #include "common/format/names.h"
 #include "common/fs/folder.h"

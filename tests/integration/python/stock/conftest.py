@@ -1,0 +1,1 @@
+from stock_support import delay_daemon, folder  # noqa: F401
