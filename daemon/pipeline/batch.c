@@ -28,7 +28,7 @@ ckptd_code batch_fill(batch *work, chunk_list *list, chunk_group group, size_t *
         }
         work->chunks[work->chunk_count++] = (batch_chunk){.position = *cursor, .source = *next};
         work->raw_bytes += next->raw_bytes;
-        work->end_offset = next->slot_offset + next->raw_bytes;
+        work->end_offset = chunk_list_slot_offset(list->layout, next) + next->raw_bytes;
     }
     return CKPTD_OK;
 }
@@ -41,7 +41,7 @@ void batch_encode(batch *work, const table *layout, const char *slot, uint64_t r
         batch_chunk *chunk = &work->chunks[i];
         const chunk_desc *source = &chunk->source;
         const char *raw =
-            ring_bytes > 0 ? slot + source->slot_offset % ring_bytes
+            ring_bytes > 0 ? slot + chunk_list_slot_offset(layout, source) % ring_bytes
                            : chunk_list_bytes(layout, source, slot, 0, source->raw_bytes, scratch);
         chunk->summary = chunk_encode(encoder, codec, layout->tensors[source->tensor].dtype, raw,
                                       source->raw_bytes, work->buffer + used);

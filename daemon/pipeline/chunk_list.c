@@ -6,6 +6,8 @@
 #include "common/codec/chunk.h"
 #include "common/tensor/strided.h"
 
+static_assert(CKPTD_MAX_TENSOR_BYTES / CHUNK_BYTES - 1 <= UINT16_MAX, "a chunk's number fits");
+
 chunk_list chunk_list_begin(const table *layout)
 {
     return (chunk_list){.layout = layout, .group_bytes[GROUP_VOLATILE] = layout->raw_bytes};
@@ -28,9 +30,9 @@ ckptd_code chunk_list_cut(chunk_list *list, size_t count, ckptd_error *error)
             continue;
         }
         const chunk_desc next = {
-            .slot_offset = list->layout->offsets[list->next_tensor] + list->next_offset,
             .tensor = (uint32_t)list->next_tensor,
             .raw_bytes = (uint32_t)size_min(data_bytes - list->next_offset, CHUNK_BYTES),
+            .number = (uint16_t)(list->next_offset / CHUNK_BYTES),
             .group = GROUP_VOLATILE,
         };
         if (!array_push(&list->all, next)) {
@@ -41,15 +43,21 @@ ckptd_code chunk_list_cut(chunk_list *list, size_t count, ckptd_error *error)
     return CKPTD_OK;
 }
 
+uint64_t chunk_list_slot_offset(const table *layout, const chunk_desc *which)
+{
+    return layout->offsets[which->tensor] + which->number * CHUNK_BYTES;
+}
+
 const char *chunk_list_bytes(const table *layout, const chunk_desc *which, const char *slot,
                              size_t skipped, size_t size_bytes, char *scratch)
 {
     strided order;
     if (!strided_of(&layout->tensors[which->tensor], &order)) {
-        return slot + which->slot_offset + skipped;
+        return slot + chunk_list_slot_offset(layout, which) + skipped;
     }
     const uint64_t start = layout->offsets[which->tensor];
-    strided_gather(&order, slot + start, which->slot_offset - start + skipped, size_bytes, scratch);
+    strided_gather(&order, slot + start, which->number * CHUNK_BYTES + skipped, size_bytes,
+                   scratch);
     return scratch;
 }
 

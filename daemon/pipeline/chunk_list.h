@@ -12,10 +12,10 @@ typedef enum chunk_group { GROUP_STABLE, GROUP_VOLATILE, GROUP_LINKED, GROUP_COU
 
 typedef struct chunk_desc {
     chunk_place place; /* with has_base, that in the base until it has its own */
-    uint64_t slot_offset;
     uint32_t tensor;
     uint32_t raw_bytes;
-    uint8_t group; /* a chunk_group */
+    uint16_t number; /* among its tensor's chunks */
+    uint8_t group;   /* a chunk_group */
     bool has_nan;
     bool has_base;    /* the base (base_index.h) has a chunk of its name, number, dtype and size */
     bool has_changed; /* from that chunk, as far as is known yet */
@@ -38,6 +38,8 @@ void chunk_list_free(chunk_list *list);
 /* Cuts chunks until there are `count`, or the table is at its end. A save in windows is cut as it
  * goes, since nothing vouches for its size. */
 ckptd_code chunk_list_cut(chunk_list *list, size_t count, ckptd_error *error);
+
+uint64_t chunk_list_slot_offset(const table *layout, const chunk_desc *which);
 
 /* Where size_bytes of a chunk's row-major data can be read, from `skipped` bytes on. That is in
  * the slot, or in `scratch` if the tensor lies in another order. The slot holds all of the save. */

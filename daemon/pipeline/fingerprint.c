@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/codec/chunk.h"
+
 enum { STRIPS = 8, STRIP_BYTES = 64 };
 
 /* The lowest bit of a fingerprint: the chunk changed where no strip lay, as a sparse embedding
@@ -17,10 +19,7 @@ static uint64_t fingerprint_of(const table *layout, const chunk_desc *which, con
         uint64_t offset;
         uint64_t raw_bytes;
         char strips[STRIPS * STRIP_BYTES];
-    } seen = {hash_bytes(name, strlen(name)),
-              which->slot_offset - layout->offsets[which->tensor],
-              which->raw_bytes,
-              {0}};
+    } seen = {hash_bytes(name, strlen(name)), which->number * CHUNK_BYTES, which->raw_bytes, {0}};
     const size_t element_bytes = ckptd_dtype_size(layout->tensors[which->tensor].dtype);
     const size_t strip_bytes = size_min(which->raw_bytes, STRIP_BYTES);
     const size_t last_element = (which->raw_bytes - strip_bytes) / element_bytes;

@@ -165,9 +165,7 @@ CONFORMS(refuses_keys_that_are_no_plain_name)
     longest[NAME_MAX] = 'k';
     const char *const keys[] = {"", ".", "..", ".hidden", "a/b", "../second/x", longest};
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        store_object opened;
         bool created = false;
-        MUST_FAIL(store_open(first, keys[i], &opened, &fixture_error), CKPTD_ERR_INVALID, "hold");
         MUST_FAIL(store_put_if_absent(first, keys[i], "x", 1, &created, &fixture_error),
                   CKPTD_ERR_INVALID, "hold");
         MUST_FAIL(store_clone(first, "sound", first, keys[i], &created, &fixture_error),
@@ -175,6 +173,21 @@ CONFORMS(refuses_keys_that_are_no_plain_name)
         MUST_FAIL(store_remove(first, keys[i], &fixture_error), CKPTD_ERR_INVALID, "hold");
     }
     expect_listing(second, "");
+}
+
+CONFORMS(opens_a_path_unless_it_leads_out)
+{
+    char too_long[NAME_MAX + 2] = {0};
+    memset(too_long, 'k', NAME_MAX + 1);
+    cr_assert(put(second, "x", "text"));
+    store_object opened;
+    const char *const keys[] = {"",   ".",     "..",          "/x",    "a//b",
+                                "a/", "a/./b", "../second/x", too_long};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        MUST_FAIL(store_open(first, keys[i], &opened, &fixture_error), CKPTD_ERR_INVALID, "hold");
+    }
+    cr_assert_eq(store_open(first, "a/b", &opened, &fixture_error), CKPTD_ERR_NOT_FOUND);
+    cr_assert_eq(store_open(first, ".hidden", &opened, &fixture_error), CKPTD_ERR_NOT_FOUND);
 }
 
 CONFORMS(never_replaces_an_object)
