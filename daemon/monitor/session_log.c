@@ -11,9 +11,12 @@ static void log_outcome(const char *path, const job *work)
     const commit_result *commit = &work->result.commit;
     if (work->state != JOB_DONE) {
         log_line(LOG_LEVEL_ERROR, "%s: %s", path, work->result.failure.message);
-    } else if (job_is_captured_file(work)) {
         return;
-    } else if (job_is_save(work)) {
+    }
+    if (job_is_captured_file(work)) {
+        return;
+    }
+    if (job_is_save(work)) {
         const char *lone = work->request.save.file.shown;
         log_line(LOG_LEVEL_INFO, "%s%s%s is durable: %s stored of %s in %" PRIu64 " ms",
                  lone != NULL ? lone : path, lone != NULL ? "" : "/",

@@ -4,8 +4,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "client/lib/api/save_call.h"
 #include "client/lib/base/abi.h"
+#include "client/lib/session/save_call.h"
 
 static ckptd_code make_folder(ckptd *handle, const save_meta *meta, ckptd_error *error)
 {

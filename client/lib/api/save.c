@@ -1,6 +1,6 @@
 /* ckptd_save. */
-#include "client/lib/api/save_call.h"
 #include "client/lib/base/abi.h"
+#include "client/lib/session/save_call.h"
 #include "common/format/signature.h"
 #include "common/tensor/tensor.h"
 

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/lib/api/save_call.h"
 #include "client/lib/base/abi.h"
+#include "client/lib/session/save_call.h"
 #include "common/format/signature.h"
 #include "common/format/stock_file.h"
 #include "common/interop/stock_frame.h"

@@ -1,7 +1,7 @@
 /* The steps that ckptd_save, ckptd_save_file and the end of a capture share. Each begins a call,
  * describes what it saves without the lock, and has the call finished. */
-#ifndef CKPTD_LIB_API_SAVE_CALL_H
-#define CKPTD_LIB_API_SAVE_CALL_H
+#ifndef CKPTD_LIB_SESSION_SAVE_CALL_H
+#define CKPTD_LIB_SESSION_SAVE_CALL_H
 
 #include "client/lib/session/handle.h"
 #include "client/lib/staging/layout.h"

@@ -10,7 +10,7 @@
  * - After that. The ticket is set, and the save goes on whatever the call returns.
  * - An earlier save has failed. This one is accepted all the same, and then the call returns that
  *   failure, or warns of it if it has one of its own. */
-#include "client/lib/api/save_call.h"
+#include "client/lib/session/save_call.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -272,6 +272,7 @@ static ckptd_code accept_save(save_call *self, ckptd_error *error)
         slot_pool_mark_newest(&handle->pool, save->slot);
     }
     if (awaits_fence) {
+        assert(save->slot != NULL);
         const copy_range all = all_data(self);
         fence_defer(&handle->fence, save->sequence, &self->layout.deferred_on_host, &all);
     }
