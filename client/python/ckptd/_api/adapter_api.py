@@ -62,7 +62,7 @@ class AdapterCheckpointer(Checkpointer):
         metrics: Mapping[str, Any] | None = None,
         labels: Iterable[str] | None = None,
     ) -> Iterator[str]:
-        """`capture`. `key_of` gives the key of a stock file's path in it, or None for the default."""
+        """`capture`. `key_of` gives the key for a stock file's path, or None for the default."""
         naming = functools.partial(validation.naming, name, second_name)
         with self._capture(step, metrics, labels, naming) as folder:
             current = capture.current()

@@ -254,7 +254,7 @@ class Checkpointer:
         metrics: Mapping[str, Any] | None = None,
         labels: str | Iterable[str] | None = None,
     ) -> contextlib.AbstractContextManager[str]:
-        """Make one checkpoint of the files that the `with` block writes into the folder it is given.
+        """Make one checkpoint of the files that the `with` block writes into its folder.
 
         This thread's `torch.save` and safetensors' `save_file` return there once the tensors are
         copied, and other files are written as usual. After the block, `last_capture` is the save's
