@@ -1,44 +1,35 @@
-"""`Accelerator.save_state`, beside a save of the Accelerator."""
+"""`Accelerator.save_state`, alone and in a capture, beside a save of the Accelerator."""
 
 import contextlib
-import shutil
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 
 import ckptd
 
-from bench.adapters.stalls import Savers
+from bench.adapters import plain
+from bench.adapters.stalls import OWN_FORMAT, STOCK
+from bench.adapters.stopwatch import Stopwatch
 
 
-@contextlib.contextmanager
-def savers(root: Path, model: torch.nn.Module, batch: torch.Tensor) -> Iterator[Savers]:
+def train(way: str, model: torch.nn.Module, batch: torch.Tensor, stopwatch: Stopwatch) -> None:
     accelerator = Accelerator(cpu=True)
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer)
     model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
-    state, stock_folder = {"accelerator": accelerator}, root / "stock"
-    try:
-        with ckptd.Checkpointer(root / "ckptd", keep_last=1) as ckpt:
+    state, ckpt = {"accelerator": accelerator}, None
+    with contextlib.ExitStack() as stack:
+        if way != STOCK:
+            ckpt = stack.enter_context(ckptd.Checkpointer(stopwatch.folder, keep_last=1))
             ckpt.prepare(state)
-            accelerator.backward(model(input_ids=batch, labels=batch).loss)
-            optimizer.step()
+        for step in range(stopwatch.saves):
+            plain.step(model, optimizer, batch)
             scheduler.step()
-            optimizer.zero_grad()
-
-            def settle() -> None:
-                ckpt.wait()
-                shutil.rmtree(stock_folder, ignore_errors=True)
-
-            yield Savers(
-                "save_state",
-                lambda step: accelerator.save_state(str(stock_folder / str(step))),
-                lambda step: ckpt.save(step, state),
-                settle,
-            )
-    finally:
-        accelerator.free_memory()
-        AcceleratorState._reset_state(reset_partial_state=True)
+            with stopwatch.timing(ckpt.wait if ckpt else None):
+                if ckpt is None:
+                    accelerator.save_state(str(stopwatch.folder / str(step)))
+                elif way == OWN_FORMAT:
+                    ckpt.save(step, state)
+                else:
+                    with ckpt.capture(step) as folder:
+                        accelerator.save_state(folder)

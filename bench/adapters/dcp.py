@@ -1,43 +1,38 @@
-"""`dcp.save` with a FileSystemWriter, and with ckptd's Writer."""
+"""`dcp.save` with the stock writer and with ours."""
 
 import contextlib
-import shutil
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.checkpoint.state_dict_saver import save
-from torch.distributed.checkpoint.storage import StorageWriter
 
 from ckptd.adapters import dcp
 
-from bench.adapters.stalls import Savers
+from bench.adapters import plain
+from bench.adapters.stalls import STOCK
+from bench.adapters.stopwatch import Stopwatch
 
 
-@contextlib.contextmanager
-def savers(root: Path, model: torch.nn.Module, batch: torch.Tensor) -> Iterator[Savers]:
+def train(way: str, model: torch.nn.Module, batch: torch.Tensor, stopwatch: Stopwatch) -> None:
     optimizer = torch.optim.AdamW(model.parameters())
-    model(batch, labels=batch).loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
 
-    def save_with(writer: StorageWriter) -> None:
+    def state() -> dict[str, Any]:
         weights, moments = get_state_dict(model, optimizer)
-        save({"model": weights, "optimizer": moments}, storage_writer=writer)
+        return {"model": weights, "optimizer": moments}
 
-    def settle() -> None:
-        dcp.wait()
-        shutil.rmtree(root / "stock", ignore_errors=True)
+    def writer(step: int) -> Any:
+        path = stopwatch.folder / f"step-{step}"
+        return FileSystemWriter(path) if way == STOCK else dcp.Writer(path, keep_last=1)
 
     with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         stack.callback(dcp.close)
-        yield Savers(
-            "dcp.save",
-            lambda step: save_with(FileSystemWriter(root / "stock" / f"step-{step}")),
-            lambda step: save_with(dcp.Writer(root / "ours" / f"step-{step}", keep_last=1)),
-            settle,
-        )
+        if way != STOCK:
+            writer(0).prepare(state())
+        for step in range(stopwatch.saves):
+            plain.step(model, optimizer, batch)
+            with stopwatch.timing(None if way == STOCK else dcp.wait):
+                save(state(), storage_writer=writer(step))

@@ -1,16 +1,16 @@
-"""`Trainer.save_checkpoint` with Lightning's own plug-in and with ours."""
+"""`Trainer.fit` with a `ModelCheckpoint`, under Lightning's own plug-in and under ours."""
 
-import contextlib
-from collections.abc import Iterator
-from pathlib import Path
+import logging
+from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ckptd.adapters.lightning import CheckpointIO
 
-from bench.adapters.stalls import Savers
+from bench.adapters.stalls import OWN_FORMAT, STOCK
+from bench.adapters.stopwatch import Stopwatch
 
 
 class _Module(lightning.LightningModule):
@@ -26,29 +26,27 @@ class _Module(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-@contextlib.contextmanager
-def savers(root: Path, model: torch.nn.Module, batch: torch.Tensor) -> Iterator[Savers]:
-    ours, stock, stock_path = CheckpointIO(), TorchCheckpointIO(), root / "stock" / "last.ckpt"
+def train(way: str, model: torch.nn.Module, batch: torch.Tensor, stopwatch: Stopwatch) -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    ours = None if way == STOCK else CheckpointIO(format="ckptd" if way == OWN_FORMAT else "stock")
+
+    class Timing(lightning.Callback):
+        """Lightning calls a ModelCheckpoint after the other callbacks."""
+
+        def on_train_batch_end(self, *_: Any) -> None:
+            stopwatch.start()
+
+        def on_train_batch_start(self, *_: Any) -> None:
+            stopwatch.stop(ours.wait if ours else None)
+
     trainer = lightning.Trainer(
-        plugins=[ours], accelerator="cpu", max_steps=1, barebones=True, default_root_dir=root
+        plugins=ours,
+        callbacks=[Timing(), ModelCheckpoint(stopwatch.folder, every_n_train_steps=1)],
+        accelerator="cpu",
+        max_epochs=1,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
     )
-    trainer.fit(_Module(model), torch.utils.data.DataLoader(list(batch)))  # type: ignore[arg-type]
-
-    def save(plugin: CheckpointIO | TorchCheckpointIO, path: Path) -> None:
-        trainer.strategy.checkpoint_io = plugin
-        trainer.save_checkpoint(path, weights_only=False)
-
-    def settle() -> None:
-        ours.wait()
-        stock_path.unlink(missing_ok=True)
-
-    try:
-        with ours.background():  # as inside fit
-            yield Savers(
-                "TorchCheckpointIO",
-                lambda _: save(stock, stock_path),
-                lambda _: save(ours, root / "ckptd" / "last.ckpt"),
-                settle,
-            )
-    finally:
-        ours.teardown()
+    steps = list(batch) * (stopwatch.saves + 1)  # a save is timed up to the next step
+    trainer.fit(_Module(model), torch.utils.data.DataLoader(steps))  # type: ignore[arg-type]

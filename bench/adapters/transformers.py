@@ -1,10 +1,5 @@
-"""Transformers' Trainer: `_save_checkpoint`, which the training loop calls at each `save_steps`."""
+"""`Trainer.train` with a save after every step, in the stock Trainer and in ours."""
 
-import contextlib
-import shutil
-from collections.abc import Iterator
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,43 +7,33 @@ import transformers
 
 from ckptd.adapters.transformers import Trainer
 
-from bench.adapters.stalls import Savers
+from bench.adapters.stalls import OWN_FORMAT, STOCK
+from bench.adapters.stopwatch import Stopwatch
 
 
-def _trainer(kind: Any, folder: Path, model: torch.nn.Module, batch: torch.Tensor) -> Any:
+def train(way: str, model: torch.nn.Module, batch: torch.Tensor, stopwatch: Stopwatch) -> None:
+    class Timing(transformers.TrainerCallback):  # type: ignore[misc]
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            stopwatch.start()
+
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            stopwatch.stop(None if way == STOCK else lambda: trainer.checkpointer.wait())
+
     arguments = transformers.TrainingArguments(
-        str(folder),
-        max_steps=1,
-        save_strategy="no",
+        str(stopwatch.folder),
+        num_train_epochs=1,
+        per_device_train_batch_size=1,
+        save_steps=1,
         save_total_limit=2,
         optim="adamw_torch",
         use_cpu=True,
         disable_tqdm=True,
     )
-    trainer = kind(model, arguments, train_dataset=[{"input_ids": r, "labels": r} for r in batch])
+    # A save is timed up to the next step.
+    data = [{"input_ids": row, "labels": row} for row in batch] * (stopwatch.saves + 1)
+    options: dict[str, Any] = {"train_dataset": data, "callbacks": [Timing()]}
+    if way != STOCK:
+        options["ckptd_options"] = {"format": "ckptd" if way == OWN_FORMAT else "stock"}
+    trainer: Any = (transformers.Trainer if way == STOCK else Trainer)(model, arguments, **options)
     trainer.remove_callback(transformers.PrinterCallback)
-    return trainer
-
-
-def _save(trainer: Any, step: int) -> None:
-    trainer.state.global_step = step
-    trainer._save_checkpoint(trainer.model_wrapped, None)
-
-
-@contextlib.contextmanager
-def savers(root: Path, model: torch.nn.Module, batch: torch.Tensor) -> Iterator[Savers]:
-    ours = _trainer(Trainer, root / "ckptd", model, batch)
-    ours.train()
-    stock = _trainer(transformers.Trainer, root / "stock", model, batch)
-    stock.optimizer, stock.lr_scheduler, stock.state = ours.optimizer, ours.lr_scheduler, ours.state
-
-    with ours.checkpointer as checkpointer:
-        # As `train` does before its first step, when it is to save.
-        checkpointer.prepare(ours._checkpoint_state(only_model=False))
-
-        def settle() -> None:
-            checkpointer.wait()
-            for folder in (root / "stock").iterdir():
-                shutil.rmtree(folder)
-
-        yield Savers("Trainer", partial(_save, stock), partial(_save, ours), settle)
+    trainer.train()

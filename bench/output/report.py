@@ -37,6 +37,7 @@ TABLES = (
         "daemon_cpu_s": "daemon CPU",
         "trainer_extra_bytes": "trainer's extra",
         "daemon_peak_bytes": "daemon's own",
+        "slot_bytes": "slots",
         "peak_bytes": "peak",
     },
 )

@@ -58,7 +58,7 @@ def _codec(root: Path, options: Namespace) -> Scenario:
 
 
 def _adapter(name: str) -> Measure:
-    return lambda root, given: spawned(stalls.measure, root, name, given.model, given.rounds)
+    return lambda root, given: stalls.measure(root, name, given.model, given.rounds)
 
 
 SCENARIOS: dict[str, Measure] = {
@@ -81,6 +81,7 @@ SCENARIOS: dict[str, Measure] = {
     "zero3": lambda root, options: zero.measure(root, options.model, options.rounds),
     "many-ranks": lambda root, options: scaling.measure(root, options.scale, options.rounds),
     "status": lambda root, options: status.measure(root, options.scale),
+    "stock-files": lambda root, options: stalls.stock_files(root, options.model, options.rounds),
     **{name: _adapter(name) for name in stalls.FRAMEWORKS},
     "gpu": lambda root, options: forked(gpu.measure, root, options),
 }

@@ -87,6 +87,17 @@ def test_the_other_comparisons_run_on_a_tiny_model(tmp_path):
     assert report.render(load([tmp_path / "kept.json"])) == report.render(found)
 
 
+def test_the_stock_files_are_compared_on_a_tiny_model(tmp_path):
+    found = run_bench(tmp_path, "--scenarios=stock-files", *TINY)
+    results = found["scenarios"]["stock-files"]["results"]
+
+    assert len(targets_of(found)) == 6
+    assert all(len(figures["durable_s"]["samples"]) == 2 for figures in results.values())
+    assert (
+        results["ckptd.torch_save"]["slot_bytes"]["min"] > results["save_file"]["slot_bytes"]["max"]
+    )
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_gpu_comparison(tmp_path, monkeypatch, device):
     if device == "cuda" and not torch.cuda.is_available():
