@@ -105,9 +105,14 @@ class Checkpointer:
         else:
             handle = _native.open_run(*settings())
         self._run = Run(handle, os.fsdecode(validation.path(dir)), os.getpid(), overlap)
+        self._run.has_retention = any(
+            each is not None for each in (keep_last, keep_every, keep_best)
+        )
         shutdown.register(self, self._run)
 
-    def _encode(self, state: Any, files: model_info.Files = ()) -> tuple[Encoder, model_info.Files]:
+    def _encode(
+        self, state: Any, files: model_info.Files = (), *, is_save: bool = True
+    ) -> tuple[Encoder, model_info.Files]:
         """The files gain the configs. Each thing that is not saved in full is warned about once."""
         encoder = Encoder(state, self._allow_pickle, self._ranks.writers, self._timeout_s)
         self._check_overlap(encoder)
@@ -115,7 +120,10 @@ class Checkpointer:
         if encoder.unresumable and not self.stats.saves_accepted:
             raise UnsavableError(f"cannot save {encoder.unresumable[0]}")
         # Later, a refusal would cost saves that the remedy makes good.
-        notices = (*encoder.warnings, *encoder.unresumable, *left_out)
+        notices = [*encoder.warnings, *encoder.unresumable, *left_out]
+        for handler, item, path in encoder.objects if is_save else ():
+            if (warning := handler.save_warning(item)) is not None:
+                notices.append(f"{names.show(path)} {warning}")
         messages = [text for text in notices if text not in self._warned]
         self._warned.update(messages)
         if functions := [pair for pair in encoder.functions if pair[1] not in self._warned]:
@@ -146,11 +154,12 @@ class Checkpointer:
         return deferred
 
     def prepare(self, state: Any) -> Preparation:
-        """Refuse an unsavable state now, and warm the slots so that the first save is fast."""
+        """Refuse an unsavable state now, and make its first save or capture as fast as the rest."""
 
         def work() -> Preparation:
+            capture.watch_stock_calls()
             with gc_pause.paused():
-                encoder = self._encode(state)[0]
+                encoder = self._encode(state, is_save=False)[0]
             table, stateful = encoder.table, encoder.objects
             future_bytes = sum(handler.future_bytes(item) for handler, item, _ in stateful)
             self._run.handle.prepare(table.rows, future_bytes)
@@ -281,6 +290,7 @@ class Checkpointer:
                 (),
                 options() | {"began_ns": began_ns},
             )
+            current.options = extras.options
             yield current.folder
         except BaseException as error:
             current.abandon(error)
@@ -366,7 +376,7 @@ class Checkpointer:
 
         Raises a failure that was not reported before.
         """
-        self._run.fenced(lambda: self._run.handle.wait(ALL_SAVES))
+        self._run.fenced(lambda: self._run.await_number(ALL_SAVES))
 
     def should_stop(self) -> bool:
         """Whether SIGTERM or SIGUSR1 has come. From the first call until `close`, neither kills.

@@ -33,6 +33,9 @@ class Capture:
         self.run = run
         self.folder = run.fenced(lambda: run.handle.capture_begin(step))
         self.key_of: Callable[[str], str | None] = lambda _: None  # by a file's path in the folder
+        self.step = step
+        self.options: Options = {}  # of its save, such as "name"; the code inside may add to them
+        self.on_accepted: Callable[[Save], None] | None = None  # called under the run's lock
         self._timeout_s = timeout_s
         self._outer, _local.capture = current(), self
 
@@ -67,7 +70,13 @@ class Capture:
             self.abandon(error)
             raise error
         _local.capture = self._outer
-        return self.run.fenced(lambda: self.run.end_capture(extras))
+
+        def work() -> Save:
+            save = self.run.end_capture(extras, self.on_accepted)
+            self.run.follow_ups.raise_failure()
+            return save
+
+        return self.run.fenced(work)
 
     def abandon(self, cause: BaseException) -> None:
         _local.capture = self._outer

@@ -23,6 +23,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from ckptd import _native
 from ckptd._session import exit_status, fence, pending_paths
+from ckptd._session.follow_ups import FollowUps
 from ckptd._session.validation import Extras, Options
 from ckptd._state.arrays import Table, await_pinned
 from ckptd._state.stock_file import StockFile
@@ -123,6 +124,8 @@ class Run:
         self._failures_raised = 0  # how many saves had failed when a call last raised
         self.has_crashed = False  # monitors are told so at the close
         self.how_closed = "is closed"
+        self.has_retention = False  # whether it was opened with a keep_ option
+        self.follow_ups = FollowUps()
         self.fence = fence.Fence(handle, directory) if handle and overlaps else None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -251,10 +254,15 @@ class Run:
         finally:
             save.was_awaited = self.state(save) == "failed"
 
-    def end_capture(self, extras: Extras) -> Save:
+    def end_capture(self, extras: Extras, on_accepted: Callable[[Save], None] | None) -> Save:
         """Call this under the lock."""
-        self.handle.capture_end(*extras)
-        return self._last_save()
+        try:
+            self.handle.capture_end(*extras)
+        finally:  # a save that raises an earlier one's failure has still been accepted
+            save = self._last_save()
+            if save.number and on_accepted is not None:
+                on_accepted(save)
+        return save
 
     def abandon_capture(self, cause: BaseException) -> None:
         """Call this under the lock."""
@@ -324,9 +332,14 @@ class Run:
 
         if save.number or save.final_state != "skipped":
             self.fenced(
-                lambda: self.handle.wait(save.number) if save.number else raise_outcome(),
+                lambda: self.await_number(save.number) if save.number else raise_outcome(),
                 raise_outcome,
             )
+
+    def await_number(self, number: int) -> None:
+        """Call this under the lock. It waits for a save, or ALL_SAVES, and for their follow-ups."""
+        self.handle.wait(number)
+        self.follow_ups.finish_due()
 
     def should_stop(self) -> bool:
         self._check_process()
@@ -367,7 +380,7 @@ class Run:
                 self.handle.report_crash()
             self._complete_fence()
             self.handle.flush()
-            self.handle.wait(ALL_SAVES)
+            self.await_number(ALL_SAVES)
         except BaseException as error:
             was_interrupted = not isinstance(error, Error)
             has_timed_out = isinstance(error, WaitTimeoutError)
@@ -376,6 +389,7 @@ class Run:
             if self.fence is not None:
                 self.fence.abandon()
             self._record_outcomes(log=was_interrupted or has_timed_out)
+            self.follow_ups.close()
             self._final_stats = last = self.stats()
             finished = last.saves_durable + last.saves_failed + last.saves_superseded
             try:

@@ -51,6 +51,10 @@ class Handler:
         """What the user should know about saving it, to follow its key path."""
         return None
 
+    def save_warning(self, target: Any) -> str | None:
+        """As `warning`, but not from `prepare`, since it does not hold for a capture."""
+        return None
+
     def metadata(self, target: Any) -> dict[str, Any]:
         """JSON data that is saved beside the state, for `conflicts` and `load`."""
         return {}
