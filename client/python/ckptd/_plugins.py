@@ -29,6 +29,10 @@ class Role(NamedTuple):
             if sys.modules.get(library) is not None:
                 yield _import(module)
 
+    def install(self) -> None:
+        for plugin in self.active():
+            plugin.install()
+
     def loaded(self) -> list[Any]:
         """The modules that have been needed so far."""
         return [sys.modules[module] for module in self.modules.values() if module in sys.modules]
@@ -75,6 +79,11 @@ TORCH_ZIP = Role(("split", "join"), {"torch": "ckptd._backends.torch.torch_zip"}
 # Wrappers around the functions that write and read stock files.
 STOCK_CALLS = Role(("install",), {"torch": "ckptd._backends.torch.stock_calls"})
 
+# Wrappers around a framework's own naming of checkpoints, which a resume needs before any capture.
+NAMING_CALLS = Role(
+    ("install",), {"accelerate.accelerator": "ckptd.adapters.accelerate.automatic_naming"}
+)
+
 # Waiting for devices that still copy to or from host memory.
 DEVICE_COPIES = Role(("await_pinned",), {"torch": "ckptd._backends.torch.tensors.cuda"})
 
@@ -92,7 +101,8 @@ FROZEN_BASE = Role(
 
 
 def preload() -> None:
-    """Imports torch's back end if the program uses torch, so that the first save need not."""
+    """At an opening. It imports torch's back end now, so that the first save need not."""
+    NAMING_CALLS.install()
     if sys.modules.get("torch") is not None:
         for role in (ARRAYS, VALUE_TYPES, HANDLERS):
             role.load("torch")

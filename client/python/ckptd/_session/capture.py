@@ -22,8 +22,8 @@ def current() -> "Capture | None":
 
 def watch_stock_calls() -> None:
     """The first call takes a while, since it looks through every module."""
-    for plugin in _plugins.STOCK_CALLS.active():
-        plugin.install()
+    _plugins.STOCK_CALLS.install()
+    _plugins.NAMING_CALLS.install()
 
 
 class Capture:

@@ -1,1 +1,5 @@
 """torch's tensors and objects."""
+
+from ckptd import _versions
+
+_versions.require("torch")

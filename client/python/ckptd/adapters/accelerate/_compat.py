@@ -3,6 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+from ckptd import _versions
+
+_LISTS = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects")
+_HOOKS = ("_save_model_state_pre_hook", "_load_model_state_pre_hook")
+
+
+def check(accelerator: Any) -> None:
+    """Not at import, since many a program imports Accelerate and never saves an Accelerator."""
+    _versions.require("accelerate")
+    _versions.require_names("accelerate", accelerator, *_LISTS, *_HOOKS)
+
 
 def models(accelerator: Any) -> list[Any]:
     return list(accelerator._models)

@@ -87,6 +87,9 @@ class AcceleratorHandler(Handler):
             )
         if target.device.type not in ("cpu", "cuda"):
             return f"runs on {target.device.type}, whose random number generator is not saved"
+        return None
+
+    def save_warning(self, target: Any) -> str | None:
         if target.project_configuration.total_limit is not None:
             return "has a total_limit, which only save_state obeys; give the Checkpointer keep_last"
         return None
@@ -118,4 +121,7 @@ def handler_for(value: object) -> Handler | None:
     if isinstance(value, Hooks):
         return HooksHandler()
     accelerator = getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", ())
-    return AcceleratorHandler() if isinstance(value, accelerator) else None
+    if not isinstance(value, accelerator):
+        return None
+    _compat.check(value)
+    return AcceleratorHandler()

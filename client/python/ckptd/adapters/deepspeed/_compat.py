@@ -2,6 +2,16 @@
 
 from typing import Any
 
+from ckptd import _versions
+
+
+def check(engine: Any) -> None:
+    """The other names here are looked for where they are used, since some releases lack them."""
+    names = ("_config.zero_config", "_is_gradient_accumulation_boundary")
+    _versions.require_names("deepspeed", engine, *names)
+    if hasattr(engine.optimizer, "_hp_optimizer_states_linked"):
+        _versions.require_names("deepspeed", engine.optimizer, "_lazy_init_hp_params_optimizer_state")
+
 
 def zero_config(engine: Any) -> Any:
     return engine._config.zero_config

@@ -135,4 +135,5 @@ def handler_for(value: object) -> Handler | None:
     module = sys.modules.get("deepspeed.runtime.engine")
     if not isinstance(_engine(value), getattr(module, "DeepSpeedEngine", ())):
         return None
+    _compat.check(_engine(value))
     return WeightsHandler() if isinstance(value, Weights) else EngineHandler()
