@@ -86,7 +86,11 @@ def test_it_resumes_in_the_middle_and_at_the_end_of_an_epoch(ckpt, options):
     assert_resumes(ckpt, (4, STEPS_PER_EPOCH, 7), **options)
 
 
-@pytest.mark.parametrize("loading", [{}, {"use_stateful_dataloader": True}], ids=str)
+@pytest.mark.parametrize(
+    "loading",
+    [pytest.param({}, marks=pytest.mark.oldest), {"use_stateful_dataloader": True}],
+    ids=str,
+)
 def test_any_loader_resumes_at_the_end_of_an_epoch(ckpt, loading):
     assert_resumes(ckpt, (STEPS_PER_EPOCH,), loading=loading)
 
@@ -305,7 +309,23 @@ def test_prepare_counts_the_moments_to_come(ckpt):
 def test_total_limit_is_not_ignored_in_silence(ckpt):
     training = fresh()
     training.accelerator.project_configuration.total_limit = 2
+    ckpt.prepare(training.state)  # which may be for a capture
     with pytest.warns(ckptd.CheckpointWarning, match="keep_last"):
+        ckpt.save(1, training.state)
+
+
+def test_an_older_accelerate_is_refused_only_for_an_accelerator(ckpt, monkeypatch):
+    training = fresh()
+    monkeypatch.setattr("accelerate.__version__", "1.5.2")
+    ckpt.save(1, {"model": training.model})
+    with pytest.raises(ckptd.UnsupportedError, match=r"needs accelerate 1\.6 or newer"):
+        ckpt.save(2, training.state)
+
+
+def test_an_accelerator_that_lacks_a_private_name_is_refused(ckpt):
+    training = fresh()
+    del training.accelerator._custom_objects
+    with pytest.raises(ckptd.UnsupportedError, match=r"has no Accelerator\._custom_objects"):
         ckpt.prepare(training.state)
 
 

@@ -33,7 +33,9 @@ def assert_ends_as_stock_does(launch, run, strategy, *options):
     return expected[0]["weights"]
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "zero3"])
+@pytest.mark.parametrize(
+    "strategy", [pytest.param("ddp", marks=pytest.mark.oldest), "fsdp2", "zero3"]
+)
 def test_a_preempted_job_resumes_in_the_middle_of_an_epoch(launch, run, strategy):
     arguments = (SCRIPT, strategy, run / "ours", f"--run={run / 'run'}", "--save-every=5", SHORT)
     first = launch(*arguments, "--preempt-at=7", ranks=2).wait()

@@ -2,9 +2,10 @@
 
 The stock `save_state` then ignores the folder that it is given, and first deletes old checkpoints.
 Inside a capture it is made to write into the capture's folder, and the naming and rotation follow
-durability. Without automatic naming, and in a project that ckptd has not saved to, both are as ever.
+durability. Neither changes without automatic naming, or where ckptd has never saved.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -13,6 +14,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ckptd import _versions
+from ckptd._api import run_folders
+from ckptd._api.history import Checkpoint
 from ckptd._session import capture, validation
 from ckptd._session.process_group import find_ranks
 from ckptd._session.session import Run, Save
@@ -25,7 +28,7 @@ from ckptd.adapters.accelerate.checkpoints_folder import (
     number_of,
     surplus,
 )
-from ckptd.errors import InvalidError
+from ckptd.errors import DamagedError, InvalidError, NotFoundError
 
 _TIMEOUT_S = 300
 
@@ -38,6 +41,7 @@ class _Unplaced(NamedTuple):
 
 
 _unplaced: set[_Unplaced] = set()  # this process's saves, on each rank
+_loaded: dict[str, Checkpoint] = {}  # by folder, until the next save there
 _cleared: set[str] = set()  # the folders whose leftovers this process has removed
 
 
@@ -84,6 +88,21 @@ def _rotate_run(run: Run, folder: CheckpointsFolder, note: Note) -> None:
         run.remove(validation.removal(note.name, False) | {"displaced": True})
 
 
+def _join_lineage(run: Run, loaded: Checkpoint) -> None:
+    """As `restore_path` would have. A job removes only the checkpoints of its own lineage."""
+
+    def join() -> None:
+        with (
+            contextlib.suppress(NotFoundError, DamagedError),
+            contextlib.closing(run.handle.restore_begin(options)) as reader,
+        ):
+            run.handle.restore_end(reader)
+
+    if member := run_folders.find_original(run_folders.members(run.directory), loaded):
+        options: validation.Options = {"commit": member.commit}
+        run.fenced(join)
+
+
 def _save_captured(accelerator: Any, current: capture.Capture, save: Callable[[str], Any]) -> Any:
     _versions.require("accelerate")
     config, run = accelerator.project_configuration, current.run
@@ -97,6 +116,8 @@ def _save_captured(accelerator: Any, current: capture.Capture, save: Callable[[s
     if is_main and folder.path not in _cleared:
         _cleared.add(folder.path)
         folder.clear_leftovers()
+    if (loaded := _loaded.pop(folder.path, None)) is not None:
+        _join_lineage(run, loaded)
     result = _save_into(current.folder, config, save)
     now_ms, replaced_ns = time.time_ns() // 10**6, modified_ns(folder.path_of(name))
     note = Note(name, run_path, current.step, now_ms, config.total_limit, replaced_ns)
@@ -123,7 +144,9 @@ def _save_captured(accelerator: Any, current: capture.Capture, save: Callable[[s
     return result
 
 
-def _save_beside_run(accelerator: Any, folder: CheckpointsFolder, save: Callable[[str], Any]) -> Any:
+def _save_beside_run(
+    accelerator: Any, folder: CheckpointsFolder, save: Callable[[str], Any]
+) -> Any:
     """Outside a capture. The stock rotation would stumble over the run's hidden entries."""
     config = accelerator.project_configuration
     name = _next_name(config, folder)
@@ -186,6 +209,9 @@ def _wrap_load(original: Callable[..., Any]) -> Callable[..., Any]:
             _await_saves(folder)
             if input_dir is None and folder.is_used_by_ckptd:
                 input_dir = _latest(self, folder)
+            path = os.path.expanduser(input_dir or folder.path)
+            if run_folders.is_checkpoint(path) and (loaded := run_folders.describe(path)):
+                _loaded[folder.path] = loaded
         return original(self, input_dir, *args, **kwargs)
 
     return load_state

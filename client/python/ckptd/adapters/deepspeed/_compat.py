@@ -10,7 +10,9 @@ def check(engine: Any) -> None:
     names = ("_config.zero_config", "_is_gradient_accumulation_boundary")
     _versions.require_names("deepspeed", engine, *names)
     if hasattr(engine.optimizer, "_hp_optimizer_states_linked"):
-        _versions.require_names("deepspeed", engine.optimizer, "_lazy_init_hp_params_optimizer_state")
+        _versions.require_names(
+            "deepspeed", engine.optimizer, "_lazy_init_hp_params_optimizer_state"
+        )
 
 
 def zero_config(engine: Any) -> Any:
