@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -86,6 +87,21 @@ def save_alone():
         dcp.save({"w": full((2,), rank)}, storage_writer=Writer(path), **options)
         dcp.load(loaded := {"w": torch.ones(2)}, storage_reader=Reader(path), no_dist=True)
         assert torch.equal(loaded["w"], full((2,), rank))
+
+
+def name_the_ranks_where_frames_do_not():
+    run, world = f"{root}/named", {"process_group": dist.group.WORLD}
+    with pytest.raises(dcp.CheckpointException, match="other ranks than the DCP call"):
+        dcp.save(state(1), storage_writer=Writer(run, step=1, distributed=False))
+    with mock.patch("ckptd.adapters.dcp._compat._variables", return_value={}):
+        with pytest.raises(dcp.CheckpointException, match="give it process_group"):
+            dcp.save(state(1), storage_writer=Writer(run, step=1))
+        dcp.save(state(1), storage_writer=Writer(run, step=1, **world))
+        check(Reader(run, **world), 1)
+        dcp.async_save(state(2), storage_writer=Writer(run, step=2, **world)).result()
+        check(Reader(run, **world), 2)
+        with pytest.raises(dcp.CheckpointException, match="give it process_group"):
+            check(Reader(run), 2)
 
 
 def keep_plain_values_for_each_rank():
@@ -180,6 +196,7 @@ warnings.simplefilter("error", ckptd.CheckpointWarning)
 if action == "save":
     save_in_every_way()
     save_alone()
+    name_the_ranks_where_frames_do_not()
     keep_plain_values_for_each_rank()
     keep_tensors_that_differ_for_each_rank()
     save_several_shards_on_a_rank()

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import inspect
 import io
 import os
 import signal
@@ -12,12 +13,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from python_support import assert_same, daemon_status, damage
+from python_support import Box, assert_same, daemon_status, damage
 from torch.distributed.checkpoint import state_dict_saver
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import ckptd
 from ckptd.adapters.dcp import Reader, Writer, close, latest, open_runs, wait
@@ -26,11 +26,23 @@ from frameworks.accelerate.accelerate_training import load_t5, tiny_t5
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
+NEWER_DCP = pytest.mark.skipif(
+    "async_stager" not in inspect.signature(dcp.async_save).parameters,
+    reason="this torch's async_save takes no stager and no executor",
+)
+
 
 @pytest.fixture(autouse=True)
 def closed_runs(run):
     yield
     close()
+
+
+@pytest.fixture(params=["with frames", "without frames"])
+def frames(request, monkeypatch):
+    """Without, as under a torch that has renamed its functions."""
+    if request.param == "without frames":
+        monkeypatch.setattr("ckptd.adapters.dcp._compat._variables", lambda _: {})
 
 
 @pytest.fixture
@@ -103,6 +115,7 @@ def comparable(state):
     return {**state, "buffer": (state["buffer"].getvalue(), state["buffer"].tell())}
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("flatten", [True, False])
 def test_a_load_gives_what_the_stock_storage_gives(run, flatten):
     results = []
@@ -155,7 +168,7 @@ def test_a_checkpointers_save_loads_through_dcp(run):
     assert torch.equal(fresh.weight, model.weight)
 
 
-def test_async_save_hands_over_the_live_tensors_as_they_are_at_the_call(run, monkeypatch):
+def test_async_save_hands_over_the_live_tensors_as_they_are_at_the_call(run, monkeypatch, frames):
     addresses, real = [], ckptd._session.session.Run.save
 
     def spy(self, step, table, extras):
@@ -180,12 +193,15 @@ def test_slots_stay_warm_from_writer_to_writer(run):
     for step in (3, 4):
         dcp.save(filled(step), storage_writer=reused, checkpoint_id=f"{run}/step-{step}")
     wait(run)
-    assert len({writer.ticket._checkpointer for writer in (first, second, reused)}) == 1
-    assert first.ticket._checkpointer.stats.saves_durable == 4
+    assert len({writer.ticket._owner for writer in (first, second, reused)}) == 1
+    assert first.ticket._owner.stats.saves_durable == 4
 
 
-@pytest.mark.parametrize("way", ["save", "durable", "async_save", "own_stager"])
-def test_nothing_is_promised_or_pruned_before_it_is_durable(run, frozen, way):
+@pytest.mark.oldest
+@pytest.mark.parametrize(
+    "way", ["save", "durable", "async_save", pytest.param("own_stager", marks=NEWER_DCP)]
+)
+def test_nothing_is_promised_or_pruned_before_it_is_durable(run, frozen, frames, way):
     for step in (1, 2):
         save(run / f"step-{step}", step, durable=True, keep_last=1, labels="last")
     writer = Writer(run / "step-3", durable=way == "durable", labels="last")
@@ -198,8 +214,8 @@ def test_nothing_is_promised_or_pruned_before_it_is_durable(run, frozen, way):
             assert writer.ticket.state == "staged"
             future = pool.submit(latest, run)
         else:
-            stager = BlockingAsyncStager() if way == "own_stager" else None
-            future = dcp.async_save(filled(3), storage_writer=writer, async_stager=stager)
+            stager = {"async_stager": BlockingAsyncStager()} if way == "own_stager" else {}
+            future = dcp.async_save(filled(3), storage_writer=writer, **stager)
         early, _ = concurrent.futures.wait([future], 0.2)
         listed = [(each.step, each.labels) for each in ckptd.checkpoints(run)]
         thaw()
@@ -210,7 +226,7 @@ def test_nothing_is_promised_or_pruned_before_it_is_durable(run, frozen, way):
     assert (latest(run), ckptd.steps(run), loaded(run / "last")) == (3, [3], 3)
 
 
-def test_a_failed_save_reaches_its_future_and_prunes_nothing(run):
+def test_a_failed_save_reaches_its_future_and_prunes_nothing(run, frames):
     save(run / "step-1", 1, durable=True, keep_last=1)
     (run / ".pending").rename(run / ".moved")
     future = dcp.async_save(filled(2), storage_writer=Writer(run / "step-2"))
@@ -220,15 +236,15 @@ def test_a_failed_save_reaches_its_future_and_prunes_nothing(run):
     assert (latest(run), loaded(run)) == (1, 1)
 
 
-def test_a_failure_before_the_copy_does_not_hold_the_caller(run):
+def test_a_failure_before_the_copy_does_not_hold_the_caller(run, frames):
     future = dcp.async_save({"a.b": 1, "a": {"b": 2}}, storage_writer=Writer(run))
     with refused("duplicated flatten key"):
         future.result()
-    with pytest.raises(ckptd.UnsavableError, match="duplicated flatten key"):
+    with pytest.raises(ckptd.UnsavableError, match=r"duplicated flatten key|has the cause"):
         wait()
 
 
-def test_a_refused_async_save_is_not_lost_with_its_future(run, caplog):
+def test_a_refused_async_save_is_not_lost_with_its_future(run, caplog, frames):
     dcp.async_save({"x": Foreign(1)}, storage_writer=Writer(run))
     assert any(record.name == "ckptd" and "'x'" in record.message for record in caplog.records)
     with pytest.raises(ckptd.UnsavableError, match="'x'"):
@@ -316,20 +332,33 @@ def test_runs_that_take_turns_stay_open_with_their_options(run):
     save(run / "seed1/step-0", 0, keep_last=1)
     writers = [save(run / f"seed{n}/step-{step}", step) for step in (1, 2, 3) for n in (2, 1)]
     wait()
-    assert [writer.ticket._checkpointer.is_open for writer in writers[1:]] == [True] * 5
+    assert [writer.ticket._owner.is_open for writer in writers[1:]] == [True] * 5
     assert ckptd.steps(run / "seed1") == [3]
 
 
-def test_a_torch_with_other_frames_is_refused_at_set_up(run, monkeypatch):
-    def _save_state_dict(state_dict, planner, no_dist, group):
-        pass
+@pytest.mark.parametrize("save", [dcp.save, dcp.async_save])
+def test_a_new_optimizer_gets_its_moments(run, frames, save):
+    saved, model = rich(1), torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    model[1].weight = model[0].weight
+    live = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    save({key: saved[key] for key in live}, storage_writer=Writer(run))
+    dcp.load(live, storage_reader=Reader(run))
+    for key, value in live.items():
+        assert_same(value.state_dict(), saved[key].state_dict())
 
-    monkeypatch.setattr(state_dict_saver, "_save_state_dict", _save_state_dict)
-    with pytest.raises(ckptd.UnsupportedError, match="no variable process_group"):
-        Reader(run)
-    monkeypatch.delattr("torch.distributed.checkpoint._async_thread_executor.save_wrapper")
-    with pytest.raises(ckptd.UnsupportedError, match=r"has no .*save_wrapper"):
-        Writer(run)
+
+@pytest.mark.parametrize("frames", ["without frames"], indirect=True)
+def test_what_needs_the_frames_is_never_lost_in_silence(run, frames):
+    model = torch.nn.Linear(2, 2)
+    model.bias.requires_grad_(False)
+    state = {"config": Config(1), "app": {"inner": Box({"n": 1})}, "part": ckptd.Trainable(model)}
+    dcp.save(state, storage_writer=Writer(run))
+    with refused(r"Missing key.*app\.inner"):
+        dcp.load({"app": {"inner": Box()}}, storage_reader=Reader(run))
+    dcp.load(live := {"config": Config(2)}, storage_reader=Reader(run))
+    assert live == {"config": Config(1)}
+    with pytest.warns(ckptd.CheckpointWarning, match="without the fingerprints"):
+        dcp.load({"part": ckptd.Trainable(model)}, storage_reader=Reader(run))
 
 
 def test_a_state_is_not_copied_while_the_caller_runs_on(run, monkeypatch):
@@ -398,16 +427,20 @@ def test_a_stock_checkpoint_is_named_as_such(run):
     assert (latest(run), loaded(run)) == (2, 2)
 
 
-def test_refusals(run):
-    with pytest.raises(ckptd.InvalidError, match="no option threads"):
-        Writer(run, threads=4)
-    process = AsyncCheckpointerType.PROCESS
+@NEWER_DCP
+def test_another_process_and_another_writers_stager_are_refused(run):
+    process = state_dict_saver.AsyncCheckpointerType.PROCESS
     with pytest.raises(ckptd.UnsupportedError, match="leave out async_checkpointer_type"):
         dcp.async_save(filled(1), storage_writer=Writer(run), async_checkpointer_type=process)
     with pytest.raises(ckptd.InvalidError, match="only for itself"):
         dcp.async_save(filled(1), storage_writer=Writer(run), async_stager=Writer(run))
-    with pytest.raises(ckptd.UnsupportedError, match="not called by async_save"):
-        Writer(run).stage({})
+
+
+def test_refusals(run):
+    with pytest.raises(ckptd.InvalidError, match="no option threads"):
+        Writer(run, threads=4)
+    with pytest.raises(ckptd.InvalidError, match="process_group is given, but"):
+        Reader(run, process_group=object())
     with refused("is a URL"):
         save("scheme://bucket/step-1", 1)
     with refused("no path was given"):

@@ -51,12 +51,14 @@ def test_ten_kills_end_with_the_weights_of_an_unbroken_run(
     assert ckptd.steps(run) == [25, 26]
 
 
-def test_ddp_resumes_exactly_after_a_kill(launch, run):
+@pytest.mark.oldest
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_resume_exactly_after_a_kill(launch, run, strategy):
     script, stock, ours = HERE / "dcp_training.py", run.parent / "stock.pt", run.parent / "ours.pt"
-    launch(script, run, stock, "ddp", "stock", ranks=2).wait()
+    launch(script, run, stock, strategy, "stock", ranks=2).wait()
     moment = Moment("in a save", 4, 0.7, with_daemon=False)
-    launch(script, run, ours, "ddp", "ours", ranks=2, moment=moment).wait(check=False)
-    output = launch(script, run, ours, "ddp", "ours", ranks=2).wait().output
+    launch(script, run, ours, strategy, "ours", ranks=2, moment=moment).wait(check=False)
+    output = launch(script, run, ours, strategy, "ours", ranks=2).wait().output
     assert re.findall(r"resumed from (\d+)", output) in (["4", "4"], ["5", "5"]), output
     torch.testing.assert_close(torch.load(ours), torch.load(stock), rtol=0, atol=0)
 

@@ -1,82 +1,112 @@
-"""All that this adapter uses of torch's private API.
+"""All that this adapter uses of torch's private API, and what differs between its releases.
 
-Most of it reads from DCP's stack frames what DCP does not tell its storage. That is the process
-group, whether a save is asynchronous, and that DCP has given up. Guessing any of them would end in
-a hang or a false promise of durability.
+DCP does not tell its storage the process group, the caller's own state, or the future of an
+asynchronous save. They are read from DCP's stack frames where those have the expected names. Every
+caller also works without them: docs/how-to/dcp.md says how.
 """
 
+import concurrent.futures
+import dataclasses
+import importlib
 import inspect
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
-from torch.distributed._shard._utils import narrow_tensor_by_index
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
-from torch.distributed.checkpoint._traverse import set_element
 
-from ckptd.errors import UnsupportedError
+from ckptd import _versions
 
-__all__ = ["flatten_state_dict", "narrow_tensor_by_index", "set_element"]  # passed on as they are
+_T = TypeVar("_T")
 
 _PACKAGE = "torch.distributed.checkpoint."
-_RANKS = ("no_dist", "process_group")
-# Each function whose frame is looked for, with its module and the variables that are read.
-_READ = {
-    "async_save": (
-        "state_dict_saver",
-        ("async_checkpointer_type", "checkpoint_id", "storage_writer", "upload_future"),
-    ),
-    "save_wrapper": ("_async_thread_executor", ()),
-    "_save_state_dict": ("state_dict_saver", ("state_dict", "planner", *_RANKS)),
-    "load": ("state_dict_loader", ("state_dict",)),
-    "_load_state_dict": ("state_dict_loader", ("state_dict", "planner", *_RANKS)),
-}
 
 
-def unsupported(difference: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"ckptd's DCP storage does not work with torch {torch.__version__}: {difference}; pass the "
-        "state to a ckptd.Checkpointer instead"
-    )
+def _private(module: str, name: str) -> Any:
+    _versions.require_names("torch", module, name)
+    return getattr(importlib.import_module(module), name)
 
 
-def check_torch() -> None:
-    """A frame that was renamed would otherwise look like a call that was not made."""
-    for name, (module, variables) in _READ.items():
-        function = getattr(sys.modules.get(_PACKAGE + module), name, None)
-        if function is None:
-            raise unsupported(f"it has no {_PACKAGE}{module}.{name}")
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        if code is None or code.co_name != name:
-            continue  # somebody's wrapper hides it
-        if missing := set(variables).difference(code.co_varnames, code.co_cellvars):
-            raise unsupported(f"its {name} has no variable {min(missing)}")
+_versions.require("torch")
+_versions.require_names("torch", torch.UntypedStorage, "_cdata")
+flatten_state_dict = _private(_PACKAGE + "_nested_dict", "flatten_state_dict")
+set_element = _private(_PACKAGE + "_traverse", "set_element")
+narrow_tensor_by_index: Callable[..., torch.Tensor] = _private(
+    "torch.distributed._shard._utils", "narrow_tensor_by_index"
+)
+
+FORMAT_VERSION = getattr(sys.modules.get(_PACKAGE + "filesystem"), "CURRENT_DCP_VERSION", None)
 
 
-def find(function: str) -> dict[str, Any] | None:
-    """The variables of the DCP function that this thread is in, if it is in that one."""
+def with_fields(instance: _T, **fields: Any) -> _T:
+    """Sets those that this release's dataclass has."""
+    for field in dataclasses.fields(cast(Any, instance)):
+        if field.name in fields:
+            setattr(instance, field.name, fields[field.name])
+    return instance
+
+
+def _variables(function: str) -> dict[str, Any]:
+    """Those of the DCP function that this thread is in. Empty if it is not in that one."""
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if frame.f_code.co_name == function and module.startswith(_PACKAGE):
             return dict(frame.f_locals)
         frame = frame.f_back
-    return None
+    return {}
 
 
-def require(function: str) -> dict[str, Any]:
-    if (call := find(function)) is None:
-        raise UnsupportedError(
-            f"ckptd's DCP storage was not called by {function} of torch {torch.__version__}; pass "
-            "it to dcp.save, dcp.async_save or dcp.load"
-        )
-    return call
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """What is known of the save or load that this thread is in. None is for not known."""
+
+    state: Any  # with state dicts in the place of objects
+    planner: Any
+    group: dict[str, Any] | None  # its ranks, as a Checkpointer takes them
 
 
-def group(call: dict[str, Any]) -> dict[str, Any]:
-    """The ranks of a DCP call, as a Checkpointer takes them."""
-    alone = call["no_dist"]
-    return {"process_group": None if alone else call["process_group"], "distributed": not alone}
+def _call(function: str) -> Call:
+    found, group = _variables(function), None
+    if {"no_dist", "process_group"} <= found.keys():
+        alone = found["no_dist"]
+        group = {
+            "process_group": None if alone else found["process_group"],
+            "distributed": not alone,
+        }
+    return Call(found.get("state_dict"), found.get("planner"), group)
+
+
+def save_call() -> Call:
+    return _call("_save_state_dict")
+
+
+def load_call() -> Call:
+    return _call("_load_state_dict")
+
+
+def state_given_to_load() -> Any:
+    """With its objects. None if it is not known."""
+    return _variables("load").get("state_dict")
+
+
+def async_save_arguments() -> dict[str, Any]:
+    """By name. Any may be missing."""
+    return _variables("async_save")
+
+
+def async_save_future() -> "concurrent.futures.Future[Any] | None":
+    found = _variables("async_save")
+    future = found.get("upload_future", found.get("f"))
+    return future if isinstance(future, concurrent.futures.Future) else None
+
+
+def is_in_async_save() -> bool | None:
+    """Asked on the thread that saves. None if it is not known."""
+    executor = sys.modules.get(_PACKAGE + "_async_thread_executor")
+    if not hasattr(executor, "save_wrapper") or not _variables("_save_state_dict"):
+        return None
+    return bool(_variables("save_wrapper"))
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -48,6 +48,12 @@ class LiveState:
         self.objects = {fqn for fqn, value in self.by_key.items() if _holds_object(value)}
         self.is_sharded = any(map(sharded.is_distributed, self._flat.values()))
 
+    @classmethod
+    def of_planner(cls, planner: LoadPlanner) -> "LiveState":
+        """For a load whose state was not seen earlier. The user's own values are None by now."""
+        state = getattr(planner, "original_state_dict", {})
+        return cls(state, state, getattr(planner, "flatten_state_dict", True))
+
     def put_back(self) -> None:
         """So that a load that fails, or lacks their keys, does not take those values away."""
         for fqn, value in self._flat.items():
@@ -202,8 +208,7 @@ class PlannedRestore(Restore):
                 self._read_composite(item, pieces)
 
     def _read_dense(self, reader: _native.Reader, wanted: list[tuple[ReadItem, Array]]) -> None:
-        # A planner of the user's may hand out one buffer again and again.
-        batches, batch = getattr(self._planner, "supports_batched_resolve", False), []
+        batches, batch = _resolves_in_batches(self._planner), []
         for item, node in wanted:
             tensor = self._planner.resolve_tensor(item)
             if not _is_direct(tensor, item, node):
@@ -282,6 +287,13 @@ class PlannedRestore(Restore):
             if item.dest_index.fqn not in self._live.objects or value is not self._hint(item):
                 _give_to_planner(self._planner, item, value)
         self.attempt.make()
+
+
+def _resolves_in_batches(planner: LoadPlanner) -> bool:
+    """A planner of the user's may hand out one buffer again and again."""
+    hooks = ("resolve_tensor", "commit_tensor")
+    is_stock = all(getattr(type(planner), h) is getattr(DefaultLoadPlanner, h) for h in hooks)
+    return getattr(planner, "supports_batched_resolve", is_stock)
 
 
 def _piece_of(item: ReadItem, node: Node, reader: _native.Reader) -> Piece:

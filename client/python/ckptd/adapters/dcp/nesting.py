@@ -63,11 +63,26 @@ def is_path_of(fqn: Any, path: Any) -> bool:
 
 
 def nested_state(original: Any, leaves: dict[str, Any], planner_data: Any) -> dict[Any, Any]:
-    """The default planner's data has the path of each flat key."""
+    """The default planner's data has the path of each flat key. `original` may be None."""
     tree, paths = _Tree(original), planner_data if isinstance(planner_data, dict) else {}
     for fqn, leaf in leaves.items():
         tree.place(paths[fqn] if is_path_of(fqn, paths.get(fqn)) else (fqn,), leaf)
+    if original is None:
+        _number_parameters(tree.root)
     return tree.root
+
+
+def _number_parameters(state: Any) -> None:
+    """An optimizer's state dict has the same numbers as keys that its groups list."""
+    if isinstance(state, dict):
+        groups, moments = state.get("param_groups"), state.get("state")
+        if isinstance(groups, list) and isinstance(moments, dict):
+            listed = (g.get("params") or () for g in groups if isinstance(g, dict))
+            numbers = {str(each): each for params in listed for each in params}
+            state["state"] = {numbers.get(key, key): value for key, value in moments.items()}
+        state = list(state.values())
+    for inner in state if isinstance(state, list) else ():
+        _number_parameters(inner)
 
 
 def _key(container: Any, level: str | int) -> Any:

@@ -118,7 +118,7 @@ class OpenRun:
         overwrites = place.step is None and not _prunes(options)
         defaults: dict[str, Any] = {"keep_last": 1} if overwrites else {}
         self.checkpointer = AdapterCheckpointer(place.run, **group, **(defaults | options))
-        self.members = _members(group)
+        self.members = members_of(group)
         self.options = options
         self._steps = set(history.steps(place.run))  # that it has had; opening may have added one
         self.last_step = max(self._steps, default=-1)
@@ -127,7 +127,7 @@ class OpenRun:
         self._tickets: list[Ticket] = []  # of the saves that may not be on disk yet
 
     def check(self, place: Location, group: dict[str, Any], options: dict[str, Any]) -> None:
-        if _members(group) != self.members:
+        if members_of(group) != self.members:
             problem = "by other ranks"
         elif options and options != self.options:
             problem = f"with the options {self.options}, not {options}"
@@ -197,11 +197,11 @@ _superseded: dict[str, dict[str, Any]] = {}
 _lock = threading.RLock()
 
 
-def _members(group: dict[str, Any]) -> tuple[int, ...]:
+def members_of(group: dict[str, Any]) -> tuple[int, ...]:
     """Groups of the same ranks share a run, since `async_save` is often given one of its own."""
     import torch.distributed as dist
 
-    if not group["distributed"]:
+    if not (group["distributed"] and dist.is_initialized()):
         return ()
     members = tuple(dist.get_process_group_ranks(group["process_group"] or dist.group.WORLD))
     return members if len(members) > 1 else ()

@@ -20,7 +20,7 @@ from ckptd._session.process_group import Ranks
 from ckptd._state import names
 from ckptd._state.class_lookup import ClassLookup
 from ckptd._state.tree import Mapping, Node, Object, Sequence
-from ckptd.adapters.dcp import open_runs, stored_tensors
+from ckptd.adapters.dcp import _compat, open_runs, stored_tensors
 from ckptd.adapters.dcp.nesting import KeyPath
 from ckptd.errors import DamagedError, NotFoundError, warn
 
@@ -36,7 +36,7 @@ def details_file(meta: StorageMeta | None, unequal: Collection[str]) -> dict[str
     details = {
         "checkpoint_id": meta.checkpoint_id and os.fsdecode(meta.checkpoint_id),
         "save_id": meta.save_id,
-        "modules": meta.modules,
+        "modules": getattr(meta, "modules", []),
         "unequal": sorted(unequal),
     }
     return {DETAILS_FILE: json.dumps(details)}
@@ -75,7 +75,8 @@ class Contents:
 
     def storage_meta(self, load_id: str) -> StorageMeta:
         path, save_id = self.details.get("checkpoint_id"), self.details.get("save_id")
-        return StorageMeta(path and Path(path), save_id, load_id, self.details.get("modules", []))
+        meta = StorageMeta(path and Path(path), save_id, load_id)
+        return _compat.with_fields(meta, modules=self.details.get("modules", []))
 
     def _flatten(self, node: Node, path: KeyPath, name: str) -> Iterator[tuple[KeyPath, str, Node]]:
         is_whole = bool(path and self._source.objects) and _fqn(path) in self._source.objects

@@ -7,6 +7,7 @@ dcp.load(state, storage_reader=Reader(root))
 import contextlib
 import inspect
 import os
+import queue
 import threading
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,6 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, SavePlanner
 from torch.distributed.checkpoint.staging import AsyncStager
@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
-from ckptd import _native
+from ckptd import _native, _versions
 from ckptd._api.checkpointer import Checkpointer
 from ckptd._api.ticket import Ticket
 from ckptd._backends.torch.tensors import cuda
@@ -74,8 +74,8 @@ def _run_options(options: dict[str, Any]) -> dict[str, Any]:
     known -= {"dir", "process_group", "distributed", "on_busy"}
     if unknown := sorted(options.keys() - known - _IGNORED_OPTIONS):
         raise InvalidError(
-            f"a Writer has no option {unknown[0]}: the ranks are those of the DCP call, and no "
-            f"save is skipped. It takes FileSystemWriter's options, and {sorted(known)}"
+            f"a Writer has no option {unknown[0]}, and skips no save. "
+            f"It takes FileSystemWriter's options, and {sorted(known)}"
         )
     return {name: value for name, value in options.items() if name in known}
 
@@ -87,8 +87,13 @@ def _given(path: validation.Path | None) -> validation.Path:
 
 
 class _Storage:
-    def __init__(self, path: validation.Path | None, step: int | None) -> None:
-        _compat.check_torch()
+    def __init__(
+        self, path: validation.Path | None, step: int | None, process_group: Any, distributed: bool
+    ) -> None:
+        self._given_group = None
+        if process_group is not None or not validation.flag("distributed", distributed):
+            find_ranks(process_group, distributed, 0)  # which checks them
+            self._given_group = {"process_group": process_group, "distributed": distributed}
         self.checkpoint_id = path
         self._step = None if step is None else validation.step(step)
         self._id = str(uuid.uuid4())
@@ -108,6 +113,24 @@ class _Storage:
     def _place(self) -> open_runs.Location:
         return open_runs.locate(_given(self.checkpoint_id), self._step)
 
+    def _group(self, call: _compat.Call) -> dict[str, Any]:
+        """The ranks of the DCP call, as a Checkpointer takes them. A wrong guess would hang."""
+        kind, given = type(self).__name__, self._given_group
+        if given and call.group and open_runs.members_of(given) != open_runs.members_of(call.group):
+            raise InvalidError(
+                f"the {kind} was given other ranks than the DCP call; give both the same "
+                "process_group, or distributed=False where DCP has no_dist=True"
+            )
+        if group := given or call.group:
+            return group
+        if open_runs.members_of({"process_group": None, "distributed": True}):
+            raise InvalidError(
+                f"with torch {torch.__version__}, a {kind} cannot find the ranks of the DCP call "
+                "by itself; give it process_group, such as torch.distributed.group.WORLD, or "
+                "distributed=False"
+            )
+        return {"process_group": None, "distributed": False}
+
 
 class Writer(_Storage, StorageWriter, AsyncStager):
     """In the place of `FileSystemWriter`. The folder `root/step-7` is step 7 of the run `root`.
@@ -116,7 +139,8 @@ class Writer(_Storage, StorageWriter, AsyncStager):
     state is copied, or with `durable` once it is on disk. The future of `dcp.async_save` always
     means on disk. `metrics`, `labels`, `files` and `sources` are those of `Checkpointer.save`, and
     `options` those of the Checkpointer, which stays open for the writers to come. Of
-    FileSystemWriter's options, `overwrite` is obeyed and the rest are accepted.
+    FileSystemWriter's options, `overwrite` is obeyed and the rest are accepted. `process_group`,
+    or `distributed=False`, says which ranks the DCP call has; by default they are looked up.
     """
 
     def __init__(
@@ -130,9 +154,11 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         labels: str | Iterable[str] | None = None,
         files: Mapping[str, bytes | str] | None = None,
         sources: Sequence[Any] = (),
+        process_group: Any = None,
+        distributed: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(path, step)
+        super().__init__(path, step, process_group, distributed)
         self._options = _run_options(options)
         self.overwrite = validation.flag("overwrite", overwrite)
         self.ticket: Ticket | None = None  # of the newest save
@@ -150,12 +176,18 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         self._caller_held: threading.Event | None = None  # from `stage` until the save starts
         self._streams: list[torch.cuda.Stream] = []  # of the caller of `async_save`
         self._upload: uploads.Upload | None = None  # of the save that this Writer staged
+        self._staged: dict[str, Any] | None = None  # its state, until that is copied
+        self._workers: queue.SimpleQueue[threading.Thread] = queue.SimpleQueue()  # its thread
+        self._creator = threading.get_ident()
 
     @property
     def save_id(self) -> str:
         return self._id
 
     def storage_meta(self) -> StorageMeta | None:
+        """DCP's first call in a save, and so the place to note the save's thread."""
+        if self._caller_held is not None:
+            self._workers.put(threading.current_thread())
         return StorageMeta(checkpoint_id=self.path, save_id=self.save_id)
 
     def __reduce__(self) -> NoReturn:
@@ -171,19 +203,23 @@ class Writer(_Storage, StorageWriter, AsyncStager):
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Copies nothing: the caller is held in `synchronize_staging` while the save copies."""
-        call = _compat.require("async_save")
-        if call["async_checkpointer_type"].name != "THREAD":
+        call = _compat.async_save_arguments()
+        if getattr(call.get("async_checkpointer_type"), "name", "THREAD") != "THREAD":
             raise UnsupportedError(_NO_PROCESS)
-        if call["storage_writer"] is not self:
+        if call.get("storage_writer", self) is not self:
             raise InvalidError("a Writer stages only for itself; pass it as storage_writer")
         if self._overlaps:
             raise UnsupportedError(f"overlap cannot be used with async_save, {_NO_OVERLAP}")
         uploads.await_newest()
         self._copied, self._caller_held = threading.Event(), threading.Event()
         self._streams = cuda.current_streams()
-        self._upload = uploads.Upload()
+        self._upload, self._staged, self._workers = (
+            uploads.Upload(),
+            state_dict,
+            queue.SimpleQueue(),
+        )
         with contextlib.suppress(InvalidError):  # the save reports it
-            path = _given(call["checkpoint_id"] or self.checkpoint_id)
+            path = _given(call.get("checkpoint_id") or self.checkpoint_id)
             self._upload.run = open_runs.locate(path, self._step).run
         return state_dict
 
@@ -192,7 +228,8 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         return True
 
     def synchronize_staging(self) -> None:
-        future, copied = _compat.require("async_save")["upload_future"], self._copied
+        copied = self._copied
+        future = _compat.async_save_future() or uploads.stand_in(self._worker(), copied)
         assert self._upload is not None
         self._upload.follow(future)
         future.add_done_callback(lambda _: copied.set())
@@ -202,22 +239,32 @@ class Writer(_Storage, StorageWriter, AsyncStager):
             copied.wait()
         finally:  # even after Ctrl-C, the caller must not change a state that is being copied
             copied.wait()
-            self._caller_held = None
+            self._caller_held = self._staged = None
         if future.done():
             uploads.await_newest()  # logs a failure now
+
+    def _worker(self) -> threading.Thread:
+        try:
+            return self._workers.get(timeout=_HOLD_TIMEOUT_S)
+        except queue.Empty:
+            raise UnsupportedError(
+                f"async_save did not start its save in this process; {_NO_PROCESS}"
+            ) from None
 
     def _await_caller(self) -> None:
         """The state is live, so copying it while the caller runs on would mix two steps."""
         held = self._caller_held
         if held is not None and not held.wait(_HOLD_TIMEOUT_S):
             self._caller_held = None
-            raise _compat.unsupported("its async_save did not call synchronize_staging")
+            raise _versions.changed("torch", "its async_save did not call synchronize_staging")
 
     def close(self) -> None:
         """A stager's hook. The run outlives its writers; the module's `close` ends it."""
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self._is_async = self._caller_held is not None or _compat.find("save_wrapper") is not None
+        is_async = self._caller_held is not None or _compat.is_in_async_save()
+        # Where it is not known, a save on another thread may be one whose future must mean durable.
+        self._is_async = threading.get_ident() != self._creator if is_async is None else is_async
         if self._caller_held is None:
             self._upload = None
         if not self._is_async:
@@ -227,7 +274,14 @@ class Writer(_Storage, StorageWriter, AsyncStager):
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         """A planner that caches its plans sends an empty one, and keeps the real one."""
-        self._held = plan if plan.usable else _compat.require("_save_state_dict")["planner"].plan
+        self._held = plan
+        if not getattr(plan, "usable", True):
+            if (planner := _compat.save_call().planner) is None:
+                raise UnsupportedError(
+                    f"with torch {torch.__version__}, a Writer cannot find a plan that was cached; "
+                    "leave out enable_plan_caching"
+                )
+            self._held = planner.plan
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -244,8 +298,8 @@ class Writer(_Storage, StorageWriter, AsyncStager):
         return _done([WriteResult(item.index, _size_bytes(item), None) for item in plan.items])
 
     def _copy(self, plan: SavePlan, planner: SavePlanner) -> None:
-        call, place = _compat.require("_save_state_dict"), self._target
-        group, streams, self._streams = _compat.group(call), self._streams, []
+        call, place = _compat.save_call(), self._target
+        group, streams, self._streams = self._group(call), self._streams, []
         run = open_runs.acquire(place, group, self._options)
         ranks = run.checkpointer.ranks
         leaves = save_plan.Leaves(planner, self._held, plan, ranks, self._planned_together)
@@ -258,7 +312,7 @@ class Writer(_Storage, StorageWriter, AsyncStager):
             ranks.run_on_all("take their state from the planner", resolve)
             leaves.compare()
             paths = self._held.planner_data
-            state = nesting.nested_state(call["state_dict"], leaves.by_key(), paths)
+            state = nesting.nested_state(call.state or self._staged, leaves.by_key(), paths)
             files = self._files | {open_runs.NAMING_FILE: place.naming}
             files |= source.details_file(self.storage_meta(), leaves.unequal)
             if self._only_prepares:
@@ -291,7 +345,9 @@ class Writer(_Storage, StorageWriter, AsyncStager):
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """DCP holds the other ranks until this returns, and passes its failure on to them."""
-        metadata.storage_meta, metadata.version = self.storage_meta(), CURRENT_DCP_VERSION
+        _compat.with_fields(
+            metadata, storage_meta=self.storage_meta(), version=_compat.FORMAT_VERSION
+        )
         if self.ticket is not None and (self._durable or self._is_async):
             with self._noting_failure():
                 self.ticket.wait()
@@ -315,7 +371,8 @@ class Reader(_Storage, StorageReader):
     """In the place of `FileSystemReader`. It takes no lock, and needs no daemon.
 
     The path is one that a Writer was given, a checkpoint's folder, a label, or a run, which means
-    its latest checkpoint that is not damaged. `step` is the one that was loaded.
+    its latest checkpoint that is not damaged. `step` is the one that was loaded. `process_group`
+    and `distributed` are as for a Writer.
     """
 
     def __init__(
@@ -326,9 +383,11 @@ class Reader(_Storage, StorageReader):
         healthy: bool = False,
         allow_pickle: bool = False,
         timeout: float = open_runs.TIMEOUT_S,
+        process_group: Any = None,
+        distributed: bool = True,
         _extension_registry: Any = None,  # FileSystemReader's; no checkpoint needs an extension
     ) -> None:
-        super().__init__(path, step)
+        super().__init__(path, step, process_group, distributed)
         self.step: int | None = None
         self._healthy = validation.flag("healthy", healthy)
         self._allow_pickle = validation.flag("allow_pickle", allow_pickle)
@@ -343,22 +402,24 @@ class Reader(_Storage, StorageReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         """`dcp.load` would hide a failure behind an AssertionError, so it gets it a call later."""
-        self._failure, call = None, _compat.find("_load_state_dict")
+        self._failure, call = None, _compat.load_call()
         try:
             return self._describe(call)
         except Error as error:
-            if call is None:
+            if call.state is None:
                 raise
             self._failure = error
             return Metadata({}, planner_data={})
 
-    def _describe(self, call: dict[str, Any] | None) -> Metadata:
-        ranks, deep, live = Ranks(), True, None
-        if call is not None:
-            ranks = find_ranks(**_compat.group(call), timeout_s=self._timeout_s)
-            deep = getattr(call["planner"], "flatten_state_dict", True)
-            given = (_compat.find("load") or call)["state_dict"]
-            live = self._live = load_plan.LiveState(call["state_dict"], given, deep)
+    def _describe(self, call: _compat.Call) -> Metadata:
+        """It is also called by itself, outside any load, and then needs no ranks."""
+        ranks, deep, live = Ranks(), getattr(call.planner, "flatten_state_dict", True), None
+        if call.state is not None:
+            given = _compat.state_given_to_load() or call.state
+            live = load_plan.LiveState(call.state, given, deep)
+        self._live = live
+        if call.group or self._given_group:
+            ranks = find_ranks(**self._group(call), timeout_s=self._timeout_s)
         uploads.await_newest()
         place, objects = self._place(), live.objects if live else ()
         self._source = source.Source(place, ranks, deep, objects, self._timeout_ms)
@@ -368,13 +429,13 @@ class Reader(_Storage, StorageReader):
             with contextlib.ExitStack() as stack:
                 contents = source.Contents(self._source, reader, stack)
                 leaves = contents.leaves(live.by_key if live and live.by_key else None)
-            return Metadata(
+            metadata = Metadata(
                 {fqn: load_plan.storage_metadata(fqn, leaves[fqn].node, live) for fqn in leaves},
                 planner_data={fqn: leaf.path for fqn, leaf in leaves.items()},
                 storage_data={},
                 storage_meta=contents.storage_meta(self.load_id),
-                version=CURRENT_DCP_VERSION,
             )
+            return _compat.with_fields(metadata, version=_compat.FORMAT_VERSION)
 
         try:
             return self._source.first_whole(self._request, describe)
@@ -398,10 +459,9 @@ class Reader(_Storage, StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        _compat.require("_load_state_dict")
+        self._group(_compat.load_call())  # refuses ranks that are not known
         source, ranks = self._source, self._source.ranks
-        live, self._live = self._live, None
-        assert live is not None
+        live, self._live = self._live or load_plan.LiveState.of_planner(planner), None
         restore = load_plan.PlannedRestore(
             source,
             self._metadata,

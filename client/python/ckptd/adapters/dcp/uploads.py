@@ -9,11 +9,14 @@ import concurrent.futures
 import logging
 import multiprocessing.util
 import os
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ckptd._session import exit_status
 from ckptd.errors import Error, RanksError, UnsavableError, printable
+
+_POLL_S = 0.02
 
 
 class Upload:
@@ -44,6 +47,24 @@ class Upload:
                 self.was_asked |= self.future is not None and self.future.done()
 
         return ask
+
+
+def stand_in(
+    worker: threading.Thread, copied: threading.Event
+) -> "concurrent.futures.Future[None]":
+    """For a future of DCP's that cannot be found. It is done once the state is copied or lost."""
+    future: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def watch() -> None:
+        while not copied.wait(_POLL_S) and worker.is_alive():
+            pass
+        if copied.is_set():
+            future.set_result(None)
+        else:
+            future.set_exception(RuntimeError("its future has the cause"))
+
+    threading.Thread(target=watch, daemon=True).start()
+    return future
 
 
 class _Loss(NamedTuple):
