@@ -151,6 +151,7 @@ class MasterWeights(torch.optim.Optimizer):
 
 
 @pytest.mark.parametrize("steps_before", [0, 1])
+@pytest.mark.oldest
 def test_fp32_moments_for_bf16_parameters(ckpt, steps_before):
     def make(seed):
         model = small_model(seed).bfloat16()

@@ -59,6 +59,7 @@ def test_the_comparison_notices_a_state_that_is_left_out(run):
     assert describe(interrupted(run, (3, 5), without="rng")) != describe(unbroken())
 
 
+@pytest.mark.oldest
 def test_a_process_that_is_killed_twice_in_one_epoch(run):
     for last_step in (10, 13):
         command = [sys.executable, resuming_trainer.__file__, run, str(last_step)]

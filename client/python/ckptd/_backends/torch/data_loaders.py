@@ -3,6 +3,7 @@
 import base64
 import copy
 import itertools
+import sys
 from typing import Any
 
 import torch
@@ -155,6 +156,25 @@ def _states_after_start(loader: Any, state: Any, metadata: dict[str, Any]) -> di
     return dict(metadata.get("generators", {}))
 
 
+class _Restored(dict[str, Any]):
+    """A position that a restore has given to Accelerate's loader, and that is right as it is."""
+
+
+def _position(loader: Any) -> Any:
+    """Older releases of Accelerate set a rank's own loader back by a batch for each other rank."""
+    position = loader.state_dict()
+    if isinstance(position, _Restored):
+        return dict(position)
+    shard = getattr(sys.modules.get("accelerate.data_loader"), "DataLoaderShard", None)
+    if type(loader) is not shard or "adjust_state_dict_for_prefetch" in vars(type(loader)):
+        return position
+    if not any(each is loader for each in loader.gradient_state.dataloader_references):
+        return position
+    others = sys.modules["accelerate"].PartialState().num_processes - 1
+    counts = position.keys() & {"_sampler_iter_yielded", "_num_yielded"}
+    return position | {key: position[key] + others for key in counts}
+
+
 class _Resumption:
     """Stands in for a loader's `_get_iterator`, once.
 
@@ -180,7 +200,7 @@ class _Resumption:
 
 class LoaderHandler(Handler):
     def state(self, target: Any) -> Any:
-        return target.state_dict() if _has_position(target) else {}
+        return _position(target) if _has_position(target) else {}
 
     def template(self, target: Any) -> Any:
         """Asking a fresh loader for its state starts its workers and draws random numbers."""
@@ -227,13 +247,15 @@ class LoaderHandler(Handler):
             target.iteration = metadata["epoch"]
         if "seed" in metadata and (sampler := _seedable_sampler(base)) is not None:
             sampler.initial_seed = int(metadata["seed"])
+            if "epoch" in metadata:  # older releases of Accelerate do not, on several ranks
+                sampler.set_epoch(metadata["epoch"])
         if saved_position != _has_position(target):
             why = f"this one cannot take it; {_REMEDY}" if saved_position else "none was saved"
             warn(f"a data loader's position was not restored, since {why}")
         elif saved_position:
             target.load_state_dict(state)
             if base is not target:
-                target.dl_state_dict = state  # what it would report until its next batch
+                target.dl_state_dict = _Restored(state)  # what it reports until its next batch
             if getattr(base, "next_iter_state", None) is not None:
                 base._get_iterator = _Resumption(base, _states_after_start(base, state, metadata))
         elif not _rewind(base, metadata):  # or it would repeat the orders of the run's first epochs

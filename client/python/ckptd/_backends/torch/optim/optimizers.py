@@ -131,16 +131,23 @@ def _shape_mismatches(optimizer: Optimizer, saved_shapes: dict[int, Any]) -> dic
     }
 
 
+def _uncast(loaded: Any, saved: Any) -> Any:
+    if torch.is_tensor(saved) and torch.is_tensor(loaded):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(saved, str):
+        return saved
+    if isinstance(saved, dict) and isinstance(loaded, dict):
+        loaded.update({key: _uncast(loaded[key], saved[key]) for key in saved if key in loaded})
+    elif type(saved) in (list, tuple) and type(loaded) is type(saved) and len(loaded) == len(saved):
+        return type(saved)(map(_uncast, loaded, saved))
+    return loaded
+
+
 def _undo_casts(optimizer: Optimizer, state: Any) -> None:
     """torch's loading code may cast a tensor to its parameter's dtype, and mangles a text."""
     numbers = (number for group in state["param_groups"] for number in group["params"])
     for number, parameter in zip(numbers, _parameters(optimizer), strict=False):
-        loaded = optimizer.state.get(parameter, {})
-        for key, saved in state["state"].get(number, {}).items():
-            if torch.is_tensor(saved) and torch.is_tensor(item := loaded.get(key)):
-                loaded[key] = item if item.dtype == saved.dtype else saved.to(item.device)
-            elif key in loaded and isinstance(saved, str):
-                loaded[key] = saved
+        _uncast(optimizer.state.get(parameter, {}), state["state"].get(number, {}))
 
 
 class OptimizerHandler(Handler):
