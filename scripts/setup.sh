@@ -3,6 +3,7 @@
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/ckptd
 venv=$cache/venv
+oldest_venv=$cache/venv-oldest
 missing=()
 
 say() {
@@ -152,7 +153,7 @@ pip_install() {
 # Changes with the requirements, and with whatever else is installed in the environment.
 environment_fingerprint() {
     {
-        cat pyproject.toml
+        cat pyproject.toml scripts/oldest-requirements.txt
         find "$venv"/lib/python*/site-packages -maxdepth 1 -name '*.dist-info' \
             ! -name 'ckptd-*' -printf '%f %T@\n' | sort
     } | sha256sum
@@ -172,13 +173,14 @@ is_current() {
     [[ -e $venv/$1.fingerprint && $(<"$venv/$1.fingerprint") == "$("$1_fingerprint")" ]]
 }
 
-# Brings the environment up to pyproject.toml, and its ckptd up to this checkout.
-need_python() {
+# need_environment FOLDER REQUIREMENT...: brings it up to those, and its ckptd up to this checkout.
+need_environment() {
+    local venv=$1
     need_venv "$venv"
     if ! is_current environment; then
         say "Installing ckptd and any missing Python tools into $venv; PyTorch takes a few GB"
         rm -rf build/wheel
-        with_ccache . pip_install "$venv" '.[test]' || die "pip could not install them"
+        with_ccache . pip_install "$venv" "${@:2}" || die "pip could not install them"
         rm -rf build/wheel # it refers to the temporary environment in which pip built
         environment_fingerprint >"$venv/environment.fingerprint"
     elif ! is_current package; then
@@ -187,6 +189,14 @@ need_python() {
             die "pip could not install it"
     fi
     package_fingerprint >"$venv/package.fingerprint"
+}
+
+need_python() {
+    need_environment "$venv" '.[test]'
+}
+
+need_oldest_python() {
+    need_environment "$oldest_venv" . --requirement scripts/oldest-requirements.txt
 }
 
 # build PRESET [TARGET...]

@@ -1,6 +1,6 @@
 # Part of ./run: `./run test` and `./run check`. Each of their parts is a function test_<part>.
 
-test_parts=(lint c asan tsan fuzz demo python install)
+test_parts=(lint c asan tsan fuzz demo python oldest install)
 parts_on_request=(nfs)
 filter= # if set, the one part that runs takes only the tests with this in their names
 
@@ -115,6 +115,14 @@ test_python() {
     PATH=${programs[0]}:$venv/bin:$PATH run_pytest python "$venv" "$@"
 }
 
+# Only the files that have such a test are collected, since the others import what is not there.
+test_oldest() {
+    local programs=("$oldest_venv"/lib/python*/site-packages/ckptd/bin) files
+    mapfile -t files < <(grep -rl --include='test_*.py' 'pytest\.mark\.oldest' tests | sort)
+    PYTEST_ADDOPTS="-m oldest" PATH=${programs[0]}:$oldest_venv/bin:$PATH \
+        run_pytest oldest "$oldest_venv" "${files[@]}"
+}
+
 test_install() {
     local out=$scratch/dist
     package_wheel "$out"
@@ -147,6 +155,9 @@ prepare_tests() {
     fi
     if [[ " $* " == *" lint "* || " $* " == *"python "* || " $* " == *" nfs "* ]]; then
         need_python
+    fi
+    if [[ " $* " == *" oldest "* ]]; then
+        need_oldest_python
     fi
     if [[ " $* " == *" nfs "* ]]; then
         need_nfs_machine

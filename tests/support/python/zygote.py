@@ -5,7 +5,7 @@ Python program does, with its exit handlers.
 """
 
 import gc
-import importlib
+import importlib.util
 import json
 import os
 import runpy
@@ -53,9 +53,12 @@ def main():
         sys.modules["triton"] = None  # it needs a GPU, and reports frozen objects as leaks
         sys.modules["gcsfs"] = None  # Lightning would import it in every job, to no purpose
         for name in sys.argv[1:]:
-            importlib.import_module(name)
+            if importlib.util.find_spec(name.partition(".")[0]):  # the oldest set has fewer
+                importlib.import_module(name)
         if deepspeed := sys.modules.get("deepspeed"):
             deepspeed.ops.__compatible_ops__ = {}  # or it compiles its shared-memory collectives
+        if (cpu := sys.modules.get("torch.cpu")) and not hasattr(cpu.Stream, "record_event"):
+            cpu.Stream.record_event = cpu.Stream.wait_event = lambda *_: None  # for FSDP2 on 2.6
         gc.freeze()
         request = _serve(replies)
     if request:

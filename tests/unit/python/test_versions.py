@@ -1,12 +1,17 @@
 """The checks of a framework's release and of its private names."""
 
+import re
+import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
 import ckptd
 from ckptd import _versions
+
+TOP = Path(__file__).parents[3]
 
 
 @pytest.fixture
@@ -59,3 +64,27 @@ def test_a_private_name_that_is_gone_is_named_with_the_release(install):
     ]:
         with pytest.raises(ckptd.UnsupportedError, match=f"with transformers 9.0.0: {text};"):
             _versions.require_names("transformers", owner, name)
+
+
+def test_the_extras_and_the_oldest_environment_name_the_same_releases():
+    def releases(text, relation):
+        found = re.findall(rf"\b([a-z-]+){relation}(\d+)\.(\d+)", text)
+        return {(name, (int(a), int(b))) for name, a, b in found if name in _versions.OLDEST}
+
+    project, oldest = (TOP / "pyproject.toml").read_text(), set(_versions.OLDEST.items())
+    assert releases(project, ">=") == oldest
+    assert releases((TOP / "scripts/oldest-requirements.txt").read_text(), "==") == oldest
+    for name, release in oldest:
+        [extra] = re.findall(rf"^{name} = \[.*\]$", project, re.MULTILINE)
+        assert (name, release) in releases(extra, ">=")
+
+
+@pytest.mark.parametrize("code", ["import ckptd.adapters.dcp", "import ckptd; ckptd.load(GOLDEN)"])
+def test_an_older_torch_is_refused_before_anything_of_it_is_used(tmp_path, code):
+    (tmp_path / "torch.py").write_text("__version__ = '2.5.1'")
+    golden = min((TOP / "tests/golden/format-1").glob("*/"))
+    code = code.replace("GOLDEN", repr(str(golden)))
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "needs torch 2.6 or newer, and torch 2.5.1 is" in done.stderr.splitlines()[-1]

@@ -47,6 +47,7 @@ def _assert_holds(folder, step):
     assert (folder / "inner/.vocabulary").read_text() == "a b c"
 
 
+@pytest.mark.oldest
 def test_the_folder_holds_the_stock_files_and_ckptd_reads_them_too(ckpt, run):
     _capture(ckpt, 5, "checkpoint-5", metrics={"loss": 0.5}, labels="best").wait()
     _assert_holds(run / "checkpoint-5", 5)
@@ -58,6 +59,7 @@ def test_the_folder_holds_the_stock_files_and_ckptd_reads_them_too(ckpt, run):
     assert ckptd.load_files(run).keys() == {"config.json"}
 
 
+@pytest.mark.oldest
 def test_a_capture_does_not_wait_for_the_daemon(ckpt, run, stop_daemon):
     _capture(ckpt, 1).wait()
     _capture(ckpt, 2).wait()

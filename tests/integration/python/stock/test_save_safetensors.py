@@ -38,6 +38,7 @@ def _sorted(tensors):
     ],
     ids=["dtypes", "empty_and_scalar", "odd_names", "many_chunks", "no_tensor"],
 )
+@pytest.mark.oldest
 def test_both_readers_give_what_the_stock_file_gives(folder, tensors):
     ckptd.save_safetensors(tensors, folder / "ours.safetensors")
     save_file(tensors, folder / "theirs.safetensors")

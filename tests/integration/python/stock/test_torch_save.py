@@ -64,6 +64,7 @@ STATES = {
 
 
 @pytest.mark.parametrize("name", STATES)
+@pytest.mark.oldest
 def test_every_reader_gives_what_it_gives_for_torchs_own_file(folder, name):
     state, ours, theirs = STATES[name](), folder / "ours.pt", folder / "theirs.pt"
     ckptd.torch_save(state, ours).wait()
@@ -77,6 +78,7 @@ def test_every_reader_gives_what_it_gives_for_torchs_own_file(folder, name):
 
 
 @pytest.mark.parametrize("load", [torch.load, ckptd.load])
+@pytest.mark.oldest
 def test_views_keep_their_strides_and_share_memory(folder, load):
     state = _views()
     ckptd.torch_save(state, folder / "a.pt")

@@ -1,0 +1,1 @@
+"""Plain PyTorch on several ranks."""
