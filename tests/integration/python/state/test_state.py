@@ -9,6 +9,7 @@ from python_support import Box, assert_same
 
 import ckptd
 from ckptd import _native
+from ckptd._session import validation
 from ckptd._state import tree
 
 NAN_WITH_PAYLOAD = struct.unpack(">d", bytes.fromhex("fff8000000abcdef"))[0]
@@ -36,7 +37,7 @@ def save_entries(run, entries):
         else (name, "float32", value.shape, value.data_ptr(), value.nbytes, -1, 0)
         for name, value in entries.items()
     ]
-    handle = _native.open_run(bytes(run), ckptd._api.checkpointer._daemon_options())
+    handle = _native.open_run(bytes(run), validation.handle_options("wait", "raise", 60))
     handle.save(1, rows, (), (), (), {})
     handle.wait(0)
     handle.close()
