@@ -15,6 +15,7 @@ from pathlib import Path
 
 import cuda_machine as machine
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from python_support import assert_same, wait_until
@@ -76,6 +77,34 @@ def device_tensors_hold_their_values_at_the_call(run):
         ckpt.restore(state)
         assert_same(weight.cpu(), before)
     assert machine.contexts() <= {device}
+
+
+@scenario
+def tensors_of_stock_files_reach_ckptd_on_their_device(run):
+    """A copy to the host in the call would wait for the stream, which is stuck."""
+    device = use_last_device()
+    state = {"weight": values(1).cuda(), "bias": values(2, 64).cuda()}
+    lone = run.with_name("lone.pt")
+    with ckptd.Checkpointer(run) as ckpt:
+        ckpt.prepare(state)
+        for _ in range(2):
+            ckptd.torch_save(state, lone).wait()
+        wait_until(lambda: ckpt.stats.pinned == 2)
+        with machine.stuck_stream():
+            with ckpt.capture(1, "one") as folder:
+                safetensors.torch.save_file(state, f"{folder}/model.safetensors")
+                torch.save(state, f"{folder}/model.pt")
+            assert ckpt.last_capture.state != "durable"
+            ticket = ckptd.torch_save(state, lone)
+            assert ticket.state == "accepted"
+            after = overwrite_later(state["weight"], 3)
+        ticket.wait()
+    expected = {"weight": values(1), "bias": values(2, 64)}
+    assert_same(state["weight"].cpu(), after)
+    assert_same(safetensors.torch.load_file(run / "one/model.safetensors")["weight"], values(1))
+    for path in (lone, run / "one/model.pt"):
+        assert_same(torch.load(path, map_location="cpu"), expected)
+        assert torch.load(path)["weight"].get_device() == device
 
 
 @scenario
