@@ -1,5 +1,6 @@
 """Makes a training script die by SIGKILL at a chosen moment, without the script's knowledge."""
 
+import functools
 import itertools
 import os
 import random
@@ -44,7 +45,7 @@ def _die_inside(moment, checkpointer, save):
     calls = itertools.count(int(2000 * moment.fraction), -1)
 
     def watch(frame, event, callee):
-        if event == "c_call" and callee.__name__ == "save":
+        if event == "c_call" and callee.__name__ in ("save", "save_file"):
             threading.Timer(moment.fraction / 2000, _die, (moment, checkpointer)).start()
         elif moment.fraction < 0.5 and next(calls) == 0:
             _die(moment, checkpointer)
@@ -58,10 +59,11 @@ def arm(moment):
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     import ckptd
+    from ckptd._api.files import FileWriter
 
-    real_save, saves = ckptd.Checkpointer._save, itertools.count()
+    saves = itertools.count()
 
-    def save(self, *arguments, **options):
+    def save(self, real_save, *arguments, **options):
         is_due = next(saves) >= moment.saves_before
         if is_due and moment.place == "in a save":
             _die_inside(moment, self, lambda: real_save(self, *arguments, **options))
@@ -73,4 +75,5 @@ def arm(moment):
             register_optimizer_step_post_hook(lambda *_: _die(moment, self))
         return ticket
 
-    ckptd.Checkpointer._save = save
+    ckptd.Checkpointer._save = functools.partialmethod(save, ckptd.Checkpointer._save)
+    FileWriter.write = functools.partialmethod(save, FileWriter.write)
