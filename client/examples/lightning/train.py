@@ -1,6 +1,6 @@
 """Trains a small classifier with Lightning. Run it again with more epochs, and it resumes.
 
-It leaves the two best checkpoints and last.ckpt, each a folder that `cp -r` copies whole.
+It leaves the two best checkpoints and last.ckpt, each a file that `torch.load` reads.
 """
 
 import argparse

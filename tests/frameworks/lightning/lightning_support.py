@@ -2,13 +2,20 @@
 
 import os
 import warnings
+import zipfile
 
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from python_support import find_below
 
-from frameworks.lightning.lightning_training import BATCHES, At, Model, make_trainer
+from frameworks.lightning.lightning_training import (
+    BATCHES,
+    FORMAT_VARIABLE,
+    At,
+    Model,
+    make_trainer,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +23,29 @@ def expected_warnings(no_stray_warnings):
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", "Checkpoint directory|.*no last checkpoint available")
     warnings.filterwarnings("ignore", "The dirpath has changed")
+
+
+@pytest.fixture
+def our_format(monkeypatch):
+    monkeypatch.setenv(FORMAT_VARIABLE, "ckptd")
+
+
+@pytest.fixture(params=["default", "ckptd"])
+def either_format(request, monkeypatch):
+    monkeypatch.setenv(FORMAT_VARIABLE, request.param)
+    return request.param
+
+
+def damage(checkpoint):
+    """Flips a byte of a folder's pack, or of the first weight in a file."""
+    file = next(checkpoint.glob("*.pack")) if checkpoint.is_dir() else checkpoint
+    data = bytearray(file.read_bytes())
+    if checkpoint.is_dir():
+        data[len(data) // 2] ^= 0xFF
+    else:
+        with zipfile.ZipFile(file) as archive:
+            data[data.index(archive.read("archive/data/0"))] ^= 0x01
+    file.write_bytes(data)
 
 
 def top_two(save_last=True):

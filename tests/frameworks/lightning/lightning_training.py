@@ -1,5 +1,6 @@
 """A tiny Lightning job: `lightning_training.py SCENARIO FOLDER [STRATEGY]`."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -16,6 +17,7 @@ from ckptd.adapters.lightning import CheckpointIO, load_from_checkpoint
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 SCORES = (5.0, 3.0, 4.0, 1.0, 6.0, 2.0)
 BATCHES = [0, 1]
+FORMAT_VARIABLE = "LIGHTNING_TEST_FORMAT"
 
 
 class Learning:
@@ -60,8 +62,15 @@ class At(lightning.Callback):
         self.actions.get(trainer.current_epoch, lambda _: None)(trainer)
 
 
+def make_plugin(**options):
+    """In the format that the test's fixture has chosen, if any."""
+    if os.environ.get(FORMAT_VARIABLE) == "ckptd":
+        options["format"] = "ckptd"
+    return CheckpointIO(timeout=30, **options)
+
+
 def make_trainer(callbacks, epochs, ours=True, **options):
-    plugins = [CheckpointIO(timeout=30)] if ours else []
+    plugins = [make_plugin()] if ours else []
     options = QUIET | {"accelerator": "cpu", "plugins": plugins} | options
     return lightning.Trainer(callbacks=callbacks, max_epochs=epochs, **options)
 
@@ -70,8 +79,12 @@ def same_weights(model, expected):
     return all(torch.equal(tensor, expected[key]) for key, tensor in model.state_dict().items())
 
 
+def stats_of(plugin):
+    return (plugin.store.files.writer or next(iter(plugin.store.runs.by_folder.values()))).stats
+
+
 def daemon_pid(plugin):
-    return next(iter(plugin.open_runs._runs.values())).stats.daemon_pid
+    return stats_of(plugin).daemon_pid
 
 
 def stall_daemon(plugin):
@@ -80,6 +93,25 @@ def stall_daemon(plugin):
     pid = daemon_pid(plugin)
     os.kill(pid, signal.SIGSTOP)
     threading.Timer(0.4, os.kill, (pid, signal.SIGCONT)).start()
+
+
+@contextlib.contextmanager
+def stopped_daemon(plugin):
+    plugin.wait()
+    pid = daemon_pid(plugin)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def failing_file(plugin, path):
+    """A save to `path` in the block is accepted, and then finds a directory in its way."""
+    with stopped_daemon(plugin):
+        yield
+        path.mkdir()
 
 
 def train(folder, strategy="auto", ours=True, epochs=36):
@@ -107,16 +139,18 @@ def crash_in_fork(folder, saver):
 
 def requeue(folder):
     """Slurm's signal comes in the middle of a save."""
-    plugin, real_save = CheckpointIO(timeout=30), ckptd._session.session.Run.save
+    plugin, run = make_plugin(), ckptd._session.session.Run
+    name = "save" if plugin.store.format == "ckptd" else "save_file"
+    real_save = getattr(run, name)
 
     def interrupted_save(*arguments):
-        ckptd._session.session.Run.save = real_save
+        setattr(run, name, real_save)
         os.kill(os.getpid(), signal.SIGUSR1)
         return real_save(*arguments)
 
     def arm(_):
         stall_daemon(plugin)
-        ckptd._session.session.Run.save = interrupted_save
+        setattr(run, name, interrupted_save)
 
     saver = ModelCheckpoint(folder)
     trainer = make_trainer([saver, At({1: arm})], 3, plugins=[plugin], default_root_dir=folder)
@@ -124,7 +158,7 @@ def requeue(folder):
 
 
 def fabric(folder):
-    plugin = CheckpointIO(timeout=30)
+    plugin = make_plugin()
     ranks = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2, plugins=[plugin])
     ranks.launch()
     model = Model()
@@ -142,12 +176,26 @@ def fabric(folder):
 
 
 def lose_at_exit(folder):
-    plugin = CheckpointIO(timeout=30)
+    plugin = make_plugin()
     alone = lightning.Fabric(accelerator="cpu", plugins=[plugin])
     alone.save(Path(folder, "first.ckpt"), {"step": 1})
     plugin.wait()
-    Path(folder, ".pending").rename(Path(folder, "moved"))
+    if plugin.store.format == "ckptd":
+        Path(folder, ".pending").rename(Path(folder, "moved"))
+        alone.save(Path(folder, "second.ckpt"), {"step": 2})
+    else:
+        with failing_file(plugin, Path(folder, "second.ckpt")):
+            alone.save(Path(folder, "second.ckpt"), {"step": 2})
+            plugin.remove_checkpoint(Path(folder, "first.ckpt"))
+
+
+def end_with_a_removal(folder):
+    plugin = make_plugin()
+    alone = lightning.Fabric(accelerator="cpu", plugins=[plugin])
+    alone.save(Path(folder, "first.ckpt"), {"step": 1})
+    stall_daemon(plugin)
     alone.save(Path(folder, "second.ckpt"), {"step": 2})
+    plugin.remove_checkpoint(Path(folder, "first.ckpt"))
 
 
 def old_name(folder):
@@ -160,10 +208,18 @@ def old_name(folder):
 
     for epochs in (2, 3):
         model, saver = OldModel(), old.callbacks.ModelCheckpoint(folder, save_last="link")
-        trainer = old.Trainer(plugins=[CheckpointIO()], callbacks=saver, max_epochs=epochs, **QUIET)
+        trainer = old.Trainer(plugins=[make_plugin()], callbacks=saver, max_epochs=epochs, **QUIET)
         trainer.fit(model, BATCHES, ckpt_path="last")
     assert trainer.ckpt_path == f"{folder}/last.ckpt"
     assert same_weights(load_from_checkpoint(OldModel, trainer.ckpt_path), model.state_dict())
+
+
+def patched(folder):
+    from ckptd.adapters.lightning import patches
+
+    train(folder, epochs=2)
+    found = [place.name for package, place in patches.installed if package.startswith("lightning.")]
+    print("patched:", *sorted(found))
 
 
 class WithData(Model):
@@ -180,7 +236,7 @@ def cli(folder):
     from lightning.pytorch.cli import LightningCLI
 
     def command(*words):
-        defaults = QUIET | {"plugins": [CheckpointIO()], "default_root_dir": folder}
+        defaults = QUIET | {"plugins": [make_plugin()], "default_root_dir": folder}
         return LightningCLI(WithData, None, None, trainer_defaults=defaults, args=list(words))
 
     del sys.argv[1:]
@@ -197,6 +253,16 @@ if __name__ == "__main__":
         "stock": lambda *arguments: train(*arguments, ours=False),
         "short": lambda *arguments: train(*arguments, epochs=4),
     }
-    for each in (busy, crash_in_fork, requeue, fabric, lose_at_exit, old_name, cli):
+    for each in (
+        busy,
+        crash_in_fork,
+        requeue,
+        fabric,
+        lose_at_exit,
+        end_with_a_removal,
+        old_name,
+        patched,
+        cli,
+    ):
         scenarios[each.__name__] = each
     scenarios[sys.argv[1]](*sys.argv[2:])

@@ -8,25 +8,27 @@ import signal
 import warnings
 from argparse import Namespace
 
-import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from omegaconf import OmegaConf
 from python_support import assert_same, how_runs_ended
 
 import ckptd
+from ckptd._session import pending_paths
 from ckptd.adapters.lightning import CheckpointIO, load_from_checkpoint
 
 from frameworks.lightning.lightning_support import (
+    damage,
+    either_format,  # noqa: F401
     expected_warnings,  # noqa: F401
     fit,
     listing,
     names,
+    our_format,  # noqa: F401
     plugin_of,
 )
 from frameworks.lightning.lightning_training import (
@@ -34,10 +36,15 @@ from frameworks.lightning.lightning_training import (
     At,
     Model,
     daemon_pid,
+    make_plugin,
     make_trainer,
     same_weights,
     stall_daemon,
+    stats_of,
 )
+
+in_either_format = pytest.mark.usefixtures("either_format")
+in_our_format = pytest.mark.usefixtures("our_format")
 
 SAVERS = {
     "default": [{}],
@@ -56,23 +63,12 @@ SAVERS = {
 }
 
 
-def on_any_device(strategy):
-    """Lightning itself refuses FSDPStrategy on the CPU, but not a subclass."""
-    return type(strategy.__name__, (strategy,), {})
-
-
-def damage(checkpoint):
-    pack = next(checkpoint.glob("*.pack"))
-    data = bytearray(pack.read_bytes())
-    data[len(data) // 2] ^= 0xFF
-    pack.write_bytes(data)
-
-
 def diverge(trainer):
     trainer.lightning_module.layers[0].bias.data.fill_(float("nan"))
 
 
 @pytest.mark.parametrize("savers", SAVERS.values(), ids=SAVERS)
+@in_either_format
 def test_names_and_contents_are_those_of_stock_lightning(run, savers):
     stock = run.with_name("stock")
     if not savers[0].get("save_last"):  # so the second job starts afresh
@@ -95,6 +91,7 @@ def test_names_and_contents_are_those_of_stock_lightning(run, savers):
         assert listing(run / "weights") == listing(stock / "weights")
 
 
+@in_either_format
 def test_best_and_last_load_straight_after_fit(run):
     trainer = fit(run, 6, SAVERS["top-k"], {5: lambda trainer: stall_daemon(plugin_of(trainer))})
     model = trainer.lightning_module
@@ -110,6 +107,7 @@ def test_best_and_last_load_straight_after_fit(run):
 
 
 @pytest.mark.parametrize("save_last", [True, "link"])
+@in_either_format
 def test_nothing_moves_while_the_daemon_is_stopped(run, save_last):
     seen = []
 
@@ -118,7 +116,8 @@ def test_nothing_moves_while_the_daemon_is_stopped(run, save_last):
         os.kill(daemon_pid(plugin_of(trainer)), signal.SIGSTOP)
 
     def look(trainer):
-        seen.extend((name, ckptd.steps(run / name)) for name in names(run))
+        with pending_paths.unguarded():  # as another process sees it
+            seen.extend((name, ckptd.steps(run / name)) for name in names(run))
         os.kill(daemon_pid(plugin_of(trainer)), signal.SIGCONT)
 
     fit(run, 3, [{"save_last": save_last}], {1: stop, 2: look})
@@ -127,6 +126,7 @@ def test_nothing_moves_while_the_daemon_is_stopped(run, save_last):
 
 
 @pytest.mark.parametrize("ours_before", [True, False])
+@in_our_format
 def test_a_failed_save_is_raised_and_removes_nothing(run, ours_before):
     def break_run(_):
         (run / ".pending").rename(run / "moved")
@@ -138,8 +138,9 @@ def test_a_failed_save_is_raised_and_removes_nothing(run, ours_before):
     assert load_from_checkpoint(Model, run / "last.ckpt").hparams.width == 8
 
 
+@in_our_format
 def test_a_removal_waits_for_a_save_in_another_folder(run):
-    plugin = CheckpointIO(timeout=30)
+    plugin = make_plugin()
     plugin.save_checkpoint({"step": 1}, run / "a" / "x.ckpt")
     plugin.save_checkpoint({"step": 1}, run / "b" / "x.ckpt")
     plugin.wait()
@@ -152,6 +153,7 @@ def test_a_removal_waits_for_a_save_in_another_folder(run):
 
 
 @pytest.mark.parametrize("save_last", [True, "link"])
+@in_our_format
 def test_a_stock_run_resumes_and_its_last_file_is_kept(run, save_last):
     kept = "last.ckpt.stock" if save_last is True else "epoch=1-step=4.ckpt"
     savers = [{"save_last": save_last, "save_top_k": -1}]
@@ -167,6 +169,7 @@ def test_a_stock_run_resumes_and_its_last_file_is_kept(run, save_last):
     assert same_weights(whole, ckptd.load(run / "last.ckpt")["state_dict"])
 
 
+@in_our_format
 def test_rotation_reaches_stock_files(run):
     fit(run, 2, SAVERS["top-k"], ours=False)
     with pytest.warns(ckptd.CheckpointWarning, match="kept as"):
@@ -174,6 +177,7 @@ def test_rotation_reaches_stock_files(run):
     assert names(run) == ["epoch=3-step=8.ckpt", "epoch=5-step=12.ckpt", "last.ckpt"]
 
 
+@in_either_format
 def test_a_damaged_last_falls_back_within_its_own_job(run):
     fit(run, 3, [{"save_last": True, "save_top_k": -1}])
     damage(run / "last.ckpt")
@@ -187,7 +191,8 @@ def test_a_damaged_last_falls_back_within_its_own_job(run):
     whole = fit(run.with_name("whole"), 4, ours=False).lightning_module
     assert same_weights(resumed, whole.state_dict())
 
-    with pytest.warns(ckptd.CheckpointWarning, match="new lineage"):
+    warns = pytest.warns(ckptd.CheckpointWarning, match="new lineage")
+    with warns if (run / "last.ckpt").is_dir() else contextlib.nullcontext():
         fit(run, 5, ckpt_path=None)  # another job in the same folder
     damage(run / "last-v1.ckpt")
     damage(run / "epoch=4-step=10.ckpt")
@@ -195,6 +200,7 @@ def test_a_damaged_last_falls_back_within_its_own_job(run):
         fit(run, 6)
 
 
+@in_our_format
 def test_rotation_goes_on_through_nan_and_keeps_the_last_sound_weights(run):
     fit(run, 5, actions={2: diverge})
     assert names(run) == ["epoch=4-step=10.ckpt", "last.ckpt"]
@@ -202,6 +208,7 @@ def test_rotation_goes_on_through_nan_and_keeps_the_last_sound_weights(run):
 
 
 @pytest.mark.parametrize("ending", [RuntimeError, SystemExit])
+@in_either_format
 def test_saves_on_an_exception_or_sigterm_are_durable_when_they_return(run, socket_path, ending):
     seen = []
 
@@ -230,6 +237,7 @@ def test_saves_on_an_exception_or_sigterm_are_durable_when_they_return(run, sock
     assert "on_exception.ckpt" not in names(run)
 
 
+@in_our_format
 def test_hyperparameters_come_back(run):
     extra = Namespace(rate=0.1, sizes=(1, 2))
     fit(run / "plain", 1, model=Model(5, extra))
@@ -260,12 +268,13 @@ def test_hyperparameters_come_back(run):
     assert load_from_checkpoint(Configured, run / "config/last.ckpt").hparams.width == 3
 
 
+@in_our_format
 def test_an_unsavable_hyperparameter_is_refused_before_training(run):
     model = Model(8, object())
     with pytest.raises(ckptd.UnsavableError, match="hyper_parameters/extra"):
         fit(run, 1, model=model)
     assert model.global_step == 0
-    fit(run, 1, model=model, plugins=[CheckpointIO(allow_pickle=True)])
+    fit(run, 1, model=model, plugins=[make_plugin(allow_pickle=True)])
     with pytest.raises(ckptd.Error, match="pickle"):
         load_from_checkpoint(Model, run / "last.ckpt")
     assert load_from_checkpoint(Model, run / "last.ckpt", extra=3).hparams.extra == 3
@@ -273,6 +282,7 @@ def test_an_unsavable_hyperparameter_is_refused_before_training(run):
     assert type(loaded.hparams.extra) is object
 
 
+@in_our_format
 def test_a_copy_resumes_and_a_module_among_the_hyperparameters_is_its_state(run):
     extra = torch.nn.Linear(1, 1)
     with pytest.warns(UserWarning, match="is an instance of `nn.Module`"):
@@ -283,6 +293,7 @@ def test_a_copy_resumes_and_a_module_among_the_hyperparameters_is_its_state(run)
     assert fit(run, 2, ckpt_path=copy).global_step == 4
 
 
+@in_either_format
 def test_a_save_after_a_crash_does_not_hide_it_but_the_next_fit_does(run, socket_path):
     failing = At({1: lambda _: 1 / 0})
     trainer = make_trainer([ModelCheckpoint(run), failing], 2)
@@ -295,6 +306,7 @@ def test_a_save_after_a_crash_does_not_hide_it_but_the_next_fit_does(run, socket
     assert how_runs_ended(socket_path) == ["closed"]
 
 
+@in_either_format
 def test_a_crash_before_the_loop_is_a_death_and_a_tuners_exit_is_not(run, socket_path):
     fit(run, 1)
     with pytest.raises(RuntimeError, match="size mismatch"):
@@ -305,6 +317,7 @@ def test_a_crash_before_the_loop_is_a_death_and_a_tuners_exit_is_not(run, socket
     assert how_runs_ended(socket_path) == ["closed"]
 
 
+@in_either_format
 def test_the_tuner_leaves_nothing_behind(run):
     model = Model()
     trainer = make_trainer([], 9, default_root_dir=run, enable_checkpointing=False)
@@ -313,20 +326,7 @@ def test_the_tuner_leaves_nothing_behind(run):
     assert os.listdir(run) == []
 
 
-@pytest.mark.parametrize("strategy", [FSDPStrategy, ModelParallelStrategy, DeepSpeedStrategy])
-def test_strategies_that_go_round_the_plug_in_are_refused(strategy):
-    with pytest.raises(ckptd.UnsupportedError, match=f"{strategy.__name__} .* without the"):
-        make_trainer([], 1, strategy=on_any_device(strategy)())
-
-
-@pytest.mark.parametrize("name", ["FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy"])
-def test_fabric_refuses_them_too(name):
-    options = {"parallelize_fn": print} if name == "ModelParallelStrategy" else {}
-    strategy = on_any_device(getattr(lightning.fabric.strategies, name))(**options)
-    with pytest.raises(ckptd.UnsupportedError, match=name):
-        lightning.Fabric(accelerator="cpu", strategy=strategy, plugins=[CheckpointIO()])
-
-
+@in_our_format
 def test_options_that_could_not_work_are_refused(run):
     with pytest.raises(ckptd.InvalidError, match="on_busy"):
         CheckpointIO(on_busy="skip")
@@ -345,6 +345,7 @@ def test_options_that_could_not_work_are_refused(run):
     assert not run.exists()
 
 
+@in_our_format
 def test_a_run_of_a_plain_checkpointer_is_left_alone(run):
     with ckptd.Checkpointer(run) as ckpt:
         ckpt.save(1, {"x": 1})
@@ -353,12 +354,14 @@ def test_a_run_of_a_plain_checkpointer_is_left_alone(run):
     assert ckptd.steps(run) == [1]
 
 
+@in_our_format
 def test_options_reach_the_checkpointer_and_survive_pickling(run):
     plugin = pickle.loads(pickle.dumps(CheckpointIO(keep_last=3)))
     fit(run, 5, plugins=[plugin])
     assert ckptd.steps(run) == [6, 8, 10]
 
 
+@in_our_format
 def test_keep_options_keep_more_and_never_take_a_name(run):
     def plugins():
         return [CheckpointIO(keep_last=2, keep_every=6)]
@@ -374,28 +377,31 @@ def test_keep_options_keep_more_and_never_take_a_name(run):
         CheckpointIO(keep_last=0)
 
 
+@in_either_format
 def test_last_is_staged_with_the_save_before_it(run):
     accepted = []
 
     def count(trainer):
-        accepted.append(plugin_of(trainer).open_runs._runs[str(run)].stats.saves_accepted)
+        accepted.append(stats_of(plugin_of(trainer)).saves_accepted)
 
     fit(run, 3, actions={1: count, 2: count})
     assert accepted == [1, 2]
 
 
+@in_either_format
 def test_a_path_that_is_saved_again_leaves_one_folder(run):
     trainer = fit(run.with_name("fitted"), 1)
     for _ in range(3):
         trainer.save_checkpoint(run / "model.ckpt")
     assert listing(run) == ["model.ckpt"]
-    with pytest.raises(ckptd.InvalidError, match="is a directory"):
+    with pytest.raises(ckptd.InvalidError, match=r"is a directory|not a regular file"):
         trainer.save_checkpoint(run)
     with pytest.raises(FileNotFoundError, match=r"other\.ckpt"):
         load_from_checkpoint(Model, run / "other.ckpt")
 
 
 @pytest.mark.parametrize("added_bytes", [0, 8 << 20])
+@in_either_format
 def test_the_first_save_after_a_resume_finds_its_slots_ready(run, added_bytes):
     class Adding(Model):
         def on_save_checkpoint(self, checkpoint):
@@ -404,7 +410,7 @@ def test_the_first_save_after_a_resume_finds_its_slots_ready(run, added_bytes):
     seen, kind = [], Adding if added_bytes else Model
 
     def look(trainer):
-        stats = plugin_of(trainer).open_runs._runs[str(run)].stats
+        stats = stats_of(plugin_of(trainer))
         seen.append((stats.slots, stats.slot_bytes))
 
     fit(run, 1, model=kind())
@@ -413,17 +419,19 @@ def test_the_first_save_after_a_resume_finds_its_slots_ready(run, added_bytes):
     assert seen[0][1] > added_bytes
 
 
+@in_our_format
 def test_a_folder_for_each_save_holds_few_slots(run):
-    plugin = CheckpointIO()
+    plugin = make_plugin()
     for step in range(6):
         plugin.save_checkpoint({"step": step}, run / str(step) / "model.pth")
-    assert len(plugin.open_runs._runs) == 4
+    assert len(plugin.store.runs.by_folder) == 4
     plugin.teardown()
     assert [plugin.load_checkpoint(run / str(n) / "model.pth")["step"] for n in range(6)] == [
         *range(6)
     ]
 
 
+@in_our_format
 def test_a_stock_file_is_not_rotated_out_for_weights_with_nan(run):
     savers = [{"save_last": "link"}]
     sound = fit(run, 2, savers, ours=False).lightning_module
@@ -433,6 +441,7 @@ def test_a_stock_file_is_not_rotated_out_for_weights_with_nan(run):
     assert same_weights(sound, torch.load(run / "epoch=1-step=4.ckpt")["state_dict"])
 
 
+@in_either_format
 def test_last_is_not_the_second_save_of_a_subclass(run):
     class WithAverage(ModelCheckpoint):
         def _save_checkpoint(self, trainer, filepath):
@@ -449,6 +458,7 @@ def test_last_is_not_the_second_save_of_a_subclass(run):
     assert names(run) == names(stock)
 
 
+@in_either_format
 def test_a_save_from_inside_another_does_not_take_the_name_last(run):
     class Interrupted(Model):
         def on_save_checkpoint(self, _):
@@ -460,11 +470,13 @@ def test_a_save_from_inside_another_does_not_take_the_name_last(run):
     assert names(run) == ["epoch=0-step=2.ckpt", "last.ckpt", "root/hpc_ckpt_1.ckpt"]
 
 
+@in_either_format
 def test_last_is_saved_beside_a_hidden_filename(run):
     model = fit(run, 2, [{"filename": ".{epoch}", "save_last": True}]).lightning_module
     assert same_weights(model, load_from_checkpoint(Model, run / "last.ckpt").state_dict())
 
 
+@in_our_format
 def test_a_transformers_model_inside_exports_with_its_config(run):
     from transformers import GPT2Config, GPT2LMHeadModel
 

@@ -20,9 +20,17 @@ from frameworks.lightning.lightning_support import (
     fit,
     listing,
     names,
+    our_format,  # noqa: F401
     top_two,
 )
-from frameworks.lightning.lightning_training import Model, same_weights
+from frameworks.lightning.lightning_training import (
+    FORMAT_VARIABLE,
+    Model,
+    make_plugin,
+    same_weights,
+)
+
+pytestmark = pytest.mark.usefixtures("our_format")
 
 BEST, SECOND = "epoch=1-step=4.ckpt", "epoch=2-step=6.ckpt"  # of three epochs
 BEST_OF_SIX = ["epoch=3-step=8.ckpt", "epoch=5-step=12.ckpt"]
@@ -180,7 +188,8 @@ def old_runs(release):  # noqa: F811
 
 
 @pytest.mark.parametrize("travel", TRAVELS)
-def test_a_run_of_release_0_1_0_resumes_and_rotates(old_runs, weights, travel):
+def test_a_run_of_release_0_1_0_resumes_and_rotates(old_runs, weights, travel, monkeypatch):
+    monkeypatch.delenv(FORMAT_VARIABLE)  # it goes on in its format unasked
     original, place = old_runs / "original", old_runs / "run"
     are_copies = travel in ("links followed", "zipped")
     for save_last, by_path in ((True, False), ("link", True)):
@@ -270,8 +279,8 @@ def test_ranks_that_read_different_saves_read_again(run):
             plugin.wait()
             return False
 
-    plugin, later = CheckpointIO(), [{"step": 2, "x": torch.ones(1)}]
+    plugin, later = make_plugin(), [{"step": 2, "x": torch.ones(1)}]
     plugin.save_checkpoint({"step": 1}, run / "last.ckpt")
-    with plugin.open_runs.loading(Ranks()):
+    with plugin.store.loading(Ranks()):
         assert plugin.load_checkpoint(run / "last.ckpt")["step"] == 2
     plugin.teardown()

@@ -9,8 +9,11 @@ from python_support import assert_same, how_runs_ended
 
 import ckptd
 
+from frameworks.lightning.lightning_support import either_format  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("either_format")
+
 SCRIPT = Path(__file__).with_name("lightning_training.py")
-EXAMPLE = Path(__file__).parents[3] / "client/examples/lightning/train.py"
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": "0"}
 
 
@@ -29,6 +32,7 @@ def test_ten_kills_end_with_the_stock_weights(launch, killed_ten_times, run, str
     assert set(names(run)) >= set(names(stock))
     assert [name for name in names(run) if name.startswith("last")] == ["last.ckpt"]
     assert all(found.path.endswith(".ckpt") for found in ckptd.checkpoints(run))
+    assert all(ckptd.verify(run / name) for name in names(run))
 
 
 def test_forked_ranks_hand_their_weights_back(launch, run):
@@ -64,8 +68,13 @@ def test_every_fabric_rank_loads_the_save_that_is_under_way(launch, run):
 def test_a_save_that_is_lost_at_exit_fails_the_process(launch, run):
     job = launch(SCRIPT, "lose_at_exit", run).wait(check=False)
     assert job.returncode == 1
-    assert "saving step 2" in job.output
-    assert names(run) == ["first.ckpt"]
+    assert "saving step 2" in job.output or f"writing {run}/second.ckpt" in job.output
+    assert [name for name in names(run) if ckptd.steps(run / name)] == ["first.ckpt"]
+
+
+def test_a_script_that_ends_still_makes_its_last_removal(launch, run):
+    launch(SCRIPT, "end_with_a_removal", run).wait()
+    assert names(run) == ["second.ckpt"]
 
 
 def test_the_name_pytorch_lightning(launch, run):
@@ -77,10 +86,3 @@ def test_the_name_pytorch_lightning(launch, run):
 def test_the_cli_builds_the_model_that_ckpt_path_holds(launch, run):
     pytest.importorskip("jsonargparse", reason="LightningCLI needs jsonargparse")
     launch(SCRIPT, "cli", run).wait()
-
-
-def test_the_example_resumes(launch, run):
-    launch(EXAMPLE, run, "--epochs", "2").wait()
-    output = launch(EXAMPLE, run, "--epochs", "3").wait().output
-    assert "Restored all states" in output
-    assert f"best: {run}/epoch=2-step=24.ckpt" in output

@@ -211,7 +211,7 @@ def test_state_that_pickle_cannot_keep_is_refused_at_the_first_save(run, allow_p
 
 
 def test_fabric_gets_back_a_nested_module(run):
-    fabric = lightning.Fabric(accelerator="cpu", plugins=[plugin := CheckpointIO()])
+    fabric = lightning.Fabric(accelerator="cpu", plugins=[plugin := CheckpointIO(format="ckptd")])
     fabric.save(run / "state.ckpt", {"teachers": [teacher := nn.Linear(2, 2)]})
     fabric.load(run / "state.ckpt", state := {"teachers": None}, weights_only=False)
     plugin.teardown()

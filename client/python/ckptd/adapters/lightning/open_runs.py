@@ -1,19 +1,19 @@
-"""The runs that one plug-in has open, and what it has queued in them.
+"""The checkpoints that are folders: the runs that one plug-in has open, and what it has queued.
 
-A save gives its folder the path's file name, and a removal releases that name. Both are queued,
-while Lightning takes them for done. So `will_exist` answers for the disk as it will be. Outside a
-Trainer's loops nothing would wait for the queue, so each call then closes the runs.
+A save gives its folder the path's file name, and a removal releases that name. Lightning decides
+which names stay. The keep_ options apply only to folders that have lost theirs.
 
-Lightning decides which names stay. The keep_ options apply only to folders that have lost theirs.
+Rank 0 saves a whole state alone. For shards, all ranks open the run and save `together`.
 """
 
 import contextlib
 import json
 import os
+import shutil
 import uuid
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,239 +22,206 @@ from ckptd._api.adapter_api import AdapterCheckpointer
 from ckptd._api.ticket import Ticket
 from ckptd._backends.torch.modules import hf_models
 from ckptd._session import validation
-from ckptd._session.session import is_crash
 from ckptd._state import model_info
 from ckptd._state.encoder import Encoder
 from ckptd.adapters.lightning import paths
+from ckptd.adapters.lightning.paths import SecondName
 from ckptd.adapters.lightning.pickles import Missing, unpickle, with_pickles
-from ckptd.errors import (
-    DamagedError,
-    InvalidError,
-    NotFoundError,
-    RanksError,
-    UnsavableError,
-    UnsupportedError,
-    warn,
-)
+from ckptd.errors import DamagedError, InvalidError, NotFoundError, UnsupportedError, warn
 
 _RETENTION = ("keep_last", "keep_every", "keep_best")
-_MOST_READINGS = 5  # of a checkpoint that a running job replaces meanwhile
 _MOST_OPEN_RUNS = 4  # each holds slots
 
-_instances: "weakref.WeakSet[OpenRuns]" = weakref.WeakSet()
 
-
-class SecondName(NamedTuple):
-    """A further name for a save, in the same folder."""
-
-    name: str
-    is_link: bool
-
-
-def _step(checkpoint: dict[str, Any]) -> int:
-    steps = (checkpoint.get(key) for key in ("global_step", "step", "iteration"))
+def step_of(checkpoint: Any) -> int:
+    keys = ("global_step", "step", "iteration") if isinstance(checkpoint, dict) else ()
+    steps = (checkpoint.get(key) for key in keys)
     return next((step for step in steps if type(step) is int and step >= 0), 0)
 
 
-def _configs(module: torch.nn.Module | None) -> dict[str, bytes]:
+def configs(module: torch.nn.Module | None, key: str = "state_dict") -> dict[str, bytes]:
     """Side files for export, since a state dict does not say which models it came from."""
-    found = [] if module is None else hf_models.describe(module, "state_dict", with_frozen=True)
+    found = [] if module is None else hf_models.describe(module, key, with_frozen=True)
     files, left_out = model_info.with_configs((), found)
     for message in (*left_out, *filter(None, (model.warning for model in found))):
         warn(message)
     return {name.decode(): text for name, text in files}
 
 
-def _read(path: Any, map_location: Any, allow_pickle: bool) -> tuple[dict[str, Any], Missing]:
+def read(
+    path: Any, map_location: Any, allow_pickle: bool, keys: list[Any] | None = None
+) -> tuple[dict[str, Any], Missing]:
     device = map_location if isinstance(map_location, str | torch.device) else "cpu"
-    checkpoint: dict[str, Any] = load.load(path, device=device, allow_pickle=allow_pickle)
+    checkpoint: dict[str, Any] = load.load(path, None, device, keys, allow_pickle=allow_pickle)
     return checkpoint, unpickle(checkpoint, allow_pickle)
 
 
-def _read_to_resume(path: Any, map_location: Any, allow_pickle: bool) -> dict[str, Any]:
-    checkpoint, missing = _read(path, map_location, allow_pickle)
-    missing.check_resume()
-    return checkpoint
-
-
-def locate(path: Any) -> str | None:
-    """As `paths.locate`, once any save to `path` that is under way in this process is done."""
-    if not isinstance(path, str | os.PathLike):
-        return None
-    place = paths.canonical(path)
-    for runs in list(_instances):
-        runs.wait_for(place)
-    return paths.locate(place)
-
-
-def load_any(
-    original: Callable[..., Any],
-    path: Any,
-    map_location: Any = None,
-    weights_only: bool | None = None,
-) -> Any:
-    """In the place of the function with which Lightning reads a file."""
-    place = locate(path)
-    if place is None:
-        return original(path, map_location=map_location, weights_only=weights_only)
-    checkpoint, missing = _read(place, map_location, weights_only is False)
-    missing.postpone(checkpoint)
-    return checkpoint
+def _naming(second: SecondName | None) -> dict[str, Any]:
+    if second is None:
+        return {"labels": []}
+    name = os.path.basename(second.place)
+    return {"labels": [name]} if second.is_link else {"labels": [], "second_name": name}
 
 
 class OpenRuns:
-    def __init__(self, options: dict[str, Any], stock: Any) -> None:
-        """`options` are a Checkpointer's, and `stock` is Lightning's own plug-in."""
+    """Every path is canonical."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        """`options` are a Checkpointer's."""
         self._options = {key: value for key, value in options.items() if key not in _RETENTION}
         validation.retention(*map(options.get, _RETENTION))
         self._keep = options.get("keep_last"), options.get("keep_every")
         self._allow_pickle: bool = options.get("allow_pickle", False)
-        self._runs: dict[str, AdapterCheckpointer] = {}  # the most recently used is last
+        self.by_folder: dict[str, AdapterCheckpointer] = {}  # the most recently used is last
+        self._together: set[str] = set()  # the open runs that all ranks have opened
         self._joined: set[str] = set()  # the open runs in which the job has looked for its lineage
         self._queued: dict[str, bool] = {}  # whether each path will exist once the queues are done
         self._newest: tuple[str, Ticket] | None = None
         self.job = uuid.uuid4().hex  # handed down by resuming
-        self.in_background = True
-        self.second_names: dict[str, SecondName] = {}  # for the save to each path
-        self._module: torch.nn.Module | None = None  # that a Trainer is saving
-        self._sources: list[Any] = []  # the modules and optimizers that are being saved
-        self._ranks: Any = None  # the strategy, while all its ranks load
-        self._may_fall_back = False
-        self._postponed: list[Callable[[], None]] | None = None
-        self._stock = stock
-        self.has_crashed = False  # until the next loop, so that a last save does not hide it
-        _instances.add(self)
 
-    def save(self, checkpoint: dict[str, Any], path: Any) -> None:
-        place = paths.canonical(path)
-        if paths.is_scratch(place):
-            self._stock.save_checkpoint(checkpoint, place)
-            return
-        second = self.second_names.get(str(path))
-        with self._working():
-            try:
-                self._save(checkpoint, place, second)
-            finally:
-                if not self.in_background:
-                    self._close()
+    @property
+    def is_idle(self) -> bool:
+        return self._newest is None or self._newest[1].state not in ("accepted", "staged")
 
-    def load(self, path: Any, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
-        place = locate(path)
-        if place is None:
-            stock: dict[str, Any] = self._stock.load_checkpoint(
-                path, map_location=map_location or "cpu", weights_only=weights_only
-            )
-            return stock
-        ranks, self._ranks = self._ranks, None  # a hook may load something else, on one rank
-        for _ in range(_MOST_READINGS):
-            checkpoint = self._load(
-                place, map_location, weights_only is False or self._allow_pickle
-            )
-            read = (self.job, _step(checkpoint))
-            if ranks is None or ranks.reduce_boolean_decision(ranks.broadcast(read) == read):
-                self._may_fall_back = False
-                return checkpoint
-        raise RanksError(f"the ranks keep finding different checkpoints at {path}; load a copy")
+    def will_exist(self, place: str) -> bool | None:
+        """None if nothing is queued for that path."""
+        return self._queued.get(place)
 
-    def remove(self, path: Any) -> None:
-        place = paths.canonical(path)
-        if paths.is_scratch(place):
-            self._stock.remove_checkpoint(place)
-            return
-        with self._working():
-            if not self._queued.get(place, os.path.lexists(place)):
-                return
-            if place not in self._queued and paths.is_stock(place):
-                self._remove_stock(place)
-                return
-            try:
-                self._release(place)
-            finally:
-                if not self.in_background:
-                    self._close()
+    def check_savable(self, state: dict[str, Any]) -> None:
+        Encoder(with_pickles(state, self._allow_pickle), self._allow_pickle)
 
-    def wait(self) -> None:
-        with self._working():
-            for run in self._runs.values():
-                run.wait()
-            self._queued.clear()
+    def prepare(self, folder: str, state: dict[str, Any], room_bytes: int, together: bool) -> None:
+        room = torch.empty(room_bytes, dtype=torch.uint8, device="cpu")  # its pages stay untouched
+        state = with_pickles(state, self._allow_pickle)
+        self._open_to_write(folder, together).prepare({**state, "room": room})
 
-    def wait_for(self, place: str) -> None:
-        if place in self._queued:
-            self.wait()
-
-    def close(self) -> None:
-        with self._working():
-            self._close()
-
-    @contextlib.contextmanager
-    def background(self, enabled: bool = True) -> Iterator[None]:
-        before, self.in_background = self.in_background, enabled
-        try:
-            yield
-        finally:
-            self.in_background = before
-
-    def _load(self, place: str, map_location: Any, allow_pickle: bool) -> dict[str, Any]:
-        self.job = paths.read_marker(place).get("job", self.job)
-        self._joined.clear()
-        try:
-            return _read_to_resume(place, map_location, allow_pickle)
-        except DamagedError as error:
-            for other in self._fallbacks(place) if self._may_fall_back else ():
-                with contextlib.suppress(DamagedError):
-                    checkpoint = _read_to_resume(other, map_location, allow_pickle)
-                    warn(f"{place} is damaged, so {other} is loaded instead: {error}")
-                    return checkpoint
-            raise
-
-    def _save(self, checkpoint: dict[str, Any], place: str, second: SecondName | None) -> None:
+    def save(
+        self,
+        checkpoint: dict[str, Any],
+        place: str,
+        second: SecondName | None,
+        module: torch.nn.Module | None,
+        sources: list[Any],
+    ) -> None:
         checkpoint = with_pickles(checkpoint, self._allow_pickle)
-        folder, name = os.path.split(place)
-        places = [place, os.path.join(folder, second.name)] if second else [place]
-        for each in places:
+        for each in filter(None, (place, second and second.place)):
             if each not in self._queued and paths.is_other_directory(each):
                 raise InvalidError(f"cannot save to {each}: it is a directory; use another name")
-        run = self._open_to_write(folder)
-        links = [second.name] if second and second.is_link else []
-        mark = {"job": self.job, "resumable": "optimizer_states" in checkpoint, "links": links}
-        self._queued.update(dict.fromkeys(places, True))
-        self._newest = None
+        run, naming = self._begin(place, second, together=False), _naming(second)
+        marker = self._marker(naming, "optimizer_states" in checkpoint)
         ticket = run.save_named(
-            _step(checkpoint),
+            step_of(checkpoint),
             checkpoint,
-            name,
-            second_name=second.name if second and not second.is_link else None,
-            labels=links,
-            files={paths.MARKER_FILE: json.dumps(mark).encode(), **_configs(self._module)},
-            sources=self._sources,
+            os.path.basename(place),
+            files={paths.MARKER_FILE: marker, **configs(module)},
+            sources=sources,
+            **naming,
         )
+        self._end(run, place, ticket)
+
+    def save_shards(
+        self,
+        step: int,
+        shards: dict[str, Any],
+        metadata: dict[str, Any],
+        place: str,
+        second: SecondName | None,
+        resumable: bool,
+        module: torch.nn.Module | None,
+    ) -> None:
+        """On every rank. Only rank 0 has the `metadata`, which is all else in the checkpoint."""
+        metadata = with_pickles(metadata, self._allow_pickle)
+        run, naming = self._begin(place, second, together=True), _naming(second)
+        marker = self._marker(naming, resumable, layout=paths.SHARDS, metadata=list(metadata))
+        key = "state_dict" if "state_dict" in shards else "model"  # as FSDP has it
+        files = {} if run.rank else {paths.MARKER_FILE: marker, **configs(module, key)}
+        name = os.path.basename(place)
+        self._end(run, place, run.save_named(step, shards | metadata, name, files=files, **naming))
+
+    @contextlib.contextmanager
+    def capture(
+        self, step: int, place: str, second: SecondName | None, resumable: bool
+    ) -> Iterator[str]:
+        """On every rank. The folder is for a strategy's own files."""
+        run, naming = self._begin(place, second, together=True), _naming(second)
+        with run.capture_named(step, os.path.basename(place), lambda _: None, **naming) as folder:
+            yield folder
+            if run.rank == 0:
+                marker = self._marker(naming, resumable, layout=paths.CAPTURED)
+                Path(folder, paths.MARKER_FILE).write_bytes(marker)
+        assert run.last_capture is not None
+        self._end(run, place, run.last_capture)
+
+    def _marker(self, naming: dict[str, Any], resumable: bool, **more: Any) -> bytes:
+        marker = {"job": self.job, "resumable": resumable, "links": naming["labels"], **more}
+        return json.dumps(marker).encode()
+
+    def _begin(self, place: str, second: SecondName | None, together: bool) -> AdapterCheckpointer:
+        run = self._open_to_write(os.path.dirname(place), together)
+        self._queued.update(dict.fromkeys([place, second.place] if second else [place], True))
+        self._newest = None
+        return run
+
+    def _end(self, run: AdapterCheckpointer, place: str, ticket: Ticket) -> None:
+        folder, name = os.path.split(place)
         self._newest = (folder, ticket)
         run.release(name, *self._keep, displaced=True)
 
-    def _release(self, place: str) -> None:
+    def remove(self, place: str) -> None:
         """A folder that was copied in stays, as does one that a link keeps."""
+        if not self._queued.get(place, os.path.lexists(place)):
+            return
+        if place not in self._queued and paths.is_stock(place):
+            self._remove_stock(place)
+            return
         folder, name = os.path.split(place)
         if self._newest is not None and self._newest[0] != folder:
             self._newest[1].wait()  # a run orders only its own work
+            if not os.path.islink(place) and paths.read_marker(place).get("layout"):
+                self._remove_stock(place)  # a name with a "/": the run would keep its last one
+                return
         self._open_to_write(folder).release(name, *self._keep)
         self._queued[place] = False
 
     def _remove_stock(self, place: str) -> None:
-        """Retention cannot see a stock file, which may hold the last weights without NaN."""
+        """Retention cannot see it, and it may hold the last weights without NaN."""
         if self._newest is not None:
             folder, ticket = self._newest
             ticket.wait()
             if not any(found.healthy for found in history.checkpoints(folder)):
                 warn(f"{place} is kept, since every ckptd checkpoint in {folder} has NaN")
                 return
-        if os.path.islink(place):
-            os.unlink(place)
+        self._queued.pop(place, None)
+        if os.path.isdir(place) and not os.path.islink(place):
+            shutil.rmtree(place)
         else:
-            self._stock.remove_checkpoint(place)
+            os.unlink(place)
 
-    def _open(self, folder: str) -> AdapterCheckpointer:
-        if folder not in self._runs:
+    def wait(self) -> None:
+        for run in self.by_folder.values():
+            run.wait()
+        self._queued.clear()
+
+    def fence(self) -> None:
+        for run in self.by_folder.values() if self._options.get("overlap") else ():
+            run.fence()
+
+    def note_crash(self) -> None:
+        for run in self.by_folder.values():
+            run.note_crash()
+
+    def close(self) -> None:
+        runs, self.by_folder, self._queued, self._newest = self.by_folder, {}, {}, None
+        self._together.clear()
+        with contextlib.ExitStack() as closing:
+            for run in runs.values():
+                closing.callback(run.close)
+
+    def open(self, folder: str, together: bool = False) -> AdapterCheckpointer:
+        """This lets the saves of a job that died finish."""
+        if together and folder in self.by_folder and folder not in self._together:
+            self.by_folder.pop(folder).close()
+        if folder not in self.by_folder:
             for found in history.checkpoints(folder):
                 is_prunable = found.membership == "member" and not found.saved_names
                 if is_prunable and not found.labels:
@@ -262,17 +229,22 @@ class OpenRuns:
                         f"{found.path} was not saved by Lightning, and saving beside it could "
                         "prune it; give Lightning a folder of its own"
                     )
-            if len(self._runs) >= _MOST_OPEN_RUNS:
-                self._runs.pop(next(iter(self._runs))).close()
-            self._runs[folder] = AdapterCheckpointer(folder, **self._options, distributed=False)
+            if len(self.by_folder) >= _MOST_OPEN_RUNS:
+                oldest = next(iter(self.by_folder))
+                self._together.discard(oldest)
+                self.by_folder.pop(oldest).close()
+            run = AdapterCheckpointer(folder, **self._options, distributed=together)
+            self.by_folder[folder] = run
+            self._together |= {folder} if together else set()
             self._joined.discard(folder)
-            paths.mend_links(folder)
-        self._runs[folder] = self._runs.pop(folder)
-        return self._runs[folder]
+            if run.rank == 0:
+                paths.mend_links(folder)
+        self.by_folder[folder] = self.by_folder.pop(folder)
+        return self.by_folder[folder]
 
-    def _open_to_write(self, folder: str) -> AdapterCheckpointer:
+    def _open_to_write(self, folder: str, together: bool = False) -> AdapterCheckpointer:
         """In the lineage of this job's checkpoints there. A load may have changed the job."""
-        run = self._open(folder)
+        run = self.open(folder, together)
         if folder in self._joined:
             return run
         self._joined.add(folder)
@@ -286,97 +258,15 @@ class OpenRuns:
                     break
         return run
 
-    def note_exception(self, cause: BaseException) -> None:
-        """Also for the open runs, since a spawned or forked Trainer has no teardown after it."""
-        self.has_crashed |= is_crash(cause)
-        for run in self._runs.values() if self.has_crashed else ():
-            run.note_crash()
+    def resume_job_of(self, place: str) -> None:
+        self.job = paths.read_marker(place).get("job", self.job)
+        self._joined.clear()
 
-    def _close(self) -> None:
-        runs, self._runs, self._queued, self._newest = self._runs, {}, {}, None
-        with contextlib.ExitStack() as closing:
-            for run in runs.values():
-                if self.has_crashed:
-                    run.note_crash()
-                closing.callback(run.close)
-
-    def _fallbacks(self, damaged: str) -> Iterator[str]:
-        """Newest first, which begins with any other folder of the same save."""
+    def fallbacks(self, damaged: str) -> Iterator[str]:
+        """This job's, newest first, which begins with any other folder of the same save."""
         damaged = os.path.realpath(damaged)
         for found in reversed(history.folders(os.path.dirname(damaged))):
             marker = paths.read_marker(found.path)
             is_resumable = marker.get("job") == self.job and marker.get("resumable")
             if is_resumable and found.path != damaged and found.membership != "renamed":
                 yield found.path
-
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        """Holds back a signal handler that would save from inside one of these calls."""
-        postponed: list[Callable[[], None]] = []
-        outer, self._postponed = self._postponed, postponed
-        try:
-            yield
-        finally:
-            self._postponed = outer
-            for handler in postponed:
-                self.when_idle(handler)
-
-    # The rest is for the wrappers in _compat.py.
-
-    @property
-    def any_open(self) -> bool:
-        return bool(self._runs)
-
-    def when_idle(self, handler: Callable[[], None]) -> None:
-        if self._postponed is None:
-            handler()
-        else:
-            self._postponed.append(handler)
-
-    def will_exist(self, path: Any) -> bool:
-        return self._queued.get(paths.canonical(path), os.path.exists(paths.canonical(path)))
-
-    def check_savable(self, state: dict[str, Any]) -> None:
-        Encoder(with_pickles(state, self._allow_pickle), self._allow_pickle)
-
-    @contextlib.contextmanager
-    def saving(self, module: torch.nn.Module | None, objects: Iterable[Any]) -> Iterator[None]:
-        """Lightning passes on only state dicts, which do not say what they came from."""
-        outer = self._module, self._sources
-        self._module = module
-        self._sources = [
-            o for o in objects if isinstance(o, torch.nn.Module | torch.optim.Optimizer)
-        ]
-        try:
-            yield
-        finally:
-            self._module, self._sources = outer
-
-    def prepare(self, folder: str, state: dict[str, Any]) -> None:
-        """What cannot be saved yet, as a lazy module, is left to the first save."""
-        with self._working(), contextlib.suppress(UnsavableError):
-            self._open(os.path.realpath(paths.canonical(folder))).prepare(state)
-
-    def prepare_as(self, folder: str, checkpoint: dict[str, Any]) -> None:
-        """For saves like one that was loaded."""
-        with contextlib.suppress(UnsavableError):
-            self.prepare(folder, with_pickles(checkpoint, self._allow_pickle))
-
-    def fence(self) -> None:
-        with self._working():
-            for run in self._runs.values() if self._options.get("overlap") else ():
-                run.fence()
-
-    def recover(self, folder: str) -> None:
-        """Let the saves of a job that died finish, before anything looks at their names."""
-        with self._working():
-            self._open(os.path.realpath(paths.canonical(folder)))
-
-    @contextlib.contextmanager
-    def loading(self, strategy: Any, may_fall_back: bool = False) -> Iterator[None]:
-        """All ranks make the next load, and must get one checkpoint even if a job replaces it."""
-        self._ranks, self._may_fall_back = strategy, may_fall_back
-        try:
-            yield
-        finally:
-            self._ranks, self._may_fall_back = None, False

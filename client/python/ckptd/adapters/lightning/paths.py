@@ -1,17 +1,32 @@
-"""Lightning's checkpoint paths: the folder is a run, and the file name is a checkpoint's in it."""
+"""Lightning's checkpoint paths. In ckptd's format, the folder of such a path is a run."""
 
 import contextlib
 import json
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptd._api import history
 from ckptd._api.history import Checkpoint
+from ckptd._session import pending_paths
 
-MARKER_FILE = "lightning.json"  # a side file of every checkpoint that the plug-in saves
+MARKER_FILE = "lightning.json"  # in every folder that the plug-in saves
+SHARDS, CAPTURED = "shards", "captured"  # its "layout". It has none if rank 0 saved the whole state
 _DEFAULT_NAME = re.compile(r"\d+-step-\d+")
 _SIGNS_OF_A_CHECKPOINT = (MARKER_FILE, "manifest.json", "rank-00000.jsonl")
+
+
+class SecondName(NamedTuple):
+    """A further path for a save."""
+
+    place: str
+    is_link: bool
+
+
+def is_local(path: Any) -> bool:
+    """False for a URL, and for an open file."""
+    is_path = isinstance(path, str | os.PathLike)
+    return is_path and "://" not in os.fsdecode(path).removeprefix("file://")
 
 
 def canonical(path: Any) -> str:
@@ -21,6 +36,11 @@ def canonical(path: Any) -> str:
         return text
     folder, name = os.path.split(os.path.abspath(os.path.expanduser(text)))
     return os.path.join(os.path.realpath(folder), name)
+
+
+def canonical_folder(path: Any) -> str:
+    """As `canonical` spells the folder of a path in it."""
+    return os.path.dirname(canonical(os.path.join(path, "name")))
 
 
 def is_scratch(place: str) -> bool:
@@ -53,6 +73,21 @@ def read_marker(folder: str) -> dict[str, Any]:
             found = json.load(file)
         return found if isinstance(found, dict) else {}
     return {}
+
+
+def holds_whole_state(place: str) -> bool:
+    """Whether it is a checkpoint of ckptd's format that rank 0 saved alone."""
+    marker = read_marker(place)
+    return bool(marker) and "layout" not in marker
+
+
+def holds_our_format(folder: str) -> bool:
+    with contextlib.suppress(OSError), pending_paths.unguarded():
+        for child in [entry.path for entry in list(os.scandir(folder)) if entry.is_dir()]:
+            with contextlib.suppress(OSError):  # it may be somebody else's
+                if holds_whole_state(child):
+                    return True
+    return False
 
 
 def _saved_links(checkpoint: Checkpoint) -> list[str]:

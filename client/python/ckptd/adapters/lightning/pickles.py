@@ -192,10 +192,13 @@ class Missing:
         if paths := [path for path in self.values if not _is_hyperparameter(path)]:
             raise UnsupportedError(self._message(paths))
 
+    def check_all(self) -> None:
+        if self.values:
+            raise UnsupportedError(self._message(list(self.values)))
+
     def postpone(self, checkpoint: dict[str, Any]) -> None:
         """Until `check_arguments`, since `load_from_checkpoint` may be given the real values."""
-        if self.values:
-            checkpoint[_MISSING] = (self, dict(checkpoint))
+        checkpoint[_MISSING] = (self, dict(checkpoint))
 
     def check_construction(self, key: str | None, given: set[str]) -> None:
         """For `load_from_checkpoint`: the key of the hyperparameters in use, and its arguments."""
