@@ -17,6 +17,7 @@ from lightning.pytorch.loggers.utilities import _scan_checkpoints
 from python_support import ROOT, assert_same, wait_until
 
 import ckptd
+from ckptd import _versions
 from ckptd.adapters.lightning import CheckpointIO, _compat, load_from_checkpoint, to_stock
 
 from frameworks.lightning.lightning_support import (
@@ -348,6 +349,7 @@ def test_both_formats_have_the_same_key_paths(run):
     assert sorted(found[0][0]) == ["0.bias", "0.weight", "2.bias", "2.weight"]
 
 
+@pytest.mark.oldest
 def test_our_format_becomes_a_file_that_stock_lightning_resumes(run):
     warnings.filterwarnings("ignore", ".*by name only")
     fit(run, 2, model=Model(8, torch.relu), plugins=[CheckpointIO(format="ckptd")])
@@ -358,8 +360,11 @@ def test_our_format_becomes_a_file_that_stock_lightning_resumes(run):
     loaded = torch.load(out, weights_only=False)
     assert loaded["hyper_parameters"]["extra"] is torch.relu
     assert "pickled_values" not in loaded
+    model = load_from_checkpoint(Model, run / "last.ckpt", weights_only=False)
+    assert model.hparams == {"width": 8, "extra": torch.relu}
+    unpickling = {"weights_only": False} if _versions.release("lightning") >= (2, 6) else {}
     trainer = make_trainer([At({0: pytest.fail})], 4, ours=False, enable_checkpointing=False)
-    trainer.fit(model := Model(), BATCHES, ckpt_path=out, weights_only=False)
+    trainer.fit(model := Model(), BATCHES, ckpt_path=out, **unpickling)
     assert same_weights(model, uninterrupted(run, 4))
     for path, text in ((run / "last.ckpt", "exists"), (out, "use it as it is"), (run / "x", "x")):
         with pytest.raises(ckptd.Error, match=text):
