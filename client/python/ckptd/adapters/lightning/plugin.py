@@ -7,8 +7,6 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-
 from ckptd._api import files
 from ckptd._api.checkpointer import Checkpointer
 from ckptd._session import validation
@@ -54,11 +52,7 @@ def to_stock(path: Any, out: Any, *, weights_only: bool | None = None) -> None:
     checkpoint, missing = open_runs.read(place, None, weights_only is False)
     missing.check_all()
     if marker.get("layout") == paths.SHARDS:
-        from torch.distributed.checkpoint.state_dict_saver import save
-
-        metadata = {key: checkpoint.pop(key) for key in marker["metadata"] if key in checkpoint}
-        save(checkpoint, checkpoint_id=out, no_dist=True)
-        torch.save(metadata, Path(out, _compat.METADATA_FILE))  # by which Lightning knows it
+        sharded.write_stock_folder(checkpoint, marker["metadata"], out)
         return
     Path(out).parent.mkdir(parents=True, exist_ok=True)
     with contextlib.closing(files.FileWriter(os.fspath(Path(out).parent))) as writer:

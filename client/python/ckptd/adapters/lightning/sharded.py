@@ -10,6 +10,7 @@ Their own code still runs, on every rank, and only its file calls are diverted:
 
 import contextlib
 import fnmatch
+import inspect
 import json
 import os
 import tempfile
@@ -197,3 +198,15 @@ def load(store: Store, strategy: Any, path: Any, read: WithPath) -> Any:
     if strategy.is_global_zero:
         locate(path)  # which waits for a save to it
     return store.first_whole(strategy.broadcast(path), attempt, store.allow_pickle)
+
+
+def write_stock_folder(checkpoint: dict[str, Any], metadata_keys: list[Any], out: Any) -> None:
+    """From whole tensors, in this process alone. Any number of ranks can load it."""
+    from torch.distributed.checkpoint import filesystem, state_dict_saver
+
+    metadata = {key: checkpoint.pop(key) for key in metadata_keys if key in checkpoint}
+    save: Any = state_dict_saver.save
+    if "no_dist" not in inspect.signature(save).parameters:  # torch 2.6
+        save = state_dict_saver.save_state_dict
+    save(checkpoint, storage_writer=filesystem.FileSystemWriter(out), no_dist=True)
+    torch.save(metadata, Path(out, _compat.METADATA_FILE))  # by which Lightning knows the folder
