@@ -150,7 +150,7 @@ def checked_marker(place: str) -> dict[str, Any]:
 def _load_shards(store: Store, strategy: Any, place: str, keys: list[Any], read: WithPath) -> Any:
     import torch.distributed.checkpoint as dcp
 
-    from ckptd.adapters.dcp import Reader
+    from ckptd.adapters.dcp.storage import Reader
 
     def reader(path: Any) -> Reader:
         return Reader(place, allow_pickle=store.allow_pickle)
