@@ -109,7 +109,7 @@ class _Lit(lightning.LightningModule):
 
 
 def with_lightning(model, optimizer, first, last, folder, stock):
-    plugins = [] if stock else [CheckpointIO()]
+    plugins = [] if stock else [CheckpointIO(format="ckptd")]
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=last,

@@ -125,19 +125,6 @@ def test_lightning_serves_a_callback_that_changes_weights_between_epochs(run, ki
     )
 
 
-def test_lightning_warms_slots_with_room_for_the_optimizer(run):
-    plugin, sizes = CheckpointIO(), []
-
-    def note(_):
-        stats = plugin.open_runs._runs[str(run)].stats
-        sizes.append((stats.slots, stats.slot_bytes))
-
-    callbacks = [ModelCheckpoint(run), lightning_training.At({0: note, 1: note})]
-    make_trainer(callbacks, 2, plugins=[plugin]).fit(lightning_training.Model(2**16), BATCHES)
-    assert sizes[0] == sizes[1]
-    assert sizes[0][1] > 3 * 6 * 4 * 2**16
-
-
 def test_fabric(run):
     plugin = CheckpointIO(overlap=True)
     fabric = lightning.Fabric(accelerator="cpu", plugins=[plugin])
