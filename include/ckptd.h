@@ -526,7 +526,7 @@ CKPTD_API ckptd_code ckptd_capture_begin(ckptd *handle, int64_t step, const char
 
 /* Has all that is in the folder synced, hashed and committed, once every rank has got here. It
  * ends the capture whatever the result, and is otherwise like ckptd_save. An empty folder fails the
- * save. Side files, memory_only and joins_folder are refused. */
+ * save. Side files and memory_only are refused. */
 CKPTD_API ckptd_code ckptd_capture_end(ckptd *handle, const ckptd_save_options *options,
                                        ckptd_ticket *ticket, ckptd_error *error);
 

@@ -81,9 +81,8 @@ static ckptd_code describe(save_call *self, const ckptd_save_options *given, ckp
     save_meta *meta = &self->request.save.meta;
     ckptd_save_options options;
     TRY(abi_import(&options, sizeof options, given, "ckptd_save_options", error));
-    if (options.file_count > 0 || options.memory_only != 0 || options.joins_folder != 0) {
-        return error_set(error, CKPTD_ERR_INVALID,
-                         "a capture takes no side files, memory_only or joins_folder");
+    if (options.file_count > 0 || options.memory_only != 0) {
+        return error_set(error, CKPTD_ERR_INVALID, "a capture takes no side files or memory_only");
     }
     self->called_ns = self->began_ns = self->began_ns - capture->stall_ns;
     TRY(save_call_take_options(self, &options, error));

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ckptd import _plugins
 from ckptd._api.checkpointer import Checkpointer
 from ckptd._api.ticket import Ticket
 from ckptd._session import capture, fence, validation
@@ -59,16 +60,23 @@ class AdapterCheckpointer(Checkpointer):
         key_of: Callable[[str], str | None],
         *,
         second_name: str | None = None,
+        joins_folder: bool = False,
         metrics: Mapping[str, Any] | None = None,
         labels: Iterable[str] | None = None,
     ) -> Iterator[str]:
-        """`capture`. `key_of` gives the key for a stock file's path, or None for the default."""
-        naming = functools.partial(validation.naming, name, second_name)
+        """`capture`. `key_of` gives the key of a stock file's path in it, as in `Capture`."""
+        naming = functools.partial(validation.naming, name, second_name, joins_folder)
         with self._capture(step, metrics, labels, naming) as folder:
             current = capture.current()
             assert current is not None
             current.key_of = key_of
             yield folder
+
+    def prepare_capture(self, sample: Any, size_bytes: int) -> None:
+        """Warm the slots for captures of this size, from the device of the tensor `sample`."""
+        capture.watch_stock_calls()
+        rows = _plugins.TORCH_ZIP.load("torch").split(sample, self._timeout_s).table.rows
+        self._run.fenced(lambda: self._run.handle.prepare(rows, size_bytes))
 
     def remove_displaced(self, name: str) -> Ticket:
         """Queue the removal of the checkpoints that have lost `name` to a later one."""

@@ -32,10 +32,12 @@ class Capture:
     def __init__(self, run: Run, step: int, timeout_s: float) -> None:
         self.run = run
         self.folder = run.fenced(lambda: run.handle.capture_begin(step))
-        self.key_of: Callable[[str], str | None] = lambda _: None  # by a file's path in the folder
         self.step = step
         self.options: Options = {}  # of its save, such as "name"; the code inside may add to them
         self.on_accepted: Callable[[Save], None] | None = None  # called under the run's lock
+        # By a file's path in the folder. None gives the default, and "" has it written as usual.
+        self.key_of: Callable[[str], str | None] = lambda _: None
+        self.staged_names: set[str] = set()  # of the tensors so far, as their files have them
         self._timeout_s = timeout_s
         self._outer, _local.capture = current(), self
 
@@ -48,12 +50,15 @@ class Capture:
             return None  # the stock call words the error
         inner = real[len(self.folder) + 1 :]
         target: Options = {"path": os.fsencode(inner)}
-        if (key := self.key_of(inner)) is not None:
+        if (key := self.key_of(inner)) == "":
+            return None
+        if key is not None:
             target["key"] = key.encode()
         with gc_pause.paused():
             file = describe(self._timeout_s)
             if file is None:
                 return None
+            self.staged_names.update(row[0] for row in file.table.rows)
             return self.run.save_file(file, target, self._timeout_s, [real], self.folder)
 
     def is_empty(self) -> bool:
