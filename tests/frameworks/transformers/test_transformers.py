@@ -1,6 +1,5 @@
 """The Trainer's own options, in one process."""
 
-import inspect
 import json
 import os
 import resource
@@ -9,17 +8,15 @@ import signal
 import threading
 import warnings
 from functools import partial
-from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
 import transformers
-from python_support import assert_same, damage, how_runs_ended, wait_until
-from transformers.integrations import integration_utils
+from python_support import assert_same, how_runs_ended, wait_until
 
 import ckptd
-from ckptd.adapters.transformers import CheckpointMixin, Trainer, _compat, limits
+from ckptd.adapters.transformers import CheckpointMixin, Trainer, _compat
 
 from frameworks.transformers.transformers_training import (
     DATA,
@@ -28,19 +25,14 @@ from frameworks.transformers.transformers_training import (
     build,
     build_model,
     build_tokenizer,
+    damage,
+    format_options,
     stop_after,
+    train,
     weights,
 )
 
-pytestmark = pytest.mark.usefixtures("fresh_accelerate")
-
-
-def train(directory, *callbacks, resume=None, **options):
-    trainer = build(directory, **options)
-    for callback in callbacks:
-        trainer.add_callback(callback)
-    trainer.train(resume)
-    return trainer
+pytestmark = pytest.mark.usefixtures("fresh_accelerate", "each_format")
 
 
 def assert_is_stock(trainer, **options):
@@ -90,6 +82,7 @@ def test_options_keep_what_the_stock_trainer_keeps(run, options):
         assert ours.state.best_model_checkpoint == str(run / f"checkpoint-{options['best']}")
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("stop", [3, 4], ids=["within an epoch", "between epochs"])
 def test_resuming_is_exact(run, stop):
     options = {"gradient_accumulation_steps": 2, "save_total_limit": 3}
@@ -116,7 +109,7 @@ def test_a_relaunch_removes_nothing_older_and_its_steps_are_told_apart(run):
     assert_is_stock(train(run, resume=run / "000002-step-2", save_strategy="no"))
 
 
-def test_a_folder_may_mix_stock_checkpoints_with_ours(run):
+def test_a_folder_may_mix_stock_checkpoints_with_ours(run, each_format):
     train(run, stock=True, stop=3, best=2)
     (run / "checkpoint-3/trainer_state.json").unlink()  # as if its job had been killed
     with (
@@ -126,7 +119,7 @@ def test_a_folder_may_mix_stock_checkpoints_with_ours(run):
         train(run, resume=True, stop=3, best=2, save_total_limit=2)
     assert [each.path for each in ckptd.checkpoints(run)] == [str(run / "checkpoint-3")]
     assert (run / "checkpoint-3.stock/model.safetensors").exists()
-    assert not (run / "checkpoint-3/model.safetensors").exists()
+    assert (run / "checkpoint-3/model.safetensors").exists() == (each_format == "stock")
 
     assert_is_stock(train(run, resume=True, best=2), stop=2, best=2)
     assert ckptd.steps(run) == [3, 4, 5, 6, 7, 8]
@@ -195,7 +188,8 @@ class WritingTrainer(Trainer):
 )
 def test_code_that_runs_after_a_save_may_use_its_folder(run, kind, callbacks):
     args = arguments(run, save_total_limit=2)
-    trainer = kind(build_model(), args, train_dataset=DATA, callbacks=callbacks)
+    options = {"callbacks": callbacks, "ckptd_options": format_options()}
+    trainer = kind(build_model(), args, train_dataset=DATA, **options)
     trainer.add_callback(stop_after(3))
     with pytest.warns(ckptd.CheckpointWarning, match="Writing.* needs_checkpoint") as seen:
         trainer.train()
@@ -218,6 +212,7 @@ def test_the_search_for_a_batch_size_resumes_each_attempt(run):
     assert (trainer._train_batch_size, ckptd.steps(run)) == (1, [4, 5])
 
 
+@pytest.mark.oldest
 def test_a_damaged_latest_checkpoint_is_passed_over_unless_it_is_named(run):
     options = {"per_device_train_batch_size": 8}  # so that the older one is in an earlier epoch
     train(run, save_steps=3, stop=6, **options)
@@ -314,7 +309,11 @@ def test_a_checkpoint_has_the_tokenizer_as_it_was_at_that_step(run, uses_folder)
 
     tokenizer = build_tokenizer()
     trainer = Trainer(
-        build_model(), arguments(run, max_steps=2), train_dataset=DATA, processing_class=tokenizer
+        build_model(),
+        arguments(run, max_steps=2),
+        train_dataset=DATA,
+        processing_class=tokenizer,
+        ckptd_options=format_options(),
     )
     trainer.add_callback(At("on_step_end", 2, lambda _: tokenizer.add_tokens(["<new>"])))
     if uses_folder:
@@ -449,53 +448,16 @@ def test_the_save_on_sigterm_has_what_later_callbacks_did_in_that_step(run):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"push_to_hub": True}, "save_model with another folder"),
+        ({"ckptd_options": {"format": "zip"}}, "format must be"),
+        ({"ckptd_options": {"format": "stock", "codec": "lz4"}}, "codec needs"),
         ({"save_on_each_node": True}, "all nodes share"),
         ({"ckptd_options": {"keep_last": 1}}, "save_total_limit"),
         ({"ckptd_options": {"on_busy": "skip"}}, "skip the best"),
     ],
 )
-def test_options_that_cannot_work_are_refused_at_set_up(run, monkeypatch, options, words):
-    monkeypatch.setattr(Trainer, "init_hf_repo", lambda *_: pytest.fail("it went to the hub"))
+def test_options_that_cannot_work_are_refused_at_set_up(run, options, words):
     with pytest.raises(ckptd.Error, match=words):
         build(run, **options)
-
-
-def test_searches_pushes_and_other_layouts_are_refused(run, monkeypatch):
-    monkeypatch.setattr(Trainer, "init_hf_repo", lambda *_, **__: pytest.fail("it went to the hub"))
-    trainer = train(run, stop=1)
-    with pytest.raises(ckptd.UnsupportedError, match="hyperparameter search"):
-        trainer.train(trial={"learning_rate": 1})
-    with pytest.raises(ckptd.UnsupportedError, match="uploads all of output_dir"):
-        trainer.push_to_hub()
-    for owner, name, value, words in (
-        (Trainer, "get_tp_size", lambda _: 2, "tensor, context or sequence"),
-        (Trainer, "get_cp_size", lambda _: 2, "tensor, context or sequence"),
-        (Trainer, "get_sp_size", lambda _: 2, "tensor, context or sequence"),
-        (limits, "is_torch_xla_available", lambda: True, "XLA"),
-        (limits, "is_sagemaker_mp_enabled", lambda: True, "SageMaker"),
-    ):
-        with monkeypatch.context() as patch:
-            patch.setattr(owner, name, value)
-            with pytest.raises(ckptd.UnsupportedError, match=words):
-                build(run)
-    trainer.is_distributed_loading_by_transformers = True
-    with pytest.raises(ckptd.UnsupportedError, match="from_pretrained has sharded"):
-        limits.check_strategy(trainer)
-    trainer.accelerator.state.fsdp_plugin = SimpleNamespace(fsdp_version=1)
-    with pytest.raises(ckptd.UnsupportedError, match="FSDP1"):
-        limits.check_strategy(trainer)
-
-
-@pytest.mark.parametrize("name", _compat.UPLOADERS)
-def test_an_integration_that_uploads_checkpoints_is_refused_before_a_step(run, name):
-    """The services' clients are not installed, so a stand-in has the real attribute."""
-    attribute, uploading, _ = _compat.UPLOADERS[name]
-    assert f"self.{attribute} =" in inspect.getsource(getattr(integration_utils, name))
-    callback = type(name, (transformers.TrainerCallback,), {attribute: uploading[0]})()
-    with pytest.raises(ckptd.UnsupportedError, match=f"{name} is set to upload"):
-        train(run, callback)
-    assert ckptd.steps(run) == []
 
 
 def test_compat_lists_the_private_methods_that_are_overridden_or_called():

@@ -9,7 +9,7 @@ import ckptd
 
 from frameworks.transformers.transformers_training import build, weights
 
-pytestmark = pytest.mark.usefixtures("fresh_accelerate")
+pytestmark = pytest.mark.usefixtures("fresh_accelerate", "each_format")
 
 
 def test_a_checkpoint_with_an_edited_config_is_resumed_from_and_rotated(run):
@@ -20,7 +20,7 @@ def test_a_checkpoint_with_an_edited_config_is_resumed_from_and_rotated(run):
     resumed = build(run, **options)
     with pytest.warns(ckptd.CheckpointWarning, match=f"checkpoint-2/{config.name} has changed"):
         resumed.train(True)
-    assert resumed._initial_global_step == 2
+    assert resumed.began == 2
     assert [each.step for each in ckptd.checkpoints(run)] == [3, 4]
     unbroken = build(run.with_name("unbroken"), stock=True, max_steps=4, save_strategy="no")
     unbroken.train()

@@ -16,17 +16,11 @@ from frameworks.released_runs import write_with
 from frameworks.transformers.transformers_training import At, build, weights
 from frameworks.travelling import names, travel
 
-pytestmark = pytest.mark.usefixtures("fresh_accelerate")
+pytestmark = pytest.mark.usefixtures("fresh_accelerate", "each_format")
 
 
-def train(directory, *callbacks, resume=None, **options):
-    """`began` is the step that it resumed from."""
-    trainer = build(directory, **{"max_steps": 6} | options)
-    for callback in callbacks:
-        trainer.add_callback(callback)
-    trainer.train(resume)
-    trainer.began = trainer._initial_global_step
-    return trainer
+def train(*arguments, **options):
+    return transformers_training.train(*arguments, **{"max_steps": 6} | options)
 
 
 def named(*steps):
@@ -84,7 +78,6 @@ def test_a_checkpoint_that_is_moved_away_during_training_no_longer_counts(run):
         trainer = build(directory, stock=stock, max_steps=3, save_total_limit=2)
         trainer.add_callback(At("on_step_end", 3, move))
         trainer.train()
-        trainer.began = 0
         return trainer
 
     beside_stock(run, scenario)
@@ -209,7 +202,7 @@ class Predicts(transformers.TrainerCallback):
 
 
 @pytest.mark.parametrize("earlier", [None, "rollback", "relaunch", "stock"])
-def test_files_that_are_written_before_a_save_are_in_its_folder(run, earlier):
+def test_files_that_are_written_before_a_save_are_in_its_folder(run, earlier, each_format):
     if earlier is not None:
         train(run, Predicts("old"), stop=3, stock=earlier == "stock")
     warnings.filterwarnings("ignore", r".*(new lineage|kept as checkpoint-\d\.stock|nor removes)")
@@ -217,7 +210,7 @@ def test_files_that_are_written_before_a_save_are_in_its_folder(run, earlier):
     trainer = train(run, Predicts("new"), resume=resume, stop=3, save_total_limit=2)
     for step in (2, 3):
         assert (run / f"checkpoint-{step}/eval/predictions.txt").read_text() == f"new {step}"
-        assert not (run / f"checkpoint-{step}/model.safetensors").exists()
+        assert (run / f"checkpoint-{step}/model.safetensors").exists() == (each_format == "stock")
     assert_same(dict(ckptd.load(run / "checkpoint-3")["model"]), weights(trainer))
     if earlier in (None, "rollback"):
         assert names(run) == named(2, 3)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 import trl
-from python_support import assert_same, damage
+from python_support import assert_same
 
 import ckptd
 from ckptd.adapters.transformers import CheckpointMixin
@@ -22,11 +22,13 @@ from frameworks.transformers.transformers_training import (
     arguments,
     build_model,
     build_tokenizer,
+    damage,
+    format_options,
     stop_after,
     weights,
 )
 
-pytestmark = pytest.mark.usefixtures("fresh_accelerate")
+pytestmark = pytest.mark.usefixtures("fresh_accelerate", "each_format")
 
 SAVERS = ("_save", "save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
 LOADERS = (
@@ -129,7 +131,11 @@ class Restarts(transformers.Trainer):
 
 
 def mixed(kind, order=1):
-    return type("Mixed", (CheckpointMixin, kind)[::order], {})
+    def __init__(self, *args, **kwargs):
+        super(both, self).__init__(*args, ckptd_options=format_options(), **kwargs)
+
+    both = type("Mixed", (CheckpointMixin, kind)[::order], {"__init__": __init__})
+    return both
 
 
 def train(kind, directory, resume=None, stop=None, **options):
@@ -153,11 +159,11 @@ def assert_resumes_as_stock(kind, run, order=1, **options):
 @pytest.mark.parametrize(
     ("saver", "loader", "order"), list(zip(SAVERS, itertools.cycle(LOADERS), (1, -1, 1, -1, 1)))
 )
-def test_extra_state_comes_back(run, saver, loader, order):
+def test_extra_state_comes_back(run, saver, loader, order, each_format):
     assert_resumes_as_stock(keeping(saver, loader), run, order)
     assert ckptd.steps(run) == [1, 2, 3, 4, 5]
     assert (run / "checkpoint-5" / EXTRA).is_file()
-    assert not (run / "checkpoint-5/model.safetensors").exists()
+    assert (run / "checkpoint-5/model.safetensors").exists() == (each_format == "stock")
 
 
 @pytest.mark.parametrize(
@@ -222,12 +228,13 @@ SAMPLING = {"num_generations": 2, "max_completion_length": 3}
     ],
     ids=str,
 )
-def test_trl_resumes_its_unbroken_run(run, monkeypatch, method, lora, options):
+def test_trl_resumes_its_unbroken_run(run, monkeypatch, method, lora, options, each_format):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setenv("CI", "1")  # TRL then reports no usage
     build_model().save_pretrained(base := run.parent / "base")
     stock = getattr(trl, f"{method}Trainer")
-    if has_state := "use_adaptive_entropy" in options:
+    has_state = "use_adaptive_entropy" in options
+    if has_state and each_format == "ckptd":
         warnings.filterwarnings("ignore", ".* so training waits for")
 
     def end(kind, directory, resume=None, stop=None):

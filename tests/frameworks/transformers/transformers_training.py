@@ -76,6 +76,7 @@ def arguments(directory, kind=transformers.TrainingArguments, **options):
         "dataloader_pin_memory": False,
         "disable_tqdm": True,
         "logging_strategy": "no",
+        "report_to": [],
     }
     return kind(str(directory), **defaults | options)
 
@@ -127,9 +128,35 @@ class Scaled(transformers.Trainer):
         super()._load_from_checkpoint(*args)
 
 
+def format_options():
+    """As the fixture `each_format` has chosen."""
+    return {"format": chosen} if (chosen := os.environ.get("TEST_FORMAT")) else {}
+
+
+def damage(run, step):
+    """Flips a byte in the middle of that step's largest file of tensors."""
+    folder = run / f"checkpoint-{step}"
+    path = max([*folder.glob("*.pack"), *folder.glob("*.safetensors")], key=os.path.getsize)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 0xFF
+    path.write_bytes(data)
+
+
+class _Began(transformers.TrainerCallback):
+    def __init__(self, trainer):
+        self._trainer = trainer
+
+    def on_train_begin(self, args, state, control, **_):
+        self._trainer.began = state.global_step
+
+
 def build(directory, stock=False, lora=False, best=None, stop=None, ckptd_options=None, **options):
-    """With `best`, every step is evaluated, and that one scores best."""
-    extras = {} if stock else {"ckptd_options": {"timeout": 30} | (ckptd_options or {})}
+    """With `best`, every step is evaluated, and that one scores best.
+
+    After `train`, the Trainer's `began` is the step that it resumed from.
+    """
+    ckptd_options = {"timeout": 30} | format_options() | (ckptd_options or {})
+    extras = {} if stock else {"ckptd_options": ckptd_options}
     if best is not None:
         scoring = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "distance"}
         options = scoring | {"greater_is_better": False, "load_best_model_at_end": True} | options
@@ -143,10 +170,19 @@ def build(directory, stock=False, lora=False, best=None, stop=None, ckptd_option
     trainer = kind(
         build_model(lora, **seeds), arguments(directory, **options), train_dataset=DATA, **extras
     )
+    trainer.add_callback(_Began(trainer))
     if lora == "grown":
         trainer.add_callback(_FreezesNorm)
     if stop is not None:
         trainer.add_callback(stop_after(stop))
+    return trainer
+
+
+def train(directory, *callbacks, resume=None, **options):
+    trainer = build(directory, **options)
+    for callback in callbacks:
+        trainer.add_callback(callback)
+    trainer.train(resume)
     return trainer
 
 
@@ -171,10 +207,13 @@ def _shard_on_cpus(trainer):
 
 
 def _run(strategy, directory, result=None, resume=None, sigterm_at=None, notes=False, **options):
-    if strategy == "zero3":  # Accelerate sets up DeepSpeed's ranks only on accelerators
+    to_stock = options.pop("to_stock", None)
+    if "zero" in options or strategy == "zero3":
+        config = ZERO3 | {"zero_optimization": ZERO3["zero_optimization"] | options.pop("zero", {})}
+        # Accelerate sets up DeepSpeed's ranks only on accelerators.
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
         accelerate.PartialState(cpu=True).distributed_type = DistributedType.DEEPSPEED
-        options |= {"deepspeed": ZERO3, "use_cpu": False}
+        options |= {"deepspeed": config, "use_cpu": False}
         options["accelerator_config"] = {"use_configured_state": True}
     trainer = build(directory, **options)
     if strategy == "fsdp2":
@@ -183,6 +222,9 @@ def _run(strategy, directory, result=None, resume=None, sigterm_at=None, notes=F
         trainer.add_callback(At("on_step_begin", sigterm_at - 1, _terminate))
     if notes and trainer.is_world_process_zero():
         trainer.add_callback(_Notes())
+    if to_stock:
+        trainer.to_stock(to_stock, f"{directory}-converted")
+        return
     trainer.train(trainer.last_checkpoint() is not None if resume == "if any" else resume)
     wrapped = trainer.model_wrapped
     final = {"weights": weights(trainer), "step": trainer.state.global_step}
@@ -194,6 +236,7 @@ def _run(strategy, directory, result=None, resume=None, sigterm_at=None, notes=F
 class _Notes(transformers.TrainerCallback):
     def on_save(self, args, state, control, **_):
         Path(args.output_dir, f"checkpoint-{state.global_step}/notes.txt").touch()
+        Path(args.output_dir, f"checkpoint-{state.global_step}/training_args.bin").write_text("new")
 
 
 def _terminate(_):
@@ -209,5 +252,5 @@ if __name__ == "__main__":
             warnings.simplefilter("default", ckptd.CheckpointWarning)
         gc.freeze()  # the frameworks collect garbage many times in setting up
         refusal = run.pop("refusal", None)
-        with pytest.raises(ckptd.Error, match=refusal) if refusal else nullcontext():
+        with pytest.raises((ckptd.Error, ValueError), match=refusal) if refusal else nullcontext():
             _run(sys.argv[1], **run)

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from ckptd._api import history, run_folders
 from ckptd._api.adapter_api import AdapterCheckpointer
+from ckptd._api.load import verify
 from ckptd._api.run_folders import is_checkpoint
 from ckptd._api.ticket import Ticket
 from ckptd._restore.reading import with_fall_back
@@ -60,6 +61,16 @@ def _is_ancestor(older: dict[str, Any], newer: dict[str, Any]) -> bool:
     return bool(older) and older.get("best_metric") == newer["best_metric"]
 
 
+def find_best(directory: str, resumed: str) -> str | None:
+    """The best checkpoint that `resumed` records, if the run has it, under any path."""
+    state = read_state(resumed)
+    if (step := step_of(state.get("best_model_checkpoint"))) is None:
+        return None
+    listed = [each.path for each in history.folders(directory) if each.step == step]
+    paths = (os.path.join(directory, folder_name(step)), *reversed(listed))
+    return next((path for path in paths if _is_ancestor(read_state(path), state)), None)
+
+
 def top_keys(path: str, rank: int = 0) -> list[str]:
     """Those of the checkpoint's state that hold a tensor."""
     with contextlib.closing(fence.open_reader(validation.path(path), {"rank": rank})) as reader:
@@ -67,7 +78,7 @@ def top_keys(path: str, rank: int = 0) -> list[str]:
 
 
 @contextlib.contextmanager
-def _with_remedy() -> Iterator[None]:
+def with_remedy() -> Iterator[None]:
     """A Trainer has no `strict` to pass."""
     try:
         yield
@@ -132,11 +143,11 @@ class OutputDir:
         """Our newest checkpoint, unless a stock one has a higher step and was saved since."""
         stock = self.stock_checkpoints()
         try:
-            path, files = self._choose(None)
+            path = self._choose(None)[0]
         except EmptyError:
             run_folders.warn_of_renamed(self.directory)
             return stock[max(stock)] if stock else None
-        if STATE_FILE not in files:
+        if not os.path.isfile(os.path.join(path, STATE_FILE)):
             raise NotFoundError(
                 f"the latest checkpoint in {self.directory} has no {STATE_FILE}, so no Trainer "
                 "saved it; choose another output_dir"
@@ -169,15 +180,6 @@ class OutputDir:
                 "since. To go on from that, pass resume_from_checkpoint=True"
             )
 
-    def find_best(self, resumed: str) -> str | None:
-        """The best checkpoint that `resumed` records, if output_dir has it, under any path."""
-        state = read_state(resumed)
-        if (step := step_of(state.get("best_model_checkpoint"))) is None:
-            return None
-        listed = [each.path for each in history.folders(self.directory) if each.step == step]
-        paths = (self.path_of(step), *reversed(listed))
-        return next((path for path in paths if _is_ancestor(read_state(path), state)), None)
-
     def own_keys(self, path: str) -> list[str] | None:
         """This rank's `top_keys`. None for damage, which a restore reports or passes over."""
         found: list[list[str]] = []
@@ -189,8 +191,18 @@ class OutputDir:
         self.checkpointer.ranks.run_on_all(f"list the keys of {path}", look)
         return found[0] if found else None
 
-    def resume(self, path: str, state: dict[str, Any], may_go_back: bool) -> str:
-        """Restore `path`, or with `may_go_back` the latest that is not damaged. Returns which."""
+    def _restore(self, state: dict[str, Any] | None, step: int | None) -> str:
+        if state is None:
+            return str(self.checkpointer.restore_path(step))
+        with with_remedy():
+            step = self.checkpointer.restore(state, step)
+        return self.on_rank_0("find the checkpoint", lambda: self._choose(step)[0])
+
+    def resume(self, path: str, state: dict[str, Any] | None, may_go_back: bool) -> str:
+        """Restore `path`, or with `may_go_back` the latest that is not damaged. Returns which.
+
+        With no state, it only checks every byte.
+        """
 
         def own_step() -> int | None:
             """Its step, if that names it in this run."""
@@ -201,12 +213,13 @@ class OutputDir:
         self.rotation = Rotation(self.directory, self.checkpointer)
         step = None if may_go_back else self.on_rank_0("find the checkpoint", own_step)
         if may_go_back or step is not None:
-            with _with_remedy():
-                step = self.checkpointer.restore(state, step)
-            restored = self.on_rank_0("find the checkpoint", lambda: self._choose(step)[0])
+            restored = self._restore(state, step)
             self.on_rank_0("list the lineage", lambda: self._adopt(restored, may_go_back))
             return restored
-        self.read(path, state)
+        if state is None:
+            self.on_rank_0("check the checkpoint", lambda: verify(path))
+        else:
+            self.read(path, state)
         commit = self.on_rank_0("list the lineage", lambda: self._adopt(path, False))
         if commit is not None:
             self.checkpointer.continue_from(commit, was_latest=False)
@@ -225,7 +238,7 @@ class OutputDir:
 
     def read(self, path: str, state: dict[str, Any], strict: bool = True) -> None:
         """Restore just this checkpoint, which may be of any run."""
-        with _with_remedy():
+        with with_remedy():
             self.checkpointer.restore_from(path, state, strict)
 
     def note_folder(self, step: int) -> None:
@@ -251,27 +264,52 @@ class OutputDir:
             return {}
         return stock_files.read(self.path_of(step), unless_as_in=self._before[step])
 
+    def _may_join(self, step: int) -> bool:
+        """Whether the files in that step's folder go into its checkpoint. Stock weights do not."""
+        if self.checkpointer.rank:
+            return False
+        return not self._holds_checkpoint(step) or is_checkpoint(self.path_of(step))
+
+    def _clear_way(self, step: int, names: Iterable[str]) -> bool:
+        """Removes the files that the stock Trainer would overwrite. True if the name is taken."""
+        if self.checkpointer.rank:
+            return False
+        is_taken, path = self._holds_checkpoint(step), self.path_of(step)
+        for each in () if is_taken or not os.path.isdir(path) else names:
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                os.unlink(os.path.join(path, each))
+        return is_taken
+
+    def _note_save(self, step: int, ticket: Ticket, was_taken: bool) -> Ticket:
+        if self.checkpointer.rank == 0:
+            self.rotation.note_save(step, ticket, was_taken)
+            self._names_at_open.discard(folder_name(step))
+            self._before = {}
+        return ticket
+
     def save(
         self, step: int, state: dict[str, Any], files: dict[str, Any], sources: list[Any]
     ) -> Ticket:
-        name, path = folder_name(step), self.path_of(step)
-        if self.checkpointer.rank:
-            return self.checkpointer.save_named(step, state, name, sources=sources)
-        is_taken = self._holds_checkpoint(step)
-        for each in () if is_taken or not os.path.isdir(path) else files:
-            Path(path, each).unlink(missing_ok=True)  # the stock Trainer would overwrite it
-        joins = not is_taken or is_checkpoint(path)  # stock weights would pass for this step's
+        joins, is_taken = self._may_join(step), self._clear_way(step, files)
         ticket = self.checkpointer.save_named(
-            step, state, name, joins_folder=joins, files=files, sources=sources
+            step, state, folder_name(step), joins_folder=joins, files=files, sources=sources
         )
-        self.rotation.note_save(step, ticket, is_taken)
-        self._names_at_open.discard(name)
-        self._before = {}
-        return ticket
+        return self._note_save(step, ticket, is_taken)
 
-    def rotate(self, limit: int | None, best_step: int | None) -> None:
+    def capture(
+        self, step: int, key_of: Callable[[str], str | None], write: Callable[[str], None]
+    ) -> Ticket:
+        """Saves what `write` puts into the folder that it is given."""
+        name, joins = folder_name(step), self._may_join(step)
+        with self.checkpointer.capture_named(step, name, key_of, joins_folder=joins) as staging:
+            write(staging)
+            is_taken = self._clear_way(step, os.listdir(staging))
+        assert self.checkpointer.last_capture is not None
+        return self._note_save(step, self.checkpointer.last_capture, is_taken)
+
+    def rotate(self, limit: int | None, best_step: int | None, in_use: set[int | None]) -> None:
         if self.checkpointer.rank == 0 and limit is not None and limit > 0:
-            self.rotation.rotate(limit, best_step)
+            self.rotation.rotate(limit, best_step, in_use)
 
     def keep_only(self, best: str) -> None:
         """The stock clean-up after training with a limit of 1. It takes stock checkpoints too."""

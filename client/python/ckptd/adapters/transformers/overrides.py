@@ -1,4 +1,4 @@
-"""Serves a Trainer subclass that overrides parts of the stock saving and loading.
+"""Serves a Trainer subclass that overrides parts of saving and loading, in ckptd's format.
 
 At a save, the overridden parts run as in the stock Trainer, into a scratch folder. Its files go
 into the state, so they are committed and checked with the rest. At a resume, the overridden loaders
@@ -14,7 +14,6 @@ from typing import Any
 
 from ckptd._api import history
 from ckptd._api.load import load
-from ckptd._api.run_folders import is_checkpoint
 from ckptd.adapters.transformers import _compat
 from ckptd.adapters.transformers import stock_files as files
 from ckptd.adapters.transformers.output_dir import OutputDir, top_keys
@@ -29,17 +28,19 @@ _KNOWN_MODULES = ("transformers.", "ckptd.")
 def _only_writes_card(trainer: Any, module: str, name: str) -> bool:
     """TRL's trainers write a model card into output_dir, and these two kinds write state too."""
     has_state = "async" in module or getattr(trainer, "use_adaptive_entropy", False)
-    is_known = name in ("_save_checkpoint", "_load_optimizer_and_scheduler")
+    is_known = name in (_compat.SAVE_CHECKPOINT, _compat.LOAD_OPTIMIZER)
     return module.startswith("trl.") and is_known and not has_state
 
 
-def overrides(trainer: Any, name: str) -> bool:
+def overrides(trainer: Any, name: str) -> list[str]:
+    """The modules that have an override of that method."""
     definitions = [vars(each).get(name) for each in (trainer, *type(trainer).__mro__)]
     modules = [str(getattr(each, "__module__", "")) for each in definitions if each is not None]
-    return any(
-        not (module.startswith(_KNOWN_MODULES) or _only_writes_card(trainer, module, name))
+    return [
+        module
         for module in modules
-    )
+        if not (module.startswith(_KNOWN_MODULES) or _only_writes_card(trainer, module, name))
+    ]
 
 
 class IgnoredFiles:
@@ -66,8 +67,12 @@ class Overrides:
         ]
         if not self.loaders and not getattr(trainer, "needs_checkpoint", True):
             self.savers = []
-        self.wraps_save = overrides(trainer, "_save_checkpoint")
-        self.aliases: dict[str, str] = {}  # the checkpoint that was restored for one asked for
+        wrappers = overrides(trainer, _compat.SAVE_CHECKPOINT)
+        self.wraps_save = bool(wrappers)
+        # TRL's ask the Trainer for the folder, so a capture can take in what they write.
+        self.is_capturable = self.wraps_save and all(each.startswith("trl.") for each in wrappers)
+        self.asked: str | None = None  # the checkpoint to resume from
+        self.restored: str | None = None  # that one, or an older one
         self.model_source: str | None = None  # what an overridden loader has loaded the model from
         self._unpacked: tuple[str, str] | None = None  # a checkpoint, and the folder of its files
         self._scratch = os.path.join(trainer.args.output_dir, _SCRATCH)
@@ -115,7 +120,7 @@ class Overrides:
         return target
 
     def _folder_for(self, asked: Any) -> Any:
-        if asked is None or not is_checkpoint(path := self.aliases.get(asked, asked)):
+        if asked is None or not files.has_packs(path := os.fspath(asked)):
             return asked
         if self._unpacked is None or self._unpacked[0] != path:
             unpacked = self._output_dir().on_rank_0(
@@ -133,10 +138,12 @@ class Overrides:
             self._unpacked[1]
         ):
             return self._unpacked[0]
-        return path if is_checkpoint(path) else None
+        return path if files.has_packs(path) else None
 
     def _load(self, loader: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-        loader(self._folder_for(path), *args, **kwargs)
+        """The stock loop goes on with the path that it was given, whatever was restored."""
+        is_stale = self.restored is not None and path is not None and os.fspath(path) == self.asked
+        loader(self._folder_for(self.restored if is_stale else path), *args, **kwargs)
 
     def _load_model(self, loader: Callable[..., None], path: Any, *args: Any, **kw: Any) -> None:
         """The stock `train` calls it before the restore, which is what passes over damage."""
@@ -144,7 +151,7 @@ class Overrides:
             self._load(loader, path, *args, **kw)
             self.model_source = path
         except DamagedError:
-            if self.aliases:
+            if self.restored is not None:
                 raise
 
     def _load_best(self, loader: Callable[[], None]) -> None:
@@ -159,19 +166,17 @@ class Overrides:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Within it, the overridden loaders get a checkpoint's files in place of its path."""
-        own = vars(self._trainer)
-        earlier = {name: own[name] for name in self.loaders if name in own}
-        special = {"_load_from_checkpoint": self._load_model, "_load_best_model": self._load_best}
-        for name in self.loaders:
-            wrapper: Any = special.get(name, self._load)
-            own[name] = functools.partial(wrapper, getattr(self._trainer, name))
+        special = {_compat.LOAD_MODEL: self._load_model, _compat.LOAD_BEST: self._load_best}
+        wrappers: dict[str, Any] = dict.fromkeys(self.loaders, self._load) | special
+        loaders = {
+            name: functools.partial(wrappers[name], getattr(self._trainer, name))
+            for name in self.loaders
+        }
         try:
-            yield
+            with _compat.replaced(self._trainer, **loaders):
+                yield
             if self._unpacked is not None:
                 self._trainer.accelerator.wait_for_everyone()  # all have read the files
         finally:
-            for name in self.loaders:
-                del own[name]
-            own.update(earlier)
             if self._trainer.is_world_process_zero():
                 shutil.rmtree(self._scratch, ignore_errors=True)

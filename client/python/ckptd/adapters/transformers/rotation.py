@@ -77,11 +77,14 @@ class Rotation:
         removal = self._steps.get(step, _Step()).removal
         return removal is not None and removal.state in ("accepted", "staged")
 
-    def rotate(self, limit: int, best_step: int | None) -> None:
-        """As in the stock Trainer, the newest and the best stay whatever the limit."""
+    def rotate(self, limit: int, best_step: int | None, in_use: set[int | None]) -> None:
+        """As in the stock Trainer, the newest and the best stay whatever the limit.
+
+        The steps `in_use` are left for a later call.
+        """
         steps = self._counted()
         spare = [step for step in steps[:-1] if step != best_step]
-        self._remove(spare[: max(len(steps) - limit, 0)])
+        self._remove([step for step in spare[: max(len(steps) - limit, 0)] if step not in in_use])
 
     def keep_only(self, best_step: int | None) -> None:
         if best_step in (steps := self._counted()):

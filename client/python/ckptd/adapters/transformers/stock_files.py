@@ -1,4 +1,4 @@
-"""The files that stock code writes into a checkpoint's folder, carried in a ckptd checkpoint."""
+"""The files that stock code writes into a checkpoint's folder."""
 
 import contextlib
 import functools
@@ -51,6 +51,11 @@ def is_internal(name: str) -> bool:
     return _INTERNAL.fullmatch(name) is not None
 
 
+def has_packs(folder: str) -> bool:
+    """Whether this is a checkpoint in ckptd's own format, whole or not."""
+    return any(Path(folder).glob("rank-[0-9]*.pack"))
+
+
 def read(folder: str, unless_as_in: Stamps | None = None) -> dict[str, Any]:
     """As arrays of bytes, which are mapped, since they may be as large as the model."""
     return {
@@ -73,7 +78,9 @@ def without_weights(files: Mapping[str, Any]) -> dict[str, Any]:
 
 def add(checkpoint: str, files: Mapping[str, Any]) -> None:
     """Put them into a checkpoint's folder, whose own files must stay as they are."""
-    own = load_files(checkpoint) if files else {}
+    if not files:
+        return
+    own = load_files(checkpoint) if has_packs(checkpoint) else stamps(checkpoint)
     write(checkpoint, {n: data for n, data in files.items() if not (n in own or is_internal(n))})
 
 
