@@ -13,6 +13,7 @@ from release_support import release  # noqa: F401
 import ckptd
 
 from frameworks.released_runs import write_with
+from frameworks.transformers import transformers_training
 from frameworks.transformers.transformers_training import At, build, weights
 from frameworks.travelling import names, travel
 

@@ -68,8 +68,8 @@ class Saves:
             if trainer.args.should_save and not formats.is_sharded(trainer):
                 extra_state.note_start(trainer)
             stock_format.prepare(trainer, folder)
-            shows = self._user() is not None
-            self._some_rank_shows = folder.checkpointer.ranks.any("prepare to save", shows)
+            if (ranks := folder.checkpointer.ranks).size > 1:
+                self._some_rank_shows = ranks.any("prepare to save", self._user() is not None)
         else:
             self.packs.prepare()
         if not self.is_stock or trainer.args.push_to_hub:
