@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -22,6 +23,7 @@ from frameworks.transformers.transformers_training import (
     DATA,
     At,
     arguments,
+    assert_holds,
     build,
     build_model,
     build_tokenizer,
@@ -233,13 +235,14 @@ def test_a_damaged_trainer_state_is_passed_over(run):
     assert_is_stock(trainer)
 
 
-def test_what_cannot_be_resumed_is_an_error(run):
+def test_what_cannot_be_resumed_is_an_error(run, each_format):
     with pytest.raises(ValueError, match="No valid checkpoint"):
         train(run, resume=True)
     with pytest.raises(ckptd.NotFoundError, match="checkpoint-9 is not a Trainer's checkpoint"):
         train(run, resume=str(run / "checkpoint-9"))
     train(run, stop=1)
-    with pytest.raises(ckptd.MismatchError, match="lora_A"):
+    errors = {"ckptd": (ckptd.MismatchError, "lora_A"), "stock": (ValueError, "parameter group")}
+    with pytest.raises(errors[each_format][0], match=errors[each_format][1]):
         train(run, resume=True, lora=True)
     damage(run, 1)
     with pytest.raises(ckptd.DamagedError):
@@ -272,7 +275,10 @@ def test_an_adapter_with_frozen_weights_is_saved_whole_without_its_base(run):
     trainer = build(run, lora=True, stop=1)
     trainer.model.get_submodule("transformer.h.0.attn.c_attn.lora_A").requires_grad_(False)
     trainer.train()
-    assert [key.split(".")[-3] for key in ckptd.load(run)["model"]] == ["lora_A", "lora_B"]
+    assert [re.findall("lora_.", key) for key in ckptd.load(run)["model"]] == [
+        ["lora_A"],
+        ["lora_B"],
+    ]
 
 
 @pytest.mark.parametrize("best", [None, 2, 5])
@@ -291,7 +297,8 @@ def test_another_base_is_refused_before_a_step(run):
     assert ckptd.steps(run) == [1, 2]
 
 
-def test_the_best_adapter_is_loaded_over_a_base_that_has_changed_since(run):
+@pytest.mark.parametrize("each_format", ["ckptd"], indirect=True)
+def test_the_best_adapter_is_loaded_over_a_base_that_has_changed_since(run, each_format):
     trainer = build(run, lora=True, best=2, max_steps=4)
     norm = trainer.model.get_submodule("transformer.ln_f")
     trainer.add_callback(At("on_step_end", 3, lambda _: norm.bias.data.add_(1)))
@@ -442,7 +449,7 @@ def test_the_save_on_sigterm_has_what_later_callbacks_did_in_that_step(run):
 
     preempt = At("on_pre_optimizer_step", 2, lambda _: os.kill(os.getpid(), signal.SIGTERM))
     stopped = train(run, preempt, Shrinks, enable_jit_checkpoint=True, save_strategy="no")
-    assert_same(dict(ckptd.load(run)["model"]), weights(stopped))
+    assert_holds(run, stopped)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import ckptd
 
 from frameworks.released_runs import write_with
 from frameworks.transformers import transformers_training
-from frameworks.transformers.transformers_training import At, build, weights
+from frameworks.transformers.transformers_training import At, assert_holds, build, weights
 from frameworks.travelling import names, travel
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate", "each_format")
@@ -95,7 +95,7 @@ def test_a_rollback_replaces_the_steps_that_it_saves_again(run):
         return trainer
 
     trainer = beside_stock(run, scenario)
-    assert_same(dict(ckptd.load(run / "ours/checkpoint-4")["model"]), weights(trainer))
+    assert_holds(run / "ours/checkpoint-4", trainer)
 
 
 @pytest.mark.parametrize("copied", [(3,), (1, 2, 3)], ids=["alone", "with its siblings"])
@@ -212,7 +212,7 @@ def test_files_that_are_written_before_a_save_are_in_its_folder(run, earlier, ea
     for step in (2, 3):
         assert (run / f"checkpoint-{step}/eval/predictions.txt").read_text() == f"new {step}"
         assert (run / f"checkpoint-{step}/model.safetensors").exists() == (each_format == "stock")
-    assert_same(dict(ckptd.load(run / "checkpoint-3")["model"]), weights(trainer))
+    assert_holds(run / "checkpoint-3", trainer)
     if earlier in (None, "rollback"):
         assert names(run) == named(2, 3)
 
@@ -231,7 +231,8 @@ def released_run(release, tmp_path_factory):  # noqa: F811
     """Steps 1 to 3, of which 2 is the best. It is no longer where it was written."""
     folder = tmp_path_factory.mktemp("released")
     code = """
-        import sys
+        import os, sys
+        os.environ.pop("TEST_FORMAT", None)
         from frameworks.transformers.transformers_training import build
         build(sys.argv[1], max_steps=6, stop=3, best=2).train()
     """
@@ -257,6 +258,7 @@ def test_a_run_of_release_0_1_0_resumes_and_rotates(run, released_run, way, left
     assert train(run, resume=True, stop=4, **options).began == 3
     trainer = train(run, resume=True, **options)
     assert (trainer.began, names(run)) == (4, left | {"000002-step-2", "checkpoint-6"})
+    assert {each.kind for each in ckptd.checkpoints(run)} == {"packs"}
     assert_same(weights(trainer), unbroken(run, best=2, stop=2))
 
 

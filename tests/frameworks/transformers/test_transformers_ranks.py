@@ -48,7 +48,9 @@ def assert_exports(checkpoint, result, lora):
 
 
 @pytest.mark.parametrize("strategy", WRAPPERS)
-def test_two_ranks_resume_rotate_and_load_the_best(launch, run, strategy):
+def test_two_ranks_resume_rotate_and_load_the_best(launch, run, monkeypatch, strategy):
+    """In ckptd's format, which is the default for sharded state."""
+    monkeypatch.setenv("TEST_FORMAT", "ckptd" if strategy == "ddp" else "")
     run.mkdir()
     stock = {"stock": True, "max_steps": 6, "save_strategy": "no"}
     ours = {"max_steps": 6, "save_total_limit": 2}
@@ -83,6 +85,10 @@ def test_two_ranks_resume_rotate_and_load_the_best(launch, run, strategy):
         ("stock", "scaled-stock", stock | {"scaled": True}),
         ("scaled", "scaled-at-3", ours | {"scaled": True, "save_steps": 3, "stop": 3}),
         ("scaled", "scaled", ours | {"scaled": True, "resume": True}),
+        ("left", "left-at-3", ours | {"save_steps": 3, "stop": 3}),
+        ("left", "none", stock | {"resume": True, "refusal": "Can't find a valid checkpoint"}),
+        ("left", "none", ours | {"to_stock": str(run / "left/checkpoint-3")}),
+        ("left-converted", "converted", stock | {"resume": True}),
     )
     launch(SCRIPT, strategy, plans, ranks=2).wait()
     best = {"resume": True, "model_seed": 3, "best": 5}
@@ -97,6 +103,8 @@ def test_two_ranks_resume_rotate_and_load_the_best(launch, run, strategy):
     assert (run / "jit/checkpoint-6/notes.txt").is_file()  # by a callback on one rank only
     assert_same_end(run, "rolled-back", "stock")
     assert_same_end(run, "mixed", "stock")
+    assert_same_end(run, "converted", "stock")
+    assert {each.kind for each in ckptd.checkpoints(run / "jit")} == {"packs"}
     assert_same_end(run, "lora", "lora-at-3")
     assert ckptd.steps(run / "lora") == [3, 6]
     assert_same_end(run, "grown", "grown-at-5")
@@ -119,7 +127,57 @@ def test_two_ranks_resume_rotate_and_load_the_best(launch, run, strategy):
     assert_exports(run / "lora/checkpoint-3", run / "lora.pt", lora=True)
 
 
-def test_ten_kills_end_with_the_stock_weights(launch, killed_ten_times, run):
+@pytest.mark.parametrize(
+    ("strategy", "options"),
+    [
+        ("ddp", {}),
+        ("fsdp2", {"ckptd_options": {"format": "stock"}}),
+        ("zero2", {"zero": {"stage": 2}}),
+        ("zero3", {"zero": {"zero_hpz_partition_size": 2}}),
+    ],
+    ids=["ddp", "fsdp2 on request", "zero2", "zero++"],
+)
+def test_two_ranks_save_stock_files_that_both_trainers_resume(launch, run, strategy, options):
+    run.mkdir()
+    ours = options | {"max_steps": 4, "save_total_limit": 2}
+    stock = ours | {"stock": True, "save_strategy": "no"}
+    lora = [
+        ("stock", "lora-at-3", stock | {"lora": "grown", "best": 3, "stop": 3}),
+        ("lora", "none", ours | {"lora": "grown", "best": 3, "stop": 2}),
+        (
+            "lora",
+            "none",
+            ours | {"lora": "grown", "resume": True, "base_seed": 1, "refusal": "same base"},
+        ),
+        ("lora", "lora", ours | {"lora": "grown", "best": 3, "resume": True, "model_seed": 2}),
+    ]
+    has_lora = strategy in ("ddp", "zero2")
+    plans = runs(
+        run,
+        ("stock", "stock", stock),
+        ("ours", "none", ours | {"stop": 2}),
+        ("ours", "theirs", stock | {"resume": True}),
+        ("ours", "noted", ours | {"resume": True, "stop": 3, "notes": True}),
+        ("ours", "ours", ours | {"resume": True}),
+        *(lora if has_lora else []),
+    )
+    launch(SCRIPT, strategy, plans, ranks=2).wait()
+
+    assert_same_end(run, "theirs", "stock")
+    assert assert_same_end(run, "ours", "stock")["ranks"] == 2
+    assert [(c.step, c.kind) for c in ckptd.checkpoints(run / "ours")] == [
+        (3, "captured"),
+        (4, "captured"),
+    ]
+    assert Path(ckptd.verify(run / "ours/checkpoint-3"), "training_args.bin").read_text() == "new"
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(run / "ours/checkpoint-4")
+    for key, tensor in torch.load(run / "ours.pt")["weights"].items():
+        assert_same(loaded.state_dict()[key], tensor)
+    if has_lora:
+        assert_same_end(run, "lora", "lora-at-3")
+
+
+def test_ten_kills_end_with_the_stock_weights(launch, killed_ten_times, run, each_format):
     run.mkdir()
     common = {"max_steps": 26, "gradient_accumulation_steps": 2}
     stock = runs(run, ("stock", "stock", common | {"stock": True, "save_strategy": "no"}))
@@ -139,3 +197,4 @@ def test_the_example_carries_on_from_its_last_checkpoint(launch, run):
     assert "checkpoint-10" in second.output
     assert ckptd.steps(run) == [15, 20]
     assert (run / "final/model.safetensors").is_file()
+    assert (run / "checkpoint-20/model.safetensors").is_file()

@@ -196,6 +196,13 @@ def weights(trainer):
     }
 
 
+def assert_holds(checkpoint, trainer):
+    """The stock format has another order, and one name for tied weights."""
+    saved, live = ckptd.load(checkpoint)["model"], weights(trainer)
+    assert live.keys() - saved.keys() <= {"lm_head.weight"}
+    assert all(torch.equal(tensor, live[key]) for key, tensor in saved.items())
+
+
 def _shard_on_cpus(trainer):
     """Accelerate chooses FSDP only on accelerators, though it works on CPU ranks."""
     state = trainer.accelerator.state

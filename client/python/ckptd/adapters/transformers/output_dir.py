@@ -255,11 +255,18 @@ class OutputDir:
         is_stock = stock_files.has_stock_state(self._before.get(step, ()))
         return is_stock or is_checkpoint(self.path_of(step))
 
-    def early_files(self, step: int) -> dict[str, Any]:
+    def _holds_capture(self, step: int) -> bool:
+        return is_checkpoint(self.path_of(step)) and not stock_files.has_packs(self.path_of(step))
+
+    def early_files(self, step: int, is_for_packs: bool) -> dict[str, Any]:
         """What this job has written for that step into an earlier job's checkpoint.
 
         The core takes over only what lies in a plain folder, or in a checkpoint that it replaces.
+        Packs must not take over a capture's state, so the other files of that are among these.
         """
+        if is_for_packs and self._holds_capture(step):
+            found = stock_files.read(self.path_of(step))
+            return {n: data for n, data in found.items() if not stock_files.has_stock_state([n])}
         if not self._holds_checkpoint(step) or step not in self._before:
             return {}
         return stock_files.read(self.path_of(step), unless_as_in=self._before[step])
@@ -290,7 +297,8 @@ class OutputDir:
     def save(
         self, step: int, state: dict[str, Any], files: dict[str, Any], sources: list[Any]
     ) -> Ticket:
-        joins, is_taken = self._may_join(step), self._clear_way(step, files)
+        joins = self._may_join(step) and not self._holds_capture(step)
+        is_taken = self._clear_way(step, files)
         ticket = self.checkpointer.save_named(
             step, state, folder_name(step), joins_folder=joins, files=files, sources=sources
         )

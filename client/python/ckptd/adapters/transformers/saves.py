@@ -113,18 +113,19 @@ class Saves:
         trainer, folder = self._trainer, self._output_dir()
         state, is_first = trainer.state, trainer.is_world_process_zero()
         step, path = state.global_step, folder.path_of(state.global_step)
+        is_stock = self.is_stock  # the first call needs all ranks
         self._warn_of_waiting(user := self._user())
         self._best_step()
         if is_best := state.best_global_step == step:
             state.best_model_checkpoint = path
-        early = folder.early_files(step) if is_first else {}
+        early = folder.early_files(step, not is_stock) if is_first else {}
         with self._saving(stock_save, user is not None) as (save, files):
             self._note(save, is_best)
             if user is not None or early:
                 folder.checkpointer.wait()  # the folder appears once the save is durable
                 if is_first and save.state == "durable":  # a loss has been reported
                     stock_files.add(path, early | files)
-                    self._shown = stock_files.stamps(path) if self.is_stock and user else {}
+                    self._shown = stock_files.stamps(path) if is_stock and user else {}
         self._is_push_due = True
         if not self._shown:  # which may yet be changed
             self._push()

@@ -20,7 +20,8 @@ _MOST_SIDE_FILES = 32
 _MOST_SIDE_BYTES = 48 << 20
 _STOCK_WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-.*)?\.(safetensors|bin)(\.index\.json)?")
 _STOCK_STATE = re.compile(
-    r"trainer_state\.json|optimizer\.(pt|bin)|(global_step\d|pytorch_model_fsdp).*"
+    r"trainer_state\.json|optimizer\.(pt|bin)|(scheduler|scaler|frozen_base|ref_model)\.pt"
+    r"|rng_state(_\d+)?\.pth|(global_step\d|pytorch_model_fsdp).*"
 )
 _INTERNAL = re.compile(r"manifest\.json|rank-\d{5,}(\.jsonl|-\d+\.pack)")
 
