@@ -368,6 +368,7 @@ def test_a_checkpoint_exports(run, lora):
         loaded = peft.PeftModel.from_pretrained(build_model(), out)
     else:
         loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert_same(dict(loaded.state_dict()), dict(trained.state_dict()))
     tokens = DATA[0]["input_ids"][None]
     assert torch.equal(loaded.eval()(tokens).logits, trained(tokens).logits)
 

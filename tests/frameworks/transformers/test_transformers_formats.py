@@ -122,6 +122,17 @@ def test_a_damaged_best_checkpoint_is_not_loaded(run):
         trainer.train()
 
 
+def test_a_best_checkpoint_whose_optimizer_was_deleted_is_loaded_and_others_rotate(run):
+    options = {"best": 2, "save_total_limit": 3}
+    train(run, stop=3, **options)
+    for step in (1, 2):
+        (run / f"checkpoint-{step}/optimizer.pt").unlink()
+    with pytest.warns(ckptd.CheckpointWarning, match="loaded unchecked"):
+        trainer = train(run, resume=True, **options)
+    assert ckptd.steps(run) == [2, 7, 8]
+    assert_same(weights(trainer), unbroken(run, stop=2, best=2))
+
+
 def test_what_on_save_changes_in_the_folder_is_no_damage(run):
     class Slims(transformers.TrainerCallback):
         def on_save(self, args, state, control, model, **_):

@@ -474,6 +474,46 @@ def generators_saved_with_no_current_device_are_restored(run):
     resume_generators(run / "two", 1, [0, 1], {0: drawn(0), 1: drawn(1)})
 
 
+@scenario
+def a_trainers_tensors_reach_the_capture_on_their_device(run):
+    """Training needs kernels, so the optimizer is handed its moments."""
+    import peft
+    import transformers
+
+    from ckptd._session.session import Run
+    from ckptd.adapters.transformers import Trainer, _compat, formats
+
+    staged, save_file = {}, Run.save_file
+
+    def note(self, file, target, *others):
+        staged[target["path"].decode()] = file.table
+        return save_file(self, file, target, *others)
+
+    Run.save_file = note
+    formats.is_sharded = lambda _: True  # a base's fingerprints need kernels too
+    config = transformers.GPT2Config(vocab_size=8, n_positions=4, n_embd=8, n_layer=1, n_head=1)
+    for weights_file in ("model.safetensors", "adapter_model.safetensors"):
+        model = transformers.GPT2LMHeadModel(config)
+        if "adapter" in weights_file:
+            model = peft.get_peft_model(model, peft.LoraConfig(r=2, fan_in_fan_out=True))
+        args = transformers.TrainingArguments(run / weights_file, optim="adamw_torch", report_to=[])
+        trainer = Trainer(model, args, ckptd_options={"format": "stock"})
+        trainer.create_optimizer_and_scheduler(1)
+        trained = [each for each in model.parameters() if each.requires_grad]
+        for each in trained:
+            trainer.optimizer.state[each] = {"exp_avg": values(1, *each.shape).cuda()}
+        _compat.save_checkpoint(trainer)
+        trainer.checkpointer.close()
+
+        for name in (weights_file, "optimizer.pt"):
+            addresses = {array.data_ptr() for array in staged[name].device_arrays}
+            moments = [trainer.optimizer.state[each]["exp_avg"] for each in trained]
+            live = moments if name == "optimizer.pt" else trained
+            assert addresses == {each.data_ptr() for each in live}, name
+        saved = ckptd.load(run / weights_file)["model"].values()
+        assert sorted(map(bits_of, saved)) == sorted(bits_of(each.detach()) for each in trained)
+
+
 def play(name, run, environment, log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
     os.environ.update(environment)

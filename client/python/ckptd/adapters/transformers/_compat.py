@@ -111,6 +111,13 @@ def run_saver(trainer: Any, name: str, folder: str) -> None:
     getattr(trainer, name)(folder, **options)
 
 
+def build_tables() -> None:
+    """From release 5 on, the first `save_pretrained` would compile thousands of patterns."""
+    with contextlib.suppress(ImportError, AttributeError):
+        mapping = importlib.import_module("transformers.conversion_mapping")
+        mapping.get_checkpoint_conversion_mapping("")
+
+
 def push_from_checkpoint(trainer: Any, folder: str) -> None:
     trainer._push_from_checkpoint(folder)
 

@@ -13,7 +13,9 @@ from ckptd._session import validation
 from ckptd.adapters.transformers import extra_state, formats, packs_format
 from ckptd.adapters.transformers.output_dir import STATE_FILE, OutputDir, find_best, step_of
 from ckptd.adapters.transformers.stock_files import has_packs
-from ckptd.errors import NotFoundError, warn
+from ckptd.errors import DamagedError, NotFoundError, warn
+
+_OPTIMIZER_FILES = ("optimizer", "global_step")
 
 
 def _check(path: str) -> None:
@@ -34,6 +36,21 @@ def checked(path: str) -> str:
     """As `resolve`, for a path, and with no run open."""
     _check(path)
     return verify(path) if is_checkpoint(path) and not has_packs(path) else path
+
+
+def check_best(folder: OutputDir, path: str) -> None:
+    """Users delete the optimizer's files to make room. The weights then cannot be checked."""
+
+    def check() -> None:
+        try:
+            verify(path)
+        except DamagedError as error:
+            has_optimizer = any(n.startswith(_OPTIMIZER_FILES) for n in os.listdir(path))
+            if has_optimizer or not glob.glob("rng_state*", root_dir=path):
+                raise
+            warn(f"the best model is loaded unchecked, since its optimizer was deleted: {error}")
+
+    folder.on_rank_0("check the best checkpoint", check)
 
 
 def _followed(path: str) -> str:

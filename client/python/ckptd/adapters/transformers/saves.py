@@ -72,8 +72,7 @@ class Saves:
                 self._some_rank_shows = ranks.any("prepare to save", self._user() is not None)
         else:
             self.packs.prepare()
-        if not self.is_stock or trainer.args.push_to_hub:
-            self._tokenizer()
+        self._tokenizer()  # its first save takes a while
         if trainer.args.save_total_limit:
             folder.warn_of_stock()
 

@@ -1,6 +1,7 @@
 """The stock format: the Trainer's own `_save_checkpoint`, run inside a capture."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -66,7 +67,9 @@ def _optimizer_bytes(trainer: Any) -> int:
 def prepare(trainer: Any, folder: OutputDir) -> None:
     """If the estimate falls short, the first save makes larger slots."""
     size_bytes = _SPARE_BYTES
+    torch.save(None, io.BytesIO())  # for its imports
     if trainer.args.should_save:
+        _compat.build_tables()
         copies = 2 if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled else 1
         size_bytes += copies * _size_bytes(extra_state.saved_weights(trainer))
     if not trainer.args.save_only_model:

@@ -9,7 +9,6 @@ from typing import Any
 import transformers
 
 from ckptd._api.checkpointer import Checkpointer
-from ckptd._api.load import verify
 from ckptd._api.run_folders import is_checkpoint
 from ckptd._session import validation
 from ckptd.adapters.transformers import (
@@ -216,7 +215,7 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
         self._settle()
         if (best := self.state.best_model_checkpoint) is not None:
             if is_checkpoint(best) and not has_packs(best):
-                self._output_dir().on_rank_0("check the best checkpoint", lambda: verify(best))
+                resuming.check_best(self._output_dir(), best)
             load()
 
     def _on_event(self, call: Callable[..., Any], event: str, *args: Any, **kwargs: Any) -> Any:
