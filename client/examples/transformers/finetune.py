@@ -4,7 +4,8 @@
     torchrun --nproc-per-node=2 finetune.py runs/b
 
 Kill it at any time and run it again. On SIGTERM it saves the step that it is at, and stops.
-It needs torch, transformers and accelerate, and downloads nothing.
+Each checkpoint is a stock folder, which from_pretrained reads.
+It needs torch, transformers 5 and accelerate, and downloads nothing.
 """
 
 import argparse

@@ -3,7 +3,10 @@
 import json
 import os
 import runpy
+import signal
+import subprocess
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -156,6 +159,20 @@ def test_what_a_subclass_writes_beside_the_folder_reaches_output_dir(run):
 
     Notes(build_model(), arguments(run, max_steps=2), train_dataset=DATA).train()
     assert (run / "latest.txt").read_text() == "checkpoint-2"
+
+
+def test_a_command_that_a_subclass_starts_in_a_save_finds_whole_files(run):
+    class Copies(Trainer):
+        def _save(self, output_dir, state_dict=None):
+            os.kill(pid := self.checkpointer.stats.daemon_pid, signal.SIGSTOP)
+            threading.Timer(0.3, os.kill, [pid, signal.SIGCONT]).start()
+            super()._save(output_dir, state_dict)
+            subprocess.run(["cp", "-r", f"{output_dir}/.", run.parent / "copy"], check=True)
+
+    trainer = Copies(build_model(), arguments(run, max_steps=1), train_dataset=DATA)
+    trainer.train()
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(run.parent / "copy")
+    assert_same(dict(loaded.state_dict()), weights(trainer))
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -486,7 +486,7 @@ def a_trainers_tensors_reach_the_capture_on_their_device(run):
     staged, save_file = {}, Run.save_file
 
     def note(self, file, target, *others):
-        staged[target["path"].decode()] = file.table
+        staged[target["path"].decode()] = {each.data_ptr() for each in file.table.device_arrays}
         return save_file(self, file, target, *others)
 
     Run.save_file = note
@@ -506,12 +506,12 @@ def a_trainers_tensors_reach_the_capture_on_their_device(run):
         trainer.checkpointer.close()
 
         for name in (weights_file, "optimizer.pt"):
-            addresses = {array.data_ptr() for array in staged[name].device_arrays}
             moments = [trainer.optimizer.state[each]["exp_avg"] for each in trained]
             live = moments if name == "optimizer.pt" else trained
-            assert addresses == {each.data_ptr() for each in live}, name
+            assert staged[name] == {each.data_ptr() for each in live}, name
         saved = ckptd.load(run / weights_file)["model"].values()
-        assert sorted(map(bits_of, saved)) == sorted(bits_of(each.detach()) for each in trained)
+        expected = sorted(str(bits_of(each.detach())) for each in trained)
+        assert sorted(str(bits_of(each)) for each in saved) == expected
 
 
 def play(name, run, environment, log):

@@ -83,7 +83,8 @@ def prepare(trainer: Any, folder: OutputDir) -> None:
 @contextlib.contextmanager
 def _named(staging: str, step: int, directory: str) -> Iterator[str]:
     """A folder whose checkpoint-N is `staging`. What else is written there goes to `directory`."""
-    with tempfile.TemporaryDirectory(prefix="ckptd-") as parent:
+    # A command that is given this path then waits for the files, as one that names `staging` does.
+    with tempfile.TemporaryDirectory(prefix=f"ckptd-{os.path.basename(staging)}-") as parent:
         link = Path(parent, folder_name(step))
         link.symlink_to(staging)
         yield parent

@@ -197,7 +197,7 @@ class CheckpointMixin(transformers.Trainer):  # type: ignore[misc]
     def _hooks(self) -> Iterator[None]:
         """These come before any subclass and any callback, whatever their order."""
         handler = self.callback_handler
-        methods = {_compat.LOAD_BEST: self._load_best_of_settled}
+        methods: dict[str, Callable[..., None]] = {_compat.LOAD_BEST: self._load_best_of_settled}
         if self._saves.packs.overrides.is_capturable:
             methods[_compat.SAVE_CHECKPOINT] = self._capture_subclass
         outer = {name: functools.partial(own, getattr(self, name)) for name, own in methods.items()}
