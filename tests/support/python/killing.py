@@ -77,3 +77,10 @@ def arm(moment):
 
     ckptd.Checkpointer._save = functools.partialmethod(save, ckptd.Checkpointer._save)
     FileWriter.write = functools.partialmethod(save, FileWriter.write)
+    if "transformers" in sys.modules:  # its Trainer's whole capture counts as one save
+        from ckptd.adapters.transformers.output_dir import OutputDir
+
+        capture = OutputDir.capture
+        OutputDir.capture = lambda self, *rest: save(
+            self.checkpointer, lambda _: capture(self, *rest)
+        )
