@@ -4,6 +4,7 @@ A path trains from step `first` to step `last`. It resumes unless `first` is 0, 
 """
 
 import contextlib
+import functools
 
 import accelerate
 import lightning
@@ -125,7 +126,17 @@ def with_lightning(model, optimizer, first, last, folder, stock):
     trainer.fit(_Lit(model, optimizer), [0], ckpt_path=path, weights_only=not stock)
 
 
-def with_transformers(model, optimizer, first, last, folder, stock):
+class _CopyingTrainer(transformers.Trainer):
+    """safetensors refuses strided and shared tensors, which a capture takes."""
+
+    def _save(self, output_dir, state_dict=None):
+        state = self.model.state_dict()
+        for key, value in state.items():
+            state[key] = value.contiguous().clone() if torch.is_tensor(value) else value
+        super()._save(output_dir, state)
+
+
+def with_transformers(model, optimizer, first, last, folder, stock, form="ckptd"):
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=last,
@@ -139,7 +150,8 @@ def with_transformers(model, optimizer, first, last, folder, stock):
         disable_tqdm=True,
     )
     data = [{"step": step} for step in range(100)]
-    cls = transformers.Trainer if stock else Trainer
+    twin = _CopyingTrainer if form == "stock" else transformers.Trainer
+    cls = twin if stock else functools.partial(Trainer, ckptd_options={"format": form})
     trainer = cls(model, arguments, train_dataset=data, optimizers=(optimizer, None))
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train(resume_from_checkpoint=bool(first))
@@ -168,5 +180,6 @@ PATHS = {
     "accelerate": with_accelerate,
     "lightning": with_lightning,
     "transformers": with_transformers,
+    "transformers-stock": functools.partial(with_transformers, form="stock"),
     "deepspeed": with_deepspeed,
 }

@@ -18,6 +18,7 @@ from frameworks.transformers.transformers_training import At, assert_holds, buil
 from frameworks.travelling import names, travel
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate", "each_format")
+by_default = pytest.mark.parametrize("each_format", ["stock"], indirect=True)
 
 
 def train(*arguments, **options):
@@ -231,8 +232,7 @@ def released_run(release, tmp_path_factory):  # noqa: F811
     """Steps 1 to 3, of which 2 is the best. It is no longer where it was written."""
     folder = tmp_path_factory.mktemp("released")
     code = """
-        import os, sys
-        os.environ.pop("TEST_FORMAT", None)
+        import sys
         from frameworks.transformers.transformers_training import build
         build(sys.argv[1], max_steps=6, stop=3, best=2).train()
     """
@@ -252,6 +252,7 @@ def released_run(release, tmp_path_factory):  # noqa: F811
         ("rsync -rL", named(1, 2, 3)),  # links that became folders are the user's
     ],
 )
+@by_default
 def test_a_run_of_release_0_1_0_resumes_and_rotates(run, released_run, way, left):
     travel(way, released_run, run)
     options = {"best": 2, "save_total_limit": 2}
@@ -262,6 +263,7 @@ def test_a_run_of_release_0_1_0_resumes_and_rotates(run, released_run, way, left
     assert_same(weights(trainer), unbroken(run, best=2, stop=2))
 
 
+@by_default
 def test_a_run_of_release_0_1_0_is_rolled_back_and_pinned_by_its_links(run, released_run):
     travel("cp -r", released_run, run)
     (run / "pins").mkdir()
@@ -275,6 +277,7 @@ def test_a_run_of_release_0_1_0_is_rolled_back_and_pinned_by_its_links(run, rele
     assert (run / "checkpoint-3/notes.txt").read_text() == "mine"
 
 
+@by_default
 def test_a_relaunch_in_a_run_of_release_0_1_0_leaves_its_links(run, released_run):
     before = names(travel("cp -r", released_run, run))
     with pytest.warns(ckptd.CheckpointWarning, match="with other tensors"):

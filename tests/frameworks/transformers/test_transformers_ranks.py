@@ -1,10 +1,8 @@
 """The Trainer in processes of its own: under each strategy, preempted, and killed."""
 
 import json
-import signal
 from pathlib import Path
 
-import killing
 import peft
 import pytest
 import torch
@@ -185,14 +183,7 @@ def test_ten_kills_end_with_the_stock_weights(launch, killed_ten_times, run, eac
     stock = runs(run, ("stock", "stock", common | {"stock": True, "save_strategy": "no"}))
     ours = runs(run, ("ours", "ours", common | {"save_total_limit": 2, "resume": "if any"}))
     launch(SCRIPT, "plain", stock).wait()
-    if each_format == "ckptd":
-        killed_ten_times(SCRIPT, "plain", ours)
-    else:
-        for moment in killing.moments(1, 10):
-            job = launch(SCRIPT, "plain", ours, env={"TEST_MOMENT": json.dumps(moment)})
-            assert job.wait(check=False).returncode == -signal.SIGKILL, job.output
-            assert killing.LAST_WORDS in job.output
-        launch(SCRIPT, "plain", ours).wait()
+    killed_ten_times(SCRIPT, "plain", ours)
 
     assert_same_end(run, "ours", "stock")
     assert ckptd.steps(run / "ours") == [25, 26]

@@ -257,6 +257,8 @@ def test_trl_resumes_its_unbroken_run(run, monkeypatch, method, lora, options, e
     halfway = end(mixed(stock), run, stop=2)
     resumed = end(mixed(stock), run, resume=True)
     assert_same(resumed, end(stock, run.parent / "stock"))
+    if each_format == "stock" and not lora and "sync_ref_model" not in options:
+        assert_same(resumed, end(stock, run.parent / "back", resume=str(run / "checkpoint-2")))
     assert not all(torch.equal(resumed[key], halfway[key]) for key in resumed)
     assert ckptd.steps(run) == [1, 2, 3, 4]
     assert (run / "README.md").is_file()

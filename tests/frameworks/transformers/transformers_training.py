@@ -250,20 +250,7 @@ def _terminate(_):
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _die_at(moment):
-    """`killing` knows only `Checkpointer._save`, so each capture is made inside a call of that."""
-    from ckptd.adapters.transformers.output_dir import OutputDir
-
-    ckptd.Checkpointer._save, capture = lambda _, work: work(), OutputDir.capture
-    killing.arm(moment)
-    OutputDir.capture = lambda self, *args: self.checkpointer._save(lambda: capture(self, *args))
-
-
 if __name__ == "__main__":
-    if moment := os.environ.get("TEST_MOMENT"):
-        import killing
-
-        _die_at(killing.Moment(*json.loads(moment)))
     warnings.simplefilter("error", ckptd.CheckpointWarning)
     expected = ".*(stock checkpoints|is busy|_Notes.on_save|Mixed.save_model|is restored on)"
     warnings.filterwarnings("default", expected, ckptd.CheckpointWarning)
