@@ -31,6 +31,8 @@
 
 #define MESSAGE_USUAL_TIMEOUT_MS 300000
 
+/* Why a commit fails if the daemon never got to write one of the capture's files. */
+#define MESSAGE_FILE_MISSING "one of its stock files was not written"
 #define MESSAGE_CANCELLED "it was cancelled, because an earlier save failed"
 
 /* {"op": op} */

@@ -13,8 +13,9 @@
 #define HIDDEN_PREFIX ".ckptd-gone-"
 #define NAME_LOCK ".live"
 
-/* With no lock to go by, what is older than this was left behind. */
-enum { ABANDONED_AFTER_S = 3600 };
+/* With no lock to go by, what is older than the first was left behind. The second is for a lock
+ * that was taken on another host, or in another container, and may not show here. */
+enum { ABANDONED_AFTER_S = 3600, ABANDONED_ELSEWHERE_AFTER_S = 24 * 3600 };
 
 static short_name fresh_name(const char *prefix)
 {
@@ -71,25 +72,36 @@ ckptd_code scratch_discard(const folder *parent, const char *name, short_name *h
     return code;
 }
 
-static bool is_old(const folder *parent, const char *name)
+static bool is_older(const folder *parent, const char *name, time_t age_s)
 {
     struct stat status;
     ckptd_error ignored;
     return folder_stat(parent, name, &status, &ignored) == CKPTD_OK &&
-           status.st_mtim.tv_sec + ABANDONED_AFTER_S < (time_t)(clock_wall_ms() / 1000);
+           status.st_mtim.tv_sec + age_s < (time_t)(clock_wall_ms() / 1000);
 }
 
+/* A lock is signed only once it is taken. Until then it would seem free, and the probe itself could
+ * keep its owner from taking it. */
 static bool is_abandoned(const folder *parent, const char *name)
 {
     if (!is_of_kind(name, WORK_PREFIX)) {
-        return is_of_kind(name, PIN_PREFIX) && is_old(parent, name);
+        return is_of_kind(name, PIN_PREFIX) && is_older(parent, name, ABANDONED_AFTER_S);
     }
-    lock_state state = LOCK_UNSURE;
-    lock_owner owner;
+    const inner_path lock = name_in(name, NAME_LOCK);
+    struct stat status;
     ckptd_error ignored;
-    return lockfile_probe(parent, name_in(name, NAME_LOCK).text, &state, &owner, &ignored) ==
-               CKPTD_OK &&
-           (state == LOCK_FREE || (state == LOCK_ABSENT && is_old(parent, name)));
+    const bool is_signed =
+        folder_stat(parent, lock.text, &status, &ignored) == CKPTD_OK && status.st_size > 0;
+    lock_state state = LOCK_HELD;
+    lock_owner owner;
+    if ((!is_signed && !is_older(parent, name, ABANDONED_AFTER_S)) ||
+        lockfile_probe(parent, lock.text, &state, &owner, &ignored) != CKPTD_OK) {
+        return false;
+    }
+    if (state == LOCK_UNSURE) {
+        return is_older(parent, name, ABANDONED_ELSEWHERE_AFTER_S);
+    }
+    return state != LOCK_HELD;
 }
 
 /* It is renamed first, so that no other process can bring a part of it back into sight. */

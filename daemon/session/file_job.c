@@ -34,10 +34,9 @@ static ckptd_code write_draft(job *work, const stock_writer_input *input, const 
 static ckptd_code begin_scratch(const folder *parent, const char *name, mode_t mode, scratch *made,
                                 ckptd_error *error)
 {
-    ckptd_error ignored;
-    scratch_sweep(parent, &ignored);
     TRY(scratch_begin(parent, made, error));
     struct stat status;
+    ckptd_error ignored;
     if (folder_stat(parent, name, &status, &ignored) == CKPTD_OK && S_ISREG(status.st_mode)) {
         mode = status.st_mode;
     }
@@ -73,6 +72,12 @@ static ckptd_code write_lone(job *work, stock_writer_input *input, const folder 
 {
     const file_request *asked = &work->request.save.file;
     input->line.path = LONE_FILE_CONTENTS;
+    /* Both come first, since a sweep would take this job's own folder if its lock had failed. */
+    ckptd_error ignored;
+    scratch_sweep(parent, &ignored);
+    if (asked->second_name != NULL) {
+        scratch_sweep(second_parent, &ignored);
+    }
     scratch made;
     ckptd_code code = begin_scratch(parent, asked->path, (mode_t)asked->mode, &made, error);
     if (code == CKPTD_OK) {

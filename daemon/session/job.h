@@ -61,7 +61,8 @@ typedef struct job_request {
     /* It was received before. The client may have had that outcome and reused the slot, so the
      * slot must not be read again. */
     bool repeated;
-    bool slot_outgrown; /* the client will replace it, so it must not stay mapped */
+    bool may_have_failed; /* it or a later one has failed or was refused, as of its start */
+    bool slot_outgrown;   /* the client will replace it, so it must not stay mapped */
 } job_request;
 
 typedef struct job_progress {
@@ -117,6 +118,13 @@ static inline bool job_is_save(const job *self)
 static inline bool job_is_captured_file(const job *self)
 {
     return self->request.kind == JOB_FILE && self->request.save.meta.is_capture;
+}
+
+/* NULL unless it writes a lone file. */
+static inline const char *job_lone_file_name(const job *self)
+{
+    const bool is_lone = self->request.kind == JOB_FILE && !job_is_captured_file(self);
+    return is_lone ? self->request.save.file.path : NULL;
 }
 
 static inline bool job_counts_as_save(const job *self)

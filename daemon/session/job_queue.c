@@ -75,6 +75,7 @@ job *job_queue_start(job_queue *self)
     job *first = TAILQ_FIRST(&self->jobs);
     const job_request *request = &first->request;
     first->started_ms = clock_ms();
+    first->request.may_have_failed = self->highest_failed_sequence >= request->sequence;
     if (request->kind == JOB_AWAIT) {
         job_move(first, JOB_PART_STORED);
     } else if (request->kind == JOB_REMOVAL &&

@@ -148,7 +148,7 @@ static ckptd_code write_slot(job_runner *self, job *work, const folder *target, 
 static ckptd_code save_file(job_runner *self, job *work, ckptd_error *error)
 {
     const uint64_t sequence = work->request.sequence;
-    if (work->request.repeated && sequence > self->failed_file_sequence) {
+    if (work->request.repeated && !work->request.may_have_failed) {
         return CKPTD_OK;
     }
     if (work->request.repeated) {
@@ -186,7 +186,7 @@ static ckptd_code check_captured(const job_runner *self, const job *work, const 
         *error = self->file_failure;
         return error_code(error);
     }
-    return error_set(error, CKPTD_ERR_IO, "one of its stock files was not written");
+    return error_set(error, CKPTD_ERR_IO, MESSAGE_FILE_MISSING);
 }
 
 /* Writes this rank's part into `target`. That of a capture's rank 0 waits for the other ranks'. */
@@ -504,6 +504,10 @@ void job_runner_run(job_runner *self, job *work)
         work->result.failure = error;
         if (work->request.kind == JOB_FILE) {
             self->file_failure = error;
+        } else if (work->request.kind == JOB_COMMIT && self->id.ranks == 1) {
+            /* The client made the folder, so it is there however early this has failed. */
+            commit_discard(&self->run, epoch_path(self).text,
+                           meta_folder_name(&work->request.save.meta).text, &error);
         }
         self->owes_names |= job_is_save(work) && self->id.rank == 0;
         self->list.is_listed = false;

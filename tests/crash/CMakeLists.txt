@@ -20,8 +20,8 @@ target_compile_definitions(faults_small_daemon PRIVATE
   BATCH_MAX_CHUNKS=2 PACK_RAW_BYTES=1024 DEDUP_MIN_BYTES=512)
 
 add_executable(faults
-  checker.c history.c job.c main.c model.c sandbox.c syncs.c test_calls.c test_damage.c
-  test_disks.c test_power.c test_soak.c workload.c wrap_client.c)
+  checker.c history.c job.c lone_checker.c main.c model.c sandbox.c state.c stock_files.c syncs.c
+  test_calls.c test_damage.c test_disks.c test_power.c test_soak.c workload.c wrap_client.c)
 target_link_libraries(faults PRIVATE faults_layer ckptd_static)
 ckptd_wrap(faults inject.c wrap_storage.c wrap_client.c)
 target_compile_definitions(faults PRIVATE
@@ -37,7 +37,8 @@ else()
   set(effort --rounds=40)
 endif()
 foreach(test failing_calls failing_memory kills power_loss lost_syncs damage without_syncs
-             without_checksums full_disk hung_folder soak names ranks power_loss_of_ranks)
+             without_checksums full_disk hung_folder soak names ranks power_loss_of_ranks
+             lone_files captures power_loss_of_lone_files power_loss_of_captures)
   add_test(NAME faults_${test} COMMAND faults ${test} ${effort})
   set_tests_properties(faults_${test} PROPERTIES LABELS faults TIMEOUT 600)
 endforeach()

@@ -7,9 +7,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/fs/file.h"
 #include "common/util/size.h"
 #include "tests/crash/job.h"
 #include "tests/crash/sandbox.h"
+#include "tests/crash/stock_files.h"
 
 static const struct {
     const char *text;
@@ -23,17 +25,30 @@ typedef struct survey {
     uint64_t commits[MAX_STEPS];      /* by step; 0 if it is not listed */
 } survey;
 
+bool checker_finds_whole(const char *path, int64_t *step)
+{
+    ckptd_error error;
+    ckptd_reader *reader = NULL;
+    const bool whole = job_open_reader(path, 0, &reader, &error) == CKPTD_OK &&
+                       ckptd_reader_verify(reader, &error) == CKPTD_OK &&
+                       job_read(reader, step, &error) == CKPTD_OK;
+    ckptd_reader_close(reader);
+    EXPECT(whole, "%s does not restore: %s", path, error.message);
+    return true;
+}
+
 static bool check_whole(const ckptd_info *info)
 {
     EXPECT(info->status == CKPTD_OK, "a listed checkpoint is unreadable: %s", info->problem);
-    ckptd_error error;
-    ckptd_reader *reader = NULL;
     int64_t step = 0;
-    const bool whole = job_open_reader(info->path, 0, &reader, &error) == CKPTD_OK &&
-                       ckptd_reader_verify(reader, &error) == CKPTD_OK &&
-                       job_read(reader, &step, &error) == CKPTD_OK;
-    ckptd_reader_close(reader);
-    EXPECT(whole, "a listed checkpoint does not restore: %s", error.message);
+    PASS(checker_finds_whole(info->path, &step));
+    char notes[SIDE_BYTES + 1];
+    state_make(&expected, info->step, (uint64_t)info->step); /* a reader follows a moving name */
+    EXPECT(info->kind != CKPTD_CAPTURED ||
+               (file_peek(sandbox_join(info->path, STOCK_FILES_NOTES).text, notes, sizeof notes) ==
+                    SIDE_BYTES &&
+                memcmp(notes, expected.side, SIDE_BYTES) == 0),
+           "%s has the wrong notes", info->path);
     return true;
 }
 
@@ -150,7 +165,7 @@ static bool check_contents(const char *run, survey *seen, bool recovered)
     return true;
 }
 
-static bool finds_none(const char *run, const char *pattern)
+bool checker_finds_none(const char *run, const char *pattern)
 {
     glob_t found;
     const int result = glob(sandbox_join(run, pattern).text, 0, NULL, &found);
@@ -163,8 +178,8 @@ static bool finds_none(const char *run, const char *pattern)
 
 bool checker_finds_no_leftovers(const char *run)
 {
-    return finds_none(run, ".pending/*/*/") && finds_none(run, "*/.draft-*") &&
-           finds_none(run, "*.stock*");
+    return checker_finds_none(run, ".pending/*/*/") && checker_finds_none(run, "*/.draft-*") &&
+           checker_finds_none(run, "*.stock*");
 }
 
 static bool check_first_recovery(const char *run, survey *seen)
@@ -174,7 +189,7 @@ static bool check_first_recovery(const char *run, survey *seen)
     EXPECT(job_open(run, JOB_TIMEOUT_MS, &handle, &error) == CKPTD_OK, "recovery: %s",
            error.message);
     const bool fine = check_contents(run, seen, true) && checker_finds_no_leftovers(run) &&
-                      finds_none(run, ".pending/*.fenced");
+                      checker_finds_none(run, ".pending/*.fenced");
     EXPECT(ckptd_close(handle, &error) == CKPTD_OK, "closing: %s", error.message);
     return fine;
 }
@@ -190,7 +205,7 @@ static bool check_resuming(const char *run, ckptd *handle, const survey *before)
     EXPECT(step == before->newest, "step %" PRId64 " was restored, not the newest", step);
     do {
         step++;
-    } while (job_is_large(step) || shared->promised.steps[step].removal_asked != 0);
+    } while (state_is_large(step) || shared->promised.steps[step].removal_asked != 0);
     ckptd_ticket ticket = 0;
     EXPECT(job_save(handle, step, 0, &ticket, &error) == CKPTD_OK &&
                job_wait(handle, step, ticket, &error) == CKPTD_OK,
@@ -215,4 +230,9 @@ bool checker_run(const char *run)
 {
     static survey seen;
     return check_contents(run, &seen, false) && checker_run_beside_daemon(run);
+}
+
+bool checker_run_on_sandbox(void)
+{
+    return checker_run(SANDBOX_RUN);
 }

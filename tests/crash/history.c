@@ -49,11 +49,15 @@ bool history_wreck(const history *training, wreck moment)
 {
     const trace *log = &training->log;
     const uint32_t commit = find(log, 0, 1, EVENT_RENAME, WORKLOAD_BUSIEST);
-    const uint32_t counts[WRECK_COUNT] = {
-        [WRECK_MID_PACK] = find(log, commit, -1, EVENT_FILE, ".pack") + 1,
-        [WRECK_BEFORE_COMMIT] = commit,
-        [WRECK_BEFORE_SYNC] = commit + 1,
-        [WRECK_BEFORE_DELETING] = find(log, commit + 1, 1, EVENT_RENAME, "-step-") + 1};
+    uint32_t writing = find(log, commit, -1, EVENT_FILE, ".pack");
+    if (writing == log->count) {
+        writing = find(log, commit, -1, EVENT_RENAME, ".safetensors");
+    }
+    const uint32_t counts[WRECK_COUNT] = {[WRECK_MID_PACK] = writing + 1,
+                                          [WRECK_BEFORE_COMMIT] = commit,
+                                          [WRECK_BEFORE_SYNC] = commit + 1,
+                                          [WRECK_BEFORE_DELETING] =
+                                              find(log, commit + 1, 1, EVENT_RENAME, "-step-") + 1};
     EXPECT(counts[moment] < log->count, "the trace lacks moment %d", moment);
     return history_crash(training, counts[moment], FATE_KEEP_ALL);
 }

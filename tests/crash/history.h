@@ -12,7 +12,7 @@ typedef struct history {
 
 /* The moments of a death that leave recovery the most to do. */
 typedef enum wreck {
-    WRECK_MID_PACK,
+    WRECK_MID_PACK, /* or between a capture's files */
     WRECK_BEFORE_COMMIT,
     WRECK_BEFORE_SYNC,
     WRECK_BEFORE_DELETING,
@@ -25,7 +25,7 @@ bool history_record(history *made, bool (*life)(void));
 /* Sets disk, trace and record to what a crash after `count` events leaves; see model.h. */
 bool history_crash(const history *past, uint32_t count, unsigned chosen);
 
-/* The same, for a kill at that moment of workload_train. */
+/* The same, for a kill at that moment of a workload that trains or captures. */
 bool history_wreck(const history *training, wreck moment);
 
 #endif

@@ -1,7 +1,6 @@
 #include "tests/crash/job.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,74 +8,11 @@
 
 #include "common/util/error.h"
 #include "common/util/size.h"
+#include "tests/crash/state.h"
+#include "tests/crash/stock_files.h"
 
-enum {
-    TENSORS = 5,
-    FROZEN_TENSORS = 2,
-    GROWING = 2,
-    SMALL_BYTES = 4096,
-    LARGE_BYTES = 10 << 20,
-    SIDE_BYTES = 32
-};
-
-/* The masks give the codec floats, noise, runs and zeros, and no NaN. The first two tensors are the
- * same at every step and fill a pack, which the second save copies and later ones link. */
-static const struct {
-    const char *name;
-    ckptd_dtype dtype;
-    uint64_t size_bytes;
-    uint64_t mask;
-} kinds[TENSORS] = {
-    {"model/weight", CKPTD_FLOAT32, 2048, 0x81ffffff81ffffff},
-    {"rng", CKPTD_UINT8, 64, UINT64_MAX},
-    {"model/embedding", CKPTD_BFLOAT16, 512, 0x81ff81ff81ff81ff},
-    {"counts", CKPTD_INT64, 256, 0x3},
-    {"bias", CKPTD_FLOAT32, 256, 0},
-};
-
-typedef struct state {
-    ckptd_tensor tensors[TENSORS];
-    uint64_t shapes[TENSORS];
-    uint64_t offsets[TENSORS];
-    uint64_t extents[TENSORS];
-    char side[SIDE_BYTES];
-    size_t size_bytes;
-    uint64_t words[(SMALL_BYTES + LARGE_BYTES) / sizeof(uint64_t)];
-} state;
-
-/* Static, so that the test's own allocations are not among those that fail. */
-static state expected;
 static state found;
 static unsigned warnings;
-
-bool job_is_large(int64_t step)
-{
-    return step % 10 == 9;
-}
-
-static void make_state(state *made, int64_t step, uint64_t seed)
-{
-    uint64_t *next = made->words;
-    for (size_t i = 0; i < TENSORS; i++) {
-        const uint64_t size_bytes =
-            i == GROWING && job_is_large(step) ? LARGE_BYTES : kinds[i].size_bytes;
-        made->shapes[i] = size_bytes / ckptd_dtype_size(kinds[i].dtype);
-        made->tensors[i] = (ckptd_tensor){.struct_size = sizeof(ckptd_tensor),
-                                          .name = kinds[i].name,
-                                          .dtype = kinds[i].dtype,
-                                          .ndim = 1,
-                                          .shape = &made->shapes[i],
-                                          .data = next,
-                                          .size_bytes = size_bytes};
-        uint64_t same_seed = 1;
-        uint64_t *source = i < FROZEN_TENSORS ? &same_seed : &seed;
-        for (uint64_t done = 0; done < size_bytes; done += sizeof *next) {
-            *next++ = seed == 0 ? UINT64_MAX : random_next(source) & kinds[i].mask;
-        }
-    }
-    made->size_bytes = (size_t)(next - made->words) * sizeof *next;
-    snprintf(made->side, sizeof made->side, "{\"seed\": %20" PRIu64 "}\n", seed);
-}
 
 /* A full disk may cost a save that was never acknowledged its names, and recovery then says so. */
 static void count_warning(void *user, const char *message)
@@ -121,6 +57,13 @@ ckptd_code job_open(const char *run, uint64_t timeout_ms, ckptd **handle, ckptd_
     return ckptd_open(run, &options, handle, error);
 }
 
+ckptd_code job_open_files(ckptd **handle, ckptd_error *error)
+{
+    ckptd_options options = usual_options(JOB_TIMEOUT_MS);
+    options.keep_last = 0;
+    return ckptd_open_files("lone files", &options, handle, error);
+}
+
 ckptd_code job_open_ranks(const char *run, ckptd *handles[JOB_RANKS], ckptd_error *error)
 {
     ckptd_options options = usual_options(JOB_TIMEOUT_MS);
@@ -158,8 +101,8 @@ ckptd_code job_save(ckptd *handle, int64_t step, unsigned flags, ckptd_ticket *t
                     ckptd_error *error)
 {
     static const char *const labels[] = {JOB_LABEL};
-    make_state(&expected, step, (uint64_t)step);
-    if ((flags & (JOB_RANK_0 | JOB_RANK_1)) != 0) {
+    state_make(&expected, step, (uint64_t)step);
+    if ((flags & (JOB_RANK_0 | JOB_RANK_1)) != 0 && (flags & JOB_CAPTURED) == 0) {
         take_share(&expected, (flags & JOB_RANK_1) != 0);
     }
     const ckptd_file side_file = {JOB_SIDE_NAME, expected.side, SIDE_BYTES};
@@ -172,6 +115,10 @@ ckptd_code job_save(ckptd *handle, int64_t step, unsigned flags, ckptd_ticket *t
     options.name = (flags & JOB_NAMED) != 0 ? JOB_NAME : NULL;
     options.second_name = (flags & JOB_TWICE) != 0 ? JOB_SECOND_NAME : NULL;
     shared->promised.steps[step] = (promise){.tried = control_now(), .flags = flags};
+    if ((flags & JOB_CAPTURED) != 0) {
+        options.file_count = 0;
+        return stock_files_capture(handle, step, flags, &options, ticket, error);
+    }
     if ((flags & JOB_DEFERRED) == 0) {
         return ckptd_save(handle, step, expected.tensors, TENSORS, &options, ticket, error);
     }
@@ -203,15 +150,18 @@ ckptd_code job_wait(ckptd *handle, int64_t step, ckptd_ticket ticket, ckptd_erro
 
 static ckptd_code read_once(ckptd_reader *reader, int64_t step, ckptd_error *error)
 {
-    make_state(&found, step, 0);
+    state_make(&found, step, 0);
+    state_make(&expected, step, (uint64_t)step);
+    const ckptd_kind kind = ckptd_reader_info(reader)->kind;
+    if (kind == CKPTD_CAPTURED) {
+        stock_files_name_as_captured(&found);
+    }
     TRY(ckptd_reader_read(reader, found.tensors, TENSORS, error));
     const ckptd_file *side_file = ckptd_reader_file(reader, 0);
-    const bool has_side = side_file != NULL && side_file->size_bytes == SIDE_BYTES;
-    if (has_side) {
+    if (side_file != NULL && side_file->size_bytes == SIDE_BYTES) {
         TRY(ckptd_reader_read_file(reader, JOB_SIDE_NAME, found.side, error));
     }
-    make_state(&expected, step, (uint64_t)step);
-    if (!has_side || memcmp(found.side, expected.side, SIDE_BYTES) != 0 ||
+    if ((kind != CKPTD_LONE_FILE && memcmp(found.side, expected.side, SIDE_BYTES) != 0) ||
         memcmp(found.words, expected.words, expected.size_bytes) != 0) {
         complain("%s was read with wrong bytes", ckptd_reader_info(reader)->path);
         return error_set(error, CKPTD_ERR_MISMATCH, "wrong bytes");

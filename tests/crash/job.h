@@ -3,7 +3,7 @@
 #define CKPTD_TESTS_CRASH_JOB_H
 
 #include "ckptd.h"
-#include "tests/crash/control.h"
+#include "tests/crash/state.h"
 
 #define JOB_LABEL "best"
 #define JOB_NAME "last"
@@ -21,16 +21,16 @@ enum {
     JOB_RANK_1 = 8,
     JOB_DEFERRED = 16,
     JOB_NAMED = 32,
-    JOB_TWICE = 64
+    JOB_TWICE = 64,
+    JOB_CAPTURED = 128
 };
-
-/* A state is a few KiB, but about 10 MiB at the steps that end in 9. */
-bool job_is_large(int64_t step);
 
 /* Of this process so far. */
 unsigned job_warnings(void);
 
 ckptd_code job_open(const char *run, uint64_t timeout_ms, ckptd **handle, ckptd_error *error);
+
+ckptd_code job_open_files(ckptd **handle, ckptd_error *error);
 
 /* Each rank has a daemon of its own. */
 ckptd_code job_open_ranks(const char *run, ckptd *handles[JOB_RANKS], ckptd_error *error);

@@ -7,6 +7,7 @@
 
 #include "common/util/size.h"
 #include "tests/crash/checker.h"
+#include "tests/crash/lone_checker.h"
 #include "tests/crash/sandbox.h"
 #include "tests/crash/tests.h"
 #include "tests/crash/workload.h"
@@ -26,6 +27,7 @@ typedef struct scene {
     bool (*life)(void);
     const history *past; /* if not NULL, the life begins on this one's wreck */
     wreck moment;
+    bool (*check)(void);
 } scene;
 
 static bool run_case(const scene *place, const fault *planned, uint64_t at)
@@ -40,8 +42,7 @@ static bool run_case(const scene *place, const fault *planned, uint64_t at)
     /* A trainer that gave up on a starved daemon may have left saves with it. */
     const bool at_work = planned->calls == CALL_MEMORY && planned->for_good;
     shared->real_time = at_work && place->where == SIDE_DAEMON;
-    const bool fine =
-        shared->real_time ? checker_run_beside_daemon(SANDBOX_RUN) : checker_run(SANDBOX_RUN);
+    const bool fine = shared->real_time ? checker_run_beside_daemon(SANDBOX_RUN) : place->check();
     shared->real_time = false;
     return fine;
 }
@@ -84,23 +85,30 @@ static bool report(const fault *planned, const char *where, uint64_t cases)
 static bool sweep_client(const sweep *each, const history *training)
 {
     uint64_t cases = 0;
-    const scene first = {"first opening", SIDE_CLIENT, workload_train, NULL, 0};
+    const scene first = {"first opening",       SIDE_CLIENT, workload_train, NULL, 0,
+                         checker_run_on_sandbox};
     if (each->planned.calls != CALL_MEMORY) {
         PASS(run_scene(&first, &each->planned, 1, &cases));
     }
     for (wreck moment = 0; moment < WRECK_COUNT; moment++) {
-        const scene place = {"recovery", SIDE_CLIENT, workload_resume, training, moment};
+        const scene place = {"recovery", SIDE_CLIENT, workload_resume,
+                             training,   moment,      checker_run_on_sandbox};
         PASS(run_scene(&place, &each->planned, each->client_stride, &cases));
     }
     return report(&each->planned, "open, recovery, reader", cases);
 }
 
+static bool sweep_scene(const sweep *each, const scene *place)
+{
+    const unsigned stride = place->where == SIDE_DAEMON ? each->daemon_stride : each->client_stride;
+    uint64_t cases = 0;
+    return stride == 0 || (run_scene(place, &each->planned, stride, &cases) &&
+                           report(&each->planned, place->name, cases));
+}
+
 static bool sweep_daemon(const sweep *each, const char *name, bool (*life)(void))
 {
-    uint64_t cases = 0;
-    const scene place = {name, SIDE_DAEMON, life, NULL, 0};
-    return run_scene(&place, &each->planned, each->daemon_stride, &cases) &&
-           report(&each->planned, name, cases);
+    return sweep_scene(each, &(scene){name, SIDE_DAEMON, life, NULL, 0, checker_run_on_sandbox});
 }
 
 static bool run_sweeps(const sweep *all, size_t count)
@@ -168,7 +176,8 @@ bool test_failing_memory(void)
         {{"no memory once", CALL_MEMORY, EFFECT_FAIL, ENOMEM, false, 0}, 29, 29},
         {{"no memory for good", CALL_MEMORY, EFFECT_FAIL, ENOMEM, true, 0}, 499, 97},
     };
-    static const scene saving = {"a deferred save", SIDE_CLIENT, workload_defer, NULL, 0};
+    static const scene saving = {"a deferred save",     SIDE_CLIENT, workload_defer, NULL, 0,
+                                 checker_run_on_sandbox};
     uint64_t cases = 0;
     return run_sweeps(all, COUNT_OF(all)) && run_scene(&saving, &all[0].planned, 1, &cases) &&
            report(&all[0].planned, saving.name, cases);
@@ -196,14 +205,12 @@ bool test_names(void)
     };
     static history training;
     PASS(history_record(&training, workload_train_named));
-    const scene recovery = {"recovery, with names", SIDE_CLIENT, workload_resume, &training,
-                            WRECK_BEFORE_SYNC};
+    const scene recovery = {"recovery, with names", SIDE_CLIENT,
+                            workload_resume,        &training,
+                            WRECK_BEFORE_SYNC,      checker_run_on_sandbox};
     for (size_t i = 0; i < COUNT_OF(all); i++) {
-        uint64_t cases = 0;
         PASS(sweep_daemon(&all[i], "daemon, with names", workload_train_named));
-        PASS(all[i].client_stride == 0 ||
-             (run_scene(&recovery, &all[i].planned, all[i].client_stride, &cases) &&
-              report(&all[i].planned, recovery.name, cases)));
+        PASS(sweep_scene(&all[i], &recovery));
     }
     return true;
 }
@@ -218,6 +225,66 @@ bool test_ranks(void)
     };
     for (size_t i = 0; i < COUNT_OF(all); i++) {
         PASS(sweep_daemon(&all[i], "two ranks' daemons", workload_train_ranks));
+    }
+    return true;
+}
+
+bool test_lone_files(void)
+{
+    static const sweep all[] = {
+        {{"EINTR and short transfers", CALL_STORAGE, EFFECT_STUTTER, EINTR, false, 0}, 1, 1},
+        {{"EIO once", CALL_STORAGE, EFFECT_FAIL, EIO, false, 0}, 2, 1},
+        {{"EIO for good", CALL_STORAGE, EFFECT_FAIL, EIO, true, 0}, 5, 0},
+        {{"ENOSPC once", CALL_SPACE, EFFECT_FAIL, ENOSPC, false, 0}, 2, 0},
+        {{"ENOSPC for good", CALL_SPACE, EFFECT_FAIL, ENOSPC, true, 0}, 2, 0},
+        {{"no memory once", CALL_MEMORY, EFFECT_FAIL, ENOMEM, false, 0}, 29, 17},
+        {{"killed", CALL_STORAGE, EFFECT_KILL, 0, false, 0}, 3, 0},
+        {{"killed with the trainer", CALL_SPACE, EFFECT_KILL_BOTH, 0, false, 0}, 1, 0},
+    };
+    static const sweep windows[] = {
+        {{"EIO once", CALL_SPACE, EFFECT_FAIL, EIO, false, 0}, 5, 0},
+        {{"killed", CALL_SPACE, EFFECT_KILL, 0, false, 0}, 5, 0},
+    };
+    scene place = {"daemon, lone files", SIDE_DAEMON, workload_write_files, NULL, 0,
+                   lone_checker_run};
+    const scene client = {"client, lone files", SIDE_CLIENT, workload_write_files, NULL, 0,
+                          lone_checker_run};
+    for (size_t i = 0; i < COUNT_OF(all); i++) {
+        PASS(sweep_scene(&all[i], &place) && sweep_scene(&all[i], &client));
+    }
+    PASS(sandbox_reap_daemons(SIGTERM));
+    setenv("CKPTD_MEMORY", "1M", 1);
+    place.name = "daemon, in windows";
+    place.life = workload_write_files_in_windows;
+    return sweep_scene(&windows[0], &place) && sweep_scene(&windows[1], &place);
+}
+
+/* The client's calls include those with which the trainer writes its own files. */
+bool test_captures(void)
+{
+    static const sweep all[] = {
+        {{"EINTR and short transfers", CALL_STORAGE, EFFECT_STUTTER, EINTR, false, 0}, 1, 1},
+        {{"EIO once", CALL_STORAGE, EFFECT_FAIL, EIO, false, 0}, 7, 5},
+        {{"EIO for good", CALL_STORAGE, EFFECT_FAIL, EIO, true, 0}, 23, 0},
+        {{"ENOSPC once", CALL_SPACE, EFFECT_FAIL, ENOSPC, false, 0}, 7, 5},
+        {{"ENOSPC for good", CALL_SPACE, EFFECT_FAIL, ENOSPC, true, 0}, 7, 0},
+        {{"no memory once", CALL_MEMORY, EFFECT_FAIL, ENOMEM, false, 0}, 97, 61},
+        {{"killed", CALL_STORAGE, EFFECT_KILL, 0, false, 0}, 7, 0},
+        {{"killed with the trainer", CALL_SPACE, EFFECT_KILL_BOTH, 0, false, 0}, 3, 0},
+    };
+    static const sweep ranks[] = {
+        {{"EIO once", CALL_STORAGE, EFFECT_FAIL, EIO, false, 0}, 23, 0},
+        {{"killed", CALL_STORAGE, EFFECT_KILL, 0, false, 0}, 23, 0},
+        {{"killed with the trainer", CALL_SPACE, EFFECT_KILL_BOTH, 0, false, 0}, 11, 0},
+    };
+    static const scene client = {"client, captures",    SIDE_CLIENT, workload_capture, NULL, 0,
+                                 checker_run_on_sandbox};
+    for (size_t i = 0; i < COUNT_OF(all); i++) {
+        PASS(sweep_daemon(&all[i], "daemon, captures", workload_capture) &&
+             sweep_scene(&all[i], &client));
+    }
+    for (size_t i = 0; i < COUNT_OF(ranks); i++) {
+        PASS(sweep_daemon(&ranks[i], "two ranks' captures", workload_capture_ranks));
     }
     return true;
 }

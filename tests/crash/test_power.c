@@ -6,6 +6,7 @@
 
 #include "common/util/size.h"
 #include "tests/crash/checker.h"
+#include "tests/crash/lone_checker.h"
 #include "tests/crash/model.h"
 #include "tests/crash/sandbox.h"
 #include "tests/crash/syncs.h"
@@ -18,6 +19,9 @@ enum { LIVES_EACH = 1 + WRECK_COUNT };
 
 /* Training, and then a recovery from each wreck of it. Then the same with names. */
 static history lives[2 * LIVES_EACH];
+
+/* Of the workload at hand. */
+static bool (*check)(void) = checker_run_on_sandbox;
 
 static struct {
     uint64_t hashes[MAX_SEEN];
@@ -57,7 +61,7 @@ static bool check_crash(const history *past, uint32_t count, unsigned chosen)
         return true;
     }
     seen.total++;
-    if (history_crash(past, count, chosen) && checker_run(SANDBOX_RUN)) {
+    if (history_crash(past, count, chosen) && check()) {
         return true;
     }
     const size_t used = strlen(shared->complaint);
@@ -90,7 +94,7 @@ static bool has_links(const history *past)
 
 static bool record_with_wrecks(history *made, bool (*life)(void))
 {
-    PASS(sandbox_reset() && history_record(made, life) && has_links(made));
+    PASS(sandbox_reset() && history_record(made, life));
     for (wreck moment = 0; moment < WRECK_COUNT; moment++) {
         PASS(history_wreck(made, moment) && history_record(&made[1 + moment], workload_resume));
     }
@@ -99,34 +103,36 @@ static bool record_with_wrecks(history *made, bool (*life)(void))
 
 static bool record_lives(void)
 {
-    return record_with_wrecks(lives, workload_train) &&
-           record_with_wrecks(&lives[LIVES_EACH], workload_train_named);
+    return record_with_wrecks(lives, workload_train) && has_links(lives) &&
+           record_with_wrecks(&lives[LIVES_EACH], workload_train_named) &&
+           has_links(&lives[LIVES_EACH]);
 }
 
-bool test_power_loss(void)
+static bool check_lives(const char *name, size_t life_count, unsigned usual_stride)
 {
-    PASS(record_lives());
+    const unsigned stride = effort_stride(usual_stride);
     uint32_t prefixes = 0;
-    for (size_t i = 0; i < COUNT_OF(lives); i++) {
-        const history *past = &lives[i];
-        for (uint32_t count = past->first; count <= past->log.count; count += effort_stride(1)) {
+    seen.count = seen.total = 0;
+    for (const history *past = lives; past < lives + life_count; past++) {
+        for (uint32_t count = past->first + (uint32_t)((asked.seed - 1) % stride);
+             count <= past->log.count; count += stride) {
             PASS(check_prefix(past, count));
             prefixes++;
         }
     }
-    printf("power loss: %u prefixes, %" PRIu64 " distinct disks\n", prefixes, seen.total);
+    printf("power loss%s: %u prefixes, %" PRIu64 " distinct disks\n", name, prefixes, seen.total);
     return true;
+}
+
+bool test_power_loss(void)
+{
+    return record_lives() && check_lives("", COUNT_OF(lives), 1);
 }
 
 bool test_power_loss_of_ranks(void)
 {
-    PASS(history_record(&lives[0], workload_train_ranks) && has_links(&lives[0]));
-    for (uint32_t count = 0; count <= lives[0].log.count; count += effort_stride(1)) {
-        PASS(check_prefix(&lives[0], count));
-    }
-    printf("power loss with two ranks: %u events, %" PRIu64 " distinct disks\n", lives[0].log.count,
-           seen.total);
-    return true;
+    return history_record(lives, workload_train_ranks) && has_links(lives) &&
+           check_lives(" with two ranks", 1, 1);
 }
 
 /* Power is lost just after each acknowledgement that followed the failure. */
@@ -135,14 +141,14 @@ static bool check_acknowledgements(const history *past, uint64_t *disks)
     for (size_t step = 0; step < MAX_STEPS; step++) {
         const uint32_t durable = past->promised.steps[step].durable;
         if (durable != 0 && (asked.full || durable + AFTERMATH_EVENTS > past->log.count)) {
-            PASS(history_crash(past, durable - 1, FATE_DROP_ALL) && checker_run(SANDBOX_RUN));
+            PASS(history_crash(past, durable - 1, FATE_DROP_ALL) && check());
             ++*disks;
         }
     }
     return true;
 }
 
-static bool lose_each_sync(side where, const char *name)
+static bool lose_each_sync(side where, const char *name, bool (*life)(void))
 {
     static const fault lost = {"", CALL_SYNC, EFFECT_FAIL, EIO, false, 0};
     static history past;
@@ -151,8 +157,7 @@ static bool lose_each_sync(side where, const char *name)
     for (uint64_t at = 1;; at += where == SIDE_CLIENT ? 1 : effort_stride(1), cases++) {
         PASS(sandbox_reset());
         sandbox_arm(where, &lost, at);
-        if (!history_record(&past, workload_train) || !checker_run(SANDBOX_RUN) ||
-            !check_acknowledgements(&past, &disks)) {
+        if (!history_record(&past, life) || !check() || !check_acknowledgements(&past, &disks)) {
             printf("at sync %" PRIu64 " of the %s\n", at, name);
             return false;
         }
@@ -168,7 +173,54 @@ static bool lose_each_sync(side where, const char *name)
 
 bool test_lost_syncs(void)
 {
-    return lose_each_sync(SIDE_CLIENT, "client") && lose_each_sync(SIDE_DAEMON, "daemon");
+    return lose_each_sync(SIDE_CLIENT, "client", workload_train) &&
+           lose_each_sync(SIDE_DAEMON, "daemon", workload_train);
+}
+
+static event_kind kind_of_node(const trace *log, int node)
+{
+    for (uint32_t i = 0; i < log->count; i++) {
+        if (log->events[i].node == node && log->events[i].kind <= EVENT_LINK) {
+            return log->events[i].kind;
+        }
+    }
+    return EVENT_FOLDER; /* the top */
+}
+
+/* The checker must object if the daemon had synced no file, or no folder. */
+static bool misses_syncs(const history *past, event_kind kind)
+{
+    static history mutant;
+    mutant = *past;
+    for (uint32_t i = 0; i < past->log.count; i++) {
+        event *call = &mutant.log.events[i];
+        if (call->kind == EVENT_SYNC && call->by == SIDE_DAEMON &&
+            kind_of_node(&past->log, call->node) == kind) {
+            call->node = MAX_NODES - 1;
+        }
+    }
+    const bool survives = history_crash(&mutant, past->log.count, FATE_DROP_ALL) && check();
+    shared->complaint[0] = '\0';
+    EXPECT(!survives, "no test needs the syncs of %s", kind == EVENT_FILE ? "files" : "folders");
+    return true;
+}
+
+bool test_power_loss_of_lone_files(void)
+{
+    check = lone_checker_run;
+    return history_record(lives, workload_write_files) && check_lives(" with lone files", 1, 1) &&
+           misses_syncs(lives, EVENT_FILE) && misses_syncs(lives, EVENT_FOLDER) &&
+           lose_each_sync(SIDE_DAEMON, "daemon", workload_write_files);
+}
+
+bool test_power_loss_of_captures(void)
+{
+    PASS(record_with_wrecks(lives, workload_capture) &&
+         check_lives(" with captures", LIVES_EACH, 2));
+    PASS(misses_syncs(lives, EVENT_FILE) && misses_syncs(lives, EVENT_FOLDER));
+    PASS(sandbox_reset() && history_record(lives, workload_capture_ranks) &&
+         check_lives(" with two ranks' captures", 1, 5));
+    return lose_each_sync(SIDE_DAEMON, "daemon", workload_capture);
 }
 
 /* True if the checker is content with every disk soon after a sync of that kind was left out. */

@@ -22,7 +22,7 @@ static bool take_step(ckptd *handle, int64_t step)
 {
     static const unsigned kinds[] = {0,        JOB_NAMED,       JOB_NAMED | JOB_TWICE,
                                      JOB_BEST, JOB_MEMORY_ONLY, JOB_MEMORY_ONLY};
-    const unsigned flags = job_is_large(step) ? 0 : kinds[random_next(&seed) % COUNT_OF(kinds)];
+    const unsigned flags = state_is_large(step) ? 0 : kinds[random_next(&seed) % COUNT_OF(kinds)];
     const unsigned deferred = random_next(&seed) % 2 == 0 ? JOB_DEFERRED : 0;
     ckptd_error error;
     ckptd_ticket ticket = 0;
@@ -53,7 +53,7 @@ static bool train(void)
     ckptd_stats stats = CKPTD_STATS_INIT;
     for (const int64_t end = step + STEPS_PER_LIFE; ++step < end && !shared->stop_asked;) {
         const uint64_t windowed = stats.saves_windowed;
-        PASS((job_is_large(step) && !with_windows) || take_step(handle, step));
+        PASS((state_is_large(step) && !with_windows) || take_step(handle, step));
         ckptd_get_stats(handle, &stats);
         shared->saves_windowed += stats.saves_windowed - windowed;
     }

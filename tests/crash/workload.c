@@ -6,10 +6,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/fs/folder.h"
 #include "common/util/error.h"
 #include "common/util/size.h"
 #include "tests/crash/job.h"
 #include "tests/crash/sandbox.h"
+#include "tests/crash/stock_files.h"
 
 enum { LAST_STEP = 9 };
 
@@ -55,7 +57,7 @@ static bool save(trainer *self, int64_t step, unsigned flags)
 {
     ckptd_error error;
     return job_save(self->handle, step, flags, &self->tickets[step], &error) == CKPTD_OK ||
-           job_is_large(step) /* its ticket has the same failure */ || note_failure(self, &error);
+           state_is_large(step) /* its ticket has the same failure */ || note_failure(self, &error);
 }
 
 static bool await(trainer *self, int64_t step)
@@ -67,10 +69,18 @@ static bool await(trainer *self, int64_t step)
     }
     ckptd_stats stats = CKPTD_STATS_INIT;
     ckptd_get_stats(self->handle, &stats);
-    char folder[80];
-    snprintf(folder, sizeof folder, SANDBOX_RUN "/.pending/%" PRIu64 "/%" PRIu64, stats.epoch,
-             ticket);
-    EXPECT(shared->planned.for_good || access(folder, F_OK) != 0, "a failed save left %s", folder);
+    char pending[80];
+    /* A daemon with no memory to take a commit in leaves that capture to recovery. */
+    if ((shared->promised.steps[step].flags & JOB_CAPTURED) != 0 &&
+        shared->planned.calls != CALL_MEMORY) {
+        snprintf(pending, sizeof pending, SANDBOX_RUN "/.pending/%" PRIu64 "/step-%" PRId64 "-0",
+                 stats.epoch, step);
+    } else {
+        snprintf(pending, sizeof pending, SANDBOX_RUN "/.pending/%" PRIu64 "/%" PRIu64, stats.epoch,
+                 ticket);
+    }
+    EXPECT(shared->planned.for_good || access(pending, F_OK) != 0, "a failed save left %s",
+           pending);
     return note_failure(self, &error);
 }
 
@@ -114,14 +124,14 @@ static bool open_run(trainer *self)
 }
 
 /* A lasting fault ends after a few failures, and the same handle must then save again. */
-static bool save_once_healed(trainer *self, int64_t step)
+static bool save_once_healed(trainer *self, int64_t step, unsigned flags)
 {
     sandbox_heal();
     if (is_starved()) {
         return close_on(self, 0);
     }
     ckptd_error error;
-    EXPECT(job_save(self->handle, step, 0, &self->tickets[step], &error) == CKPTD_OK &&
+    EXPECT(job_save(self->handle, step, flags, &self->tickets[step], &error) == CKPTD_OK &&
                job_wait(self->handle, step, self->tickets[step], &error) == CKPTD_OK,
            "the save after the fault had ended: %s", error.message);
     return close_on(self, 0);
@@ -144,7 +154,7 @@ bool workload_train(void)
         PASS(save(&self, 3, JOB_BEST) && remove_behind(&self, 3, 3));
     }
     if (is_beaten(&self)) {
-        return save_once_healed(&self, 4);
+        return save_once_healed(&self, 4, 0);
     }
     return save(&self, 4, JOB_MEMORY_ONLY) && save(&self, 5, JOB_MEMORY_ONLY) && close_on(&self, 5);
 }
@@ -160,10 +170,76 @@ bool workload_train_named(void)
     }
     for (int64_t step = 1; step < (int64_t)COUNT_OF(flags); step++) {
         if (is_beaten(&self)) {
-            return save_once_healed(&self, step);
+            return save_once_healed(&self, step, 0);
         }
         PASS(save(&self, step, flags[step]) && await(&self, step));
     }
+    return close_on(&self, 0);
+}
+
+bool workload_capture(void)
+{
+    trainer self = {0};
+    PASS(open_run(&self));
+    if (self.handle == NULL) {
+        return true;
+    }
+    PASS(save(&self, 1, JOB_CAPTURED | JOB_BEST) && save(&self, 2, JOB_CAPTURED | JOB_NAMED) &&
+         await(&self, 1) && await(&self, 2));
+    if (!is_beaten(&self)) {
+        PASS(save(&self, 3, JOB_CAPTURED | JOB_BEST) && await(&self, 3));
+    }
+    return is_beaten(&self) ? save_once_healed(&self, 4, JOB_CAPTURED) : close_on(&self, 0);
+}
+
+static bool write_file(trainer *self, int64_t step, lone_path first, lone_path second)
+{
+    ckptd_error error;
+    return stock_files_save(self->handle, step, first, second, &self->tickets[step], &error) ==
+               CKPTD_OK ||
+           state_is_large(step) || note_failure(self, &error);
+}
+
+/* The second folder is made durable, as the folder of a lone file is taken to be. */
+static bool open_files(trainer *self)
+{
+    ckptd_error error;
+    folder other;
+    const side armed = shared->armed;
+    sandbox_heal();
+    EXPECT(folder_create(SANDBOX_DISK "/" STOCK_FILES_OTHER_FOLDER, &other, &error) == CKPTD_OK &&
+               job_open_files(&self->handle, &error) == CKPTD_OK,
+           "opening: %s", error.message);
+    folder_close(&other);
+    shared->armed = armed;
+    return true;
+}
+
+bool workload_write_files(void)
+{
+    trainer self = {0};
+    PASS(open_files(&self) && write_file(&self, 1, LONE_ZIP, LONE_COUNT) &&
+         write_file(&self, 2, LONE_SAFETENSORS, LONE_COUNT) &&
+         write_file(&self, 3, LONE_ZIP, LONE_ELSEWHERE) && await(&self, 1) && await(&self, 2) &&
+         await(&self, 3));
+    if (is_beaten(&self)) {
+        sandbox_heal();
+    }
+    const unsigned failures = self.failures;
+    const bool is_healed = shared->armed == SIDE_NONE;
+    PASS(write_file(&self, 4, LONE_SAFETENSORS, LONE_BESIDE) && await(&self, 4));
+    EXPECT(!is_healed || self.failures == failures, "a file failed after the fault had ended");
+    return close_on(&self, 0);
+}
+
+bool workload_write_files_in_windows(void)
+{
+    trainer self = {0};
+    PASS(open_files(&self) && write_file(&self, 8, LONE_ZIP, LONE_COUNT) && await(&self, 8));
+    PASS(write_file(&self, LAST_STEP, LONE_ZIP, LONE_COUNT) && await(&self, LAST_STEP));
+    ckptd_stats stats = CKPTD_STATS_INIT;
+    ckptd_get_stats(self.handle, &stats);
+    EXPECT(stats.saves_windowed == 1, "the large file did not go in windows");
     return close_on(&self, 0);
 }
 
@@ -209,19 +285,30 @@ static bool await_ranks(trainer *ranks, int64_t step)
     return note_failure(&ranks[0], first_knows || second.code == CKPTD_OK ? &first : &second);
 }
 
-bool workload_train_ranks(void)
+static bool train_ranks(unsigned kind)
 {
     ckptd *handles[JOB_RANKS];
     ckptd_error error;
     EXPECT(job_open_ranks(SANDBOX_RUN, handles, &error) == CKPTD_OK, "opening: %s", error.message);
     trainer ranks[] = {{.handle = handles[0]}, {.handle = handles[1]}};
+    const unsigned zero = kind | JOB_RANK_0;
+    const unsigned one = kind | JOB_RANK_1;
     const unsigned first = JOB_BEST | JOB_NAMED;
-    return save(&ranks[0], 1, first | JOB_RANK_0) && save(&ranks[1], 1, first | JOB_RANK_1) &&
-           save(&ranks[1], 2, JOB_RANK_1) && save(&ranks[0], 2, JOB_RANK_0) &&
-           await_ranks(ranks, 1) && await_ranks(ranks, 2) &&
-           save(&ranks[0], 3, JOB_NAMED | JOB_RANK_0) &&
-           save(&ranks[1], 3, JOB_NAMED | JOB_RANK_1) && await_ranks(ranks, 3) &&
-           close_on(&ranks[1], 0) && close_on(&ranks[0], 0);
+    return save(&ranks[0], 1, first | zero) && save(&ranks[1], 1, first | one) &&
+           save(&ranks[1], 2, one) && save(&ranks[0], 2, zero) && await_ranks(ranks, 1) &&
+           await_ranks(ranks, 2) && save(&ranks[0], 3, JOB_NAMED | zero) &&
+           save(&ranks[1], 3, JOB_NAMED | one) && await_ranks(ranks, 3) && close_on(&ranks[1], 0) &&
+           close_on(&ranks[0], 0);
+}
+
+bool workload_train_ranks(void)
+{
+    return train_ranks(0);
+}
+
+bool workload_capture_ranks(void)
+{
+    return train_ranks(JOB_CAPTURED);
 }
 
 /* No fault of the reader's own may make it pass a checkpoint over. */

@@ -24,6 +24,18 @@ bool workload_defer(void);
 /* Two ranks save three steps. The first has the label, and two have one name. */
 bool workload_train_ranks(void);
 
+/* The same, as captures. */
+bool workload_capture_ranks(void);
+
+/* Captures behind one another, with pruning, a label that moves and a name. */
+bool workload_capture(void);
+
+/* Lone files of both containers, which replace older ones. Two have second paths. */
+bool workload_write_files(void);
+
+/* A lone file, and then one over it that is too large for a daemon with CKPTD_MEMORY=1M. */
+bool workload_write_files_in_windows(void);
+
 /* Opens the run, which recovers it; then restores and verifies the latest checkpoint. */
 bool workload_resume(void);
 

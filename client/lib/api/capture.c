@@ -107,6 +107,7 @@ static ckptd_code submit(ckptd *handle, const ckptd_save_options *options, const
     if (described == CKPTD_OK) {
         self.request.save.commit.give_up = give_up;
         self.save->is_given_up = give_up != NULL;
+        self.save->first_file_sequence = handle->capture.first_sequence;
     }
     return save_call_finish(&self, described, error);
 }

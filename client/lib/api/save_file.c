@@ -155,6 +155,9 @@ static ckptd_code place_in_capture(file_call *self, ckptd_error *error)
     const ckptd_stock_file *target = &self->target;
     const open_capture *capture = &self->call.handle->capture;
     save_request *asked = &self->call.request.save;
+    if (target->second_path != NULL) {
+        return error_set(error, CKPTD_ERR_INVALID, "only a lone file can have a second_path");
+    }
     TRY(stock_file_check_path(target->path, error));
     if (target->key != NULL) {
         TRY(stock_file_check_key(target->key, error));
@@ -212,6 +215,9 @@ static ckptd_code save_captured(file_call *self, const ckptd_tensor *tensors, si
         described == CKPTD_OK ? signature_of_tensors(listed->tensors, listed->count) : 0;
     const ckptd_code code = save_call_finish(call, described, error);
     if (call->ticket != 0) {
+        if (capture->first_sequence == 0) {
+            capture->first_sequence = call->ticket;
+        }
         capture->file_count++;
         capture->slot_bytes = call->wanted.size_bytes + LAYOUT_ALIGNMENT;
         capture->signature += signature;

@@ -9,6 +9,9 @@
 #include "client/lib/ledger/ledger.h"
 
 #include <assert.h>
+#include <string.h>
+
+#include "proto/message.h"
 
 #include "common/util/size.h"
 
@@ -98,6 +101,20 @@ struct slot *ledger_supersede(ledger *self, pending_save *save)
     return settle(self, save);
 }
 
+/* The daemon does not know why a file never reached it, as after a failed copy. */
+static ckptd_error with_cause_of_file(const ledger *self, const pending_save *save,
+                                      const ckptd_error *cause)
+{
+    ckptd_error first;
+    if (save->first_file_sequence == 0 || strstr(cause->message, MESSAGE_FILE_MISSING) == NULL ||
+        outcomes_find_failed_file(&self->settled, save->first_file_sequence, save->sequence,
+                                  &first) == CKPTD_OK) {
+        return *cause;
+    }
+    error_format_prefix(&first, "%s", cause->message);
+    return first;
+}
+
 struct slot *ledger_fail(ledger *self, pending_save *save, const ckptd_error *cause,
                          bool was_cancelled)
 {
@@ -109,7 +126,8 @@ struct slot *ledger_fail(ledger *self, pending_save *save, const ckptd_error *ca
         /* The call that aborted a window has returned the failure already. */
         .reported = was_cancelled || save->is_captured_file || save->is_given_up ||
                     stream_window_is_aborted(&save->window)};
-    outcomes_add_failure(&self->settled, failed, cause);
+    const ckptd_error failure = with_cause_of_file(self, save, cause);
+    outcomes_add_failure(&self->settled, failed, &failure);
     if (pending_save_counts(save)) {
         self->saves_failed++;
         for (pending_save *later = save; (later = TAILQ_NEXT(later, link)) != NULL;) {

@@ -107,6 +107,18 @@ static ckptd_code to_error(const failed_save *failed, ckptd_error *error)
     return error_set(error, failed->code, "%s", failed->message);
 }
 
+ckptd_code outcomes_find_failed_file(const outcomes *self, uint64_t first, uint64_t end,
+                                     ckptd_error *error)
+{
+    for (size_t i = 0; i < self->failures.count; i++) {
+        const failed_save *failed = &self->failures.items[i];
+        if (failed->is_file && failed->sequence >= first && failed->sequence < end) {
+            return to_error(failed, error);
+        }
+    }
+    return CKPTD_OK;
+}
+
 ckptd_code outcomes_report(outcomes *self, uint64_t sequence, ckptd_error *error)
 {
     failed_save *failed = find_failure(self, sequence);

@@ -37,6 +37,10 @@ void outcomes_add_superseded(outcomes *self, uint64_t sequence);
 /* For one that is settled. */
 ckptd_state outcomes_state(const outcomes *self, uint64_t sequence);
 
+/* The first failure of a file from that sequence on and before `end`, or CKPTD_OK. */
+ckptd_code outcomes_find_failed_file(const outcomes *self, uint64_t first, uint64_t end,
+                                     ckptd_error *error);
+
 /* Removals do not count. */
 bool outcomes_has_unreported_save(const outcomes *self);
 

@@ -51,8 +51,9 @@ typedef struct pending_save {
     /* A stock file has a path to show, and its folder and second folder. All are owned. */
     char *file_path;
     int folder_fds[2];
-    bool is_captured_file; /* only a part of a save, whose commit tells the outcome */
-    bool is_given_up;      /* the commit of a capture that its caller has abandoned */
+    bool is_captured_file;        /* only a part of a save, whose commit tells the outcome */
+    bool is_given_up;             /* the commit of a capture that its caller has abandoned */
+    uint64_t first_file_sequence; /* of a commit; 0 if its capture has no stock file */
     buffer message;
     buffer await_message; /* with several ranks: what replaces the message once it is released */
     stream_window window;

@@ -64,8 +64,6 @@ static void fail_and_report(daemon_sync *self, pending_save *save, const ckptd_e
     const ckptd_error failure = failure_of(save, cause);
     if (pending_save_counts(save)) {
         trainer_report_failure(self->report, save->sequence, save->step, &failure);
-    } else if (save->is_captured_file) {
-        sync_warn(self->sync, "%s", failure.message); /* the commit will not know the cause */
     }
     fail(self, save, cause);
 }

@@ -25,6 +25,7 @@ typedef struct open_capture {
     int64_t step;
     uint64_t repeat;
     uint64_t file_count; /* the rest is of the stock files so far */
+    uint64_t first_sequence;
     uint64_t slot_bytes;
     uint64_t signature;
     uint64_t stall_ns;
