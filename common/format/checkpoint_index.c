@@ -152,7 +152,7 @@ static ckptd_code read_tensor(void *context, json_in *in, const cJSON *object, i
     if (!keep_tensor(self, tensor, shared)) {
         return error_no_memory(in->error);
     }
-    stored_tensor seen = {entry_of(tensor), 0, tensor->view};
+    stored_tensor seen = {.entry = entry_of(tensor), .view = tensor->view};
     if (tensor->alias_of == NULL && !tensor_is_copy(tensor)) {
         size_t *chain = &seen.last_part;
         if (shared != COVERAGE_NONE) {
@@ -184,16 +184,16 @@ static ckptd_code read_pack(void *context, const pack_line *line, ckptd_error *e
     loader *self = context;
     checkpoint_index *loaded = self->loaded;
     const stored_pack next = {arena_strdup(&loaded->memory, pack_line_name(line, self->rank).text),
-                              line->record, line->path != NULL};
-    const char *key = arena_strdup(&loaded->memory, line->key);
-    if (next.name == NULL || key == NULL || !array_push(&loaded->packs, next)) {
+                              line->record, line->path != NULL, line->format,
+                              arena_strdup(&loaded->memory, line->key)};
+    if (next.name == NULL || next.key == NULL || !array_push(&loaded->packs, next)) {
         return error_no_memory(error);
     }
     for (size_t i = self->first_of_file; next.is_raw && i < loaded->tensors.count; i++) {
         ckptd_entry *entry = &loaded->tensors.items[i].entry;
         entry->file_format = line->format;
         entry->file_path = next.name;
-        entry->file_key = key;
+        entry->file_key = next.key;
     }
     self->first_of_file = loaded->tensors.count;
     return CKPTD_OK;
@@ -252,7 +252,7 @@ static ckptd_code load_rank(loader *self, store checkpoint, uint32_t rank,
         .on_tensor = read_tensor, .on_pack = read_pack, .on_file = read_file};
     TRY(index_entry_read_all(checkpoint, rank, expected, &handlers, self, error));
     if (check_places(self, error) != CKPTD_OK) {
-        return error_prefix(error, "%s/%s", checkpoint.location, name_index(rank).text);
+        return error_prefix(error, "%s", store_path_of(checkpoint, name_index(rank).text).text);
     }
     return CKPTD_OK;
 }
@@ -356,6 +356,7 @@ static ckptd_code resolve_aliases(checkpoint_index *loaded, ckptd_error *error)
         }
         if (alias->view != NULL) {
             loaded->has_views = true;
+            loaded->tensors.items[target - loaded->tensors.items].is_viewed = true;
             TRY(resolve_view(alias, &target->entry, error));
             continue;
         }
@@ -394,7 +395,8 @@ static ckptd_code load_all(loader *self, store checkpoint, const file_record *in
         TRY(load_rank(self, checkpoint, rank, &indexes[rank], error));
     }
     if (link_entries(self, error) != CKPTD_OK) {
-        return error_prefix(error, "%s/%s", checkpoint.location, name_index(self->viewer).text);
+        return error_prefix(error, "%s",
+                            store_path_of(checkpoint, name_index(self->viewer).text).text);
     }
     /* Frameworks open side files by name, so they are checked now, while there is a way back. */
     for (size_t i = 0; i < self->loaded->files.count; i++) {
@@ -471,6 +473,21 @@ ckptd_code checkpoint_index_check_packs(store checkpoint, const checkpoint_index
         store_close(&opened);
     }
     return CKPTD_OK;
+}
+
+const file_record *checkpoint_index_find_file(const checkpoint_index *loaded, const char *path)
+{
+    for (size_t i = 0; i < loaded->files.count; i++) {
+        if (strcmp(loaded->files.items[i].entry.name, path) == 0) {
+            return &loaded->files.items[i].record;
+        }
+    }
+    for (size_t i = 0; i < loaded->packs.count; i++) {
+        if (loaded->packs.items[i].is_raw && strcmp(loaded->packs.items[i].name, path) == 0) {
+            return &loaded->packs.items[i].record;
+        }
+    }
+    return NULL;
 }
 
 const stored_tensor *checkpoint_index_find(const checkpoint_index *loaded, const char *name)

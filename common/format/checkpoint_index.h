@@ -23,12 +23,15 @@ typedef struct stored_tensor {
     ckptd_entry entry;
     size_t last_part;     /* its position plus one, or 0; an alias has its target's */
     const uint64_t *view; /* as in ckptd_tensor. A view has no part */
+    bool is_viewed;
 } stored_tensor;
 
 typedef struct stored_pack {
     const char *name;
     file_record record;
     bool is_raw; /* it has a path of its own, and its chunks are not encoded */
+    ckptd_format format;
+    const char *key;
 } stored_pack;
 
 typedef struct stored_file {
@@ -60,6 +63,9 @@ ckptd_code checkpoint_index_open_pack(store checkpoint, const checkpoint_index *
 /* Checks that each pack is there at its size. */
 ckptd_code checkpoint_index_check_packs(store checkpoint, const checkpoint_index *loaded,
                                         ckptd_error *error);
+
+/* Of a side file, or of any file of a capture. NULL if there is none. */
+const file_record *checkpoint_index_find_file(const checkpoint_index *loaded, const char *path);
 
 /* NULL if there is none. */
 const stored_tensor *checkpoint_index_find(const checkpoint_index *loaded, const char *name);

@@ -50,6 +50,7 @@ typedef struct index_writer {
     buffer text;
     uint64_t chunks_left;
     bool tensor_has_nan;
+    uint64_t opaque_count; /* since the last stock file */
     index_totals totals;
 } index_writer;
 

@@ -86,6 +86,7 @@ void index_add_tensor(index_writer *writer, const ckptd_tensor *tensor)
         buffer_printf(text, ",\"group\":%" PRIu64 ",\"sample\":\"\"", tensor->replica_group);
     }
     if (!tensor_is_copy(tensor)) {
+        writer->opaque_count += tensor->dtype == CKPTD_BYTES;
         writer->totals.raw_bytes += tensor->size_bytes;
         writer->chunks_left = size_div_up(tensor->size_bytes, CHUNK_BYTES);
         buffer_append_text(text, writer->chunks_left > 0 ? ",\"chunks\":[" : ",\"chunks\":[]");
@@ -145,6 +146,10 @@ static void add_text(buffer *text, const char *key, const char *value)
 void index_add_stock_file(index_writer *writer, const pack_line *line)
 {
     assert(writer->chunks_left == 0 && line->path != NULL);
+    if (line->format == CKPTD_TORCH_ZIP) {
+        writer->totals.tensors -= writer->opaque_count; /* its members are none of the user's */
+    }
+    writer->opaque_count = 0;
     buffer_printf(&writer->text, "{\"pack\":%" PRIu32, line->number);
     add_text(&writer->text, "path", line->path);
     add_text(&writer->text, "format", stock_file_format_name(line->format));

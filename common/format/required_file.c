@@ -9,7 +9,8 @@ ckptd_code required_file_open_any_size(store checkpoint, const char *name, store
 {
     const ckptd_code code = store_open(checkpoint, name, opened, error);
     if (code == CKPTD_ERR_NOT_FOUND) {
-        return error_set(error, CKPTD_ERR_DAMAGED, "%s/%s is missing", checkpoint.location, name);
+        return error_set(error, CKPTD_ERR_DAMAGED, "%s is missing",
+                         store_path_of(checkpoint, name).text);
     }
     return code;
 }
@@ -66,6 +67,6 @@ ckptd_code required_file_check(store checkpoint, const char *name, const file_re
 
 ckptd_code required_file_blame(const store_object *opened, ckptd_error *error)
 {
-    return error_prefix(error, "%s/%s%s", opened->from.location, opened->key,
+    return error_prefix(error, "%s%s", store_path_of(opened->from, opened->key).text,
                         error->code == CKPTD_ERR_DAMAGED ? " is damaged" : "");
 }

@@ -103,6 +103,18 @@ ckptd_code stock_file_check_tensors(ckptd_format format, const ckptd_tensor *ten
     return CKPTD_OK;
 }
 
+bool stock_file_is_member(const ckptd_entry *entry)
+{
+    return entry->file_format == CKPTD_TORCH_ZIP && entry->dtype == CKPTD_BYTES;
+}
+
+/* A "%" in a key is escaped, so no key path holds the prefix. */
+bool stock_file_is_bare_storage(const ckptd_entry *entry)
+{
+    return entry->file_format == CKPTD_TORCH_ZIP &&
+           strstr(entry->name, STOCK_FILE_STORAGE_PREFIX) != NULL;
+}
+
 entry_name stock_file_default_key(const char *path)
 {
     static const char shard[] = "-00001-of-00002";

@@ -12,6 +12,9 @@
 /* In a zip, the entries that are members, and the first of them. */
 #define STOCK_FILE_MEMBER_PREFIX "%zip/"
 #define STOCK_FILE_PICKLE STOCK_FILE_MEMBER_PREFIX "data.pkl"
+/* Members that are to a lone zip what side files are to a checkpoint. Only an export reads them. */
+#define STOCK_FILE_SIDE_PREFIX STOCK_FILE_MEMBER_PREFIX "files/"
+#define STOCK_FILE_STORAGE_PREFIX "%storage/"
 
 /* A pack's line. It points into the JSON that it was read from. */
 typedef struct pack_line {
@@ -35,6 +38,12 @@ ckptd_code stock_file_check_key(const char *key, ckptd_error *error);
 /* That checked tensors can make a file of that format, in this order. */
 ckptd_code stock_file_check_tensors(ckptd_format format, const ckptd_tensor *tensors, size_t count,
                                     ckptd_error *error);
+
+/* Whether it is a zip's pickle or another such member, and none of the user's values. */
+bool stock_file_is_member(const ckptd_entry *entry);
+
+/* Whether it is a storage of a zip that has no key path, since no plain tensor is all of it. */
+bool stock_file_is_bare_storage(const ckptd_entry *entry);
 
 /* "model" for "model-00001-of-00002.safetensors" */
 entry_name stock_file_default_key(const char *path);

@@ -1,6 +1,8 @@
 #include "common/fs/tree_copy.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/util/hooks.h"
 #include "common/util/size.h"
@@ -137,4 +139,28 @@ ckptd_code tree_move(const folder *parent, const char *from, const char *to, con
     }
     TRY(folder_sync(parent, error));
     return folder_remove(parent, from, error);
+}
+
+ckptd_code tree_make_parents(const folder *root, const char *path, folder *parent,
+                             const char **name, ckptd_error *error)
+{
+    TRY(folder_reopen(root, parent, error));
+    for (const char *end = NULL; (end = strchr(path, '/')) != NULL; path = end + 1) {
+        char level[NAME_MAX + 1];
+        snprintf(level, sizeof level, "%.*s", (int)(end - path), path);
+        folder inner;
+        bool made = false;
+        ckptd_code code = folder_make_in(parent, level, &inner, &made, error);
+        if (code == CKPTD_OK && made) {
+            code = folder_sync(parent, error);
+        }
+        folder_close(parent);
+        if (code != CKPTD_OK) {
+            folder_close(&inner);
+            return code;
+        }
+        *parent = inner;
+    }
+    *name = path;
+    return CKPTD_OK;
 }

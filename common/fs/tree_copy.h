@@ -20,4 +20,9 @@ ckptd_code tree_copy_file(const folder *from, const char *name, const folder *to
 ckptd_code tree_move(const folder *parent, const char *from, const char *to, const char *draft,
                      const ckptd_hooks *hooks, ckptd_error *error);
 
+/* Makes the folders of `path` below `root`, following no link, and opens the last. *name is the
+ * rest of the path. */
+ckptd_code tree_make_parents(const folder *root, const char *path, folder *parent,
+                             const char **name, ckptd_error *error);
+
 #endif

@@ -8,6 +8,7 @@
 
 #include "common/format/names.h"
 #include "common/fs/file.h"
+#include "common/interop/lone_file.h"
 #include "common/util/size.h"
 
 typedef struct kind {
@@ -79,6 +80,7 @@ typedef struct folder_scan {
     bool has_latest;
     const signature *first; /* of those that occur */
     char name[NAME_MAX + 1];
+    bool is_lone_file; /* what has that name */
 } folder_scan;
 
 static bool matches(const char *pattern, const char *name)
@@ -156,6 +158,9 @@ static folder_scan scan_folder(const char *path)
         match_name(&seen, names.items[i].name, may_be_trainers);
     }
     folder_items_free(&names);
+    char inner[PATH_MAX + sizeof seen.name];
+    snprintf(inner, sizeof inner, "%s/%s", path, seen.name);
+    seen.is_lone_file = seen.first != NULL && lone_file_is_marked(inner);
     return seen;
 }
 
@@ -171,7 +176,7 @@ static const kind *identify(const char *path)
         return file_kind(path);
     }
     const folder_scan seen = scan_folder(path);
-    if (seen.is_ours || seen.first == NULL) {
+    if (seen.is_ours || seen.first == NULL || seen.is_lone_file) {
         return NULL;
     }
     if (seen.first->found == &model_folder && is_named_by_trainer(path)) {
@@ -221,6 +226,10 @@ bool foreign_formats_mention(const char *path, ckptd_error *error)
     const folder_scan seen = scan_folder(path);
     if (seen.first == NULL) {
         return false;
+    }
+    if (seen.is_lone_file) {
+        error_format_suffix(error, ". It holds %s, " LONE_FILE_REFUSAL, seen.name);
+        return true;
     }
     if (seen.first->found != NULL) {
         error_format_suffix(error, ". It is also %s, which ckptd does not read as it is: %s",

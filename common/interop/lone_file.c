@@ -128,5 +128,5 @@ store lone_file_store(lone_file *opened)
 {
     static const store_backend backend = {
         .open = open_object, .read = read_object, .close = close_object};
-    return (store){&backend, opened, opened->path};
+    return (store){&backend, opened, opened->path, true};
 }

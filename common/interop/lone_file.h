@@ -10,6 +10,10 @@
 
 #define LONE_FILE_CONTENTS "contents"
 
+/* For what is only done to runs and their checkpoints. It follows the file's name and "is". */
+#define LONE_FILE_REFUSAL \
+    "a lone file, which belongs to no run: read it by its path, and use cp, mv, rm or ln on it"
+
 /* It must not be moved while it is open. It goes on reading the same file if that is replaced. */
 typedef struct lone_file {
     char path[PATH_MAX];

@@ -384,6 +384,53 @@ ckptd_code reader_read_file(ckptd_reader *reader, const char *name, void *data, 
     return CKPTD_OK;
 }
 
+ckptd_code reader_read_opaque(ckptd_reader *reader, const ckptd_entry *entry, char **bytes,
+                              ckptd_error *error)
+{
+    ckptd_tensor whole = CKPTD_TENSOR_INIT;
+    whole.name = entry->name;
+    whole.ndim = entry->ndim;
+    whole.shape = entry->shape;
+    whole.size_bytes = entry->size_bytes;
+    whole.data = calloc(1, entry->size_bytes + 1);
+    if (whole.data == NULL) {
+        return error_no_memory(error);
+    }
+    if (reader_read(reader, &whole, 1, NULL, error) != CKPTD_OK) {
+        free(whole.data);
+        return error_code(error);
+    }
+    *bytes = whole.data;
+    return CKPTD_OK;
+}
+
+bool reader_is_named_by_views(const ckptd_reader *reader, const ckptd_entry *entry)
+{
+    return stock_file_is_bare_storage(entry) &&
+           checkpoint_index_find(&reader->current.index, entry->name)->is_viewed;
+}
+
+const stored_pack *reader_captured_file(const ckptd_reader *reader, size_t index)
+{
+    assert(reader->loaded);
+    if (reader->info.kind != CKPTD_CAPTURED || index >= reader->current.index.packs.count) {
+        return NULL;
+    }
+    return &reader->current.index.packs.items[index];
+}
+
+ckptd_code reader_pass_file(ckptd_reader *reader, const char *path, const file_pass *pass,
+                            ckptd_error *error)
+{
+    assert(reader->loaded);
+    const file_record *record = checkpoint_index_find_file(&reader->current.index, path);
+    assert(record != NULL);
+    if (required_file_check(reader->current.checkpoint, path, record, pass, error) != CKPTD_OK) {
+        return explain(reader, error);
+    }
+    return CKPTD_OK;
+}
+
 ckptd_code reader_verify(ckptd_reader *reader, ckptd_error *error)
 {
     assert(reader->loaded);

@@ -5,6 +5,7 @@
 #ifndef CKPTD_READER_READER_H
 #define CKPTD_READER_READER_H
 
+#include "common/format/required_file.h"
 #include "common/reader/checkpoint_reader.h"
 #include "common/reader/selection.h"
 
@@ -51,5 +52,19 @@ ckptd_code reader_read(ckptd_reader *reader, const ckptd_tensor *tensors, size_t
 ckptd_code reader_read_file(ckptd_reader *reader, const char *name, void *data, ckptd_error *error);
 ckptd_code reader_verify(ckptd_reader *reader, ckptd_error *error);
 ckptd_code reader_fall_back(ckptd_reader *reader, ckptd_error *error);
+
+/* Reads all of an opaque entry, and puts a NUL after it. After success the caller frees *bytes. */
+ckptd_code reader_read_opaque(ckptd_reader *reader, const ckptd_entry *entry, char **bytes,
+                              ckptd_error *error);
+
+/* Whether it is a bare storage whose values are known by the names of its views. */
+bool reader_is_named_by_views(const ckptd_reader *reader, const ckptd_entry *entry);
+
+/* The files of a capture that are no side files; NULL past the last. */
+const stored_pack *reader_captured_file(const ckptd_reader *reader, size_t index);
+
+/* Reads and checks all of one of those, or of a side file. It must be listed. */
+ckptd_code reader_pass_file(ckptd_reader *reader, const char *path, const file_pass *pass,
+                            ckptd_error *error);
 
 #endif

@@ -70,7 +70,7 @@ static const char *reason_to_mention(const catalog *list, const catalog_item *it
                                      const catalog_item *chosen)
 {
     if (item->is_file) {
-        return chosen == NULL ? "a file" : NULL;
+        return chosen == NULL ? "a lone file with no step" : NULL;
     }
     const bool is_resumable = item->membership == list->resumable;
     if (item->duplicate_of != NULL &&
@@ -114,6 +114,8 @@ bool selection_note_others(const source *from, const catalog_item *chosen, ckptd
         error_format_suffix(note, "%s '%s' (", count > 1 ? "," : "", item->name);
         if (item->status != CKPTD_OK) {
             error_format_suffix(note, "unreadable)");
+        } else if (item->is_file) {
+            error_format_suffix(note, "%s)", reason);
         } else {
             error_format_suffix(note, "step %" PRId64 ", %s)", item->step, reason);
         }

@@ -135,9 +135,7 @@ static ckptd_code open_path(const char *path, bool takes_files, source *opened, 
     if (path == NULL || !lone_file_is_marked(path)) {
         TRY(foreign_formats_refuse(path, error));
     } else if (!takes_files) {
-        return error_set(error, CKPTD_ERR_UNSUPPORTED,
-                         "%s is one file, and no run or checkpoint's folder: use cp, mv, rm or ln",
-                         path);
+        return error_set(error, CKPTD_ERR_UNSUPPORTED, "%s is " LONE_FILE_REFUSAL, path);
     }
     if (path == NULL || strlen(path) >= sizeof opened->asked) {
         return folder_open(path, &opened->top, error); /* it words the refusal */

@@ -52,8 +52,8 @@ static ckptd_code check_bytes(const verifier *self, read_worker *worker, uint32_
         return CKPTD_OK;
     }
     return error_set(error, CKPTD_ERR_DAMAGED,
-                     "%s/%s is damaged: its hash is wrong, though every tensor in it still decodes",
-                     self->from->checkpoint.location, listed->name);
+                     "%s is damaged: its hash is wrong, though every tensor in it still decodes",
+                     store_path_of(self->from->checkpoint, listed->name).text);
 }
 
 static ckptd_code check_pack(void *context, read_worker *worker, size_t pack, ckptd_error *error)

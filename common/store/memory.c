@@ -183,7 +183,7 @@ ckptd_code memory_store_create(const char *location, store *created, ckptd_error
     }
     pthread_mutex_init(&table->mutex, NULL);
     LIST_INIT(&table->entries);
-    *created = (store){&memory_backend, table, location};
+    *created = (store){&memory_backend, table, location, false};
     return CKPTD_OK;
 }
 

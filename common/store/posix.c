@@ -219,5 +219,5 @@ static const store_backend posix_backend = {
 store posix_store(const folder *directory)
 {
     assert(directory->fd >= 0);
-    return (store){&posix_backend, (void *)directory, directory->path};
+    return (store){&posix_backend, (void *)directory, directory->path, false};
 }

@@ -1,6 +1,7 @@
 #include "common/store/store.h"
 
 #include <assert.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -51,8 +52,8 @@ ckptd_code store_read(const store_object *opened, void *data, size_t size_bytes,
 {
     assert(opened->state != NULL);
     if (!size_fits(offset, size_bytes, opened->size_bytes)) {
-        return error_set(error, CKPTD_ERR_DAMAGED, "%s/%s is cut short", opened->from.location,
-                         opened->key);
+        return error_set(error, CKPTD_ERR_DAMAGED, "%s is cut short",
+                         store_path_of(opened->from, opened->key).text);
     }
     if (size_bytes == 0) {
         return CKPTD_OK;
@@ -212,4 +213,12 @@ ckptd_code store_remove(store from, const char *key, ckptd_error *error)
 {
     TRY(check_key(from, key, error));
     return from.backend->remove(from, key, error);
+}
+
+store_path store_path_of(store where, const char *key)
+{
+    store_path path;
+    snprintf(path.text, sizeof path.text, "%s%s%s", where.location, where.is_one_file ? "" : "/",
+             where.is_one_file ? "" : key);
+    return path;
 }

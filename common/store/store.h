@@ -19,8 +19,16 @@
 typedef struct store {
     const struct store_backend *backend;
     void *context;
-    const char *location; /* for messages, which call an object "<location>/<key>" */
+    const char *location; /* for messages */
+    bool is_one_file;     /* its objects are parts of the file at `location` */
 } store;
+
+typedef struct store_path {
+    char text[PATH_MAX + NAME_MAX + 1];
+} store_path;
+
+/* What messages call an object: "<location>/<key>", or the one file. */
+store_path store_path_of(store where, const char *key);
 
 /* ---- Reading ---- */
 

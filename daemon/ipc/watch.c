@@ -31,6 +31,15 @@ static json_out begin_with_step(const char *name, const session *source, int64_t
     return out;
 }
 
+static json_out begin_with_save(const char *name, const session *source, const job *work)
+{
+    json_out out = begin_with_step(name, source, job_step(work));
+    if (job_lone_file_name(work) != NULL) {
+        json_add_text(&out, out.root, "file", job_lone_file_name(work));
+    }
+    return out;
+}
+
 static void unsubscribe(watch_stream *self, client *watcher)
 {
     assert(self->watcher_count > 0);
@@ -110,7 +119,7 @@ void watch_publish_stopping(watch_stream *self)
 static json_out describe_durable(const session *source, const job *work)
 {
     const index_totals *totals = &work->result.commit.totals;
-    json_out out = begin_with_step("durable", source, job_step(work));
+    json_out out = begin_with_save("durable", source, work);
     json_add_text(&out, out.root, "checkpoint", work->result.commit.name.text);
     json_add_count(&out, out.root, "raw_bytes", totals->raw_bytes);
     json_add_count(&out, out.root, "stored_bytes", totals->stored_bytes);
@@ -158,11 +167,14 @@ void watch_observe(watch_stream *self, const session_event *event)
         json_add_count(&out, out.root, "pid", (uint64_t)source->pid);
         break;
     case SESSION_EVENT_STAGED:
-        out = begin_with_step("staged", source, job_step(work));
+        if (job_is_captured_file(work)) {
+            return;
+        }
+        out = begin_with_save("staged", source, work);
         json_add_flag(&out, out.root, "memory_only", work->request.save.memory_only);
         break;
     case SESSION_EVENT_PROGRESS:
-        out = begin_with_step("progress", source, job_step(work));
+        out = begin_with_save("progress", source, work);
         json_add_count(&out, out.root, "done_bytes", work->polled_bytes);
         json_add_count(&out, out.root, "total_bytes", atomic_load(&work->progress.total_bytes));
         break;

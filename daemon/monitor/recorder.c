@@ -141,6 +141,7 @@ static void record_finished(recorder *self, const recorded_session *entry, const
         return;
     }
     const index_totals *totals = &work->result.commit.totals;
+    const char *lone_name = job_lone_file_name(work);
     stats->saves_durable++;
     self->saves_durable++;
     self->version++;
@@ -148,7 +149,8 @@ static void record_finished(recorder *self, const recorded_session *entry, const
     run_stats_add_outcome(stats, (run_stats_position){entry->generation, work->request.sequence},
                           &(run_stats_outcome){job_step(work), CKPTD_OK, work->finished_ms,
                                                duration_ms, totals->raw_bytes, totals->stored_bytes,
-                                               index_new_bytes(totals)});
+                                               index_new_bytes(totals),
+                                               name_entry(lone_name != NULL ? lone_name : "")});
 }
 
 void recorder_observe(recorder *self, const session_event *event)
@@ -157,6 +159,7 @@ void recorder_observe(recorder *self, const session_event *event)
     switch (event->kind) {
     case SESSION_EVENT_ATTACHED:
         record_attached(self, entry);
+        entry->stats->only_files = event->source->runner.only_files;
         break;
     case SESSION_EVENT_STAGED:
         record_accepted(entry, event->about->request.sequence, job_step(event->about));

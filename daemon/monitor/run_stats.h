@@ -5,6 +5,7 @@
 
 #include <sys/types.h>
 
+#include "common/format/names.h"
 #include "common/util/buffer.h"
 #include "proto/message.h"
 
@@ -34,6 +35,7 @@ typedef struct run_stats_outcome {
     uint64_t raw_bytes;
     uint64_t stored_bytes;
     uint64_t new_bytes;
+    entry_name file; /* empty, unless it is a lone file that became durable */
 } run_stats_outcome;
 
 typedef struct run_stats_error {
@@ -52,6 +54,7 @@ typedef struct run_stats {
     const struct session *live; /* NULL once it has ended */
     uint64_t generation;
     uint32_t ranks;
+    bool only_files;
     uint64_t epoch;
     pid_t pid;
     run_stats_ending ending; /* RUN_STATS_OPEN while any session holds the record */

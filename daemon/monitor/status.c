@@ -67,6 +67,9 @@ static void add_writing(const status_writer *to, const job *work)
     }
     add_raw(to, "writing", "{");
     add_step(to, "step", job_step(work));
+    if (job_lone_file_name(work) != NULL) {
+        add_text(to, "file", job_lone_file_name(work));
+    }
     add_count(to, "done_bytes", atomic_load(&work->progress.done_bytes));
     add_count(to, "total_bytes", atomic_load(&work->progress.total_bytes));
     add_count(to, "elapsed_ms", to->now_ms - work->started_ms);
@@ -93,6 +96,9 @@ static void add_outcome(const status_writer *to, const char *key, const run_stat
 {
     add_raw(to, key, "{");
     add_step(to, "step", outcome->step);
+    if (outcome->file.text[0] != '\0') {
+        add_text(to, "file", outcome->file.text);
+    }
     add_flag(to, "ok", outcome->code == CKPTD_OK);
     add_count(to, "age_ms", to->now_ms - outcome->time_ms);
     add_count(to, "duration_ms", outcome->duration_ms);
@@ -160,6 +166,7 @@ static void add_run(const status_writer *to, const run_stats *stats, const sessi
 {
     add_raw(to, NULL, "{");
     add_text(to, "path", stats->path);
+    add_flag(to, "only_files", stats->only_files);
     add_count(to, "pid", (uint64_t)(live != NULL ? live->pid : stats->pid));
     add_count(to, "epoch", live != NULL ? live->runner.id.epoch : stats->epoch);
     add_count(to, "rank", stats->rank);

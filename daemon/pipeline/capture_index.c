@@ -31,6 +31,7 @@ typedef struct indexer {
     capture_records records;
     char *read_buffer;
     uint32_t pack_count;
+    size_t entry_count;
     size_t side_count;
     uint64_t side_bytes;
     void *names; /* of the tensors so far, for tsearch; they lie in `memory` */
@@ -73,7 +74,7 @@ static ckptd_code add_tensor(void *context, json_in *in, const cJSON *object, in
 {
     indexer *self = context;
     ckptd_tensor *tensor = &line->tensor;
-    if (self->index.totals.tensors == CKPTD_MAX_TENSORS) {
+    if (self->entry_count++ == CKPTD_MAX_TENSORS) {
         return error_set(in->error, CKPTD_ERR_LIMIT, "the files have over %d tensors",
                          CKPTD_MAX_TENSORS);
     }

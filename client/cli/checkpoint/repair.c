@@ -7,6 +7,7 @@
 #include "client/cli/checkpoint/repair.h"
 
 #include "common/format/required_file.h"
+#include "common/interop/lone_file.h"
 #include "common/repo/integrity/damage.h"
 #include "common/repo/integrity/twins.h"
 #include "common/store/posix.h"
@@ -244,7 +245,11 @@ size_t repair_checkpoint(const char *path, cJSON *repairs)
 {
     mender self = {.run.fd = -1, .checkpoint.fd = -1, .repairs = repairs};
     ckptd_error error;
-    if (open_checkpoint(&self, path, &error) == CKPTD_OK) {
+    /* A job may replace it at any moment, and a mended copy would then displace a newer save. */
+    if (lone_file_is_marked(path)) {
+        cJSON_AddStringToObject(add_outcome(&self, path, false), "reason",
+                                "it is a lone file; copy an intact one over it, if you have one");
+    } else if (open_checkpoint(&self, path, &error) == CKPTD_OK) {
         mend_all(&self);
     } else {
         cJSON_AddStringToObject(add_outcome(&self, path, false), "reason", error.message);

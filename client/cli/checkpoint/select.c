@@ -80,12 +80,33 @@ static const char *membership_name(ckptd_membership membership)
 
 void checkpoint_add_role(table *rows, const ckptd_info *info)
 {
-    const char *membership = membership_name(info->membership);
+    const char *membership =
+        info->kind == CKPTD_LONE_FILE ? "lone" : membership_name(info->membership);
     if (info->duplicate_of != NULL) {
         table_add(rows, "%s, same as %s", membership, info->duplicate_of);
     } else {
         table_add(rows, "%s%s", membership, info->is_latest ? ", latest" : "");
     }
+}
+
+const char *checkpoint_kind(const ckptd_info *info)
+{
+    if (info->kind == CKPTD_LONE_FILE) {
+        return "file";
+    }
+    if (info->status != CKPTD_OK) {
+        return NULL;
+    }
+    return info->kind == CKPTD_CAPTURED ? "captured" : "packs";
+}
+
+short_text checkpoint_step(const ckptd_info *info)
+{
+    short_text out = {"-"};
+    if (info->kind != CKPTD_LONE_FILE || info->step != 0) {
+        snprintf(out.text, sizeof out.text, "%" PRId64, info->step);
+    }
+    return out;
 }
 
 const char *checkpoint_verdict(ckptd_code code)
@@ -152,6 +173,7 @@ cJSON *checkpoint_json(const ckptd_info *info, ckptd_code code, const char *prob
     output_add_count(object, "commit", info->commit);
     cJSON_AddNumberToObject(object, "step", (double)info->step);
     cJSON_AddStringToObject(object, "name", checkpoint_name(info));
+    add_text_or_null(object, "kind", checkpoint_kind(info));
     cJSON_AddStringToObject(object, "membership", membership_name(info->membership));
     cJSON_AddBoolToObject(object, "latest", info->is_latest != 0);
     if (code == CKPTD_OK) {

@@ -28,6 +28,12 @@ ckptd_membership select_resumable(const ckptd_listing *listing);
 /* Adds a cell such as "member, latest" or "renamed, same as checkpoint-500". */
 void checkpoint_add_role(table *rows, const ckptd_info *info);
 
+/* "packs", "captured" or "file"; NULL if that cannot be read. */
+const char *checkpoint_kind(const ckptd_info *info);
+
+/* "-" for a lone file that was given none. */
+short_text checkpoint_step(const ckptd_info *info);
+
 /* "damaged" if that is proven, else "unreadable". */
 const char *checkpoint_verdict(ckptd_code code);
 

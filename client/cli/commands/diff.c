@@ -56,9 +56,18 @@ static ckptd_code open_side(comparison *all, compare_side *side, const arguments
     return CKPTD_OK;
 }
 
-static const ckptd_entry *as_tensor(const ckptd_entry *entry)
+static const ckptd_entry *as_tensor(const compare_side *side, const ckptd_entry *entry)
 {
-    return entry != NULL && entry->dtype != CKPTD_BYTES ? entry : NULL;
+    return entry != NULL && reader_is_users_tensor(side->reader, entry) ? entry : NULL;
+}
+
+/* ckptd's own format and a pickle spell the same plain values differently. */
+static bool can_compare_rest(const comparison *all)
+{
+    const ckptd_reader *a = all->a.reader;
+    const ckptd_reader *b = all->b.reader;
+    return ckptd_reader_info(a)->kind == ckptd_reader_info(b)->kind &&
+           reader_lone_format(a) == reader_lone_format(b);
 }
 
 static const difference *largest(const comparison *all)
@@ -70,7 +79,8 @@ static const difference *largest(const comparison *all)
 static ckptd_code compare_entry(comparison *all, const ckptd_entry *a, const ckptd_entry *b,
                                 ckptd_error *error)
 {
-    change found = {as_tensor(a), as_tensor(b), a && b && compare_is_possible(a, b), {0}};
+    change found = {
+        as_tensor(&all->a, a), as_tensor(&all->b, b), a && b && compare_is_possible(a, b), {0}};
     if (found.has_values) {
         all->a.entry = a;
         all->b.entry = b;
@@ -196,10 +206,12 @@ static void print_text(const comparison *all)
         escape_print(stdout, either(&all->changes.items[all->largest_at - 1])->name);
         putchar('\n');
     }
-    if (all->changes.count == 0 && all->rest_differs) {
+    if (all->changes.count == 0 && !can_compare_rest(all)) {
+        puts("the tensors are equal; plain values were not compared, since the formats differ");
+    } else if (all->changes.count == 0 && all->rest_differs) {
         puts("the tensors are equal, but the state's plain values or its structure are not");
     }
-    if (a->ranks > 1 || b->ranks > 1) {
+    if ((a->ranks > 1 && a->kind == CKPTD_PACKS) || (b->ranks > 1 && b->kind == CKPTD_PACKS)) {
         puts("where ranks have values of their own, one rank's were compared; --rank chooses it");
     }
 }
@@ -241,7 +253,9 @@ static void print_json(const comparison *all)
     output_add_count(reply, "same", all->same);
     output_add_double(reply, "largest_difference",
                       largest(all) != NULL ? largest(all)->largest : 0);
-    cJSON_AddBoolToObject(reply, "rest_differs", all->rest_differs);
+    cJSON_AddItemToObject(reply, "rest_differs",
+                          can_compare_rest(all) ? cJSON_CreateBool(all->rest_differs)
+                                                : cJSON_CreateNull());
     output_json(reply);
 }
 
@@ -269,12 +283,13 @@ static exit_status run_diff(const arguments *args)
 const command command_diff = {
     .name = "diff",
     .summary = "Compare the tensors of two checkpoints",
-    .details = "A and B are each a checkpoint's folder, a label, or a run, which stands for its\n"
-               "latest. It lists the tensors that B adds, removes and changes, with the largest\n"
-               "difference. Two NaNs are equal. The exit status is 1 if any tensor differs.\n"
-               "\nExamples:\n"
-               "  ckptctl diff runs/gpt2/best runs/gpt2\n"
-               "  ckptctl diff runs/gpt2 runs/gpt2 --step-a 1000 --step-b 2000 --json\n",
+    .details =
+        "A and B are each a checkpoint's folder, a lone file, a label, or a run, which\n"
+        "stands for its latest. It lists the tensors that B adds, removes and changes, with\n"
+        "the largest difference. Two NaNs are equal. The exit status is 1 if any differs.\n"
+        "\nExamples:\n"
+        "  ckptctl diff runs/gpt2/best runs/gpt2\n"
+        "  ckptctl diff runs/gpt2 runs/gpt2 --step-a 1000 --step-b 2000 --json\n",
     .operands = {{"A", "a run or checkpoint folder"}, {"B", "a second run or checkpoint folder"}},
     .takes = TAKES_COMPARING | TAKES_JSON,
     .run = run_diff,

@@ -57,12 +57,13 @@ static exit_status run_export(const arguments *args)
 const command command_export = {
     .name = "export",
     .summary = "Write a model as safetensors, in the Hugging Face layout",
-    .details = "PATH is one checkpoint's folder, a label, or a run, which stands for its latest.\n"
-               "The ranks' shards are merged, and the model's config is written beside it. No\n"
-               "file has its name before all are complete. It needs no daemon.\n"
-               "\nExamples:\n"
-               "  ckptctl export runs/gpt2 gpt2-final\n"
-               "  ckptctl export runs/gan/best generator --key generator --dtype bfloat16\n",
+    .details =
+        "PATH is one checkpoint's folder, a lone file, a label, or a run, which stands for\n"
+        "its latest. The ranks' shards are merged, and the model's config and tokenizer are\n"
+        "written beside it. No file has its name before all are complete. It needs no daemon.\n"
+        "\nExamples:\n"
+        "  ckptctl export runs/gpt2 gpt2-final\n"
+        "  ckptctl export runs/gan/best generator --key generator --dtype bfloat16\n",
     .operands = {OPERAND_PATH, {"OUT_DIR", "a folder to write to"}},
     .takes = TAKES_EXPORTING | TAKES_JSON,
     .run = run_export,

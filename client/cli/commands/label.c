@@ -9,6 +9,7 @@
 #include "client/cli/commands/commands.h"
 #include "client/cli/ui/escape.h"
 #include "client/cli/ui/table.h"
+#include "common/interop/lone_file.h"
 #include "common/repo/catalog.h"
 
 static int by_name(const void *left, const void *right)
@@ -64,6 +65,9 @@ static ckptd_code list_labels(const arguments *args, ckptd_error *error)
 {
     folder run;
     catalog list = {0};
+    if (lone_file_is_marked(args->path)) {
+        return error_set(error, CKPTD_ERR_UNSUPPORTED, "%s is " LONE_FILE_REFUSAL, args->path);
+    }
     TRY(folder_open(args->path, &run, error));
     struct stat status;
     ckptd_code code = catalog_refresh(&run, &list, error);

@@ -38,6 +38,7 @@ typedef struct optional_columns {
     bool nan;
     bool labels;
     bool role;
+    bool kind;
 } optional_columns;
 
 static optional_columns choose_columns(const ckptd_listing *listing)
@@ -48,6 +49,7 @@ static optional_columns choose_columns(const ckptd_listing *listing)
         const ckptd_info *info = ckptd_listing_get(listing, i);
         shown.role |= info->membership == CKPTD_COPIED || info->membership == CKPTD_RENAMED ||
                       info->duplicate_of != NULL;
+        shown.kind |= info->kind != CKPTD_PACKS;
         if (info->status == CKPTD_OK) {
             shown.lineage |= lineage != 0 && info->lineage != lineage;
             shown.ranks |= info->ranks > 1;
@@ -63,12 +65,16 @@ static optional_columns choose_columns(const ckptd_listing *listing)
 static void add_row(table *rows, const ckptd_info *info, optional_columns shown)
 {
     table_add(rows, "%s", checkpoint_name(info));
-    table_add(rows, "%" PRId64, info->step);
+    table_add(rows, "%s", checkpoint_step(info).text);
+    if (shown.kind) {
+        table_add(rows, "%s", checkpoint_kind(info) != NULL ? checkpoint_kind(info) : "-");
+    }
     if (shown.role) {
         checkpoint_add_role(rows, info);
     }
     if (info->status != CKPTD_OK) {
-        for (size_t column = shown.role ? 3 : 2; rows->alignment[column + 1] != '\0'; column++) {
+        for (size_t column = 2U + shown.kind + shown.role; rows->alignment[column + 1] != '\0';
+             column++) {
             table_add(rows, "-");
         }
         table_add(rows, "%s: %s", checkpoint_verdict(info->status), info->problem);
@@ -129,13 +135,14 @@ static void print_text(const char *path, const ckptd_listing *listing, const inf
     const optional_columns shown = choose_columns(listing);
     char alignment[TABLE_MAX_COLUMNS];
     char header[128];
-    snprintf(alignment, sizeof alignment, "lr%sl%s%srrrr%s%s%sl", shown.role ? "l" : "",
-             shown.ranks ? "r" : "", shown.links ? "r" : "", shown.lineage ? "r" : "",
-             shown.nan ? "l" : "", shown.labels ? "l" : "");
-    snprintf(
-        header, sizeof header, "CHECKPOINT STEP %sSAVED %sTENSORS RAW STORED %sRATIO %s%s%sMETRICS",
-        shown.role ? "ROLE " : "", shown.ranks ? "RANKS " : "", shown.links ? "NEW " : "",
-        shown.lineage ? "LINEAGE " : "", shown.nan ? "FLAGS " : "", shown.labels ? "LABELS " : "");
+    snprintf(alignment, sizeof alignment, "lr%s%sl%s%srrrr%s%s%sl", shown.kind ? "l" : "",
+             shown.role ? "l" : "", shown.ranks ? "r" : "", shown.links ? "r" : "",
+             shown.lineage ? "r" : "", shown.nan ? "l" : "", shown.labels ? "l" : "");
+    snprintf(header, sizeof header,
+             "CHECKPOINT STEP %s%sSAVED %sTENSORS RAW STORED %sRATIO %s%s%sMETRICS",
+             shown.kind ? "KIND " : "", shown.role ? "ROLE " : "", shown.ranks ? "RANKS " : "",
+             shown.links ? "NEW " : "", shown.lineage ? "LINEAGE " : "", shown.nan ? "FLAGS " : "",
+             shown.labels ? "LABELS " : "");
     table rows = {.alignment = alignment};
     table_add_words(&rows, header);
     for (size_t i = 0; i < listed->count; i++) {
@@ -182,12 +189,14 @@ const command command_ls = {
     .name = "ls",
     .summary = "List a run's checkpoints, oldest first",
     .details =
-        "PATH is a run, a label or one checkpoint's folder. Only manifests are read. If one\n"
-        "cannot be read, its checkpoint is listed with the cause, and the exit status is 1.\n"
+        "PATH is a run, a label, one checkpoint's folder, a lone file that ckptd wrote, or a\n"
+        "folder of such files. No tensor data is read. A checkpoint that cannot be read is\n"
+        "listed with the cause, and the exit status is 1.\n"
         "Folders that the run does not resume from come first, so the last row is its latest.\n"
         "ROLE (a member, which the run may prune, or a folder that was copied in or renamed),\n"
         "RANKS, NEW (stored bytes that are not links to an earlier checkpoint's), LINEAGE,\n"
-        "FLAGS (tensors with NaN) and LABELS appear only in runs that need them.\n"
+        "KIND (packs, captured or file), FLAGS (tensors with NaN) and LABELS appear only in\n"
+        "runs that need them.\n"
         "\nExamples:\n"
         "  ckptctl ls runs/gpt2\n"
         "  ckptctl ls runs/gpt2 --json | jq '.checkpoints[-1].step'\n",

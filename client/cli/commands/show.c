@@ -9,6 +9,7 @@
 #include "client/cli/ui/output.h"
 #include "client/cli/ui/table.h"
 #include "client/lib/internal/internal.h"
+#include "common/format/stock_file.h"
 #include "common/fs/folder.h"
 
 static void add_labels_and_files(table *rows, const ckptd_reader *reader, const ckptd_info *info)
@@ -24,28 +25,59 @@ static void add_labels_and_files(table *rows, const ckptd_reader *reader, const 
     }
 }
 
+static void add_captured_files(table *rows, const ckptd_reader *reader)
+{
+    captured_file each;
+    for (size_t i = 0; reader_describe_file(reader, i, &each); i++) {
+        const short_text size = text_size(each.size_bytes);
+        table_add(rows, "%s", i == 0 ? "files" : "");
+        if (each.format == CKPTD_NO_FORMAT) {
+            table_add(rows, "%s (%s)", each.path, size.text);
+        } else {
+            table_add(rows, "%s (%s), under '%s'", each.path, size.text, each.key);
+        }
+    }
+}
+
+static void add_origin(table *rows, const ckptd_reader *reader, const ckptd_info *info)
+{
+    if (info->kind == CKPTD_LONE_FILE) {
+        table_add(rows, "kind");
+        table_add(rows, "a lone %s file",
+                  reader_lone_format(reader) == CKPTD_TORCH_ZIP ? "torch.save" : "safetensors");
+        return;
+    }
+    if (info->kind == CKPTD_CAPTURED) {
+        table_add(rows, "kind");
+        table_add(rows, "captured");
+    }
+    if (info->name != NULL) {
+        table_add(rows, "saved as");
+        table_add(rows, "%s", info->name);
+    }
+    if (info->membership != CKPTD_ALONE) {
+        table_add(rows, "role");
+        checkpoint_add_role(rows, info);
+    }
+}
+
 static void print_summary(const ckptd_reader *reader, const ckptd_info *info)
 {
     table rows = {.alignment = "ll"};
     table_add(&rows, "checkpoint");
     table_add(&rows, "%s", info->path);
-    if (info->name != NULL) {
-        table_add(&rows, "saved as");
-        table_add(&rows, "%s", info->name);
-    }
-    if (info->membership != CKPTD_ALONE) {
-        table_add(&rows, "role");
-        checkpoint_add_role(&rows, info);
-    }
+    add_origin(&rows, reader, info);
     table_add(&rows, "step");
-    table_add(&rows, "%" PRId64, info->step);
+    table_add(&rows, "%s", checkpoint_step(info).text);
     table_add(&rows, "saved");
     table_add(&rows, "%s by %" PRIu32 " rank%s", checkpoint_time(info).text, info->ranks,
               output_plural(info->ranks));
-    table_add(&rows, "identity");
-    table_add(&rows,
-              "epoch %" PRIu64 ", sequence %" PRIu64 ", lineage %" PRIu64 ", format %" PRIu32,
-              info->epoch, info->sequence, info->lineage, info->format_version);
+    if (info->kind != CKPTD_LONE_FILE) {
+        table_add(&rows, "identity");
+        table_add(&rows,
+                  "epoch %" PRIu64 ", sequence %" PRIu64 ", lineage %" PRIu64 ", format %" PRIu32,
+                  info->epoch, info->sequence, info->lineage, info->format_version);
+    }
     table_add(&rows, "size");
     table_add(&rows, "%s in %" PRIu64 " tensor%s, stored in %s", text_size(info->raw_bytes).text,
               info->tensor_count, output_plural(info->tensor_count),
@@ -61,6 +93,7 @@ static void print_summary(const ckptd_reader *reader, const ckptd_info *info)
                   text_double(info->metrics[i].value).text);
     }
     add_labels_and_files(&rows, reader, info);
+    add_captured_files(&rows, reader);
     table_print(&rows, stdout);
 }
 
@@ -91,12 +124,15 @@ static void print_text(const ckptd_reader *reader, const ckptd_info *info)
 {
     print_summary(reader, info);
     putchar('\n');
-    const bool of_many = info->ranks > 1;
+    const bool of_many = info->ranks > 1 && info->kind == CKPTD_PACKS;
     table rows = {.alignment = of_many ? "llllrrl" : "lllrrl"};
     table_add_words(&rows, of_many ? "NAME DTYPE SHAPE SHARING RAW STORED RATIO"
                                    : "NAME DTYPE SHAPE RAW STORED RATIO");
     for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
         const ckptd_entry *entry = ckptd_reader_entry(reader, i);
+        if (stock_file_is_member(entry)) {
+            continue;
+        }
         table_add(&rows, "%s", entry->name);
         table_add(&rows, "%s", ckptd_dtype_name(entry->dtype));
         add_shape(&rows, entry);
@@ -108,6 +144,9 @@ static void print_text(const ckptd_reader *reader, const ckptd_info *info)
         if (entry->alias_of != NULL) {
             table_add(&rows, "-");
             table_add(&rows, "alias of %s%s", entry->alias_of, flag);
+        } else if (entry->view_of != NULL) {
+            table_add(&rows, "-");
+            table_add(&rows, "view of %s", entry->view_of);
         } else {
             table_add(&rows, "%s", text_size(entry->stored_bytes).text);
             table_add(&rows, "%s%s", checkpoint_ratio(entry->stored_bytes, entry->size_bytes).text,
@@ -129,7 +168,19 @@ static cJSON *entry_json(const ckptd_entry *entry)
     if (entry->alias_of != NULL) {
         cJSON_AddStringToObject(object, "alias_of", entry->alias_of);
     }
+    if (entry->view_of != NULL) {
+        cJSON_AddStringToObject(object, "view_of", entry->view_of);
+    }
     return object;
+}
+
+static cJSON *add_file_json(cJSON *files, const char *name, uint64_t size_bytes)
+{
+    cJSON *item = cJSON_CreateObject();
+    cJSON_AddStringToObject(item, "name", name);
+    output_add_count(item, "size_bytes", size_bytes);
+    cJSON_AddItemToArray(files, item);
+    return item;
 }
 
 static void print_json(const ckptd_reader *reader, const ckptd_info *info)
@@ -138,14 +189,26 @@ static void print_json(const ckptd_reader *reader, const ckptd_info *info)
     cJSON *files = cJSON_AddArrayToObject(reply, "files");
     const ckptd_file *side = NULL;
     for (size_t i = 0; (side = ckptd_reader_file(reader, i)) != NULL; i++) {
-        cJSON *item = cJSON_CreateObject();
-        cJSON_AddStringToObject(item, "name", side->name);
-        output_add_count(item, "size_bytes", side->size_bytes);
-        cJSON_AddItemToArray(files, item);
+        add_file_json(files, side->name, side->size_bytes);
+    }
+    captured_file other;
+    for (size_t i = 0; reader_describe_file(reader, i, &other); i++) {
+        cJSON *item = add_file_json(files, other.path, other.size_bytes);
+        if (other.format != CKPTD_NO_FORMAT) {
+            cJSON_AddStringToObject(item, "format", stock_file_format_name(other.format));
+            cJSON_AddStringToObject(item, "key", other.key);
+        }
+    }
+    if (info->kind == CKPTD_LONE_FILE) {
+        cJSON_AddStringToObject(reply, "format",
+                                stock_file_format_name(reader_lone_format(reader)));
     }
     cJSON *tensors = cJSON_AddArrayToObject(reply, "tensors");
     for (size_t i = 0; i < ckptd_reader_count(reader); i++) {
-        cJSON_AddItemToArray(tensors, entry_json(ckptd_reader_entry(reader, i)));
+        const ckptd_entry *entry = ckptd_reader_entry(reader, i);
+        if (!stock_file_is_member(entry)) {
+            cJSON_AddItemToArray(tensors, entry_json(entry));
+        }
     }
     output_json(reply);
 }
@@ -202,9 +265,9 @@ static exit_status run_show(const arguments *args)
 const command command_show = {
     .name = "show",
     .summary = "Describe one checkpoint and its tensors",
-    .details = "PATH is one checkpoint's folder, a label, or a run, which stands for its latest.\n"
-               "If that one's manifest or index is damaged, the next older is shown, with a\n"
-               "warning, and the exit status is 1. No tensor data is read.\n"
+    .details = "PATH is one checkpoint's folder, a lone file, a label, or a run, which stands for\n"
+               "its latest. If that one's manifest or index is damaged, the next older is shown,\n"
+               "with a warning, and the exit status is 1. No tensor data is read.\n"
                "\nExamples:\n"
                "  ckptctl show runs/gpt2\n"
                "  ckptctl show runs/gpt2 --step 1000 --json | jq -r '.tensors[].name'\n",

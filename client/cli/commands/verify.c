@@ -1,6 +1,7 @@
 /* ckptctl verify */
 #include "client/cli/checkpoint/repair.h"
 #include "client/cli/checkpoint/select.h"
+#include "client/cli/checkpoint/unchecked_files.h"
 #include "client/cli/commands/commands.h"
 #include "client/cli/node/reply_fields.h"
 #include "client/cli/ui/escape.h"
@@ -131,6 +132,9 @@ static exit_status run_verify(const arguments *args)
                        chosen.end - chosen.first);
         verify_one(info, &all);
     }
+    if (!args->has_step) {
+        unchecked_files_mention(args->path, chosen.listing);
+    }
     ckptd_listing_free(chosen.listing);
 
     const size_t checked = all.passed + all.failed;
@@ -158,7 +162,8 @@ static exit_status run_verify(const arguments *args)
 const command command_verify = {
     .name = "verify",
     .summary = "Check every stored byte",
-    .details = "PATH is one checkpoint's folder, a label, or a run, which is checked whole.\n"
+    .details = "PATH is one checkpoint's folder, a lone file, a label, or a run or a folder of\n"
+               "lone files, which is checked whole.\n"
                "Every chunk is decoded and compared with its hash, and damaged files are named.\n"
                "What it finds is recorded in the run, so that no later save relies on it.\n"
                "--repair replaces a damaged file with an intact copy from another checkpoint.\n"

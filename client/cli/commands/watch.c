@@ -26,7 +26,11 @@ static void draw_time(line_buffer *out, const cJSON *event)
 
 static void draw_details(line_buffer *out, const cJSON *event)
 {
-    if (field_is_number(event, "step")) {
+    const bool is_of_file = cJSON_IsString(field(event, "file"));
+    if (is_of_file) {
+        line_buffer_put(out, STYLE_PLAIN, "  %s", field_text(event, "file"));
+    }
+    if (field_is_number(event, "step") && !(is_of_file && field_count(event, "step") == 0)) {
         line_buffer_put(out, STYLE_PLAIN, "  step %s", field_digits(event, "step").text);
     }
     if (is_event(event, "opened")) {

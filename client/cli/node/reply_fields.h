@@ -65,6 +65,15 @@ static inline short_text field_duration(const cJSON *object, const char *name)
                                          : (short_text){"-"};
 }
 
+/* A step of one of the run's saves. A lone file that was given none has step 0, and gets "-". */
+static inline short_text field_step(const cJSON *run, const cJSON *object, const char *name)
+{
+    if (field_flag(run, "only_files") && field_count(object, name) == 0) {
+        return (short_text){"-"};
+    }
+    return field_digits(object, name);
+}
+
 /* " rank 3", or nothing for a job of one rank. */
 static inline short_text field_rank(const cJSON *run)
 {

@@ -74,6 +74,8 @@ static short_text describe_activity(const cJSON *run)
     if (field_flag(writing, "awaits_ranks")) {
         snprintf(out.text, sizeof out.text, "%.15s awaits ranks",
                  field_digits(writing, "step").text);
+    } else if (cJSON_IsString(field(writing, "file"))) {
+        snprintf(out.text, sizeof out.text, "writing a file, %u%%", percent_of(writing));
     } else if (cJSON_IsObject(writing)) {
         snprintf(out.text, sizeof out.text, "writing %.15s, %u%%",
                  field_digits(writing, "step").text, percent_of(writing));
@@ -98,6 +100,9 @@ static short_text describe_number(const run_row *row, column which)
         snprintf(out.text, sizeof out.text, "%" PRIu64 "/%" PRIu64, row->rank,
                  field_count(row->run, "ranks"));
         return out;
+    case DURABLE:
+    case STAGED:
+        return field_step(row->run, row->run, counts[which]);
     case AGE:
         return field_duration(row->run, "last_durable_age_ms");
     case SIZE:

@@ -92,7 +92,8 @@ static void draw_outcome(line_buffer *out, const outcome *each, size_t path_widt
     const cJSON *save = each->save;
     line_buffer_put(out, STYLE_DIM, "%7s ago  ", text_duration(each->age_ms).text);
     line_buffer_cell(out, STYLE_PLAIN, 'p', path_width, each->owner->path);
-    line_buffer_put(out, STYLE_PLAIN, "  step %*s  ", step_width, field_digits(save, "step").text);
+    line_buffer_put(out, STYLE_PLAIN, "  step %*s  ", step_width,
+                    field_step(each->owner->run, save, "step").text);
     if (!field_flag(save, "ok")) {
         line_buffer_put(out, STYLE_BAD, "failed%s: %s", field_rank(each->owner->run).text,
                         field_text(save, "code"));
@@ -103,6 +104,9 @@ static void draw_outcome(line_buffer *out, const outcome *each, size_t path_widt
         }
         if (line_buffer_room(out) >= sizeof ", 999.9 MiB stored") {
             line_buffer_put(out, STYLE_PLAIN, ", %s stored", field_size(save, "stored_bytes").text);
+        }
+        if (cJSON_IsString(field(save, "file"))) {
+            line_buffer_put(out, STYLE_PLAIN, "  %s", field_text(save, "file"));
         }
     }
     line_buffer_end_line(out);

@@ -9,6 +9,7 @@
 
 #include "client/lib/api/list.h"
 #include "client/lib/base/abi.h"
+#include "common/interop/foreign_formats.h"
 #include "common/repo/integrity/twins.h"
 #include "common/repo/retention.h"
 #include "common/repo/trash.h"
@@ -38,6 +39,10 @@ static ckptd_code find_newest(const source *from, uint64_t lineage, const catalo
                          from->top.path, lineage);
     }
     if (from->list.count == 0) {
+        error_format(error, CKPTD_ERR_EMPTY, "%s has no ckptd checkpoint", from->top.path);
+        if (foreign_formats_mention(from->top.path, error)) {
+            return error_code(error);
+        }
         return error_set(error, CKPTD_ERR_EMPTY, "nothing was saved in %s yet", from->top.path);
     }
     if (!has_member) {

@@ -51,6 +51,26 @@ bool reader_passed_over_damage(const ckptd_reader *reader)
     return reader->damaged_count > 0;
 }
 
+ckptd_format reader_lone_format(const ckptd_reader *reader)
+{
+    return reader->file != NULL ? reader->file->mark.format : CKPTD_NO_FORMAT;
+}
+
+bool reader_is_users_tensor(const ckptd_reader *reader, const ckptd_entry *entry)
+{
+    return entry->dtype != CKPTD_BYTES && !reader_is_named_by_views(reader, entry);
+}
+
+bool reader_describe_file(const ckptd_reader *reader, size_t index, captured_file *found)
+{
+    const stored_pack *listed = reader_captured_file(reader, index);
+    if (listed != NULL) {
+        *found =
+            (captured_file){listed->name, listed->record.size_bytes, listed->format, listed->key};
+    }
+    return listed != NULL;
+}
+
 size_t ckptd_reader_count(const ckptd_reader *reader)
 {
     return is_loaded(reader) ? reader_count(reader) : 0;

@@ -9,6 +9,7 @@
 #include "client/lib/edit/deletion.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -52,6 +53,11 @@ static bool was_named(const deleter *self, const char *name)
 
 static ckptd_code refuse_other(const folder *run, const char *name, ckptd_error *error)
 {
+    char path[PATH_MAX + sizeof(entry_name)];
+    snprintf(path, sizeof path, "%s/%s", run->path, name);
+    if (lone_file_is_marked(path)) {
+        return error_set(error, CKPTD_ERR_UNSUPPORTED, "%s is " LONE_FILE_REFUSAL, path);
+    }
     folder opened;
     catalog inner = {0};
     if (folder_follow(run, name, &opened, error) == CKPTD_OK) {
@@ -63,7 +69,7 @@ static ckptd_code refuse_other(const folder *run, const char *name, ckptd_error 
     }
     catalog_free(&inner);
     folder_close(&opened);
-    return error_set(error, CKPTD_ERR_INVALID, "%s/%s is %s", run->path, name,
+    return error_set(error, CKPTD_ERR_INVALID, "%s is %s", path,
                      is_run ? "a run: name one of its checkpoints, or give a step"
                             : "not a ckptd checkpoint");
 }

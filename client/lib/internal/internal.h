@@ -28,6 +28,22 @@ ckptd_code save_supplied(ckptd *handle, int64_t step, const ckptd_tensor *tensor
 /* Whether the reader has passed over a damaged checkpoint. Not every warning means that. */
 bool reader_passed_over_damage(const ckptd_reader *reader);
 
+/* CKPTD_NO_FORMAT unless it reads a lone file. */
+ckptd_format reader_lone_format(const ckptd_reader *reader);
+
+/* False for an opaque entry, and for a zip's storage that is known by the names of its views. */
+bool reader_is_users_tensor(const ckptd_reader *reader, const ckptd_entry *entry);
+
+typedef struct captured_file {
+    const char *path;
+    uint64_t size_bytes;
+    ckptd_format format;
+    const char *key; /* of its tensors, if it has a format */
+} captured_file;
+
+/* One of a capture's files that are no side files. False past the last. */
+bool reader_describe_file(const ckptd_reader *reader, size_t index, captured_file *found);
+
 /* ---- Probes: single steps of a save, done as a trainer would do them ---- */
 
 typedef struct probe_daemon {

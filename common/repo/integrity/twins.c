@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 
 #include "common/format/required_file.h"
+#include "common/fs/tree_copy.h"
 #include "common/store/posix.h"
 #include "common/util/hooks.h"
 #include "common/util/pages.h"
@@ -94,6 +95,28 @@ ckptd_code twins_copy(const folder *from, const char *name, const file_record *r
     return file_finish(copy, error);
 }
 
+/* A capture's file may lie in a subfolder, which may have been lost with it. */
+static ckptd_code rename_draft(const folder *to, const char *draft, const char *path,
+                               ckptd_error *error)
+{
+    if (strchr(path, '/') == NULL) {
+        return folder_rename(to, draft, path, error);
+    }
+    struct stat status;
+    TRY(folder_stat(to, "", &status, error));
+    folder top = *to;
+    top.mode = status.st_mode & 0777;
+    folder parent;
+    const char *name = NULL;
+    TRY(tree_make_parents(&top, path, &parent, &name, error));
+    ckptd_code code = folder_rename(to, draft, path, error);
+    if (code == CKPTD_OK) {
+        code = folder_sync(&parent, error);
+    }
+    folder_close(&parent);
+    return code;
+}
+
 /* A rename leaves the draft if both names are of one file, so it is always removed. */
 static ckptd_code settle_draft(ckptd_code code, const catalog_item *holder, const folder *to,
                                const char *draft, const char *name, ckptd_error *error)
@@ -102,7 +125,7 @@ static ckptd_code settle_draft(ckptd_code code, const catalog_item *holder, cons
         code = error_set(error, CKPTD_ERR_NOT_FOUND, "%s was removed meanwhile", to->path);
     }
     if (code == CKPTD_OK) {
-        code = folder_rename(to, draft, name, error);
+        code = rename_draft(to, draft, name, error);
     }
     ckptd_error ignored;
     folder_remove(to, draft, &ignored);
