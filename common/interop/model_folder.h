@@ -12,6 +12,9 @@
  * held as side files. */
 const char *model_folder_side_file(size_t index);
 
+/* Whether a path in the folder is one of the tokenizer's or the processor's. */
+bool model_folder_is_tokenizer_file(const char *path);
+
 /* Side files are few, small, and have no folders, so any other file is an attachment: an opaque
  * entry called "%files/PATH". In PATH, "%", control characters and broken UTF-8 are spelled %XX,
  * and a final "/" stands for an empty folder. */

@@ -2,8 +2,13 @@
 
 #include <string.h>
 
+#include "common/fs/tree_copy.h"
+#include "common/interop/key_path.h"
 #include "common/interop/model_folder.h"
 #include "common/reader/reader.h"
+
+/* Below it, the Trainer's adapter keeps as arrays of bytes the files that are no side files. */
+#define TRAINER_FILES_KEY "files"
 
 static bool stays_inside(const char *path)
 {
@@ -17,18 +22,39 @@ static bool stays_inside(const char *path)
     return true;
 }
 
+/* *path is NULL if the entry is no file to export. */
+static ckptd_code find_path(const ckptd_entry *entry, const output *out, arena *names, char **path,
+                            ckptd_error *error)
+{
+    static const char prefix[] = MODEL_FOLDER_ATTACHMENT_PREFIX;
+    const char *rest = key_below(TRAINER_FILES_KEY, entry->name);
+    const bool is_trainers = entry->dtype == CKPTD_UINT8 && entry->ndim == 1 && rest != NULL;
+    *path = NULL;
+    if (is_trainers) {
+        *path = key_dotted(names, rest, true);
+    } else if (entry->dtype == CKPTD_BYTES && strncmp(entry->name, prefix, strlen(prefix)) == 0) {
+        *path = model_folder_attachment_path(names, entry->name);
+    } else {
+        return CKPTD_OK;
+    }
+    if (*path == NULL) {
+        return error_no_memory(error);
+    }
+    if (is_trainers && (!model_folder_is_tokenizer_file(*path) || output_expects(out, *path))) {
+        *path = NULL;
+    }
+    return CKPTD_OK;
+}
+
 ckptd_code attachments_announce(const ckptd_reader *reader, weights *found, output *out,
                                 ckptd_error *error)
 {
-    static const char prefix[] = MODEL_FOLDER_ATTACHMENT_PREFIX;
     for (size_t i = 0; i < reader_count(reader); i++) {
         const ckptd_entry *entry = reader_entry(reader, i);
-        if (entry->dtype != CKPTD_BYTES || strncmp(entry->name, prefix, strlen(prefix)) != 0) {
-            continue;
-        }
-        char *path = model_folder_attachment_path(&found->names, entry->name);
+        char *path = NULL;
+        TRY(find_path(entry, out, &found->names, &path, error));
         if (path == NULL) {
-            return error_no_memory(error);
+            continue;
         }
         if (!stays_inside(path)) {
             return error_set(error, CKPTD_ERR_DAMAGED,
@@ -36,7 +62,7 @@ ckptd_code attachments_announce(const ckptd_reader *reader, weights *found, outp
         }
         /* NOLINTNEXTLINE(bugprone-multi-level-implicit-pointer-conversion) */
         if (!array_push(&out->expected, path) ||
-            !array_push(&found->list, ((weight){path, entry, CKPTD_BYTES, entry->size_bytes}))) {
+            !array_push(&found->list, ((weight){path, entry, entry->dtype, entry->size_bytes}))) {
             return error_no_memory(error);
         }
         found->size_bytes += entry->size_bytes;
@@ -64,7 +90,7 @@ ckptd_code attachments_write(const weights *found, tensor_writer *writer, const 
         const weight *item = &found->list.items[i];
         folder parent;
         const char *name = NULL;
-        TRY(output_make_parents(&out->draft, item->name, &parent, &name, error));
+        TRY(tree_make_parents(&out->draft, item->name, &parent, &name, error));
         ckptd_code code = CKPTD_OK;
         if (name[0] != '\0') {
             code = write_file(item, &parent, name, writer, error);

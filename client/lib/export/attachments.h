@@ -1,5 +1,5 @@
-/* The further files of an imported folder, which an export writes out again.
- * common/interop/model_folder.h says how a checkpoint holds them. */
+/* The files that a checkpoint holds among its tensors, and an export writes out again: those of an
+ * imported folder, as common/interop/model_folder.h describes, and of a Trainer's tokenizer. */
 #ifndef CKPTD_LIB_EXPORT_ATTACHMENTS_H
 #define CKPTD_LIB_EXPORT_ATTACHMENTS_H
 

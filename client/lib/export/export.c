@@ -4,6 +4,7 @@
 #include "client/lib/export/export.h"
 
 #include <fnmatch.h>
+#include <stdlib.h>
 
 #include "client/lib/export/attachments.h"
 #include "client/lib/export/model_files.h"
@@ -23,6 +24,7 @@ typedef struct export_job {
     choice chosen;
     weights gathered;
     weights attached;
+    model_files files;
     tensor_writer *writer;
     output out;
 } export_job;
@@ -70,6 +72,7 @@ static ckptd_code write_all(export_job *self, const char *out_directory, ckptd_e
     TRY(ranks_check(self->reader, self->chosen.key, &options->hooks, error));
     TRY(weights_gather(self->reader, &self->chosen, options, &self->gathered, error));
     warn_of_nan(self);
+    TRY(model_files_announce(self->reader, &self->chosen, &self->files, &self->out, error));
     if (self->chosen.owns_files) {
         TRY(attachments_announce(self->reader, &self->attached, &self->out, error));
     }
@@ -79,9 +82,8 @@ static ckptd_code write_all(export_job *self, const char *out_directory, ckptd_e
         return error_no_memory(error);
     }
     self->out.force = options->force != 0;
-    TRY(model_files_announce(self->reader, &self->chosen, &self->out, error));
     TRY(output_open(&self->out, out_directory, &self->reader->checkpoint, error));
-    TRY(model_files_write(self->reader, &self->chosen, options->dtype, &self->out, error));
+    TRY(model_files_write(self->reader, &self->files, options, &self->out, error));
     TRY(attachments_write(&self->attached, self->writer, &self->out, error));
     TRY(shards_write(&self->gathered,
                      options->max_shard_bytes != 0 ? options->max_shard_bytes : USUAL_SHARD_BYTES,
@@ -129,6 +131,7 @@ ckptd_code export_run(const char *path, const char *out_directory,
     tensor_writer_free(self.writer);
     weights_free(&self.gathered);
     weights_free(&self.attached);
+    free(self.files.items);
     models_free(&self.found);
     reader_close(self.reader);
     return code;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/lib/export/pretrained.h"
 #include "common/interop/key_path.h"
 #include "common/reader/reader.h"
 #include "common/util/size.h"
@@ -22,26 +23,18 @@ static const char *const optimizer_levels[] = {
 
 bool models_is_tensor(const ckptd_entry *entry)
 {
-    return entry->dtype != CKPTD_BYTES && strstr(entry->name, "%metadata/") == NULL;
+    return entry->dtype != CKPTD_BYTES && strstr(entry->name, "%metadata/") == NULL &&
+           !stock_file_is_bare_storage(entry);
 }
 
 static ckptd_code parse_records(ckptd_reader *reader, const ckptd_entry *entry, cJSON **document,
                                 ckptd_error *error)
 {
-    ckptd_tensor text = CKPTD_TENSOR_INIT;
-    text.name = entry->name;
-    text.ndim = entry->ndim;
-    text.shape = entry->shape;
-    text.size_bytes = entry->size_bytes;
-    text.data = calloc(1, entry->size_bytes + 1);
-    if (text.data == NULL) {
-        return error_no_memory(error);
-    }
-    ckptd_code code = reader_read(reader, &text, 1, NULL, error);
-    if (code == CKPTD_OK) {
-        code = json_parse_large(text.data, text.size_bytes, CKPTD_ERR_UNSUPPORTED, document, error);
-    }
-    free(text.data);
+    char *text = NULL;
+    TRY(reader_read_opaque(reader, entry, &text, error));
+    const ckptd_code code =
+        json_parse_large(text, entry->size_bytes, CKPTD_ERR_UNSUPPORTED, document, error);
+    free(text);
     return code;
 }
 
@@ -56,12 +49,41 @@ static ckptd_code add_recorded(ckptd_reader *reader, models *found, ckptd_error 
     const cJSON *records = json_array(&in, found->document, "models");
     const cJSON *record = NULL;
     cJSON_ArrayForEach (record, records) {
-        const model next = {json_text(&in, record, "key"), record, json_flag(&in, record, "part")};
+        const model next = {json_text(&in, record, "key"), record, json_flag(&in, record, "part"),
+                            NULL};
         if (!array_push(&found->list, next)) {
             return error_no_memory(error);
         }
     }
     return in.code;
+}
+
+static bool is_listed(const models *found, const char *key)
+{
+    for (size_t i = 0; i < found->list.count; i++) {
+        if (strcmp(found->list.items[i].key, key) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static ckptd_code add_pretrained(const ckptd_reader *reader, models *found, ckptd_error *error)
+{
+    const stored_pack *each = NULL;
+    for (size_t i = 0; (each = reader_captured_file(reader, i)) != NULL; i++) {
+        if (each->format != CKPTD_NO_FORMAT && pretrained_is_weights(reader, each->name) &&
+            !is_listed(found, each->key) &&
+            !array_push(&found->list, ((model){.key = each->key, .pretrained = each->name}))) {
+            return error_no_memory(error);
+        }
+    }
+    return CKPTD_OK;
+}
+
+static bool is_guessed(const model *one)
+{
+    return one->record == NULL && one->pretrained == NULL;
 }
 
 static const model *outermost_above(const models *found, const char *name)
@@ -132,7 +154,7 @@ static ckptd_code add_guessed(const ckptd_reader *reader, size_t (*guess)(const 
         const size_t length = may_be_weights(entry) ? guess(entry->name) : SIZE_MAX;
         const model *known = length != SIZE_MAX ? outermost_above(found, entry->name) : NULL;
         if (length == SIZE_MAX ||
-            (known != NULL && (known->record != NULL || strlen(known->key) == length))) {
+            (known != NULL && (!is_guessed(known) || strlen(known->key) == length))) {
             continue;
         }
         char *key = arena_strdup(&found->keys, entry->name);
@@ -140,11 +162,7 @@ static ckptd_code add_guessed(const ckptd_reader *reader, size_t (*guess)(const 
             return error_no_memory(error);
         }
         key[length] = '\0';
-        bool is_listed = false;
-        for (size_t j = 0; j < found->list.count; j++) {
-            is_listed |= strcmp(found->list.items[j].key, key) == 0;
-        }
-        if (!is_listed && !array_push(&found->list, (model){.key = key})) {
+        if (!is_listed(found, key) && !array_push(&found->list, (model){.key = key})) {
             return error_no_memory(error);
         }
     }
@@ -154,6 +172,7 @@ static ckptd_code add_guessed(const ckptd_reader *reader, size_t (*guess)(const 
 ckptd_code models_find(ckptd_reader *reader, models *found, ckptd_error *error)
 {
     TRY(add_recorded(reader, found, error));
+    TRY(add_pretrained(reader, found, error));
     TRY(add_guessed(reader, guess_by_convention, found, error));
     if (found->list.count > 0) {
         return CKPTD_OK;
@@ -180,19 +199,42 @@ static ckptd_code list_candidates(const models *found, ckptd_error *error)
 }
 
 /* Counts the whole models below a key, and gives one of them. */
-static size_t count_below(const models *found, const char *key, bool recorded_only,
+static size_t count_below(const models *found, const char *key, bool skips_guessed,
                           const model **one)
 {
     size_t count = 0;
     for (size_t i = 0; i < found->list.count; i++) {
         const model *each = &found->list.items[i];
-        if (!each->is_part && (each->record != NULL || !recorded_only) &&
+        if (!each->is_part && !(skips_guessed && is_guessed(each)) &&
             key_below(key, each->key) != NULL) {
             *one = each;
             count++;
         }
     }
     return count;
+}
+
+/* The model that from_pretrained would load from a captured folder, or NULL. */
+static const model *find_outermost_pretrained(const models *found)
+{
+    const model *outermost = NULL;
+    for (size_t i = 0; i < found->list.count; i++) {
+        const model *each = &found->list.items[i];
+        if (each->pretrained != NULL && strchr(each->pretrained, '/') == NULL) {
+            if (outermost != NULL) {
+                return NULL;
+            }
+            outermost = each;
+        }
+    }
+    return outermost;
+}
+
+/* That one or the only one; else NULL. */
+static const model *find_default(const models *found)
+{
+    const model *one = NULL;
+    return count_below(found, "", false, &one) == 1 ? one : find_outermost_pretrained(found);
 }
 
 static bool has_tensors(const ckptd_reader *reader, const char *key)
@@ -215,6 +257,7 @@ static choice choice_at(const models *found, const char *key)
         const bool is_it = key_equal(each->key, key);
         if (is_it) {
             chosen.record = each->record;
+            chosen.pretrained = each->pretrained;
         }
         if (!each->is_part && (is_it || (!chosen.whole && key_below(each->key, key) != NULL))) {
             chosen.whole = each;
@@ -239,8 +282,11 @@ static ckptd_code choose_by_key(models *found, const ckptd_reader *reader, const
     }
     if (inside == 1) {
         *chosen = choice_at(found, one->key);
-    } else if (!has_tensors(reader, key) && count_below(found, "", false, &one) == 1) {
-        const char *submodule = key_join(&found->keys, one->key, key);
+    } else if (!has_tensors(reader, key) && (one = find_default(found)) != NULL) {
+        /* In ckptd's own format, the Trainer keeps an adapter under "model" too. */
+        const char *submodule = one->pretrained != NULL && strcmp(key, "model") == 0
+                                    ? one->key
+                                    : key_join(&found->keys, one->key, key);
         if (submodule == NULL) {
             return error_no_memory(error);
         }
@@ -266,9 +312,9 @@ ckptd_code models_choose(models *found, const ckptd_reader *reader, const char *
         }
         return choose_by_key(found, reader, trimmed, chosen, error);
     }
-    const model *one = NULL;
-    const size_t count = count_below(found, "", false, &one);
-    if (count != 1) {
+    const model *one = find_default(found);
+    if (one == NULL) {
+        const size_t count = count_below(found, "", false, &one);
         error_format(error, CKPTD_ERR_INVALID, "%s holds %s", reader->info.path,
                      count == 0 ? "nothing that looks like a model" : "several models");
         return list_candidates(found, error);

@@ -16,6 +16,7 @@
 #include <sys/file.h>
 
 #include "common/fs/sys.h"
+#include "common/fs/tree_copy.h"
 #include "common/util/token.h"
 
 #define DRAFT_PREFIX ".ckptd-export-"
@@ -29,7 +30,7 @@ static bool is_entry_point(const output *out, const char *name)
                                  strcmp(name, "model.safetensors.index.json") == 0));
 }
 
-static bool is_expected(const output *out, const char *name)
+bool output_expects(const output *out, const char *name)
 {
     for (size_t i = 0; i < out->expected.count; i++) {
         if (strcmp(out->expected.items[i], name) == 0) {
@@ -41,9 +42,9 @@ static bool is_expected(const output *out, const char *name)
 
 static bool is_in_the_way(const output *out, const char *name)
 {
-    return is_entry_point(out, name) || is_expected(out, name) ||
+    return is_entry_point(out, name) || output_expects(out, name) ||
            strcmp(name, "adapter_config.json") == 0 ||
-           (strcmp(name, "generation_config.json") == 0 && is_expected(out, "config.json")) ||
+           (strcmp(name, "generation_config.json") == 0 && output_expects(out, "config.json")) ||
            (!out->is_adapter && fnmatch("model-[0-9]*-of-[0-9]*.safetensors", name, 0) == 0);
 }
 
@@ -147,30 +148,6 @@ ckptd_code output_write(const output *out, const char *name, const buffer *text,
     return code;
 }
 
-ckptd_code output_make_parents(const folder *root, const char *path, folder *parent,
-                               const char **name, ckptd_error *error)
-{
-    TRY(folder_reopen(root, parent, error));
-    for (const char *end = NULL; (end = strchr(path, '/')) != NULL; path = end + 1) {
-        char level[NAME_MAX + 1];
-        snprintf(level, sizeof level, "%.*s", (int)(end - path), path);
-        folder inner;
-        bool made = false;
-        ckptd_code code = folder_make_in(parent, level, &inner, &made, error);
-        if (code == CKPTD_OK && made) {
-            code = folder_sync(parent, error);
-        }
-        folder_close(parent);
-        if (code != CKPTD_OK) {
-            folder_close(&inner);
-            return code;
-        }
-        *parent = inner;
-    }
-    *name = path;
-    return CKPTD_OK;
-}
-
 static ckptd_code remove_old(const output *out, const folder_items *present, bool entry_points,
                              ckptd_error *error)
 {
@@ -194,7 +171,7 @@ static ckptd_code move_nested(const output *out, const char *path, ckptd_error *
 {
     folder parent;
     const char *name = NULL;
-    TRY(output_make_parents(&out->top, path, &parent, &name, error));
+    TRY(tree_make_parents(&out->top, path, &parent, &name, error));
     ckptd_code code = CKPTD_OK;
     if (name[0] != '\0') {
         code = move_file(out, path, error);

@@ -15,17 +15,14 @@ typedef struct output {
 
 #define OUTPUT_CLOSED ((output){.top.fd = -1, .draft.fd = -1})
 
+bool output_expects(const output *out, const char *name);
+
 /* Fill in is_adapter, force and expected first. Close it whatever the result. */
 ckptd_code output_open(output *out, const char *path, const folder *checkpoint, ckptd_error *error);
 
 /* Writes and syncs a whole file in the draft. */
 ckptd_code output_write(const output *out, const char *name, const buffer *text,
                         ckptd_error *error);
-
-/* Makes the folders of `path` below `root`, following no link, and opens the last. *name is the
- * rest of the path. */
-ckptd_code output_make_parents(const folder *root, const char *path, folder *parent,
-                               const char **name, ckptd_error *error);
 
 /* A loader starts from the sole file of weights or from the index. The old one of those goes first
  * and the new one comes last, so that no crash leaves a mixture that loads. */

@@ -28,10 +28,21 @@ static bool ends_a_level(const ckptd_reader *reader, const char *key)
     return false;
 }
 
+/* A "/" in safetensors is a part of the name, and no level of a key path. */
+static const char *exported_name(const ckptd_entry *entry, const char *rest, bool is_escaped,
+                                 arena *names)
+{
+    if (entry->file_format == CKPTD_SAFETENSORS &&
+        key_below(entry->file_key, entry->name) == rest) {
+        return rest;
+    }
+    return key_dotted(names, rest, is_escaped);
+}
+
 static ckptd_code add_all_below(const ckptd_reader *reader, const char *key, weights *gathered,
                                 ckptd_error *error)
 {
-    const bool is_escaped = reader_find(reader, "%structure") != NULL;
+    const bool has_structure = reader_find(reader, "%structure") != NULL;
     const bool is_level = ends_a_level(reader, key);
     for (size_t i = 0; i < reader_count(reader); i++) {
         const ckptd_entry *entry = reader_entry(reader, i);
@@ -39,13 +50,14 @@ static ckptd_code add_all_below(const ckptd_reader *reader, const char *key, wei
         if (rest == NULL || !models_is_tensor(entry) || (is_level && rest[-1] != '/')) {
             continue;
         }
+        const bool is_escaped = has_structure || entry->file_format == CKPTD_TORCH_ZIP;
         if (is_escaped && (strncmp(rest, "%#", 2) == 0 || strstr(rest, "/%#") != NULL)) {
             return error_set(error, CKPTD_ERR_UNSUPPORTED,
                              "'%.500s' stands for a key that is too long, or is no string, so it "
                              "has no name to export; use ckptd.to_torch",
                              entry->name);
         }
-        const weight next = {.name = key_dotted(&gathered->names, rest, is_escaped),
+        const weight next = {.name = exported_name(entry, rest, is_escaped, &gathered->names),
                              .entry = entry};
         if (next.name == NULL || !array_push(&gathered->list, next)) {
             return error_no_memory(error);
@@ -198,10 +210,47 @@ static void warn_of_gaps(const choice *chosen, const weights *gathered, const ck
     }
 }
 
+static bool has_weights_in(const weights *gathered, const char *file_path)
+{
+    for (size_t i = 0; i < gathered->list.count; i++) {
+        if (gathered->list.items[i].entry->file_path == file_path) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Only the pickle says where such a storage belongs. */
+static void warn_of_bare_storages(const ckptd_reader *reader, const weights *gathered,
+                                  const ckptd_hooks *hooks)
+{
+    const char *passed_path = NULL;
+    for (size_t i = 0; i < reader_count(reader); i++) {
+        const ckptd_entry *entry = reader_entry(reader, i);
+        if (!stock_file_is_bare_storage(entry) || reader_is_named_by_views(reader, entry) ||
+            entry->file_path == passed_path) {
+            continue;
+        }
+        if (has_weights_in(gathered, entry->file_path)) {
+            hooks_warn(
+                hooks,
+                "'%s' has no key path, since it belongs to a sparse, quantized or subclassed "
+                "tensor or to a pickled object. If that is a part of the model, the export "
+                "lacks it",
+                entry->name);
+            return;
+        }
+        passed_path = entry->file_path;
+    }
+}
+
 /* An empty key that is no model's asks for every tensor, as it was saved. */
 static bool is_bare_state_dict(const choice *chosen)
 {
-    return chosen->whole != NULL ? chosen->whole->record == NULL : chosen->key[0] != '\0';
+    if (chosen->whole == NULL) {
+        return chosen->key[0] != '\0';
+    }
+    return chosen->whole->record == NULL && chosen->whole->pretrained == NULL;
 }
 
 ckptd_code weights_gather(const ckptd_reader *reader, const choice *chosen,
@@ -214,6 +263,7 @@ ckptd_code weights_gather(const ckptd_reader *reader, const choice *chosen,
     }
     TRY(follow_record(chosen->record, gathered, error));
     warn_of_gaps(chosen, gathered, &options->hooks);
+    warn_of_bare_storages(reader, gathered, &options->hooks);
     for (size_t i = 0; i < gathered->list.count; i++) {
         TRY(settle_type(reader, chosen, options->dtype, gathered, &gathered->list.items[i], error));
     }

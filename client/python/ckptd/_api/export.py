@@ -26,13 +26,13 @@ def export(
     force: bool = False,
     progress: Callable[[int, int], object] | None = None,
 ) -> None:
-    """Write a model to the folder `out`, as safetensors beside its config, for `from_pretrained`.
+    """Write a model to the folder `out`, with its config and tokenizer, for `from_pretrained`.
 
-    `path` is a run, a checkpoint or a label. `key` is the key path of a model or submodule, and is
-    needed only if there are several. `dtype`, such as "bfloat16" or torch.bfloat16, applies to
-    floating-point tensors. Past `max_shard_bytes`, by default 5 GiB, the weights are split and get
-    an index. Without `force`, no file is replaced. `progress` is called with the bytes written and
-    their total; if it raises, the export ends and leaves nothing.
+    `path` is a run, a checkpoint, a label or a lone file. `key` is the key path of a model or
+    submodule, and is needed only if there are several. `dtype`, such as "bfloat16" or
+    torch.bfloat16, applies to floating-point tensors. Past `max_shard_bytes`, by default 5 GiB, the
+    weights are split and get an index. Without `force`, no file is replaced. `progress` is called
+    with the bytes written and their total; if it raises, the export ends and leaves nothing.
     """
     options = validation.exporting(step, key, max_shard_bytes, force)
     if dtype is not None:
