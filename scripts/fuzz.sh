@@ -1,6 +1,6 @@
 # Part of ./run: the libFuzzer targets of tests/fuzz.
 
-fuzz_targets=(socket table manifest index chunk safetensors)
+fuzz_targets=(socket table manifest index chunk safetensors lone_file)
 
 has_fuzzer_runtime() {
     echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |

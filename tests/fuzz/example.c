@@ -7,6 +7,7 @@
 #include "common/format/index.h"
 #include "common/format/names.h"
 #include "common/format/side_file.h"
+#include "common/interop/stock_frame.h"
 #include "tests/fuzz/harness.h"
 
 #define NUMBERS(...) ((const uint64_t[]){__VA_ARGS__})
@@ -44,6 +45,56 @@ static uint64_t offsets[] = {0, 256, 256, 320, 320, 384};
 
 const table example_table = {.tensors = tensors, .offsets = offsets, .count = COUNT_OF(tensors)};
 const ckptd_file example_file = {"config.json", "{}\n", 3};
+
+static ckptd_tensor zip_tensors[] = {
+    {.name = STOCK_FILE_PICKLE, .ndim = 1, .shape = NUMBERS(4), .size_bytes = 4},
+    {.name = "w", .dtype = CKPTD_FLOAT32, .ndim = 2, .shape = NUMBERS(4, 8), .size_bytes = 128},
+    {.name = "tied", .alias_of = "w"},
+    {.name = "view",
+     .dtype = CKPTD_FLOAT32,
+     .ndim = 2,
+     .shape = NUMBERS(3, 2),
+     .alias_of = "w",
+     .view = NUMBERS(5, 1, 8)},
+};
+static uint64_t zip_offsets[] = {0, 64, 192, 192};
+
+const table example_zip_table = {
+    .tensors = zip_tensors, .offsets = zip_offsets, .count = COUNT_OF(zip_tensors)};
+
+buffer example_stock_file(ckptd_format format, uint64_t room_bytes, uint64_t *room_offset,
+                          index_writer *index)
+{
+    const bool is_zip = format == CKPTD_TORCH_ZIP;
+    stock_frame frame = {.format = format,
+                         .tensors = zip_tensors + !is_zip,
+                         .count = is_zip ? COUNT_OF(zip_tensors) : 2,
+                         .index_bytes = room_bytes};
+    buffer bytes = {0};
+    MUST(stock_frame_measure(&frame, &harness_error));
+    stock_frame_head(&frame, &bytes);
+    for (const ckptd_tensor *each = frame.tensors; each < frame.tensors + frame.count; each++) {
+        if (index != NULL) {
+            index_add_tensor(index, each);
+        }
+        if (each->alias_of != NULL) {
+            continue;
+        }
+        stock_frame_before(&frame, each, &bytes);
+        const chunk_place place = {bytes.size, 0, (uint32_t)each->size_bytes,
+                                   hash_bytes(values, each->size_bytes)};
+        if (index != NULL) {
+            index_add_chunk(index, &place, false);
+        }
+        buffer_append(&bytes, values, each->size_bytes);
+        stock_frame_after(&frame, each, 0, &bytes);
+    }
+    stock_frame_tail(&frame, &bytes);
+    *room_offset = frame.index_offset;
+    stock_frame_free(&frame);
+    REQUIRE(!bytes.failed);
+    return bytes;
+}
 
 save_meta example_meta(bool full)
 {

@@ -2,7 +2,7 @@
 #ifndef CKPTD_TESTS_FUZZ_EXAMPLE_H
 #define CKPTD_TESTS_FUZZ_EXAMPLE_H
 
-#include "common/format/meta.h"
+#include "common/format/index.h"
 #include "proto/slot_table.h"
 
 /* Its tensors lie within this many bytes. */
@@ -10,6 +10,14 @@
 
 extern const table example_table;
 extern const ckptd_file example_file;
+
+/* What a zip can hold: a pickle, a tensor, an alias and a view. */
+extern const table example_zip_table;
+
+/* The bytes of a stock file with as much of that as the format holds, and with so much room for its
+ * index at *room_offset. The tensors are added to `index`, unless that is NULL. */
+buffer example_stock_file(ckptd_format format, uint64_t room_bytes, uint64_t *room_offset,
+                          index_writer *index);
 
 /* Metrics, labels and a retention policy, or none of them. */
 save_meta example_meta(bool full);

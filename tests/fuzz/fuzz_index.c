@@ -1,6 +1,7 @@
-/* The input is an index, with its checksum made right, beside a real pack and side file. It is read
- * as a restore reads it, and as a commit does. */
+/* The input is an index, with its checksum made right, beside a real pack, side file and stock
+ * file. It is read as a restore reads it, and as a commit does. */
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,7 +21,8 @@ static bool reading;
 int __wrap_sys_openat(int folder_fd, const char *name, int flags, mode_t mode)
 {
     if (reading) {
-        REQUIRE(folder_fd == harness_folder.fd && name[0] != '.' && strchr(name, '/') == NULL);
+        REQUIRE(folder_fd == harness_folder.fd && name[0] != '/' && fnmatch("../*", name, 0) != 0 &&
+                fnmatch("*/../*", name, 0) != 0);
         REQUIRE((flags & O_NOFOLLOW) != 0 && (flags & (O_ACCMODE | O_CREAT)) == O_RDONLY);
     }
     return __real_sys_openat(folder_fd, name, flags, mode);
@@ -37,6 +39,18 @@ static void check_part(const checkpoint_index *loaded, const stored_part *part)
     }
 }
 
+static void check_view(const stored_tensor *view, const stored_tensor *storage)
+{
+    const ckptd_entry *entry = &view->entry;
+    REQUIRE(storage != NULL && storage->view == NULL && storage->entry.dtype == entry->dtype);
+    double last = (double)view->view[0];
+    for (uint32_t i = 0; i < entry->ndim; i++) {
+        last += ((double)entry->shape[i] - 1) * (double)view->view[1 + i];
+    }
+    REQUIRE(entry->size_bytes == 0 ||
+            last * (double)ckptd_dtype_size(entry->dtype) < (double)storage->entry.size_bytes);
+}
+
 static void check_tensor(const checkpoint_index *loaded, const stored_tensor *tensor)
 {
     const ckptd_entry *entry = &tensor->entry;
@@ -47,6 +61,10 @@ static void check_tensor(const checkpoint_index *loaded, const stored_tensor *te
         size = entry->shape[i] == 0 ? 0 : size * (double)entry->shape[i];
     }
     REQUIRE(size == (double)entry->size_bytes);
+    if (entry->view_of != NULL) {
+        check_view(tensor, checkpoint_index_find(loaded, entry->view_of));
+        return;
+    }
     uint64_t parts_bytes = 0;
     for (size_t at = tensor->last_part; at > 0; at = loaded->parts.items[at - 1].previous) {
         REQUIRE(at <= loaded->parts.count);
@@ -68,14 +86,18 @@ static void check_contents(const checkpoint_index *loaded)
     for (size_t i = 0; i < loaded->tensors.count; i++) {
         check_tensor(loaded, &loaded->tensors.items[i]);
     }
-    /* The folder has one pack, so chunks that rise do not overlap. */
-    uint64_t end = 0;
-    for (size_t i = 0; i < loaded->chunks.count; i++) {
-        const chunk_place *chunk = &loaded->chunks.items[i];
-        REQUIRE(chunk->pack == 0 && chunk->offset >= end);
-        end = chunk->offset + chunk->stored_bytes;
+    for (size_t pack = 0; pack < loaded->packs.count; pack++) {
+        uint64_t end = 0;
+        for (size_t i = 0; i < loaded->chunks.count; i++) {
+            const chunk_place *chunk = &loaded->chunks.items[i];
+            REQUIRE(chunk->pack < loaded->packs.count);
+            if (chunk->pack == pack) {
+                REQUIRE(chunk->offset >= end);
+                end = chunk->offset + chunk->stored_bytes;
+            }
+        }
+        REQUIRE(end <= size_on_disk(loaded->packs.items[pack].name));
     }
-    REQUIRE(end <= size_on_disk(name_pack(0, 0).text));
     for (size_t i = 0; i < loaded->files.count; i++) {
         const ckptd_file *side = &loaded->files.items[i].entry;
         REQUIRE(strcmp(side->name, example_file.name) == 0);
@@ -134,8 +156,28 @@ bool target_run(const uint8_t *data, size_t size)
     return loaded && gathered;
 }
 
+static void seed_capture(void)
+{
+    static const char path[] = "more/state.pt";
+    save_meta meta = example_meta(false);
+    meta.is_capture = true;
+    index_writer index;
+    uint64_t room_offset = 0;
+    MUST(index_begin(&index, NULL, 0, &meta, "none", &harness_error));
+    buffer bytes = example_stock_file(CKPTD_TORCH_ZIP, 0, &room_offset, &index);
+    REQUIRE(mkdirat(harness_folder.fd, "more", 0700) == 0);
+    harness_write(path, bytes.data, bytes.size);
+    const file_record record = {bytes.size, hash_bytes(bytes.data, bytes.size)};
+    index_add_stock_file(&index, &(pack_line){0, record, path, CKPTD_TORCH_ZIP, "state", ""});
+    MUST(index_finish(&index, &harness_error));
+    harness_seed(index.text.data, index.text.size);
+    index_writer_free(&index);
+    buffer_free(&bytes);
+}
+
 void target_prepare(void)
 {
+    seed_capture();
     for (int full = 0; full < 2; full++) {
         const save_meta meta = example_meta(full);
         example_write_part(&meta);

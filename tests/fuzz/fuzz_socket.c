@@ -34,7 +34,8 @@ static core node; /* a new one for each script */
 
 static peer peers[2];
 static folder run_folder = {.fd = -1};
-static int cue_fds[CUE_PIPE + 1];
+static int cue_fds[CUE_CAPTURE + 1];
+static bool has_stock_files; /* the script has passed a slot that can make one */
 static size_t durable_count;
 static size_t most_runs;
 
@@ -142,7 +143,22 @@ static int open_run_folder(void)
 
 static bool is_cue(uint8_t byte)
 {
-    return byte >= CUE_RUN && byte <= CUE_SETTLE;
+    return (byte >= CUE_RUN && byte <= CUE_ZIP_SLOT) || byte == CUE_FILES || byte == CUE_CAPTURE;
+}
+
+/* The folders are made when a script first asks for them, and go with the run's. */
+static int fd_for(script_cue which)
+{
+    has_stock_files |= which == CUE_ZIP_SLOT;
+    if (cue_fds[which] < 0) {
+        const save_meta meta = {.step = example_meta(false).step, .is_capture = true};
+        const inner_path capture =
+            name_in(name_epoch_path(1, false).text, meta_folder_name(&meta).text);
+        const char *path = which == CUE_CAPTURE ? capture.text : ".files";
+        mkdirat(open_run_folder(), path, 0700);
+        cue_fds[which] = openat(run_folder.fd, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    }
+    return cue_fds[which] >= 0 ? cue_fds[which] : cue_fds[CUE_PIPE];
 }
 
 static void play(const uint8_t *data, size_t size)
@@ -166,11 +182,11 @@ static void play(const uint8_t *data, size_t size)
             while (is_busy()) {
                 turn(UV_RUN_ONCE);
             }
-        } else if (fd_count + 2 <= CHANNEL_MAX_FDS) {
+        } else if (fd_count + 1 + (data[at] == CUE_RUN) <= CHANNEL_MAX_FDS) {
             if (data[at] == CUE_RUN) {
                 fds[fd_count++] = open_run_folder();
             }
-            fds[fd_count++] = cue_fds[data[at]];
+            fds[fd_count++] = fd_for(data[at]);
         }
     }
 }
@@ -206,7 +222,7 @@ static void check_run(void)
 {
     catalog list = {0};
     MUST(catalog_refresh(&run_folder, &list, &harness_error));
-    REQUIRE(list.count > 0 || durable_count == 0);
+    REQUIRE(list.count > 0 || durable_count == 0 || has_stock_files);
     for (size_t i = 0; i < list.count; i++) {
         folder checkpoint;
         const manifest *parsed = &list.items[i]->root;
@@ -214,11 +230,13 @@ static void check_run(void)
         MUST(catalog_item_open(&run_folder, list.items[i], &checkpoint, &harness_error));
         MUST(checkpoint_index_load(posix_store(&checkpoint), parsed->indexes, parsed->meta.ranks, 0,
                                    &loaded, &harness_error));
-        REQUIRE(loaded.tensors.count == example_table.count);
+        REQUIRE(loaded.tensors.count == example_table.count || has_stock_files);
         checkpoint_index_free(&loaded);
         folder_close(&checkpoint);
     }
     catalog_free(&list);
+    forkguard_close(&cue_fds[CUE_FILES]);
+    forkguard_close(&cue_fds[CUE_CAPTURE]);
     folder_close(&run_folder);
     MUST(folder_remove(&harness_folder, "run", &harness_error));
 }
@@ -242,6 +260,7 @@ bool target_run(const uint8_t *data, size_t size)
 {
     const int free_fds = count_free_fds();
     durable_count = most_runs = 0;
+    has_stock_files = false;
     const core_options options = {.loop = &loop,
                                   .config = &config,
                                   .kind = DAEMON_KIND_FOREGROUND,
@@ -252,8 +271,9 @@ bool target_run(const uint8_t *data, size_t size)
     harness_mark_heap();
     play(data, size);
     finish();
+    const size_t buffer_count = ENCODE_POOL_OWN_BUFFERS + has_stock_files; /* for a second path */
     REQUIRE(harness_heap_peak_bytes() <=
-            harness_json_allowance(size) + MIB + most_runs * ENCODE_POOL_OWN_BUFFERS * CHUNK_BYTES);
+            harness_json_allowance(size) + MIB + most_runs * buffer_count * CHUNK_BYTES);
     if (run_folder.fd >= 0) {
         check_run();
     }
@@ -261,11 +281,11 @@ bool target_run(const uint8_t *data, size_t size)
     return durable_count > 0;
 }
 
-static int make_slot(void)
+static int make_slot(const table *layout)
 {
     char resident[1024] = {0};
     const int fd = memfd_create("slot", MFD_ALLOW_SEALING);
-    slot_table_write(&example_table, resident);
+    slot_table_write(layout, resident);
     REQUIRE(pwrite(fd, resident, sizeof resident, SCRIPT_TABLE_OFFSET) == sizeof resident);
     return fd;
 }
@@ -279,10 +299,13 @@ void target_prepare(void)
     int ends[2];
     REQUIRE(pipe(ends) == 0);
     cue_fds[CUE_RUN] = memfd_create("lock", 0);
-    cue_fds[CUE_SLOT] = make_slot();
-    cue_fds[CUE_UNSEALED] = make_slot();
+    cue_fds[CUE_SLOT] = make_slot(&example_table);
+    cue_fds[CUE_UNSEALED] = make_slot(&example_table);
+    cue_fds[CUE_ZIP_SLOT] = make_slot(&example_zip_table);
+    cue_fds[CUE_FILES] = cue_fds[CUE_CAPTURE] = -1;
     cue_fds[CUE_PIPE] = ends[0];
     REQUIRE(fcntl(cue_fds[CUE_SLOT], F_ADD_SEALS, F_SEAL_SHRINK) == 0);
+    REQUIRE(fcntl(cue_fds[CUE_ZIP_SLOT], F_ADD_SEALS, F_SEAL_SHRINK) == 0);
     for (size_t i = 0; i < COUNT_OF(peers); i++) {
         peers[i].fd = -1;
         hang_up(&peers[i]);

@@ -149,6 +149,9 @@ void target_prepare(void)
 {
     seed_shards();
     seed_replicas();
+    char with_view[1024];
+    slot_table_write(&example_zip_table, with_view);
+    harness_seed(with_view, slot_table_size(&example_zip_table));
     for (table layout = example_table; layout.count > 0; layout.count--) {
         char bytes[1024];
         REQUIRE(slot_table_size(&layout) <= sizeof bytes);

@@ -1,5 +1,6 @@
 #include "tests/fuzz/script.h"
 
+#include "proto/requests.h"
 #include "tests/fuzz/example.h"
 #include "tests/fuzz/harness.h"
 
@@ -14,9 +15,10 @@ static void say(buffer *text, const char *op)
     json_end(&out, text);
 }
 
-static void say_open(buffer *text, const save_meta *meta)
+static void say_open_for(buffer *text, const save_meta *meta, bool only_files)
 {
     json_out out = message_request("open");
+    json_add_flag(&out, out.root, "only_files", only_files);
     json_add_count(&out, out.root, "protocol", PROTOCOL_VERSION);
     json_add_text(&out, out.root, "path", "run");
     json_add_text(&out, out.root, "directory", "1:2");
@@ -25,6 +27,11 @@ static void say_open(buffer *text, const save_meta *meta)
     json_add_text(&out, out.root, "writer", meta->writer.text);
     cue(text, CUE_RUN);
     json_end(&out, text);
+}
+
+static void say_open(buffer *text, const save_meta *meta)
+{
+    say_open_for(text, meta, false);
 }
 
 static void say_reserve(buffer *text)
@@ -96,6 +103,46 @@ static void seed_one_save(save_kind kind)
     buffer_free(&text);
 }
 
+static void say_file(buffer *text, save_meta *meta, file_request target)
+{
+    const request_message message = {REQUEST_FILE,
+                                     .save = {.meta = *meta,
+                                              .table_offset = SCRIPT_TABLE_OFFSET,
+                                              .table_bytes = slot_table_size(&example_zip_table),
+                                              .file = target}};
+    cue(text, CUE_ZIP_SLOT);
+    cue(text, meta->is_capture ? CUE_CAPTURE : CUE_FILES);
+    cue(text, CUE_FILES);
+    request_encode(&message, text);
+    meta->sequence++;
+}
+
+static void seed_lone_files(void)
+{
+    buffer text = {0};
+    save_meta meta = example_meta(false);
+    say_open_for(&text, &meta, true);
+    say_file(&text, &meta, (file_request){CKPTD_TORCH_ZIP, "a.pt", "files/a.pt", .mode = 0600});
+    say_file(&text, &meta, (file_request){CKPTD_TORCH_ZIP, "a.pt", "a.pt", "b.pt", .mode = 0600});
+    say(&text, "status");
+    harness_seed(text.data, text.size);
+    buffer_free(&text);
+}
+
+static void seed_capture(void)
+{
+    buffer text = {0};
+    save_meta meta = example_meta(false);
+    meta.is_capture = true;
+    say_open(&text, &meta);
+    say_file(&text, &meta, (file_request){CKPTD_TORCH_ZIP, "a.pt", .key = "model"});
+    say_file(&text, &meta, (file_request){CKPTD_TORCH_ZIP, "b.pt", .number = 1});
+    request_encode(
+        &(request_message){REQUEST_COMMIT, .save = {.meta = meta, .commit.file_count = 2}}, &text);
+    harness_seed(text.data, text.size);
+    buffer_free(&text);
+}
+
 static void seed_history(void)
 {
     buffer text = {0};
@@ -158,6 +205,8 @@ void script_seed_all(void)
         seed_one_save(kind);
     }
     seed_history();
+    seed_lone_files();
+    seed_capture();
     seed_return(CUE_OTHER_CLIENT);
     seed_return(CUE_HANG_UP);
 }

@@ -14,12 +14,17 @@ typedef enum script_cue {
 
     CUE_OTHER_CLIENT, /* there are two, which take turns */
     CUE_HANG_UP,      /* the next bytes go over a new connection */
-    CUE_SETTLE        /* waits for the saves under way */
+    CUE_SETTLE,       /* waits for the saves under way */
+
+    /* More descriptors, which pass over the tab and the newline. */
+    CUE_ZIP_SLOT,         /* as CUE_SLOT, with the tensors of a zip */
+    CUE_FILES = '\n' + 1, /* a folder for lone files */
+    CUE_CAPTURE           /* the folder of the example's step, as a capture */
 } script_cue;
 
 #define SCRIPT_TABLE_OFFSET MESSAGE_MIN_RING_BYTES
 
-/* Gives harness_seed sessions that each make a checkpoint. */
+/* Gives harness_seed sessions that each make a checkpoint or a lone file. */
 void script_seed_all(void);
 
 #endif

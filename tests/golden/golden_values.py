@@ -330,3 +330,14 @@ def frozen_base(start=0):
     model = fill(torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 2)))
     model[0].requires_grad_(False).weight += start
     return model
+
+
+def stock_weights():
+    return {"a.weight": ramp(2, 3), "a.bias": ramp(2).bfloat16()}
+
+
+def stock_state():
+    """A tie, a view of a named tensor, a view of a storage that has no name, and plain values."""
+    weight = ramp(2, 3)
+    views = {"tied": weight, "turned": weight.T, "slice": ramp(9)[2:8:2]}
+    return {"model": {"weight": weight, **views}, "epoch": 2, "name": "golden"}

@@ -69,6 +69,28 @@ def make_names(run):
     os.rename(f"{run}/checkpoint-2", f"{run}/renamed")
 
 
+def make_lone_files(run):
+    from ckptd._api.files import FileWriter
+
+    os.mkdir(run)
+    writer = FileWriter(run)
+    writer.torch_save(golden.stock_state(), f"{run}/last.pt", step=3)
+    writer.close()
+    ckptd.save_safetensors(golden.stock_weights(), f"{run}/weights.safetensors", {"a": "b"}).wait()
+
+
+def make_captured(run):
+    from safetensors.torch import save_file
+
+    with ckptd.Checkpointer(run) as ckpt, ckpt.capture(3, name="checkpoint-3") as folder:
+        for number, (name, tensor) in enumerate(golden.stock_weights().items(), 1):
+            save_file({name: tensor}, f"{folder}/model-0000{number}-of-00002.safetensors")
+        Path(folder, "config.json").write_text('{"model_type": "golden"}')
+        Path(folder, "more").mkdir()
+        Path(folder, "more/notes.txt").write_text("plain")
+        torch.save(golden.stock_state(), f"{folder}/more/state.pt")
+
+
 class Bare:
     def state_dict(self):
         return golden.ramp(2)

@@ -270,6 +270,30 @@ def test_names_members_and_a_second_name():
     assert (root["version"], root["run"]["id"]) == (2, json.loads((run / ".run").read_text())["id"])
 
 
+def test_lone_files_are_read_with_and_without_ckptd():
+    import safetensors.torch
+
+    folder = FORMAT_2 / "lone-files"
+    assert_same(ckptd.load(folder), golden.stock_state())
+    assert_same(torch.load(folder / "last.pt", mmap=True), golden.stock_state())
+    for load in (ckptd.load, safetensors.torch.load_file):
+        assert_same(dict(load(folder / "weights.safetensors")), golden.stock_weights())
+    assert safetensors.safe_open(folder / "weights.safetensors", "pt").metadata()["a"] == "b"
+
+
+def test_a_capture(tmp_path):
+    from safetensors.torch import load_file
+
+    folder = FORMAT_2 / "captured/checkpoint-3"
+    expected = {"model": golden.stock_weights(), "more": {"state": golden.stock_state()}}
+    assert_same(ckptd.load(folder.parent), expected)
+    assert manifest(folder)["features"] == ["capture"]
+    assert ckptd.load_files(folder) == {"config.json": b'{"model_type": "golden"}'}
+    ckptd.export(folder, tmp_path, key="more/state/model")
+    weights = load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(weights, golden.stock_state()["model"], rtol=0, atol=0)
+
+
 def tagged_nodes(node):
     if not isinstance(node, list):
         return

@@ -11,7 +11,7 @@ ckptd_add_test(cuda_test
   LABELS threads)
 
 ckptd_add_test(cuda_api_test
-  SOURCES test_api.c test_axis_order.c test_overlap.c test_windows.c
+  SOURCES test_api.c test_axis_order.c test_overlap.c test_stock_files.c test_windows.c
   LIBRARIES ckptd_cuda_trainer
   LABELS threads)
 

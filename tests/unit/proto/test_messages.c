@@ -9,6 +9,12 @@
     "'save':{'step':7,'epoch':3,'sequence':5,'writer':'" WRITER "','lineage':1,'time_ms':9," \
     "'ranks':" #ranks ",'metrics':{},'retention':{}}"
 #define SAVE_HEAD "{'op':'save'," META(1) ",'codec':'lz4',"
+#define CAPTURE_META                                                                         \
+    "'save':{'step':7,'epoch':3,'sequence':5,'writer':'" WRITER "','lineage':1,'time_ms':9," \
+    "'ranks':1,'capture':true,'signature':0,'metrics':{},'retention':{}}"
+#define FILE_HEAD(meta)                                                                 \
+    "{'op':'file'," meta ",'codec':'auto','slot':1,'table_offset':64,'table_bytes':48," \
+    "'busy_waits':0,'memory_only':false,'files':[],'timeout_ms':0,"
 #define OPEN_HEAD "{'op':'open','protocol':2,'path':'run','epoch':1,"
 #define IDENTITY "'version':'1.2','protocol':2,'pid':42,'kind':'service'"
 #define FULL "'error':{'code':'no_space','message':'full'}"
@@ -111,6 +117,9 @@ Test(messages, opening_and_closing)
     "{'op':'open','protocol':2,'path':'/run','directory':'1:a:b','epoch':3,'writer':'" WRITER \
     "','rank':1,'ranks':4,'steps_below':8,'takes_slot':true"
     expect_request(message, OPEN "}");
+    message.open.only_files = true;
+    expect_request(message, OPEN ",'only_files':true}");
+    message.open.only_files = false;
     message.open.has_limits = true;
     message.open.limits = (rlimit_set){{1, 2, 3, 4, 5, 6, 7}};
     expect_request(message, OPEN ",'limits':{'file_bytes':1,'address_bytes':2,'data_bytes':3,"
@@ -149,6 +158,37 @@ Test(messages, saving)
     expect_request((request_message){REQUEST_FILL, .fill = {5, 70, true, "late"}},
                    "{'op':'fill','sequence':5,'filled_bytes':70,'give_up':true,'reason':'late'}");
     expect_request((request_message){.op = REQUEST_FLUSH}, "{'op':'flush'}");
+}
+
+Test(messages, lone_files_and_captures)
+{
+    request_message message = {
+        REQUEST_FILE, .save = {meta_for(1), CKPTD_CODEC_AUTO, 1, 64, 48,
+                               .file = {CKPTD_TORCH_ZIP, "a.pt", "/x/a.pt", "b.pt", .mode = 0644}}};
+    expect_request(message, FILE_HEAD(META(1)) "'format':'torch','path':'a.pt','shown':'/x/a.pt',"
+                                               "'second_name':'b.pt','number':0,'mode':420}");
+    message.save.meta.is_capture = true;
+    message.save.file = (file_request){CKPTD_SAFETENSORS, "a/b", .key = "model", .number = 2};
+    expect_request(message, FILE_HEAD(CAPTURE_META) "'format':'safetensors','path':'a/b',"
+                                                    "'key':'model','number':2,'mode':0}");
+    message.op = REQUEST_COMMIT;
+    message.save.timeout_ms = 1000;
+    message.save.commit.file_count = 3;
+#define COMMIT "{'op':'commit'," CAPTURE_META ",'timeout_ms':1000,'file_count':3"
+    expect_request(message, COMMIT "}");
+    message.save.commit.give_up = "late";
+    expect_request(message, COMMIT ",'give_up':'late'}");
+    cr_assert(request_fd_count(REQUEST_FILE) == 3 && request_fd_count(REQUEST_COMMIT) == 0);
+}
+
+Test(messages, a_lone_file_is_private_by_default_and_never_executable)
+{
+#define LONE FILE_HEAD(META(1)) "'format':'torch','shown':'x',"
+    request_message decoded;
+    MUST(decode_request(LONE "'path':'a'}", &decoded));
+    cr_assert_eq(decoded.save.file.mode, 0600);
+    MUST(decode_request(LONE "'path':'a','mode':4095}", &decoded));
+    cr_assert_eq(decoded.save.file.mode, 0666);
 }
 
 Test(messages, removing)
@@ -204,6 +244,7 @@ Test(messages, fields_that_are_left_out_have_defaults)
 Test(messages, bad_requests)
 {
 #define TABLE "'slot':0,'table_offset':8388608,'table_bytes':8"
+#define CAPTURED FILE_HEAD(CAPTURE_META) "'format':'torch',"
 #define REMOVE "{'op':'remove','sequence':1,'needs_from':1,'lineage':1,'retention':{}"
     static const struct {
         const char *text;
@@ -226,6 +267,21 @@ Test(messages, bad_requests)
         {SAVE_HEAD TABLE ",'files':[{'name':'../x','size':1}]}", CKPTD_ERR_INVALID, "../x"},
         {"{'op':'save'," META(2) ",'codec':'auto'," TABLE ",'memory_only':true}",
          CKPTD_ERR_PROTOCOL, "several ranks"},
+        {"{'op':'save'," CAPTURE_META ",'codec':'auto'," TABLE "}", CKPTD_ERR_PROTOCOL,
+         "no capture"},
+        {FILE_HEAD(META(1)) "'path':'a','shown':'a'}", CKPTD_ERR_PROTOCOL, "\"format\""},
+        {FILE_HEAD(META(1)) "'format':'gguf'}", CKPTD_ERR_UNSUPPORTED, "'gguf'"},
+        {FILE_HEAD(META(1)) "'format':'torch','path':'a'}", CKPTD_ERR_PROTOCOL, "\"shown\""},
+        {LONE "'number':0}", CKPTD_ERR_PROTOCOL, "with a path"},
+        {LONE "'path':'a/b'}", CKPTD_ERR_PROTOCOL, "a plain name"},
+        {LONE "'path':'..'}", CKPTD_ERR_PROTOCOL, "a plain name"},
+        {LONE "'path':'a','second_name':'../b'}", CKPTD_ERR_PROTOCOL, "a plain name"},
+        {CAPTURED "'path':'a/../../b'}", CKPTD_ERR_INVALID, "not a path below"},
+        {CAPTURED "'path':'/a'}", CKPTD_ERR_INVALID, "not a path below"},
+        {CAPTURED "'path':'manifest.json'}", CKPTD_ERR_INVALID, "ckptd uses that name"},
+        {CAPTURED "'path':'a','key':''}", CKPTD_ERR_INVALID, "the key"},
+        {"{'op':'commit'," META(1) ",'file_count':0}", CKPTD_ERR_PROTOCOL, "a capture"},
+        {"{'op':'commit'," CAPTURE_META "}", CKPTD_ERR_PROTOCOL, "\"file_count\""},
         {"{'op':'await'," META(1) "}", CKPTD_ERR_PROTOCOL, "above 1"},
         {"{'op':'fill','sequence':1}", CKPTD_ERR_PROTOCOL, "\"filled_bytes\""},
         {REMOVE "}", CKPTD_ERR_PROTOCOL, "\"step\""},
@@ -265,6 +321,10 @@ Test(messages, replies)
                  "{'ok':true,'op':'reserve','held':true,'slot_bytes':100,'slots':2}");
     expect_reply((reply_message){REQUEST_SAVE, .sequence = 5},
                  "{'ok':true,'op':'save','sequence':5}");
+    expect_reply((reply_message){REQUEST_FILE, .sequence = 5},
+                 "{'ok':true,'op':'file','sequence':5}");
+    expect_reply((reply_message){REQUEST_COMMIT, .sequence = 5},
+                 "{'ok':true,'op':'commit','sequence':5}");
     expect_reply((reply_message){REQUEST_AWAIT, .sequence = 5},
                  "{'ok':true,'op':'await','sequence':5}");
     expect_reply((reply_message){REQUEST_REMOVE, .sequence = 5},

@@ -98,6 +98,34 @@ Test(table, an_axis_order_follows_the_shape_and_is_checked)
     slot_table_free(&parsed);
 }
 
+Test(table, a_view_follows_the_shape_and_must_lie_in_its_tensor)
+{
+    struct {
+        slot_table_header header;
+        slot_table_record first;
+        uint64_t first_shape[1];
+        char first_name[8];
+        slot_table_record second;
+        uint64_t shape[1];
+        uint64_t view[2];
+        char names[8];
+    } viewed = {sound.header, sound.first, {10}, "a", sound.second, {3}, {1, 4}, "b\0a"};
+    viewed.second.dtype = CKPTD_FLOAT32;
+    viewed.second.ndim = 1;
+    viewed.second.role = SLOT_TABLE_HAS_VIEW;
+    table parsed;
+    MUST(slot_table_read(&viewed, sizeof viewed, 104, 1, &parsed, &fixture_error));
+    cr_assert(parsed.tensors[1].view[1] == 4 && slot_table_size(&parsed) == sizeof viewed);
+    slot_table_free(&parsed);
+    static const uint64_t strides[] = {5, UINT64_C(1) << 63};
+    for (size_t i = 0; i < COUNT_OF(strides); i++) {
+        viewed.view[1] = strides[i];
+        MUST_FAIL(slot_table_read(&viewed, sizeof viewed, 104, 1, &parsed, &fixture_error),
+                  CKPTD_ERR_INVALID, "view");
+        slot_table_free(&parsed);
+    }
+}
+
 Test(table, one_cut_at_any_length_is_refused)
 {
     for (size_t size = 0; size < sizeof sound; size++) {
