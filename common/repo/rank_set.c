@@ -2,9 +2,13 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/format/names.h"
 #include "common/util/clock.h"
+
+/* The commit removes it with the other drafts. */
+#define NAME_RANK_0_MARK FILE_DRAFT_PREFIX "rank-0"
 
 ckptd_code rank_set_read(const folder *epoch, const char *save_name, uint32_t ranks,
                          rank_set *written, ckptd_error *error)
@@ -21,14 +25,25 @@ ckptd_code rank_set_read(const folder *epoch, const char *save_name, uint32_t ra
     TRY(code);
     for (size_t i = 0; i < list.count; i++) {
         uint32_t rank = 0;
-        if (name_parse_index(list.items[i].name, &rank) && rank < ranks &&
-            !written->present[rank]) {
+        const char *name = list.items[i].name;
+        const bool is_part = strcmp(name, NAME_RANK_0_MARK) == 0 || name_parse_index(name, &rank);
+        if (is_part && rank < ranks && !written->present[rank]) {
             written->present[rank] = true;
             written->missing--;
         }
     }
     folder_items_free(&list);
     return CKPTD_OK;
+}
+
+ckptd_code rank_set_mark_rank_0(const folder *capture, ckptd_error *error)
+{
+    struct stat status;
+    const ckptd_code code = folder_stat(capture, NAME_RANK_0_MARK, &status, error);
+    if (code != CKPTD_ERR_NOT_FOUND) {
+        return code;
+    }
+    return file_put(capture, NAME_RANK_0_MARK, "", 0, false, error);
 }
 
 void rank_set_free(rank_set *written)

@@ -2,7 +2,7 @@
 #ifndef CKPTD_REPO_RANK_SET_H
 #define CKPTD_REPO_RANK_SET_H
 
-#include "common/fs/folder.h"
+#include "common/fs/file.h"
 
 typedef struct rank_set {
     uint32_t ranks;
@@ -14,6 +14,9 @@ typedef struct rank_set {
 ckptd_code rank_set_read(const folder *epoch, const char *save_name, uint32_t ranks,
                          rank_set *written, ckptd_error *error);
 void rank_set_free(rank_set *written);
+
+/* Rank 0's index of a capture is written last of all. Until then, this stands for its part. */
+ckptd_code rank_set_mark_rank_0(const folder *capture, ckptd_error *error);
 
 typedef struct rank_set_text {
     char text[160];

@@ -317,11 +317,6 @@ static ckptd_code poll_once(const rendezvous *place, wait_state *waiting, bool *
     ckptd_code code =
         rank_set_read(place->epoch, own_name(place).text, place->meta->ranks, &written, error);
     const bool is_visible = code == CKPTD_OK;
-    if (is_visible && place->meta->is_capture && !written.present[0] &&
-        (place->rank == 0 || written.missing > 1)) {
-        written.present[0] = true; /* it is not due yet */
-        written.missing--;
-    }
     if (code == CKPTD_ERR_NOT_FOUND || (is_visible && may_be_decided(place, waiting, &written))) {
         code = find_outcome(place, decided, result, error);
     }

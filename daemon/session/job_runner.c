@@ -24,6 +24,7 @@
 #include "common/repo/integrity/damage.h"
 #include "common/repo/integrity/twins.h"
 #include "common/repo/missing_ranks.h"
+#include "common/repo/rank_set.h"
 #include "common/repo/recovery.h"
 #include "common/repo/removal.h"
 #include "common/repo/rendezvous.h"
@@ -197,7 +198,7 @@ static ckptd_code write_part(job_runner *self, job *work, const folder *target, 
     }
     TRY(check_captured(self, work, target, error));
     if (self->id.rank == 0 && self->id.ranks > 1) {
-        return CKPTD_OK;
+        return rank_set_mark_rank_0(target, error);
     }
     return capture_index_write(target, self->id.rank, &work->request.save.meta,
                                &work->progress.heartbeats, error);

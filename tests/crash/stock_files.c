@@ -85,7 +85,9 @@ ckptd_code stock_files_capture(ckptd *handle, int64_t step, unsigned flags,
         code = fill(handle, &staging, flags, error);
     }
     folder_close(&staging);
-    if (code != CKPTD_OK) {
+    /* Another rank that fails the save takes the folder away, and the end then gives its cause. */
+    const bool has_gone = code == CKPTD_ERR_NOT_FOUND && (flags & (JOB_RANK_0 | JOB_RANK_1)) != 0;
+    if (code != CKPTD_OK && !has_gone) {
         ckptd_capture_abandon(handle, error->message);
         return code;
     }

@@ -1,4 +1,6 @@
 /* Ranks that do not all save, and directories that they do not all see. */
+#include <limits.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "tests/integration/ranks/team.h"
@@ -38,6 +40,32 @@ Test(absence, a_step_that_one_rank_skips_fails_before_the_timeout)
     }
     job_expect_steps("run", "2 12");
     team_expect_latest(12, 2);
+}
+
+static void capture_one(uint32_t rank, int64_t step)
+{
+    const char *staging = NULL;
+    char path[PATH_MAX];
+    MUST(ckptd_capture_begin(team[rank], step, &staging, &fixture_error));
+    snprintf(path, sizeof path, "%s/of-%u", staging, rank);
+    team_touch(path);
+    MUST(ckptd_capture_end(team[rank], NULL, NULL, &fixture_error));
+}
+
+Test(absence, so_does_a_capture_that_one_rank_skips)
+{
+    team_open(2, NULL);
+    EACH_RANK (saver) {
+        const int64_t step = 10 * saver + 1;
+        capture_one(saver, step);
+        capture_one(1 - saver, step + 1);
+        MUST_FAIL(ckptd_wait(team[saver], CKPTD_ALL_SAVES, &fixture_error), CKPTD_ERR_RANKS,
+                  saver == 0 ? "rank 1 went on to step 2" : "rank 0 went on to step 12");
+        capture_one(saver, step + 1);
+        team_wait();
+    }
+    job_expect_steps("run", "2 12");
+    cr_assert(team_count_files("run/*/of-*") == 4 && team_count_files("run/*/.draft*") == 0);
 }
 
 Test(absence, a_rank_that_closes_is_named)
