@@ -476,7 +476,7 @@ def test_last_is_saved_beside_a_hidden_filename(run):
     assert same_weights(model, load_from_checkpoint(Model, run / "last.ckpt").state_dict())
 
 
-@in_our_format
+@in_either_format
 def test_a_transformers_model_inside_exports_with_its_config(run):
     from transformers import GPT2Config, GPT2LMHeadModel
 

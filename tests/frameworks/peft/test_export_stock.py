@@ -11,7 +11,6 @@ from export_support import TOKENS, exported, listing, logits, pretrained, tiny
 
 import ckptd
 from ckptd._api.files import FileWriter
-from ckptd._backends.torch import torch_zip
 from ckptd._backends.torch.modules import hf_models
 from ckptd._state import model_info
 
@@ -88,13 +87,12 @@ def test_a_captured_adapter(ckpt, run, out, tokenizer, key):
 def test_a_lone_file_exports_the_configs_among_its_members(run, out):
     model = tiny("gpt2")
     module = torch.nn.ModuleDict({"lm": model, "head": torch.nn.Linear(2, 2)})
-    file = torch_zip.split({"state_dict": module.state_dict(), "global_step": 1}, 30)
+    state = {"state_dict": module.state_dict(), "global_step": 1}
     found = hf_models.describe(module, "state_dict", with_frozen=True)
-    for name, text in model_info.with_configs((), found)[0]:
-        file.table.add_opaque(f"%zip/files/{name.decode()}", text)
+    configs = {name.decode(): text for name, text in model_info.with_configs((), found)[0]}
     run.mkdir()
     writer = FileWriter(str(run))
-    writer.write(lambda _: file, [str(run / "last.ckpt")])
+    writer.torch_save(state, run / "last.ckpt", side_files=configs)
     writer.close()
     assert torch.load(run / "last.ckpt", mmap=True)["global_step"] == 1
     assert ckptd.load(run / "last.ckpt")["global_step"] == 1

@@ -24,8 +24,14 @@ _MOST_FILES_AWAITED = 3  # a job that died had two slots, and a live one may nev
 _POLL_S = 0.05
 
 
-def _torch_zip(obj: Any) -> _Describe:
-    return lambda timeout_s: _plugins.TORCH_ZIP.load("torch").split(obj, timeout_s)
+def _torch_zip(obj: Any, side_files: Mapping[str, bytes] | None = None) -> _Describe:
+    def describe(timeout_s: float) -> StockFile:
+        file: StockFile = _plugins.TORCH_ZIP.load("torch").split(obj, timeout_s)
+        for name, data in (side_files or {}).items():
+            file.table.add_opaque(f"{stock_file.MEMBER_PREFIX}files/{name}", data)
+        return file
+
+    return describe
 
 
 def _real(path: validation.Path, follows_link: bool) -> str:
@@ -71,13 +77,21 @@ class FileWriter:
         self._run.fenced(lambda: self._run.handle.prepare(rows, extra_bytes))
 
     def torch_save(
-        self, obj: Any, path: validation.Path, step: int = 0, second_path: str | None = None
+        self,
+        obj: Any,
+        path: validation.Path,
+        step: int = 0,
+        second_path: str | None = None,
+        side_files: Mapping[str, bytes] | None = None,
     ) -> Ticket:
-        """These paths are replaced even if they are links. The second gets a copy of the file."""
+        """These paths are replaced even if they are links. The second gets a copy of the file.
+
+        Side files become members that only export reads.
+        """
         paths = [
             _real(each, follows_link=False) for each in (path, second_path) if each is not None
         ]
-        return self.write(_torch_zip(obj), paths, validation.step(step))
+        return self.write(_torch_zip(obj, side_files), paths, validation.step(step))
 
     def write(self, describe: _Describe, paths: list[str], step: int = 0) -> Ticket:
         target: validation.Options = {"step": step, "began_ns": time.monotonic_ns()}

@@ -92,14 +92,22 @@ class FileQueue:
     def prepare(self, folder: str, state: dict[str, Any], room_bytes: int) -> None:
         self.open(folder).prepare(state, room_bytes)
 
-    def save(self, checkpoint: Any, step: int, place: str, second: SecondName | None) -> None:
+    def save(
+        self,
+        checkpoint: Any,
+        step: int,
+        place: str,
+        second: SecondName | None,
+        configs: dict[str, bytes],
+    ) -> None:
         copy = second.place if second and not second.is_link else None
         places = (place, copy) if copy else (place,)
         for each in filter(None, (place, second and second.place)):
             os.makedirs(os.path.dirname(each), exist_ok=True)
         self._cancel_actions(places)
         writer, failures = self.open(os.path.dirname(place)), self._failures
-        self._add(_Step(places, True, writer.torch_save(checkpoint, place, step, copy), failures))
+        ticket = writer.torch_save(checkpoint, place, step, copy, configs)
+        self._add(_Step(places, True, ticket, failures))
         if second and second.is_link:
             self.link(place, second.place)
         self._report()

@@ -62,8 +62,7 @@ def prepare_for_trainer(store: Store, trainer: Any, folder: Any, weights_only: b
     room_bytes = sum(_optimizer_bytes(strategy, each) for each in optimizers)
     with contextlib.suppress(ImportError):  # Lightning imports it in the first save
         importlib.import_module("omegaconf")
-    if _compat.saves_shards(strategy) or store.format_in(paths.canonical_folder(folder)) == "ckptd":
-        open_runs.configs(module)  # which are then cached
+    open_runs.configs(module)  # which are then cached
     _prepare(store, strategy, folder, {"state_dict": weights}, room_bytes)
 
 

@@ -92,8 +92,9 @@ class Store:
         place = paths.canonical(path)
         second = self.second_names.get(place)
         if self.format_in(os.path.dirname(place)) == "stock":
+            step, configs = open_runs.step_of(checkpoint), open_runs.configs(self.module)
             with self.queueing(self.files):
-                self.files.save(checkpoint, open_runs.step_of(checkpoint), place, second)
+                self.files.save(checkpoint, step, place, second, configs)
         else:
             with self.queueing(self.runs):
                 self.runs.save(checkpoint, place, second, self.module, self._sources)
