@@ -108,10 +108,13 @@ static ckptd_code load(ckptd_reader *reader, ckptd_error *error)
         return error_set(error, CKPTD_ERR_NOT_FOUND, "%s has NaN in %" PRIu64 " of its tensors",
                          reader->checkpoint.path, root->totals.nan_tensors);
     }
-    /* With many ranks, each opens only the packs that it reads. */
+    /* With many ranks, each opens only the packs that it reads. So does the reader of one capture,
+     * since people delete its optimizer to make room, and still want its weights. */
+    const bool is_lazy = reader->is_one_of_many ||
+                         (root->meta.is_capture && reader->item->membership == CKPTD_ALONE);
     const checkpoint_reader_options options = {.rank = reader->options.rank,
                                                .threads = reader->options.threads,
-                                               .opens_packs_lazily = reader->is_one_of_many,
+                                               .opens_packs_lazily = is_lazy,
                                                .hooks = reader->options.hooks};
     if (checkpoint_reader_open(&reader->current, objects, root, &options, error) != CKPTD_OK) {
         return explain(reader, error);

@@ -141,7 +141,16 @@ static ckptd_code open_path(const char *path, bool takes_files, source *opened, 
         return folder_open(path, &opened->top, error); /* it words the refusal */
     }
     snprintf(opened->asked, sizeof opened->asked, "%s", path);
-    return follow_path(opened, error);
+    const ckptd_code code = follow_path(opened, error);
+    struct stat status;
+    ckptd_error ignored;
+    if (code == CKPTD_ERR_IO && takes_files && !lone_file_is_marked(path) &&
+        folder_stat_path(path, &status, &ignored) == CKPTD_OK && S_ISREG(status.st_mode)) {
+        return error_set(
+            error, code,
+            "%s is no checkpoint: ckptd did not write this file, or its start is damaged", path);
+    }
+    return code;
 }
 
 ckptd_code source_open(const char *path, source *opened, ckptd_error *error)

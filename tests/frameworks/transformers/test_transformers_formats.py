@@ -130,10 +130,17 @@ def test_a_best_checkpoint_whose_optimizer_was_deleted_is_loaded_and_others_rota
     train(run, stop=3, **options)
     for step in (1, 2):
         (run / f"checkpoint-{step}/optimizer.pt").unlink()
-    with pytest.warns(ckptd.CheckpointWarning, match="loaded unchecked"):
-        trainer = train(run, resume=True, **options)
+    trainer = train(run, resume=True, **options)
     assert ckptd.steps(run) == [2, 7, 8]
     assert_same(weights(trainer), unbroken(run, stop=2, best=2))
+
+
+def test_the_weights_of_a_best_checkpoint_without_its_optimizer_are_checked(run):
+    train(run, stop=3, best=2)
+    (run / "checkpoint-2/optimizer.pt").unlink()
+    damage(run, 2)
+    with pytest.raises(ckptd.DamagedError, match=r"checkpoint-2/model\.safetensors"):
+        train(run, resume=True, best=2)
 
 
 def test_what_on_save_changes_in_the_folder_is_no_damage(run):

@@ -243,3 +243,14 @@ def test_a_copy_of_the_folder_is_a_checkpoint(ckpt, run, tmp_path):
     _capture(ckpt, 1, "one").wait()
     shutil.copytree(run / "one", tmp_path / "copy")
     assert ckptd.verify(tmp_path / "copy") == str(tmp_path / "copy")
+
+
+def test_the_weights_of_a_capture_whose_optimizer_was_deleted_can_be_read(ckpt, run, tmp_path):
+    _capture(ckpt, 1, "one").wait()
+    os.remove(run / "one/inner/optimizer.pt")
+    assert ckptd.load(run / "one", keys=["model"])["model"]["w"].equal(_weights(1))
+    ckptd.export(run / "one", tmp_path / "out")
+    assert load_file(tmp_path / "out/model.safetensors")["w"].equal(_weights(1))
+    for read_all in (ckptd.load, ckptd.verify):
+        with pytest.raises(ckptd.DamagedError, match=r"optimizer\.pt"):
+            read_all(run / "one")

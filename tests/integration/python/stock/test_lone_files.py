@@ -183,3 +183,10 @@ def test_a_lost_file_fails_its_next_use_and_the_exit(folder):
     )
     assert done.returncode != 0
     assert "gone/a.pt" in done.stderr
+
+
+@pytest.mark.parametrize("contents", [b"", bytes(4096)], ids=["empty", "zeros"])
+def test_a_file_that_has_lost_its_start_is_called_no_checkpoint(folder, contents):
+    (folder / "a.pt").write_bytes(contents)
+    with pytest.raises(ckptd.StorageError, match=r"a\.pt is no checkpoint.*start is damaged"):
+        ckptd.verify(folder / "a.pt")

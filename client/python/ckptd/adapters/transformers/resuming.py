@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptd._api import run_folders
-from ckptd._api.load import load_files, verify
+from ckptd._api.load import load, load_files, verify
 from ckptd._api.run_folders import is_checkpoint
 from ckptd._backends.torch.optim.optimizers import innermost
 from ckptd._session import validation
@@ -39,16 +39,16 @@ def checked(path: str) -> str:
 
 
 def check_best(folder: OutputDir, path: str) -> None:
-    """Users delete the optimizer's files to make room. The weights then cannot be checked."""
+    """Users delete the optimizer's files to make room. Only the weights are then checked."""
 
     def check() -> None:
         try:
             verify(path)
-        except DamagedError as error:
+        except DamagedError:
             has_optimizer = any(n.startswith(_OPTIMIZER_FILES) for n in os.listdir(path))
             if has_optimizer or not glob.glob("rng_state*", root_dir=path):
                 raise
-            warn(f"the best model is loaded unchecked, since its optimizer was deleted: {error}")
+            load(path, keys=["model"])
 
     folder.on_rank_0("check the best checkpoint", check)
 
