@@ -45,3 +45,4 @@ def train(way: str, model: torch.nn.Module, batch: torch.Tensor, stopwatch: Stop
             stopwatch.start()
             ticket = saves[way](number)
             stopwatch.stop(ticket and ticket.wait)
+            path.unlink(missing_ok=True)  # neither side pays for freeing an older file
