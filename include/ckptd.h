@@ -520,7 +520,8 @@ CKPTD_API ckptd_code ckptd_save_file(ckptd *handle, const ckptd_stock_file *targ
 /* Begins a checkpoint that is made of files, and gives the absolute path of a hidden folder for
  * them. It is the same on all ranks, and the text lasts until the next capture. Write into it as
  * you like, or with ckptd_save_file. Such a file holds zeros until its ticket is durable, so wait
- * for that before you read, rename or remove it. */
+ * for that before you read, rename or remove it. Its writing begins only once the capture ends or
+ * some call waits. */
 CKPTD_API ckptd_code ckptd_capture_begin(ckptd *handle, int64_t step, const char **path,
                                          ckptd_error *error);
 

@@ -17,6 +17,7 @@ typedef struct handle_sync {
     const handle_config *config;
     /* Appends to a timeout's message what is known of its cause. Called with the lock held. */
     void (*explain_timeout)(void *context, ckptd_error *error);
+    void (*on_pause)(void *context); /* before a caller waits, likewise. It may be NULL */
     void *context;
 
     pthread_mutex_t mutex;

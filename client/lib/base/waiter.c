@@ -28,6 +28,9 @@ ckptd_code waiter_pause(waiter *wait, const char *awaited, ckptd_error *error)
 {
     handle_sync *sync = wait->sync;
     const handle_config *config = sync->config;
+    if (sync->on_pause != NULL) {
+        sync->on_pause(sync->context);
+    }
     const uint64_t now_ms = clock_ms();
     if (now_ms - wait->polled_ms < HOOKS_POLL_MS) {
         thread_cond_wait_ms(&sync->changed, &sync->mutex, HOOKS_POLL_MS);

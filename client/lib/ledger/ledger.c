@@ -42,10 +42,22 @@ void ledger_accept(ledger *self, pending_save *save, bool is_on_device, bool awa
     pending_save_accept(save, is_on_device, awaits_fence);
     TAILQ_INSERT_TAIL(&self->unsettled, save, link);
     self->last_sequence = save->sequence;
+    if (!save->is_captured_file) {
+        self->held_from = 0;
+    } else if (self->held_from == 0) {
+        self->held_from = save->sequence;
+    }
     if (pending_save_counts(save)) {
         self->saves_accepted++;
         self->steps_below = size_max(self->steps_below, (uint64_t)save->step + 1);
     }
+}
+
+bool ledger_end_hold(ledger *self)
+{
+    const bool was_held = self->held_from != 0;
+    self->held_from = 0;
+    return was_held;
 }
 
 static pending_save *newest_save(const ledger *self)
@@ -195,7 +207,10 @@ static bool has_news(const pending_save *save)
 pending_save *ledger_next_to_send(const ledger *self)
 {
     pending_save *next = ledger_find_if(self, has_news);
-    return next == NULL || pending_save_is_copying(next) ? NULL : next;
+    if (next == NULL || pending_save_is_copying(next)) {
+        return NULL;
+    }
+    return self->held_from != 0 && next->sequence >= self->held_from ? NULL : next;
 }
 
 bool ledger_has_overtaken_save(const ledger *self)

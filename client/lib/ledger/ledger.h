@@ -11,6 +11,7 @@ typedef struct ledger {
     TAILQ_HEAD(, pending_save) unsettled; /* in order of sequence */
     outcomes settled;                     /* with room for all that is unsettled */
     uint64_t last_sequence;
+    uint64_t held_from;   /* the sequence from which nothing is sent yet, or 0 */
     uint64_t steps_below; /* above the step of every save accepted */
     /* Removals do not count. */
     uint64_t saves_accepted;
@@ -27,6 +28,11 @@ ckptd_code ledger_make_room(ledger *self, ckptd_error *error);
 
 /* Takes ownership of a new one whose sequence is last_sequence + 1. */
 void ledger_accept(ledger *self, pending_save *save, bool is_on_device, bool awaits_fence);
+
+/* A capture's files are held back until something else is accepted, such as its commit, or this is
+ * called. Writing the first would take CPU time from the copying of the next. True if any was held.
+ */
+bool ledger_end_hold(ledger *self);
 
 /* Has the newest save written, if it is kept in memory and no later than `last`. True if the daemon
  * must now be told so. */

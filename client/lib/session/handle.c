@@ -6,6 +6,14 @@
 
 enum { STUCK_DEVICE_MS = 2000 };
 
+static void on_pause(void *context)
+{
+    ckptd *handle = context;
+    if (ledger_end_hold(&handle->saves)) {
+        daemon_sync_wake(&handle->daemon);
+    }
+}
+
 static void explain_timeout(void *context, ckptd_error *error)
 {
     const ckptd *handle = context;
@@ -42,6 +50,7 @@ ckptd *handle_create(void)
     handle->capture.staging.fd = -1;
     handle->config.run_path = handle->run.folder.path;
     sync_init(sync, &handle->config, explain_timeout, handle);
+    sync->on_pause = on_pause;
     ledger_init(&handle->saves);
     slot_pool_init(&handle->pool, sync, on_memory_request, handle);
     daemon_sync_init(&handle->daemon, sync, &handle->run, &handle->saves, &handle->pool,

@@ -293,7 +293,7 @@ static ckptd_code accept_save(save_call *self, ckptd_error *error)
     /* Files are sent in order, and the caller must not wait for an earlier one's device. */
     const bool follows_device = self->request.op != REQUEST_SAVE &&
                                 ledger_find_if(&handle->saves, pending_save_is_on_device) != NULL;
-    if (is_on_device || awaits_fence || follows_device) {
+    if (is_on_device || awaits_fence || follows_device || is_captured_file(self)) {
         return CKPTD_OK;
     }
     waiter wait = waiter_begin(&handle->sync);

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -254,3 +255,15 @@ def test_the_weights_of_a_capture_whose_optimizer_was_deleted_can_be_read(ckpt, 
     for read_all in (ckptd.load, ckptd.verify):
         with pytest.raises(ckptd.DamagedError, match=r"optimizer\.pt"):
             read_all(run / "one")
+
+
+def test_a_file_is_written_only_once_the_capture_ends_or_something_waits(ckpt):
+    ckpt.prepare([_weights(1), _weights(2)])
+    _capture(ckpt, 1).wait()
+    with ckpt.capture(2) as folder:
+        first = ckptd.torch_save(_weights(1), f"{folder}/a.pt")
+        time.sleep(0.3)
+        assert first.state == "accepted"
+        first.wait()
+        second = ckptd.torch_save(_weights(2), f"{folder}/b.pt")
+    wait_until(lambda: second.state == "durable")
