@@ -5,11 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/interop/safetensors_dtype.h"
+#include "common/interop/safetensors_frame.h"
 #include "common/util/size.h"
-
-/* safetensors refuses a longer header. */
-#define MAX_HEADER_BYTES 100000000
 
 /* Where the file that starts with weight number `first` ends. */
 static size_t shard_end(const weights *gathered, size_t first, uint64_t max_bytes)
@@ -35,39 +32,31 @@ static int widest_first(const void *a, const void *b)
     return order != 0 ? order : strcmp(left->name, right->name);
 }
 
-static void describe(buffer *header, const weight *item, uint64_t offset)
-{
-    const ckptd_entry *entry = item->entry;
-    buffer_append_text(header, ",");
-    json_quote(header, item->name);
-    buffer_printf(header, ":{\"dtype\":\"%s\",\"shape\":[", safetensors_dtype_name(item->dtype));
-    for (uint32_t axis = 0; axis < entry->ndim; axis++) {
-        const unsigned packing =
-            axis + 1 == entry->ndim ? safetensors_dtype_packing(item->dtype) : 1;
-        buffer_printf(header, "%s%" PRIu64, axis > 0 ? "," : "", entry->shape[axis] * packing);
-    }
-    buffer_printf(header, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", offset,
-                  offset + item->size_bytes);
-}
-
 /* With the eight bytes of its length in front. */
 static ckptd_code make_header(const weight *items, size_t count, buffer *header, ckptd_error *error)
 {
-    uint64_t length = 0;
-    buffer_append(header, &length, sizeof length);
-    buffer_append_text(header, "{\"__metadata__\":{\"format\":\"pt\"}");
-    uint64_t offset = 0;
-    for (size_t i = 0; i < count; i++) {
-        describe(header, &items[i], offset);
-        offset += items[i].size_bytes;
+    static const char metadata[] = "\"format\":\"pt\"";
+    ckptd_tensor *tensors = calloc(count + 1, sizeof *tensors);
+    if (tensors == NULL) {
+        return error_no_memory(error);
     }
-    buffer_append(header, "}       ", sizeof length - header->size % sizeof length);
+    for (size_t i = 0; i < count; i++) {
+        tensors[i] = (ckptd_tensor){.name = items[i].name,
+                                    .dtype = items[i].dtype,
+                                    .ndim = items[i].entry->ndim,
+                                    .shape = items[i].entry->shape,
+                                    .size_bytes = items[i].size_bytes};
+    }
+    stock_frame frame = {.tensors = tensors,
+                         .count = count,
+                         .metadata = metadata,
+                         .metadata_bytes = strlen(metadata)};
+    safetensors_frame_head(&frame, header);
+    free(tensors);
     if (header->failed) {
         return error_no_memory(error);
     }
-    length = header->size - sizeof length;
-    memcpy(header->data, &length, sizeof length);
-    if (length > MAX_HEADER_BYTES) {
+    if (safetensors_frame_check_head(header->size, error) != CKPTD_OK) {
         return error_set(error, CKPTD_ERR_LIMIT,
                          "the names of %zu tensors do not fit one file: choose smaller shards",
                          count);

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from ckptd import errors
+from ckptd._api import disk
 from ckptd._api.checkpointer import Checkpointer
 from ckptd._api.history import steps
 from ckptd._api.load import load
@@ -148,11 +149,7 @@ def _publish(file: str, force: bool, write: Callable[[BinaryIO], None]) -> None:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
-    descriptor = os.open(parent, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    disk.sync(parent)
 
 
 def to_torch(

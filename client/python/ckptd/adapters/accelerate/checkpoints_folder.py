@@ -18,7 +18,7 @@ import tempfile
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ckptd._api import load, run_folders
+from ckptd._api import disk, load, run_folders
 from ckptd._api.history import Checkpoint
 from ckptd.errors import DamagedError, EmptyError, StorageError, quote, warn
 
@@ -65,20 +65,12 @@ def modified_ns(path: str) -> int | None:
     return None
 
 
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:  # another filesystem, or one without hard links
         shutil.copy2(source, target)
-        _sync(target)
+        disk.sync(target)
 
 
 def _saved(note: Note) -> Checkpoint | None:
@@ -164,7 +156,7 @@ class CheckpointsFolder:
             if not os.path.isdir(saved.path):
                 return False
             for folder, _, _ in os.walk(draft):
-                _sync(folder)
+                disk.sync(folder)
             if not self._is_taken(note):
                 with contextlib.suppress(FileNotFoundError):
                     os.rename(target, os.path.join(scratch, "replaced"))
@@ -173,7 +165,7 @@ class CheckpointsFolder:
             except OSError:
                 if not self._holds(note.name, saved):  # another process's load_state came first
                     raise
-            _sync(self.path)
+            disk.sync(self.path)
         return True
 
     def rotate(self, newest: str, total_limit: int | None, spares_ours: bool = False) -> None:

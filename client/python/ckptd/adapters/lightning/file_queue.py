@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ckptd._api import disk
 from ckptd._api.files import FileWriter
 from ckptd._api.ticket import Ticket
 from ckptd._session import exit_status, pending_paths
@@ -46,22 +47,14 @@ def _link(target: str, place: str) -> None:
             os.symlink(os.path.relpath(target, folder), draft)
         except OSError:  # as Lightning does on a filesystem without links
             shutil.copy(target, draft)
-            _sync(draft)
+            disk.sync(draft)
         if os.path.isdir(place) and not os.path.islink(place):
             shutil.rmtree(place)
         os.replace(draft, place)
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
-    _sync(folder)
-
-
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    disk.sync(folder)
 
 
 class FileQueue:
