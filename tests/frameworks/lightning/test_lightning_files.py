@@ -19,6 +19,7 @@ from python_support import ROOT, assert_same, wait_until
 import ckptd
 from ckptd import _versions
 from ckptd.adapters.lightning import CheckpointIO, _compat, load_from_checkpoint, to_stock
+from ckptd.adapters.lightning.file_queue import FileQueue
 
 from frameworks.lightning.lightning_support import (
     damage,
@@ -65,6 +66,29 @@ def test_a_resume_is_exact(run, either_format):  # noqa: F811
     assert listing(run) == ["epoch=1-step=4.ckpt", "epoch=3-step=8.ckpt", "last.ckpt"]
     best = run / "epoch=3-step=8.ckpt"
     assert same_weights(load_from_checkpoint(Model, best), ckptd.load(best)["state_dict"])
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_the_next_fit_moves_the_link_that_a_killed_job_could_not(run, monkeypatch, epochs):
+    savers = [{"save_last": "link"}]
+    if epochs > 1:
+        fit(run, 1, savers)
+    with monkeypatch.context() as killed:
+        killed.setattr(FileQueue, "_work_off", lambda self, **_: self._steps.clear())
+        fit(run, epochs, savers)
+    resumed = fit(run, 4, savers, {epochs - 1: pytest.fail}).lightning_module
+    assert same_weights(resumed, uninterrupted(run, 4))
+    assert not list(run.glob(".*"))
+
+
+def test_the_best_file_exists_when_training_ends(run):
+    class Looks(lightning.Callback):
+        def on_train_end(self, trainer, _):
+            found.append(os.path.exists(trainer.checkpoint_callback.best_model_path))
+
+    found, stall = [], At({1: lambda trainer: stall_daemon(plugin_of(trainer))})
+    make_trainer([ModelCheckpoint(run), stall, Looks()], 2).fit(Model(), BATCHES)
+    assert found == [True]
 
 
 def test_stock_lightning_and_the_plug_in_resume_each_other(run):

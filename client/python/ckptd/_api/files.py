@@ -1,7 +1,5 @@
 """Saving single files in the stock formats. docs/how-to/stock-files.md is the manual."""
 
-import contextlib
-import fcntl
 import os
 import threading
 import time
@@ -14,14 +12,8 @@ from ckptd._session import capture, pending_paths, shutdown, validation
 from ckptd._session.session import ALL_SAVES, Run, Stats
 from ckptd._state import gc_pause, stock_file
 from ckptd._state.stock_file import StockFile
-from ckptd.errors import WaitTimeoutError
 
 _Describe = Callable[[float], StockFile]
-
-# The folder in which a daemon writes a lone file, and the lock that it holds there meanwhile.
-_WORK_PREFIX, _WORK_LOCK = ".ckptd-work-", ".live"
-_MOST_FILES_AWAITED = 3  # a job that died had two slots, and a live one may never pause
-_POLL_S = 0.05
 
 
 def _torch_zip(obj: Any, side_files: Mapping[str, bytes] | None = None) -> _Describe:
@@ -118,40 +110,6 @@ class FileWriter:
         self._run.close_after(cause)
 
 
-def _drafts(folder: str) -> dict[str, list[int]]:
-    """The files that a daemon is writing there, each with numbers that change as it goes on."""
-    found = {}
-    with contextlib.suppress(OSError), pending_paths.unguarded():
-        for name in [each for each in os.listdir(folder) if each.startswith(_WORK_PREFIX)]:
-            work = os.path.join(folder, name)
-            with contextlib.suppress(OSError), open(os.path.join(work, _WORK_LOCK), "rb") as lock:
-                if not lock.read(1):
-                    continue  # it is signed once it is locked, and a look before that could fail it
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    found[name] = [each.stat().st_mtime_ns for each in list(os.scandir(work))]
-    return found
-
-
-def await_other_writers(folder: str, timeout_s: float) -> None:
-    """Let the files that are being written in `folder` appear, such as those of a killed job."""
-    for _ in range(_MOST_FILES_AWAITED):
-        awaited, deadline = _drafts(folder), time.monotonic() + timeout_s
-        if not awaited:
-            return
-        while awaited:
-            time.sleep(_POLL_S)
-            left = {name: marks for name, marks in _drafts(folder).items() if name in awaited}
-            if left != awaited:
-                awaited, deadline = left, time.monotonic() + timeout_s
-            elif time.monotonic() > deadline:
-                raise WaitTimeoutError(
-                    f"waited {timeout_s:g} s without progress for a daemon to finish the file in "
-                    f"{os.path.join(folder, min(awaited))}; see `ckptctl status` on its node"
-                )
-
-
 _writers: dict[int, FileWriter] = {}  # by process
 _locks: dict[int, threading.RLock] = {}
 
@@ -163,7 +121,9 @@ def _write(describe: _Describe, path: validation.Path) -> Ticket:
     with _locks.setdefault(pid, threading.RLock()):
         if pid not in _writers or not _writers[pid].is_open:
             _writers[pid] = FileWriter(os.path.dirname(real))
-    return _writers[pid].write(describe, [real])
+    ticket = _writers[pid].write(describe, [real])
+    pending_paths.watch_stat(real)
+    return ticket
 
 
 def torch_save(obj: Any, path: validation.Path) -> Ticket:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from ckptd import _native, _plugins
 from ckptd._session import pending_paths
+from ckptd._session.other_writers import await_other_writers
 from ckptd._state.arrays import TIMEOUT_S, Table
 from ckptd.errors import Error, ReentryError
 
@@ -141,4 +142,6 @@ def open_reader(path: bytes, options: dict[str, int | bytes]) -> _native.Reader:
     """A reader implies a fence of the run that it reads."""
     fence_all()
     pending_paths.await_path(path)
+    if not os.path.isdir(path):  # a lone file, which a killed job's daemon may be about to replace
+        await_other_writers(os.path.dirname(os.path.realpath(os.fsdecode(path))), TIMEOUT_S)
     return _native.open_reader(path, options)

@@ -2,7 +2,8 @@
 
 Whatever this process does to such a path first waits for the save, and raises if that was lost. So
 `torch_save(x, "last.pt")` and then `shutil.copy` never give the older file. An audit hook sees
-Python's own calls. It has handlers only while a file is pending.
+Python's own calls. It has handlers only while a file is pending. `os.stat` raises no audit event,
+so it is wrapped meanwhile.
 """
 
 import contextlib
@@ -17,9 +18,7 @@ from ckptd import _native
 
 # The events whose first one or two arguments are paths, of files or of folders that hold them.
 _PATH_COUNTS = {
-    **dict.fromkeys(
-        ("open", "os.chmod", "os.chown", "os.truncate", "os.utime", "shutil.rmtree"), 1
-    ),
+    **dict.fromkeys(("open", "os.chmod", "os.chown", "os.truncate", "os.utime"), 1),
     **dict.fromkeys(
         ("os.link", "os.rename", "shutil.copyfile", "shutil.copytree", "shutil.move"), 2
     ),
@@ -49,6 +48,7 @@ def _is_within(path: str, folder: str) -> bool:
 
 _pending: list[Pending] = []
 _handlers: dict[str, Callable[[str, tuple[Any, ...]], None]] = {}
+_stat_names: set[str] = set()
 _lock = threading.RLock()
 _local = threading.local()
 
@@ -57,7 +57,7 @@ def _forget_in_child() -> None:
     global _lock
     _lock = threading.RLock()
     _pending.clear()
-    _handlers.clear()
+    _stop_watching()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
@@ -77,6 +77,46 @@ def add(file: Pending) -> None:
         _handlers.update(dict.fromkeys(_LISTINGS, _before_listing))
         _handlers.update(dict.fromkeys(_COMMANDS, _before_command))
         _handlers["os.remove"] = _before_removal
+        _handlers["shutil.rmtree"] = _before_tree_removal
+
+
+def _waiting(original: Callable[..., os.stat_result]) -> Callable[..., os.stat_result]:
+    @functools.wraps(original)
+    def stat(path: Any, *args: Any, **kwargs: Any) -> os.stat_result:
+        is_path = isinstance(path, str | bytes | os.PathLike)
+        # Resolving the links in a path is no use of the file.
+        if (
+            is_path
+            and os.path.basename(os.fsdecode(path)) in _stat_names
+            and not sys._getframe(1).f_code.co_name.endswith("realpath")
+        ):
+            await_path(path)
+        return original(path, *args, **kwargs)
+
+    for takers in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if original in takers:
+            takers.add(stat)
+    return stat
+
+
+_STAT_WRAPPERS: dict[str, Any] = {name: _waiting(getattr(os, name)) for name in ("stat", "lstat")}
+
+
+def watch_stat(path: str) -> None:
+    """Have `os.stat`, and so `os.path.exists` and `tarfile`, wait for this pending file too."""
+    with _lock:
+        _stat_names.add(os.path.basename(path))
+        for name, wrapper in _STAT_WRAPPERS.items():
+            if getattr(os, name) is wrapper.__wrapped__:
+                setattr(os, name, wrapper)
+
+
+def _stop_watching() -> None:
+    _handlers.clear()
+    _stat_names.clear()
+    for name, wrapper in _STAT_WRAPPERS.items():
+        if getattr(os, name) is wrapper:
+            setattr(os, name, wrapper.__wrapped__)
 
 
 def exist() -> bool:
@@ -100,7 +140,7 @@ def _still_pending() -> list[Pending]:
             with contextlib.suppress(ValueError):  # a signal handler may have come between
                 _pending.remove(done)
         if not _pending:
-            _handlers.clear()
+            _stop_watching()
         return _pending.copy()
 
 
@@ -140,17 +180,33 @@ def _before_listing(_: str, arguments: tuple[Any, ...]) -> None:
         _await(lambda file: file.is_lone and os.path.dirname(file.path) == real)
 
 
+def _may_replace(file: Pending, path: str) -> bool:
+    """Whether `path` may be the checkpoint that is rotated out for this one, in any folder."""
+    (folder, name), (other_folder, other_name) = os.path.split(file.path), os.path.split(path)
+    extension = os.path.splitext(name)[1]
+    is_alike = bool(extension) or folder == other_folder or name == other_name
+    return file.is_lone and is_alike and extension == os.path.splitext(other_name)[1]
+
+
 def _before_removal(_: str, arguments: tuple[Any, ...]) -> None:
-    """A file of the same kind in the same folder may be the checkpoint that a save replaces."""
-
-    def kind(path: str) -> tuple[str, str]:
-        return os.path.dirname(path), os.path.splitext(path)[1]
-
     if (real := _real(arguments[0])) is not None:
-        _await(lambda file: kind(file.path) == kind(real) if file.is_lone else file.path == real)
+        _await(lambda file: file.path == real or _may_replace(file, real))
+
+
+def _before_tree_removal(_: str, arguments: tuple[Any, ...]) -> None:
+    """It waits before the first file goes, so that an older checkpoint stays whole meanwhile."""
+
+    def concerns(file: Pending) -> bool:
+        paths = (os.path.join(folder, name) for folder, _, names in os.walk(real) for name in names)
+        return file.is_reached_by(real) or (
+            file.is_lone and any(_may_replace(file, path) for path in paths)
+        )
+
+    if real := _real(arguments[0]) or "":
+        _await(concerns)
 
 
 def _before_command(_: str, arguments: tuple[Any, ...]) -> None:
-    """If the command names the file or its folder."""
+    """Any command may use a lone file. A capture's folder is hidden, so it must be named."""
     command = repr(arguments[:2])
-    _await(lambda file: any(name and name in command for name in file.path.split("/")[-2:]))
+    _await(lambda file: file.is_lone or any(name in command for name in file.path.split("/")[-2:]))

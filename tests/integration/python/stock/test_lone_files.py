@@ -1,11 +1,14 @@
 """What happens around the path of a file that is saved, in either format."""
 
 import glob
+import inspect
 import os
 import shutil
 import signal
 import subprocess
+import tarfile
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,10 +34,23 @@ def _copy_by_command(source, target):
     subprocess.run(["cp", source, target], check=True)
 
 
+def _copy_by_pattern(source, target):
+    subprocess.run(f"cp l* {target.name}", shell=True, check=True, cwd=source.parent)
+
+
+def _copy_through_tar(source, target):
+    with tarfile.open(target.with_suffix(".tar"), "w") as archive:
+        archive.add(source, "member")
+    with tarfile.open(target.with_suffix(".tar")) as archive:
+        target.write_bytes(archive.extractfile("member").read())
+
+
 @FORMATS
-@pytest.mark.parametrize("use", [shutil.copy, os.replace, os.link, _copy_by_command])
+@pytest.mark.parametrize(
+    "use", [shutil.copy, os.replace, os.link, _copy_by_command, _copy_by_pattern, _copy_through_tar]
+)
 def test_using_a_pending_path_never_gives_the_older_file(folder, delay_daemon, save, load, use):
-    save(_state(1), folder / "last").wait()
+    save({"w": torch.ones(1)}, folder / "last").wait()
     delay_daemon(0.3)
     save(_state(2), folder / "last")
     use(folder / "last", folder / "best")
@@ -60,6 +76,53 @@ def test_the_previous_checkpoint_is_removed_only_once_the_next_is_durable(folder
     ticket = ckptd.torch_save(_state(2), folder / "2.pt")
     os.remove(folder / "1.pt")
     assert ticket.state == "durable"
+
+
+def test_an_older_folder_stays_whole_until_the_next_file_is_durable(folder, delay_daemon):
+    for name in ("step-1", "step-2", "logs"):
+        (folder / name).mkdir()
+        (folder / name / "config.json").touch()
+    ckptd.torch_save(_state(1), folder / "step-1/model.pt").wait()
+    go_on = delay_daemon(60)
+    ticket = ckptd.torch_save(_state(2), folder / "step-2/model.pt")
+    shutil.rmtree(folder / "logs")
+    removal = threading.Thread(target=shutil.rmtree, args=(folder / "step-1",))
+    removal.start()
+    removal.join(0.3)
+    assert sorted(os.listdir(folder / "step-1")) == ["config.json", "model.pt"]
+    go_on()
+    removal.join()
+    assert ticket.state == "durable"
+    assert not (folder / "step-1").exists()
+
+
+@pytest.mark.parametrize(
+    "finds", [os.path.exists, Path.is_file, lambda path: glob.glob(f"{path.parent.parent}/*/a.pt")]
+)
+def test_a_pending_file_is_found(folder, delay_daemon, finds):
+    delay_daemon(0.3)
+    ckptd.torch_save(_state(1), folder / "a.pt")
+    assert finds(folder / "a.pt")
+    os.listdir(folder)
+    assert inspect.isbuiltin(os.stat)
+
+
+def test_a_reader_waits_for_the_file_that_a_killed_job_left_to_its_daemon(folder):
+    ckptd.torch_save(_state(1), folder / "last.pt").wait()
+    done = run_python(
+        """
+        import glob, os, sys, torch, ckptd
+        folder = sys.argv[1]
+        ckptd.torch_save({"w": torch.full((50_000_000,), 2.0)}, folder + "/last.pt")
+        with ckptd._session.pending_paths.unguarded():
+            while not glob.glob(folder + "/.ckptd-work-*/draft"):
+                pass
+        os.kill(os.getpid(), 9)
+        """,
+        folder,
+    )
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert _value(folder / "last.pt", ckptd.load) == 2
 
 
 def test_a_stock_save_to_a_pending_path_lands_after_it(folder, delay_daemon):

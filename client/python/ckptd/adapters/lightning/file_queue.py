@@ -15,11 +15,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ckptd._api import disk
 from ckptd._api.files import FileWriter
 from ckptd._api.ticket import Ticket
 from ckptd._session import exit_status, pending_paths
-from ckptd.adapters.lightning import stock_files
+from ckptd.adapters.lightning import links, stock_files
 from ckptd.adapters.lightning.paths import SecondName
 from ckptd.errors import warn
 
@@ -36,25 +35,7 @@ class _Step:
     ticket: Ticket | None = None
     failures_before: int = 0  # that had come when the save was made
     action: Callable[[], None] | None = None
-
-
-def _link(target: str, place: str) -> None:
-    """In one step, and durably, since the old target may be removed next."""
-    folder = os.path.dirname(place)
-    draft = os.path.join(folder, f".link-{os.urandom(8).hex()}")
-    try:
-        try:
-            os.symlink(os.path.relpath(target, folder), draft)
-        except OSError:  # as Lightning does on a filesystem without links
-            shutil.copy(target, draft)
-            disk.sync(draft)
-        if os.path.isdir(place) and not os.path.islink(place):
-            shutil.rmtree(place)
-        os.replace(draft, place)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
-    disk.sync(folder)
+    intent: str | None = None  # of a link
 
 
 class FileQueue:
@@ -106,7 +87,8 @@ class FileQueue:
         self._report()
 
     def link(self, target: str, place: str) -> None:
-        self._add(_Step((place,), True, action=lambda: _link(target, place)))
+        intent = links.intend(target, place)
+        self._add(_Step((place,), True, action=lambda: links.move(target, place), intent=intent))
 
     def remove(self, place: str) -> None:
         self._add(_Step((place,), False, action=lambda: self._remove(place)))
@@ -202,6 +184,8 @@ class FileQueue:
                     except Exception as error:
                         self._errors.append(error)
                         self._failures += 1  # a link may still need what is removed next
+                if step.intent is not None:
+                    links.drop(step.intent)
                 with self._queue_lock:
                     self._steps.popleft()
 

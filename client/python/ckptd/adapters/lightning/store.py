@@ -13,10 +13,10 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 
-from ckptd._api import files
 from ckptd._session import validation
+from ckptd._session.other_writers import await_other_writers
 from ckptd._session.session import is_crash
-from ckptd.adapters.lightning import _compat, open_runs, paths, stock_files
+from ckptd.adapters.lightning import _compat, links, open_runs, paths, stock_files
 from ckptd.adapters.lightning.file_queue import FileQueue
 from ckptd.adapters.lightning.open_runs import OpenRuns
 from ckptd.adapters.lightning.paths import SecondName
@@ -169,7 +169,8 @@ class Store:
 
     def await_other_writers(self, folder: str) -> None:
         if self.files.is_idle:
-            files.await_other_writers(folder, self._timeout_s)
+            await_other_writers(folder, self._timeout_s)
+            links.finish_intended(folder)
 
     # ---- Waiting
 

@@ -41,7 +41,7 @@ def run(store: Store, original: Method, trainer: Any, *args: Any, **kwargs: Any)
     hooks.attach(_compat.signal_connector(trainer), _compat.REQUEUE.name, _requeue)
     hooks.attach(trainer, _compat.RUN_STAGE.name, _run_stage)
     hooks.attach(trainer.fit_loop.epoch_loop.val_loop, "run", _fence_first)
-    hooks.attach(trainer.fit_loop, "on_run_end", _fence_first)
+    hooks.attach(trainer.fit_loop, "on_run_end", _wait_first)
     return _noting_crash(store, original, trainer, *args, **kwargs)
 
 
@@ -128,9 +128,15 @@ def _run_stage(store: Store, original: Method, trainer: Any) -> Any:
 
 
 def _fence_first(store: Store, original: Method, loop: Any, *args: Any, **kwargs: Any) -> Any:
-    """Weight averaging swaps the weights through `.data`, to validate and once training ends."""
+    """Weight averaging swaps the weights through `.data`, in order to validate."""
     store.fence()
     return original(*args, **kwargs)
+
+
+def _wait_first(store: Store, original: Method, loop: Any) -> Any:
+    """Code in `on_train_end` expects the checkpoints, and may swap the weights as well."""
+    store.wait()
+    return original()
 
 
 def _requeue(store: Store, original: Method, connector: Any, *args: Any) -> None:
