@@ -15,6 +15,7 @@ from python_support import assert_same, wait_until
 from torch.utils.data import DataLoader
 
 import ckptd
+from ckptd.adapters.accelerate.checkpoints_folder import CheckpointsFolder
 
 from frameworks.accelerate.save_state_training import Job
 
@@ -115,6 +116,21 @@ def test_prepare_makes_the_slots_that_the_first_capture_needs(ckpt, run):
     slot_bytes = ckpt.prepare({"accelerator": job.accelerator}).slot_bytes
     save(ckpt, job)
     assert (ckpt.stats.slot_bytes, ckpt.stats.busy_waits) == (slot_bytes, 0)
+
+
+@pytest.mark.parametrize(("deleted", "step"), [([], 3), (["checkpoint_1"], 1)])
+def test_a_save_that_was_never_placed_does_not_undo_a_rollback(run, monkeypatch, deleted, step):
+    job = automatic(run, total_limit=3)
+    with monkeypatch.context() as killed, ckptd.Checkpointer(run / "run") as ckpt:
+        save(ckpt, job, 2)
+        ckpt.wait()
+        killed.setattr(CheckpointsFolder, "place", lambda *_: None)
+        save(ckpt, job)
+    assert numbers(run / "checkpoints") == [0, 1]
+    for name in deleted:
+        shutil.rmtree(run / "checkpoints" / name)
+    with ckptd.Checkpointer(run / "run"):
+        assert resumed_step(run) == step
 
 
 @PLACES

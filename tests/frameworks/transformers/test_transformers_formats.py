@@ -129,7 +129,8 @@ def test_a_best_checkpoint_whose_optimizer_was_deleted_is_loaded_and_others_rota
     options = {"best": 2, "save_total_limit": 3}
     train(run, stop=3, **options)
     for step in (1, 2):
-        (run / f"checkpoint-{step}/optimizer.pt").unlink()
+        for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth"):
+            (run / f"checkpoint-{step}" / name).unlink()
     trainer = train(run, resume=True, **options)
     assert ckptd.steps(run) == [2, 7, 8]
     assert_same(weights(trainer), unbroken(run, stop=2, best=2))

@@ -120,7 +120,8 @@ def _save_captured(accelerator: Any, current: capture.Capture, save: Callable[[s
         _join_lineage(run, loaded)
     result = _save_into(current.folder, config, save)
     now_ms, replaced_ns = time.time_ns() // 10**6, modified_ns(folder.path_of(name))
-    note = Note(name, run_path, current.step, now_ms, config.total_limit, replaced_ns)
+    after = folder.number_before(name)
+    note = Note(name, run_path, current.step, now_ms, config.total_limit, replaced_ns, after)
     if is_main:
         folder.write_note(note)
 

@@ -36,6 +36,7 @@ class Note(NamedTuple):
     time_ms: int  # since 1970; the save's own is not earlier
     total_limit: int | None
     replaced_ns: int | None  # when the folder that it replaces, if any, was last modified
+    after: int  # the number of the checkpoint before it, placed or not; or -1
 
 
 def name_of(number: int) -> str:
@@ -107,6 +108,10 @@ class CheckpointsFolder:
     def create(self) -> None:
         for path in (self.path, self._hidden):
             os.makedirs(path, exist_ok=True)
+
+    def number_before(self, name: str) -> int:
+        numbers = map(number_of, (*names_in(self.path), *names_in(self._hidden)))
+        return max((each for each in numbers if each < number_of(name)), default=-1)
 
     def write_note(self, note: Note) -> None:
         with open(os.path.join(self._hidden, note.name), "w") as file:
@@ -185,6 +190,7 @@ class CheckpointsFolder:
 
     def recover(self) -> None:
         """Places the saves of a process that died. A note without a save may be a live job's."""
+        reached = max(map(number_of, names_in(self.path)), default=-1)
         for name in names_in(self._hidden):
             try:
                 with open(os.path.join(self._hidden, name)) as file:
@@ -192,9 +198,12 @@ class CheckpointsFolder:
             except (FileNotFoundError, TypeError, ValueError):
                 continue  # its writer has finished with it, or died before the capture ended
             is_overtaken = any(number_of(each) > number_of(name) for each in names_in(self.path))
-            if is_overtaken or self._is_taken(note):
+            was_rolled_back = note.after > reached  # by deleting the one before it
+            if is_overtaken or was_rolled_back or self._is_taken(note):
                 self._drop_note(name)
-            elif _saved(note) is not None:
+                continue
+            reached = number_of(name)
+            if _saved(note) is not None:
                 self.place(note)
 
     def clear_leftovers(self) -> None:

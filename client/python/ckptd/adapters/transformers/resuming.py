@@ -11,11 +11,15 @@ from ckptd._api.run_folders import is_checkpoint
 from ckptd._backends.torch.optim.optimizers import innermost
 from ckptd._session import validation
 from ckptd.adapters.transformers import extra_state, formats, packs_format
-from ckptd.adapters.transformers.output_dir import STATE_FILE, OutputDir, find_best, step_of
+from ckptd.adapters.transformers.output_dir import (
+    STATE_FILE,
+    OutputDir,
+    find_best,
+    step_of,
+    top_keys,
+)
 from ckptd.adapters.transformers.stock_files import has_packs
 from ckptd.errors import DamagedError, NotFoundError, warn
-
-_OPTIMIZER_FILES = ("optimizer", "global_step")
 
 
 def _check(path: str) -> None:
@@ -39,14 +43,13 @@ def checked(path: str) -> str:
 
 
 def check_best(folder: OutputDir, path: str) -> None:
-    """Users delete the optimizer's files to make room. Only the weights are then checked."""
+    """Users delete the state of training to make room. Only the weights are then checked."""
 
     def check() -> None:
         try:
             verify(path)
         except DamagedError:
-            has_optimizer = any(n.startswith(_OPTIMIZER_FILES) for n in os.listdir(path))
-            if has_optimizer or not glob.glob("rng_state*", root_dir=path):
+            if has_packs(path) or "model" not in top_keys(path):
                 raise
             load(path, keys=["model"])
 
