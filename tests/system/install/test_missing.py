@@ -15,7 +15,7 @@ def advice(done):
 def test_pip_names_every_missing_library(sources, tmp_path):
     modules = tmp_path / "pkgconfig"
     modules.mkdir()
-    for name in ("liblz4", "libxxhash"):
+    for name in ("liblz4", "libdeflate", "libxxhash"):
         folder = call("pkg-config", "--variable=pcfiledir", name).strip()
         shutil.copy(Path(folder, f"{name}.pc"), modules)
     (modules / "libzstd.pc").write_text("Name: zstd\nDescription: too old\nVersion: 1.3.0\n")
