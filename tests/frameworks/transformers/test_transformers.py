@@ -360,6 +360,7 @@ def test_the_mixin_serves_a_subclass_whose_save_model_stays_stock(run, order):
     trainer.checkpointer.close()
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_checkpoint_exports(run, lora):
     trained = train(run, lora=lora, stop=2).model.eval()

@@ -32,9 +32,15 @@ def _cached(inputs: object, make: Callable[[], _T]) -> _T:
     return result
 
 
+def _without_autoset(config: dict[str, Any]) -> dict[str, Any]:
+    """With this flag, Transformers 4.51's loader would not choose the fastest attention."""
+    config.pop("_attn_implementation_autoset", None)
+    return config
+
+
 def _config_text(config: Any, **fields: Any) -> bytes:
     def make() -> bytes:
-        data = json.loads(config.to_json_string()) | fields
+        data = json.loads(config.to_json_string(), object_hook=_without_autoset) | fields
         data.pop("compile_config", None)  # from_pretrained refuses it as a dict
         return (json.dumps(data, indent=2, sort_keys=True) + "\n").encode()
 
