@@ -10,10 +10,6 @@ from pathlib import Path
 from bench.harness import system
 
 
-def _own_bytes(kind: str) -> int:
-    return system.resident_bytes([os.getpid()], (kind,))
-
-
 class Stopwatch:
     """For a loop that saves below `folder` after each of `saves` steps."""
 
@@ -27,7 +23,7 @@ class Stopwatch:
         os.sync()
         system.trim_heap()
         system.reset_peak_memory()
-        self._resting_bytes = _own_bytes("VmRSS")
+        self._resting_bytes = system.own_bytes("VmRSS")
         self._started_s = time.perf_counter()
 
     def stop(self, wait: Callable[[], object] | None) -> None:
@@ -42,8 +38,8 @@ class Stopwatch:
         found = {
             "stall_s": stall_s,
             "durable_s": time.perf_counter() - self._started_s,
-            "peak_bytes": _own_bytes("VmHWM") - self._resting_bytes,
-            "slot_bytes": _own_bytes("RssShmem"),
+            "peak_bytes": system.own_bytes("VmHWM") - self._resting_bytes,
+            "slot_bytes": system.own_bytes("RssShmem"),
         }
         for figure, value in (found if self.figures else {"first_stall_s": stall_s}).items():
             self.figures.setdefault(figure, []).append(value)

@@ -81,6 +81,10 @@ def resident_bytes(pids: Iterable[int], kinds: tuple[str, ...]) -> int:
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(kinds))
 
 
+def own_bytes(kind: str) -> int:
+    return resident_bytes([os.getpid()], (kind,))
+
+
 def wait_until_idle(pids: list[int], timeout_s: float = 60) -> None:
     """Keeps one contender's background work out of the next one's time."""
     deadline = time.monotonic() + timeout_s

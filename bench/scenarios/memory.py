@@ -46,10 +46,6 @@ def checksums_of(state: dict[str, Any]) -> list[int]:
     return [zlib.crc32(tensor.numpy().data) for tensor in tensors_of(state)]
 
 
-def _own_bytes(kind: str) -> int:
-    return system.resident_bytes([os.getpid()], (kind,))
-
-
 def _give_back_free_memory() -> None:
     """Or the restore could reuse it unseen."""
     gc.collect()
@@ -68,11 +64,11 @@ def restore(root: Path, scale: float, checksums: list[int]) -> Scenario:
     state = trainer(scale, seed=1)
     _give_back_free_memory()
     system.reset_peak_memory()
-    resting_bytes = _own_bytes("VmRSS")
+    resting_bytes = system.own_bytes("VmRSS")
     with ckptd.Checkpointer(root / "run") as checkpointer:
         checkpointer.restore(state)
         system.wait_until_idle([os.getpid()])
-        peak_bytes = _own_bytes("VmHWM") - resting_bytes
+        peak_bytes = system.own_bytes("VmHWM") - resting_bytes
     if checksums_of(state) != checksums:
         raise BenchError("ckptd restored the module or its optimizer wrongly")
 

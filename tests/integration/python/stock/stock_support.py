@@ -6,6 +6,7 @@ import zipfile
 import pytest
 import torch
 
+import ckptd
 from ckptd._api import files
 
 
@@ -48,3 +49,12 @@ def assert_valid_zip(path):
     with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is None
         assert {each.compress_type for each in archive.infolist()} == {zipfile.ZIP_STORED}
+
+
+def assert_every_flip_and_cut_is_found(path):
+    whole = path.read_bytes()
+    flipped = [whole[:i] + bytes([whole[i] ^ 4]) + whole[i + 1 :] for i in range(len(whole))]
+    for data in flipped + [whole[:length] for length in range(len(whole))]:
+        path.write_bytes(data)
+        with pytest.raises(ckptd.Error):
+            ckptd.verify(path)

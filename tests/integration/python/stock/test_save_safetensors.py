@@ -7,7 +7,7 @@ import safetensors.numpy
 import torch
 from safetensors.torch import load_file, save_file
 from state_support import assert_same
-from stock_support import flip_tensor_bit
+from stock_support import assert_every_flip_and_cut_is_found, flip_tensor_bit
 
 import ckptd
 
@@ -96,9 +96,4 @@ def test_a_flipped_bit_that_safetensors_misses_is_found(folder):
 def test_no_flipped_bit_or_cut_passes_the_check(folder):
     path = folder / "a.safetensors"
     ckptd.save_safetensors({"w": torch.rand(5), "v": torch.rand(2)}, path, {"a": "b"}).wait()
-    whole = path.read_bytes()
-    flipped = [whole[:i] + bytes([whole[i] ^ 4]) + whole[i + 1 :] for i in range(len(whole))]
-    for data in flipped + [whole[:length] for length in range(len(whole))]:
-        path.write_bytes(data)
-        with pytest.raises(ckptd.Error):
-            ckptd.verify(path)
+    assert_every_flip_and_cut_is_found(path)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 from state_support import assert_same, small_model
-from stock_support import assert_valid_zip, flip_tensor_bit
+from stock_support import assert_every_flip_and_cut_is_found, assert_valid_zip, flip_tensor_bit
 
 import ckptd
 
@@ -154,12 +154,7 @@ def test_a_flipped_bit_that_torch_misses_is_found(folder):
 def test_no_flipped_bit_or_cut_changes_what_is_loaded(folder):
     state, path = {"w": torch.rand(5), "step": 3}, folder / "a.pt"
     ckptd.torch_save(state, path).wait()
-    whole = path.read_bytes()
-    flipped = [whole[:i] + bytes([whole[i] ^ 4]) + whole[i + 1 :] for i in range(len(whole))]
-    for data in flipped + [whole[:length] for length in range(len(whole))]:
-        path.write_bytes(data)
-        with pytest.raises(ckptd.Error):
-            ckptd.verify(path)
+    assert_every_flip_and_cut_is_found(path)
 
 
 @pytest.mark.slow

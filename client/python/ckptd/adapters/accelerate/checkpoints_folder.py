@@ -66,14 +66,6 @@ def modified_ns(path: str) -> int | None:
     return None
 
 
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # another filesystem, or one without hard links
-        shutil.copy2(source, target)
-        disk.sync(target)
-
-
 def _saved(note: Note) -> Checkpoint | None:
     """None if it was never committed, or has been pruned for a newer one."""
     for each in run_folders.members(note.run):
@@ -154,7 +146,7 @@ class CheckpointsFolder:
         with tempfile.TemporaryDirectory(dir=self._hidden) as scratch:
             draft = os.path.join(scratch, "draft")
             try:
-                shutil.copytree(saved.path, draft, symlinks=True, copy_function=_link_or_copy)
+                shutil.copytree(saved.path, draft, symlinks=True, copy_function=disk.link_or_copy)
             except OSError:
                 if os.path.isdir(saved.path):
                     raise

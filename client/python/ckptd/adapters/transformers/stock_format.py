@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ckptd._api import disk
 from ckptd._api.ticket import Ticket
 from ckptd._backends.torch.optim.optimizers import OptimizerHandler
 from ckptd.adapters.transformers import _compat, extra_state, formats, stock_files
@@ -118,13 +119,6 @@ def save(trainer: Any, folder: OutputDir, stock_save: Callable[[], None]) -> Tic
     return folder.capture(step, _key_of, write)
 
 
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
-
-
 def save_again(folder: OutputDir, step: int) -> Ticket:
     """Commits that step's folder as it is now. A changed file would otherwise count as damage."""
     source = folder.path_of(step)
@@ -134,6 +128,6 @@ def save_again(folder: OutputDir, step: int) -> Ticket:
 
     def write(staging: str) -> None:
         if folder.checkpointer.rank == 0:
-            shutil.copytree(source, staging, True, internal, _link_or_copy, dirs_exist_ok=True)
+            shutil.copytree(source, staging, True, internal, disk.link_or_copy, dirs_exist_ok=True)
 
     return folder.capture(step, _key_of, write)
