@@ -105,10 +105,6 @@ class FileWriter:
     def close(self) -> None:
         self._run.close()
 
-    def close_after(self, cause: BaseException) -> None:
-        """`close` while `cause` is being raised. A failure is logged, and fails the exit."""
-        self._run.close_after(cause)
-
 
 _writers: dict[int, FileWriter] = {}  # by process
 _locks: dict[int, threading.RLock] = {}
